@@ -1,0 +1,3 @@
+from pinfold.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""HTTP routes, authentication and the inspector's pages."""

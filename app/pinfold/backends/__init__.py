@@ -1,0 +1,1 @@
+"""The upstream client, token counts and the compressor."""

@@ -1,0 +1,54 @@
+"""Token estimates. They set relative sizes; the gateway scales them by what the served model reports."""
+
+import logging
+import threading
+from functools import cache
+
+import tiktoken
+
+log = logging.getLogger(__name__)
+
+VOCABULARY = "cl100k_base"  # half the memory of o200k, and the one that LLMLingua needs too
+_PIECE = 2048  # tiktoken is slow on very long runs of one character
+_MOST_PIECES = 128  # longer text is sampled
+_PATIENCE = 1.5  # seconds: enough to read the vocabulary from disk, not to wait for a download
+
+
+class Counter:
+    """Counts with tiktoken once its vocabulary has loaded, and from bytes without it."""
+
+    def __init__(self) -> None:
+        self.encoding: tiktoken.Encoding | None = None
+        self._loader = threading.Thread(target=self._load, daemon=True)
+        self._loader.start()
+        self._waited = False
+
+    def _load(self) -> None:
+        try:
+            self.encoding = tiktoken.get_encoding(VOCABULARY)
+        except Exception:  # tiktoken lets the errors of its downloader and its cache through
+            log.warning("tiktoken's vocabulary is out of reach, so sizes are estimated from bytes.")
+
+    def settle(self) -> None:
+        """Waits briefly for the vocabulary, once, so that early counts agree with later ones."""
+        if not self._waited:
+            self._loader.join(_PATIENCE)
+            self._waited = True
+
+    def __call__(self, text: str) -> int:
+        if not text:
+            return 0
+        self.settle()
+        if self.encoding is None:
+            return len(text.encode(errors="replace")) * 2 // 7 + 1
+        if len(text) <= _PIECE:
+            return len(self.encoding.encode_ordinary(text))
+        stride = max(_PIECE, len(text) // _MOST_PIECES)
+        pieces = [text[start : start + _PIECE] for start in range(0, len(text), stride)]
+        tokens = sum(len(self.encoding.encode_ordinary(piece)) for piece in pieces)
+        return tokens * len(text) // sum(map(len, pieces))
+
+
+@cache
+def counter() -> Counter:
+    return Counter()

@@ -1,0 +1,60 @@
+"""The `pinfold` command. Each command's module is imported only when it runs, which keeps start-up short."""
+
+import importlib
+import sys
+
+import typer
+
+COMMANDS = {
+    "serve": "Run the gateway.",
+    "demo": "Play a long sample run through the gateway. Needs no model, key or network.",
+    "doctor": "Check the backend, its window, token counting, tool parsing and the database.",
+    "pin": "Add, list, update and release pins.",
+    "log": "List conversations, or the turns and events of one.",
+    "show": "Show what the model saw at a turn.",
+    "diff": "Show how a turn's prompt differs from what the client sent.",
+    "audit": "Recheck a conversation's presence, attribution and replay.",
+    "export": "Write conversations as JSON Lines.",
+    "canary": "Plant a rule and see whether it survives long runs.",
+    "erase": "Erase the text of a conversation or a user.",
+    "key": "Make, list and revoke API keys.",
+    "eval": "Compare profiles on recorded conversations or on generated tasks.",
+    "rollout": "Sample branched rollouts and write snapshots with advantages.",
+    "train": "Train a fold policy or a LoRA adapter.",
+}
+
+
+def main() -> None:
+    """A command's module has `command`: a function, or a `typer.Typer` if it has subcommands."""
+    app = typer.Typer(
+        help="A context gateway: pins what must stay, folds the rest, and logs every edit.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(_options)
+    for name, summary in COMMANDS.items():
+        command = importlib.import_module(f"pinfold.cli.{name}").command if sys.argv[1:2] == [name] else _listed
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, help=summary, no_args_is_help=True)
+        else:
+            app.command(name, short_help=summary)(command)
+    app(prog_name="pinfold")
+
+
+def _listed() -> None:
+    """Stands in the help for a command that is not being run."""
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from pinfold import __version__
+
+        print(f"pinfold {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Shrinking, folding, recall and rendering. Pure: values in, values out."""

@@ -1,0 +1,105 @@
+"""Applies an edit to a view, or refuses it. Every policy, tool and learned optimiser passes through here."""
+
+from dataclasses import replace
+
+from pinfold.core.context import Context
+from pinfold.core.edit import MODEL, Edit, Fold, Insert, Rejected, Replace, Restore
+from pinfold.core.message import IMAGE_TOKENS, MESSAGE_TOKENS
+from pinfold.core.refs import to_runs
+from pinfold.core.view import Item, View
+from pinfold.wire.message import call_tokens
+
+
+def apply(context: Context, edit: Edit) -> Context:
+    match edit:
+        case Replace():
+            view = _replace(context, edit)
+        case Fold():
+            view = _fold(context, edit)
+        case Insert():
+            view = _insert(context, edit)
+        case Restore():
+            view = _restore(context, edit)
+    return replace(context, view=view)
+
+
+def _position(context: Context, number: int) -> int:
+    for position, item in enumerate(context.view):
+        if item.number == number:
+            return position
+    raise Rejected(f"m{number} is not a message in the prompt; it may be folded already")
+
+
+def _replace(context: Context, edit: Replace) -> View:
+    position, number = _position(context, edit.number), edit.number
+    holds_pin = any(pin.number == number for pin in context.pins)
+    if number in context.fixed or (edit.actor == MODEL and holds_pin):
+        raise Rejected(f"m{number} holds protected text, which cannot be edited")
+    if edit.actor == MODEL and number in (context.task, context.request):
+        raise Rejected(f"m{number} is the task or the newest request, which always stays")
+    message = context.transcript[number]
+    tokens = MESSAGE_TOKENS + context.count(message.text if edit.text is None else edit.text)
+    tokens += call_tokens(message.calls, context.count) + IMAGE_TOKENS * message.images * edit.images
+    item = Item(number, edit.change, edit.text, tokens=tokens, images=edit.images)
+    return (*context.view[:position], item, *context.view[position + 1 :])
+
+
+def _fold(context: Context, edit: Fold) -> View:
+    numbers = set(edit.numbers)
+    if standing := numbers & context.unfoldable:
+        raise Rejected(f"m{min(standing)} is protected, the task or the newest request, so it cannot be folded")
+    taken: set[int] = set()
+    found: set[int] = set()
+    for index, step in enumerate(context.steps):
+        own = {number for item in step for number in item.numbers}
+        if own & numbers:
+            if not own <= numbers:
+                raise Rejected(f"m{min(own & numbers)} cannot be folded without m{min(own - numbers)}")
+            taken.add(index)
+            found |= own
+    if not numbers or found != numbers:
+        raise Rejected("a fold must name messages of this conversation")
+    first, last = min(taken), max(taken)
+    block = Item(None, edit.change, edit.text, to_runs(numbers), MESSAGE_TOKENS + context.count(edit.text))
+    view: list[Item] = []
+    for index, step in enumerate(context.steps):
+        added = step[0].number is None and not step[0].covers
+        if index == first:
+            view.append(block)
+        elif index not in taken and not (added and first - 1 <= index < last):
+            view.extend(step)
+    return tuple(view)
+
+
+def _insert(context: Context, edit: Insert) -> View:
+    if not edit.numbers:
+        raise Rejected("an added block must name the messages that it comes from")
+    view = context.view
+    if edit.before is not None:
+        position = _position(context, edit.before)
+        while position and context.role(view[position]) == "tool":
+            position -= 1
+    else:
+        # A closing user message stays last to be answered, and a closing assistant message to be continued.
+        position = len(view) - (bool(view) and context.role(view[-1]) in ("user", "assistant"))
+    block = Item(None, edit.change, edit.text, tokens=MESSAGE_TOKENS + context.count(edit.text))
+    return (*view[:position], block, *view[position:])
+
+
+def _restore(context: Context, edit: Restore) -> View:
+    for position, item in enumerate(context.view):
+        if edit.number in item.numbers:
+            if item.change == "kept":
+                raise Rejected(f"m{edit.number} is already whole")
+            view = [*context.view[:position], *map(Item, item.numbers), *context.view[position + 1 :]]
+            return tuple(view) if item.number is not None else _in_order(context, view)
+    raise Rejected(f"m{edit.number} is not part of this prompt")
+
+
+def _in_order(context: Context, view: list[Item]) -> View:
+    """Puts messages that stood after a fold back among those that it covered. Added blocks keep their neighbour."""
+    ranks: list[int] = []
+    for item in view:
+        first = item.covers[0][0] if item.covers else item.number
+        ranks.append(context.rank(first) if first is not None else ranks[-1] if ranks else -1)
+    return tuple(item for _, item in sorted(zip(ranks, view, strict=True), key=lambda pair: pair[0]))

@@ -1,0 +1,128 @@
+"""What a policy plans from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pinfold.core.markers import quote
+from pinfold.core.message import SYSTEM_ROLES, Count, Message
+from pinfold.core.pin import Pin
+from pinfold.core.typed import is_observation
+from pinfold.core.view import Item, View
+
+PINNED = "(pinned)"
+PIN_TOKENS = 6  # a carried pin's label
+CARRIED_TOKENS = 30  # the heading above carried pins
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """All sizes are in the units of `count`; the gateway has already scaled `budget` to the served model."""
+
+    transcript: Sequence[Message]
+    """Every message of the branch, by number. The leading system messages are not part of it."""
+    view: View
+    budget: int
+    """The most that `size` may be."""
+    count: Count
+    pins: tuple[Pin, ...] = ()
+    """The marked and detected pins, in order."""
+    arrived: int = 0
+    """Messages from this number on have not been sent upstream yet, so editing them costs no cache."""
+    held: frozenset[int] = frozenset()
+    """Results of proxy tools in this turn. Only the last resort may shrink them."""
+    readable: bool = False
+    """Whether the model has `searchContext` and `readChunk`."""
+    order: Sequence[int] = ()
+    """The messages that the view stands for, in their true order. It differs from their numbers' after a trim."""
+
+    def rank(self, number: int) -> int:
+        return self._ranks.get(number, number)
+
+    @cached_property
+    def _ranks(self) -> dict[int, int]:
+        return {number: rank for rank, number in enumerate(self.order)}
+
+    def tokens(self, item: Item) -> int:
+        if item.change == "kept" and item.number is not None:
+            return self.transcript[item.number].tokens
+        return item.tokens
+
+    def text(self, number: int) -> str:
+        """A message's optional text: what an optimiser may work on. Its lines keep their numbers."""
+        return self._optional(number, self.transcript[number].text)
+
+    def body(self, number: int) -> str:
+        """As `text`, with the message's calls and reasoning after it."""
+        return self._optional(number, self.transcript[number].body)
+
+    def _optional(self, number: int, text: str) -> str:
+        text = quote(text)
+        if self.transcript[number].role == "user" or number in self.fixed:
+            # Every pin, since a duplicate counts once but may stand in several messages.
+            for pin in sorted(self.pins, key=lambda pin: -len(pin.text)):
+                if pin.number == number or len(pin.text) > 2 * len(PINNED):
+                    text = text.replace(pin.text, PINNED + "\n" * pin.text.count("\n"))
+        return text
+
+    @cached_property
+    def size(self) -> int:
+        """The view, and the pins that the renderer must carry because their message is not whole."""
+        size = sum(map(self.tokens, self.view))
+        if self.pins:
+            whole = {item.number for item in self.view if item.text is None}
+            size += self.carried_tokens([pin for pin in self.pins if pin.number not in whole])
+        return size
+
+    def carried_tokens(self, pins: Sequence[Pin]) -> int:
+        return sum(self.count(pin.text) + PIN_TOKENS for pin in pins) + CARRIED_TOKENS * bool(pins)
+
+    @cached_property
+    def steps(self) -> list[View]:
+        """The view in the units that are never split: a message with its tool results, or a block."""
+        steps: list[list[Item]] = []
+        for item in self.view:
+            if steps and steps[-1][0].number is not None and self.role(item) == "tool":
+                steps[-1].append(item)
+            else:
+                steps.append([item])
+        return [tuple(step) for step in steps]
+
+    def role(self, item: Item) -> str | None:
+        return None if item.number is None else self.transcript[item.number].role
+
+    @cached_property
+    def fixed(self) -> frozenset[int]:
+        """Messages that no edit may touch: later system messages, and pinned ones that cannot be carried as text."""
+        shown = {item.number for item in self.view if item.number is not None}
+        system = {number for number in shown if self.transcript[number].role in SYSTEM_ROLES}
+        pinned = {pin.number for pin in self.pins if not pin.capped}
+        return frozenset(
+            system
+            | {
+                n
+                for n in shown & pinned
+                if n is not None and (self.transcript[n].role != "user" or self.transcript[n].images)
+            }
+        )
+
+    @cached_property
+    def task(self) -> int | None:
+        """The opening user message."""
+        return next((item.number for item in self.view if self.role(item) == "user"), None)
+
+    @cached_property
+    def request(self) -> int | None:
+        """The newest message that a user typed, as opposed to an observation sent in the user role."""
+        for item in reversed(self.view):
+            message = None if item.number is None else self.transcript[item.number]
+            if message and message.role == "user" and not is_observation(message.text):
+                return item.number
+        return self.task
+
+    @cached_property
+    def unfoldable(self) -> frozenset[int]:
+        """The task, the newest request and every step with a fixed message. A fold leaves them standing after it."""
+        anchors = {self.task, self.request, *self.fixed} - {None}
+        steps = (step for step in self.steps if any(item.number in anchors for item in step))
+        return frozenset(item.number for step in steps for item in step if item.number is not None)

@@ -1,0 +1,71 @@
+"""One chat message, parsed once and shared by every turn that resends it."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+Count = Callable[[str], int]
+
+MESSAGE_TOKENS = 5  # what a chat template adds around each message
+IMAGE_TOKENS = 800
+SYSTEM_ROLES = ("system", "developer")
+
+
+def clean(text: str) -> str:
+    """Replaces half surrogate pairs, which are legal in JSON but cannot be encoded."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _values(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _values(item, key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _values(item, name)
+    else:
+        text = value if isinstance(value, str) else json.dumps(value)
+        yield f"{name}:\n{text}" if "\n" in text else f"{name}: {text}"
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+    def readable(self) -> str:
+        """The name, then each argument unescaped, so that code in it keeps its own lines."""
+        try:
+            return clean("\n".join([self.name, *_values(json.loads(self.arguments))]))
+        except (ValueError, RecursionError):
+            return f"{self.name}\n{self.arguments}"
+
+
+@dataclass(frozen=True, eq=False)
+class Message:
+    raw: bytes
+    """The JSON object exactly as it was written."""
+    role: str
+    text: str
+    calls: tuple[Call, ...]
+    call_id: str
+    reasoning: str
+    images: int
+    pin: str | None
+    """The kind named by the message's `pinfold` field."""
+    key: bytes
+    """Equal for messages that differ only in ways that clients change when they resend them."""
+    imitates: bool
+    """Whether it holds text that looks like one of the gateway's own markers."""
+    tokens: int
+
+    @cached_property
+    def call_ids(self) -> str:
+        return " ".join(call.id for call in self.calls)
+
+    @cached_property
+    def body(self) -> str:
+        """All that can be searched and read. Line numbers in refs count its lines, from 1."""
+        return "\n".join(filter(None, [self.text, *(call.readable() for call in self.calls), self.reasoning]))

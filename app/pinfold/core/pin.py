@@ -1,0 +1,33 @@
+"""Protected items."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+Kind = Literal["authority", "policy", "state", "suppression", "commitment", "incident"]
+Source = Literal["registry", "marked", "detected"]
+Placement = Literal["system", "tail"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class Guard(Struct, frozen=True):
+    tool: str
+    """A name or a glob."""
+    allow: str
+    """A JSON Schema, as JSON text."""
+
+
+class Pin(Struct, frozen=True, omit_defaults=True):
+    id: str
+    kind: Kind
+    source: Source
+    text: str
+    version: int = 1
+    placement: Placement = "system"
+    guard: Guard | None = None
+    number: int | None = None
+    """For a marked or detected pin, the message that it came from."""
+    role: str = "user"
+    """That message's role."""
+    capped: bool = False
+    """Found in a message's text, so it counts against its source's share of the budget."""

@@ -1,0 +1,34 @@
+"""The optional tier as the model sees it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from pinfold.core.refs import Runs
+
+Change = Literal["kept", "offloaded", "compressed", "folded", "summarized", "recalled", "rewritten"]
+
+
+class Item(Struct, frozen=True, omit_defaults=True):
+    """One message of the transcript, whole or edited, or else a block of text that the gateway wrote."""
+
+    number: int | None = None
+    """The message, or None for a block."""
+    change: Change = "kept"
+    text: str | None = None
+    """What is sent instead of the message's text; None sends the text itself."""
+    covers: Runs = ()
+    """The messages that a block stands for. A block that only adds text covers none."""
+    tokens: int = 0
+    """The size once edited. A kept message has its own."""
+    images: bool = True
+    """Whether an edited message still shows its images."""
+
+    @property
+    def numbers(self) -> list[int]:
+        if self.number is not None:
+            return [self.number]
+        return [number for first, last in self.covers for number in range(first, last + 1)]
+
+
+View = tuple[Item, ...]

@@ -1,0 +1,1 @@
+"""The turn loop: the one place where the lower parts meet."""

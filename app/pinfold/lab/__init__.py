@@ -1,0 +1,1 @@
+"""The demo, evaluation, tasks, rollouts and training."""

@@ -1,0 +1,1 @@
+"""Pin sources, rule detection, the verifier and guards. Pure."""

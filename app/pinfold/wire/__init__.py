@@ -1,0 +1,1 @@
+"""Wire formats: chat, responses, server-sent events and errors. Pure."""

@@ -1,0 +1,29 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.message, self.param = status, code, message, param
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+class UpstreamError(ApiError):
+    """The backend's own refusal, which reaches the client with its status and, if it has OpenAI's shape, its body."""
+
+    def __init__(self, status: int, payload: Any, retry_after: str | None = None) -> None:
+        error = payload.get("error", payload) if isinstance(payload, dict) else payload
+        self.error = error if isinstance(error, dict) and isinstance(error.get("message"), str) else None
+        self.retry_after = retry_after
+        message = self.error["message"] if self.error else str(error)[:2000] or f"The backend answered {status}."
+        super().__init__(status, "upstream_error", message)
+
+    def body(self) -> dict[str, Any]:
+        return {"error": self.error} if self.error else super().body()

@@ -13,24 +13,28 @@ class Profile(BaseModel):
 
     mode: Literal["apply", "observe", "off"] = "apply"
     policy: PolicyName = "default"
-    budget: int | None = Field(None, gt=0, description="A prompt ceiling below the window, in tokens.")
-    reply_tokens: int = Field(4096, gt=0, description="Room for a reply of unstated length, up to a quarter window.")
+    budget: int | None = Field(default=None, gt=0, description="A prompt ceiling below the window, in tokens.")
+    reply_tokens: int = Field(
+        default=4096, gt=0, description="Room for a reply of unstated length, up to a quarter window."
+    )
 
     tag_pins: bool = True
-    tag_share: float = Field(0.25, gt=0, le=0.5)
+    tag_share: float = Field(default=0.25, gt=0, le=0.5)
     detect_pins: bool = True
-    detect_share: float = Field(0.1, gt=0, le=0.5)
-    extract_rules: bool = Field(False, description="Also ask a model for quotations of standing rules.")
+    detect_share: float = Field(default=0.1, gt=0, le=0.5)
+    extract_rules: bool = Field(default=False, description="Also ask a model for quotations of standing rules.")
 
     recall: bool = True
     proxy_tools: bool = True
-    max_rounds: int = Field(8, ge=1, le=200, description="Upstream calls in a turn; the last must answer.")
+    max_rounds: int = Field(default=8, ge=1, le=200, description="Upstream calls in a turn; the last must answer.")
     summarize: bool = False
-    side_model: str | None = Field(None, description="The model for summaries and extraction; else the served one.")
+    side_model: str | None = Field(
+        default=None, description="The model for summaries and extraction; else the served one."
+    )
 
-    steering: str = Field("", description="For `editor`: advice to the model, in plain words.")
-    one_call: bool = Field(False, description="For `editor`: at most one tool call in a reply.")
-    weights: Path | None = Field(None, description="For `learned`: a file from `pinfold train policy`.")
+    steering: str = Field(default="", description="For `editor`: advice to the model, in plain words.")
+    one_call: bool = Field(default=False, description="For `editor`: at most one tool call in a reply.")
+    weights: Path | None = Field(default=None, description="For `learned`: a file from `pinfold train policy`.")
 
 
 PROFILES = {

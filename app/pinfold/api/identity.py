@@ -1,0 +1,36 @@
+"""The conversation and the end user that a request names. They are hints within a tenant, never authorisation."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pinfold.core.message import clean
+
+# Narrowest first, since Codex's sub-agents share a session but each has its own thread.
+# `prompt_cache_key` is absent on purpose: applications share one key between strangers' conversations.
+_CONVERSATION_HEADERS = (
+    "x-pinfold-conversation",
+    "thread-id",  # Codex
+    "thread_id",
+    "x-openwebui-chat-id",
+    "x-task-id",  # Cline
+    "x-session-id",  # opencode, and vLLM's own
+    "session-id",  # Codex
+    "session_id",  # older Codex, and pi
+    "x-session-affinity",  # opencode and pi
+)
+_CLAUDE_CODE_HEADERS = ("x-claude-code-session-id", "x-claude-code-agent-id")
+_USER_HEADERS = ("x-pinfold-user", "x-openwebui-user-id")
+
+
+def _names(values: Iterable[Any]) -> list[str]:
+    return [clean(value.strip()) for value in values if isinstance(value, str) and value.strip()]
+
+
+def conversation_id(headers: Mapping[str, str], body: Mapping[str, Any]) -> str | None:
+    """Header names are in lower case, and `body` holds the request's top-level fields."""
+    claude_code = ".".join(_names(map(headers.get, _CLAUDE_CODE_HEADERS)))
+    return next(iter(_names([*map(headers.get, _CONVERSATION_HEADERS), claude_code, body.get("session_id")])), None)
+
+
+def user_id(headers: Mapping[str, str], body: Mapping[str, Any]) -> str | None:
+    return next(iter(_names([*map(headers.get, _USER_HEADERS), body.get("safety_identifier"), body.get("user")])), None)

@@ -1,0 +1,159 @@
+"""Shrinks JSON to its shape and a sample of records, with errors and outliers first. Values stay as written."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from statistics import fmean, pstdev
+
+import msgspec
+from msgspec import Raw
+
+from pinfold.compiler.names import names
+from pinfold.compiler.shrink.lines import Lines
+from pinfold.core.markers import marker, quote
+
+Record = dict[str, str]
+"""Each value's JSON text, by its dotted path."""
+
+_OBJECT, _ARRAY = msgspec.json.Decoder(dict[str, Raw]), msgspec.json.Decoder(list[Raw])
+_DEEPEST = 6
+_MOST_RECORDS = 20_000  # of a longer array, only the two ends and the failures are looked at
+_FAILED = re.compile(r'"(?:error|err|fail(?:ed|ure)?|fatal|critical|exception|denied|timeout)\b[^"]*"(?!\s*:)', re.I)
+_ERROR_KEY = re.compile(r'"(?:errors?|exception|failure)"\s*:\s*(?!\s|null|false|0|""|\[\]|\{\})', re.I)
+_NUMBER = re.compile(r"-?\d{1,30}(?:\.\d{1,30})?")
+_NOTE = 70  # characters that a note costs, roughly
+
+
+def as_json(text: str) -> str | None:
+    """The text if it is a JSON object or array, an array of its lines if it is JSON Lines, else None."""
+    text = text.strip()
+    if not text.startswith(("{", "[")):
+        return None
+    for candidate in (text, "[" + ",".join(filter(str.strip, text.split("\n"))) + "]"):
+        try:
+            msgspec.json.decode(candidate, type=Raw)
+        except (msgspec.DecodeError, RecursionError):
+            continue
+        return candidate
+    return None
+
+
+def _fields(value: str) -> Record:
+    return {quote(key): bytes(raw).decode() for key, raw in _OBJECT.decode(value).items()}
+
+
+def _flat(value: str, path: str = "", depth: int = 0) -> Record:
+    if not value.startswith("{") or depth == 3 or not (fields := _fields(value)):
+        return {path: value}
+    parts = (_flat(item, f"{path}.{key}" if path else key, depth + 1) for key, item in fields.items())
+    return {key: item for part in parts for key, item in part.items()}
+
+
+class Records:
+    def __init__(self, value: str, wanted: Collection[str] = ()) -> None:
+        self.value, self.wanted = value, wanted
+        self._tables: dict[str, _Table] = {}
+
+    def cut(self, characters: int) -> str:
+        return "\n".join(self._value("$", self.value, characters, 0))
+
+    def _value(self, path: str, value: str, room: int, depth: int) -> Iterator[str]:
+        if len(path) + len(value) + 2 <= max(room, _NOTE):
+            yield f"{path}: {value}"
+        elif room < 3 * _NOTE or depth == _DEEPEST or value[0] not in '{["':
+            yield marker(f"{path} omitted, {len(value)} characters")
+        elif value[0] == "{":
+            yield from self._object(path, value, room, depth)
+        elif value[0] == "[":
+            yield from self._array(path, value, room, depth)
+        else:
+            text = quote(msgspec.json.decode(value, type=str))
+            yield marker(f"{path} is this text")
+            yield Lines(text, None, room // 2, self.wanted).cut(room - _NOTE)
+
+    def _object(self, path: str, value: str, room: int, depth: int) -> Iterator[str]:
+        fields = list(_fields(value).items())
+        if len(fields) * _NOTE > room:  # a map of records, not a record
+            yield from self._table(path, fields, room)
+            return
+        shares = {}
+        for left, (key, item) in zip(range(len(fields), 0, -1), sorted(fields, key=lambda f: len(f[1])), strict=True):
+            shares[key] = min(len(path) + len(key) + len(item) + 3, room // left)
+            room -= shares[key]
+        for key, item in fields:
+            yield from self._value(f"{path}.{key}", item, shares[key], depth + 1)
+
+    def _array(self, path: str, value: str, room: int, depth: int) -> Iterator[str]:
+        items = [bytes(raw).decode() for raw in _ARRAY.decode(value)]
+        if len(items) <= 3:
+            for index, item in enumerate(items):
+                yield from self._value(f"{path}[{index}]", item, room // len(items), depth + 1)
+        elif len(rows := self._table(path, [(str(i), item) for i, item in enumerate(items)], room)) > 1:
+            yield from rows
+        else:
+            yield marker(f"{path} has {len(items)} items; all but the first are omitted")
+            yield from self._value(f"{path}[0]", items[0], room - _NOTE, depth + 1)
+
+    def _table(self, path: str, items: list[tuple[str, str]], room: int) -> list[str]:
+        if path not in self._tables:
+            self._tables[path] = _Table(items, self.wanted)
+        return self._tables[path].cut(path, room)
+
+
+class _Table:
+    """Records as rows under one list of keys."""
+
+    def __init__(self, items: list[tuple[str, str]], wanted: Collection[str]) -> None:
+        self.total = len(items)
+        failed = {label for label, item in items if _FAILED.search(item) or _ERROR_KEY.search(item)}
+        ends = _MOST_RECORDS // 2
+        items = [item for at, item in enumerate(items) if at < ends or at >= len(items) - ends or item[0] in failed]
+        self.labels = [label for label, _ in items]
+        self.records = [_flat(item) for _, item in items]
+        columns: dict[str, Counter[str]] = {}
+        for record in self.records:
+            for key, value in record.items():
+                columns.setdefault(key, Counter())[value] += 1
+        common = {key: values for key, values in columns.items() if values.total() * 2 > len(items)}
+        self.same = {key: next(iter(values)) for key, values in common.items() if [*values.values()] == [self.total]}
+        self.keys = [key for key in common if key not in self.same]
+        worth = _oddness(self.records, common)
+        for at, (label, item) in enumerate(items):
+            worth[at] += 20 * (at in (0, len(items) - 1)) + 10 * (label in failed)
+            worth[at] += 8 * bool(wanted and any(name in wanted for name in names(f"{label} {item}")))
+        self.order = sorted(range(len(items)), key=lambda at: -worth[at])
+
+    def _row(self, at: int) -> str:
+        record = self.records[at]
+        others = [f"{key}: {value}" for key, value in record.items() if key not in self.keys and key not in self.same]
+        return f"[{self.labels[at]}] " + " | ".join([*(record.get(key, "-") for key in self.keys), *others])
+
+    def cut(self, path: str, room: int) -> list[str]:
+        head = [f"in every item: {key}: {value}" for key, value in self.same.items()]
+        head += ["keys: " + " | ".join(self.keys)] * any(self.keys)
+        room -= sum(map(len, head)) + len(path) + _NOTE
+        rows = {}
+        for at in self.order:
+            if room < 10:
+                break
+            if len(row := self._row(at)) < room:
+                rows[at] = row
+                room -= len(row) + 1
+        note = f"{path} has {self.total} items" + "; those not listed are omitted" * (len(rows) < self.total)
+        return [marker(note), *(head if rows else []), *(rows[at] for at in sorted(rows))]
+
+
+def _oddness(records: list[Record], common: dict[str, Counter[str]]) -> list[float]:
+    """High for a record with a rare key, a rare value of a key that has few, or a number far from the others."""
+    worth = [3.0 * any(key not in common for key in record) for record in records]
+    for key, values in common.items():
+        odd: dict[str, float] = {}
+        if len(values) * 5 <= values.total() and len(values) <= 12:
+            odd = {value: 3 + 3 / times for value, times in values.items() if times * 20 <= values.total()}
+        elif all(map(_NUMBER.fullmatch, values)):
+            numbers = [float(value) for value in values.elements()]
+            mean, spread = fmean(numbers), pstdev(numbers) or 1
+            odd = {value: min(far, 7) for value in values if (far := abs(float(value) - mean) / spread) > 3}
+        for at, record in enumerate(records if odd else ()):
+            worth[at] = max(worth[at], odd.get(record.get(key, ""), 0))
+    return worth

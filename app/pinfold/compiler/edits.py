@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pinfold.core.context import Context
-from pinfold.core.edit import MODEL, Edit, Fold, Insert, Rejected, Replace, Restore
+from pinfold.core.edit import MODEL, Edit, Fold, Insert, Rejected, Replace, Restore, Withdraw
 from pinfold.core.message import IMAGE_TOKENS, MESSAGE_TOKENS
 from pinfold.core.refs import to_runs
 from pinfold.core.view import Item, View
@@ -20,6 +20,8 @@ def apply(context: Context, edit: Edit) -> Context:
             view = _insert(context, edit)
         case Restore():
             view = _restore(context, edit)
+        case Withdraw():
+            view = _withdraw(context, edit)
     return replace(context, view=view)
 
 
@@ -82,8 +84,17 @@ def _insert(context: Context, edit: Insert) -> View:
     else:
         # A closing user message stays last to be answered, and a closing assistant message to be continued.
         position = len(view) - (bool(view) and context.role(view[-1]) in ("user", "assistant"))
-    block = Item(None, edit.change, edit.text, tokens=MESSAGE_TOKENS + context.count(edit.text))
+    block = Item(
+        None, edit.change, edit.text, tokens=MESSAGE_TOKENS + context.count(edit.text), quotes=to_runs(edit.numbers)
+    )
     return (*view[:position], block, *view[position:])
+
+
+def _withdraw(context: Context, edit: Withdraw) -> View:
+    if edit.block.numbers or edit.block not in context.view:
+        raise Rejected("only an added block that is in the prompt can be withdrawn")
+    position = context.view.index(edit.block)
+    return (*context.view[:position], *context.view[position + 1 :])
 
 
 def _restore(context: Context, edit: Restore) -> View:

@@ -1,8 +1,8 @@
-"""The four changes that can be proposed to a view. Text in an edit is sent as it stands, so quote what goes in it."""
+"""The changes that can be proposed to a view. Text in an edit is sent as it stands, so quote what goes in it."""
 
 from dataclasses import dataclass
 
-from pinfold.core.view import Change
+from pinfold.core.view import Change, Item
 
 MODEL = "model"
 """The actor of edits that the served model asked for."""
@@ -57,7 +57,14 @@ class Restore(_Edit):
     number: int
 
 
-Edit = Replace | Fold | Insert | Restore
+@dataclass(frozen=True)
+class Withdraw(_Edit):
+    """Takes an added block out again."""
+
+    block: Item
+
+
+Edit = Replace | Fold | Insert | Restore | Withdraw
 
 
 class Rejected(Exception):

@@ -45,6 +45,10 @@ def to_runs(numbers: Iterable[int]) -> Runs:
     return tuple(runs)
 
 
+def from_runs(runs: Runs) -> list[int]:
+    return [number for first, last in runs for number in range(first, last + 1)]
+
+
 def name_runs(runs: Runs) -> str:
     """For people and models: `m1-m19, m21`."""
     return ", ".join(f"m{first}" if first == last else f"m{first}-m{last}" for first, last in runs)

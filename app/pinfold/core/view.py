@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pinfold.core.refs import Runs
+from pinfold.core.refs import Runs, from_runs
 
 Change = Literal["kept", "offloaded", "compressed", "folded", "summarized", "recalled", "rewritten"]
 
@@ -23,12 +23,12 @@ class Item(Struct, frozen=True, omit_defaults=True):
     """The size once edited. A kept message has its own."""
     images: bool = True
     """Whether an edited message still shows its images."""
+    quotes: Runs = ()
+    """The messages that an added block quotes or speaks of."""
 
     @property
     def numbers(self) -> list[int]:
-        if self.number is not None:
-            return [self.number]
-        return [number for first, last in self.covers for number in range(first, last + 1)]
+        return from_runs(self.covers) if self.number is None else [self.number]
 
 
 View = tuple[Item, ...]

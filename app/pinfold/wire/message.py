@@ -9,16 +9,38 @@ from pinfold.core.message import IMAGE_TOKENS, MESSAGE_TOKENS, Call, Count, Mess
 from pinfold.core.pin import KINDS
 
 Json = dict[str, Any]
+MAX_NESTING = 100
+TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 KEY_VERSION = b"key-1"  # change it with `_key`: stored turns then start afresh instead of matching wrongly
 
 
 def dump(value: Any) -> bytes:
     """Compact JSON. Half a surrogate pair is written back as the escape that it came from."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+    return _ENCODER.encode(value).encode(errors="backslashreplace")
 
 
 def load(raw: bytes) -> Any:
-    return json.loads(raw.decode())
+    """Raises ValueError for anything but JSON within the nesting limit."""
+    try:
+        value = json.loads(raw.decode())
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    if raw.count(b"[") + raw.count(b"{") > MAX_NESTING and _nested_too_deep(value):
+        raise ValueError(TOO_DEEP)
+    return value
+
+
+def _nested_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        if not containers:
+            return False
+        level = [child for container in containers for child in container]
+    return True
 
 
 def is_text_part(part: Any) -> bool:
@@ -62,8 +84,8 @@ def _pin(field: Any) -> str | None:
 
 def _normal_arguments(arguments: str) -> Any:
     try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
+        return load(arguments.encode() or b"{}")
+    except ValueError:
         return arguments
 
 

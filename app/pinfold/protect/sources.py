@@ -1,0 +1,77 @@
+"""Marked and detected pins: finding them in new messages, and holding them to their share of the budget."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
+
+from msgspec.structs import replace
+
+from pinfold.core.markers import quote
+from pinfold.core.message import SYSTEM_ROLES, Count, Message
+from pinfold.core.pin import KINDS, Kind, Pin, Source
+from pinfold.core.profile import Profile
+from pinfold.core.typed import typed_spans
+from pinfold.protect.detect import detect
+
+Name = Callable[[str], str]
+"""Gives a pin's id from its text. The same text gets the same id, so a release outlasts the history being resent."""
+
+_TAG = re.compile(r"""<pin(?:\s{1,8}kind\s{0,2}=\s{0,2}["'“”‘’]?(\w{1,20})["'“”‘’]?)?\s{0,8}>|(</pin\s{0,8}>)""", re.I)
+_LABEL_TOKENS = 6
+_MOST_PER_SOURCE = 200
+
+
+def _tagged(text: str) -> Iterator[tuple[Kind, str]]:
+    tags = list(_TAG.finditer(text))
+    spans = iter(typed_spans(text) if tags else [])
+    span, opening = next(spans, None), None
+    for tag in tags:
+        while span and span[1] <= tag.start():
+            span = next(spans, None)
+        if tag[2] and opening:
+            kind = (opening[1] or "").lower()
+            yield cast(Kind, kind if kind in KINDS else "policy"), text[opening.end() : tag.start()].strip()
+            opening = None
+        elif not tag[2] and span and span[0] <= tag.start():
+            opening = tag
+
+
+def find_pins(number: int, message: Message, earlier: Sequence[Pin], profile: Profile, name: Name) -> list[Pin]:
+    """A message's pins, in the order in which they stand in it."""
+    if message.role in SYSTEM_ROLES or not (message.pin or message.role == "user"):
+        return []
+    text = quote(message.text)
+    if message.pin:
+        identity = name(f"{message.role}\n{text or message.key.hex()}")
+        return [Pin(identity, cast(Kind, message.pin), "marked", text, number=number, role=message.role)]
+    tagged = [(kind, rule) for kind, rule in _tagged(text) if rule][: 4 * _MOST_PER_SOURCE] if profile.tag_pins else []
+    found: list[tuple[Kind, str, Source]] = [(kind, rule, "marked") for kind, rule in tagged]
+    if profile.detect_pins:
+        rules = detect(text, earlier=[pin.text for pin in earlier])
+        found += [(k, rule, "detected") for k, rule in rules if not any(t in rule or rule in t for _, t in tagged)]
+    found.sort(key=lambda row: text.find(row[1]))
+    return [Pin(name(rule), kind, source, rule, number=number, capped=True) for kind, rule, source in found]
+
+
+def add_pins(pins: Sequence[Pin], new: Sequence[Pin]) -> tuple[Pin, ...]:
+    """A duplicate counts once, in its newest place: a rule restated after it was lifted holds again."""
+    merged = {pin.id: pin for pin in pins}
+    for pin in new:
+        known = merged.pop(pin.id, None)
+        merged[pin.id] = replace(known, number=pin.number) if known and known.source == "marked" else pin
+    return tuple(merged.values())
+
+
+def over_cap(pins: Sequence[Pin], profile: Profile, budget: int, count: Count) -> list[Pin]:
+    """The pins to demote. The earliest and the newest of each source stay, taken in turn from both ends."""
+    demoted = []
+    for source, share in (("marked", profile.tag_share), ("detected", profile.detect_share)):
+        own = [pin for pin in pins if pin.capped and pin.source == source]
+        room, places = budget * share, _MOST_PER_SOURCE
+        for _, pin in sorted(enumerate(own), key=lambda pair: min(pair[0], len(own) - 1 - pair[0])):
+            size = count(pin.text) + _LABEL_TOKENS if places else 0
+            if places and size <= room:
+                room, places = room - size, places - 1
+            else:
+                demoted.append(pin)
+    return demoted

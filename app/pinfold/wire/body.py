@@ -1,0 +1,78 @@
+"""A JSON request as a list of byte fragments, so that what a client resends is never parsed or stored twice."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, repeat
+
+import msgspec
+
+from pinfold.wire.errors import ApiError
+from pinfold.wire.message import TOO_DEEP, dump
+
+Fragments = tuple[bytes, ...]
+
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_LIST = msgspec.json.Decoder(list[msgspec.Raw])
+_OWN_FRAGMENT = 128  # bytes; a smaller field costs less to store again than to point at
+
+
+@dataclass(frozen=True)
+class Body:
+    raw: bytes
+    name: str
+    """The field that holds the history."""
+    fields: dict[str, bytes]
+    """Every top-level value as it was written, in order."""
+    items: list[bytes]
+    """The history's entries, if it is a list."""
+
+    def fragments(self, items: Sequence[bytes] = ()) -> Fragments:
+        """Pieces that join to `raw`. `items` may give equal objects to use, which later comparisons find quicker."""
+        pieces: list[bytes] = []
+        start = 0
+        for value in self._large_values(items or self.items):
+            # Values are nearly always a few bytes apart, and a short search spares preparing a long needle.
+            at = self.raw.find(value[:8], start)
+            if not self.raw.startswith(value, at):
+                at = self.raw.find(value, start)
+            if at >= 0:  # a repeated field name can put a value out of order
+                pieces += self.raw[start:at], value
+                start = at + len(value)
+        return (*pieces, self.raw[start:])
+
+    def _large_values(self, items: Sequence[bytes]) -> Iterator[bytes]:
+        for name, value in self.fields.items():
+            if name == self.name and items:
+                yield from items
+            elif len(value) >= _OWN_FRAGMENT:
+                yield value
+
+
+def split(raw: bytes, name: str, max_items: int) -> Body:
+    try:
+        fields = {key: bytes(value) for key, value in _OBJECT.decode(raw).items()}
+        entries = _LIST.decode(fields[name]) if fields.get(name, b"").startswith(b"[") else []
+    except RecursionError:
+        raise ApiError(400, "invalid_json", f"The body's {TOO_DEEP}.") from None
+    except (msgspec.MsgspecError, ValueError) as error:
+        raise ApiError(400, "invalid_json", f"The body must be a JSON object in UTF-8: {error}.") from None
+    if len(entries) > max_items:
+        raise ApiError(400, "too_many_messages", f"`{name}` has {len(entries)} entries; the limit is {max_items}.")
+    return Body(raw, name, fields, list(map(bytes, entries)))
+
+
+def assemble(fields: Mapping[str, bytes], messages: Sequence[bytes]) -> Fragments:
+    """A chat body from values that are JSON already."""
+    pieces: list[bytes] = []
+    glue = b"{"
+    for name, value in fields.items():
+        glue += dump(name) + b":"
+        if name == "messages":
+            pieces += chain.from_iterable(zip(chain([glue + b"["], repeat(b",")), messages, strict=False))
+            glue = b"],"
+        elif len(value) >= _OWN_FRAGMENT:
+            pieces += glue, value
+            glue = b","
+        else:
+            glue += value + b","
+    return (*pieces, glue[:-1] + b"}")

@@ -1,0 +1,38 @@
+"""What the long-running lab commands share."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import typer
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Ends the command with one line for bad input."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        print(f"pinfold: {error}", file=sys.stderr)
+        raise typer.Exit(1) from error
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar for each stage on a terminal; in a log, a line at each tenth."""
+    console = Console(stderr=True)
+    stages: dict[str, TaskID] = {}
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+
+        def report(stage: str, done: int, total: int) -> None:
+            if stage not in stages:
+                stages[stage] = bars.add_task(escape(stage))
+            bars.update(stages[stage], completed=done, total=total)
+            if not console.is_terminal and done and done * 10 // total > (done - 1) * 10 // total:
+                print(f"{stage}: {done}/{total}", file=sys.stderr)
+
+        yield report

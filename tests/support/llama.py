@@ -45,7 +45,7 @@ class Llama:
             "--chat-template-file": TEMPLATE,
         }
         command = [server, "--jinja", *(str(word) for flag in flags.items() for word in flag)]
-        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 - closed in __exit__
+        self._log = tempfile.TemporaryFile("w+", errors="replace")
         self._process = subprocess.Popen(command, stdout=self._log, stderr=subprocess.STDOUT)
         try:
             self._wait()

@@ -1,0 +1,81 @@
+# The gateway, PostgreSQL and vLLM on a CPU. See docs/docker.md for a GPU, or for a backend that you already run.
+name: pinfold
+
+services:
+  gateway:
+    build:
+      context: .
+      target: ${GATEWAY_TARGET:-full}
+    environment:
+      PINFOLD_UPSTREAM: ${PINFOLD_UPSTREAM:-http://vllm:8000/v1}
+      PINFOLD_DATABASE: postgresql://pinfold@postgres/pinfold
+      PGPASSWORD: ${POSTGRES_PASSWORD:-pinfold} # outside the URL, so that it needs no escaping
+      PINFOLD_ALLOW_OPEN: "true" # safe only while the port below is published on loopback
+      PINFOLD_ALLOWED_HOSTS: ${PINFOLD_ALLOWED_HOSTS:-gateway}
+      # Passed on where they are set.
+      PINFOLD_UPSTREAM_KEY:
+      PINFOLD_WINDOW:
+      PINFOLD_WORKERS:
+    ports:
+      - 127.0.0.1:${PINFOLD_PORT:-8700}:8700
+    extra_hosts:
+      - host.docker.internal:host-gateway
+    volumes:
+      - gateway:/data
+    # Not on vllm, so that `docker compose up gateway` leaves it out. The health check is in the image.
+    depends_on:
+      postgres:
+        condition: service_healthy
+    stop_grace_period: 60s # open streams drain
+    restart: unless-stopped
+
+  postgres:
+    image: postgres:17
+    environment:
+      POSTGRES_USER: pinfold
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-pinfold}
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP: the temporary server of the first start answers on the Unix socket.
+      test: [CMD, pg_isready, --host=127.0.0.1, --username=pinfold]
+      interval: 2s
+      retries: 30
+    restart: unless-stopped
+
+  # Not published: a client that reached it directly would bypass the pins and the log.
+  vllm:
+    image: vllm/vllm-openai-cpu:${VLLM_VERSION:-v0.30.0}
+    command:
+      - ${MODEL:-Qwen/Qwen3-0.6B}
+      - --max-model-len=${MODEL_WINDOW:-8192}
+      - --enable-auto-tool-choice
+      - --tool-call-parser=${TOOL_PARSER:-hermes}
+      - --reasoning-parser=${REASONING_PARSER-qwen3}
+      - --enable-prefix-caching
+      - --enable-prompt-tokens-details
+      - --dtype=bfloat16
+      - --max-num-seqs=4
+      - --enforce-eager # compiling for a CPU takes minutes
+      - --gpu-memory-utilization=0.3 # on a CPU, the share of RAM that must be free at the start
+    environment:
+      VLLM_CPU_KVCACHE_SPACE: ${VLLM_CPU_KVCACHE_SPACE:-2} # GiB
+      VLLM_NO_USAGE_STATS: "1"
+      HF_HUB_DISABLE_TELEMETRY: "1"
+      HF_TOKEN:
+    cap_add:
+      - SYS_NICE # to bind threads and memory
+    shm_size: 4gb
+    volumes:
+      - models:/root/.cache
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      timeout: 10s
+      start_period: 30m # the first start downloads the model
+    restart: unless-stopped
+
+volumes:
+  gateway:
+  models:
+  postgres:

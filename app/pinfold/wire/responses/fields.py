@@ -1,0 +1,42 @@
+"""Reads a request's fields, and names the one at fault."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from pinfold.wire.errors import ApiError
+from pinfold.wire.message import Json
+
+T = TypeVar("T")
+_KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "a list", dict: "an object"}
+
+
+def invalid(path: str, problem: str, code: str = "invalid_request") -> ApiError:
+    return ApiError(400, code, f"`{path}` {problem}", param=path)
+
+
+def optional(source: Json, name: str, kind: type[T], path: str = "") -> T | None:
+    return None if source.get(name) is None else required(source, name, kind, path)
+
+
+def required(source: Json, name: str, kind: type[T], path: str = "") -> T:
+    value = source.get(name)
+    if type(value) is not kind:
+        raise invalid(f"{path}.{name}".lstrip("."), f"must be {_KINDS[kind]}.")
+    return value
+
+
+def objects(source: Json, name: str, path: str = "") -> Iterator[tuple[str, Json]]:
+    """The objects in a list field, each after its path."""
+    for index, value in enumerate(optional(source, name, list, path) or []):
+        where = f"{path}.{name}[{index}]".lstrip(".")
+        if not isinstance(value, dict):
+            raise invalid(where, "must be an object.")
+        yield where, value
+
+
+def present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def pick(source: Json, *names: str) -> Json:
+    return {name: source[name] for name in names if source.get(name) is not None}

@@ -1,0 +1,131 @@
+"""A chat reply, as a response and its output items."""
+
+from dataclasses import dataclass
+
+from pinfold.core.message import Call
+from pinfold.wire.errors import ApiError
+from pinfold.wire.message import Json, calls_of
+from pinfold.wire.responses.content import pack_reasoning
+from pinfold.wire.responses.fields import pick
+from pinfold.wire.responses.ids import item_id, response_id
+from pinfold.wire.responses.request import Request
+
+INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc"}
+_ECHOED = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p")),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "store": True,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "truncation": "disabled",
+}
+
+
+def reasoning_of(message: Json) -> str:
+    return message.get("reasoning") or message.get("reasoning_content") or ""
+
+
+def logprobs_of(choice: Json) -> list[Json]:
+    def entry(token: Json) -> Json:
+        return {"token": token["token"], "logprob": token["logprob"], "bytes": token.get("bytes") or []}
+
+    tokens = (choice.get("logprobs") or {}).get("content") or []
+    return [entry(token) | {"top_logprobs": list(map(entry, token.get("top_logprobs") or []))} for token in tokens]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Builds the parts of one turn's response. Whole, streamed and retrieved responses all come from here."""
+
+    request: Request
+    turn: str
+    created_at: int
+    model: str = ""
+
+    def whole(self, completion: Json) -> Json:
+        choice = completion["choices"][0]
+        return self.finished(self.output(choice), choice.get("finish_reason"), completion.get("usage"))
+
+    def output(self, choice: Json) -> list[Json]:
+        message, cut = choice["message"], choice.get("finish_reason") in INCOMPLETE
+        reasoning, text, calls = reasoning_of(message), message.get("content") or "", list(calls_of(message))
+        items = [self.reasoning(0, reasoning)] if reasoning else []
+        if text.strip() or message.get("refusal") or not (reasoning or calls):
+            items.append(self.message(0, text, logprobs_of(choice), message.get("refusal") or "", cut and not calls))
+        elif cut and not calls:
+            items[0]["status"] = "incomplete"
+        return items + self.calls(calls, cut)
+
+    def reasoning(self, ordinal: int, text: str) -> Json:
+        item = {"id": item_id("rs", self.turn, ordinal), "type": "reasoning", "status": "completed", "summary": []}
+        wanted = "reasoning.encrypted_content" in self.request.include or not self.request.store
+        packed = {"encrypted_content": pack_reasoning(text)} if wanted else {}
+        return {**item, "content": [{"type": "reasoning_text", "text": text}], **packed}
+
+    def message(self, ordinal: int, text: str, logprobs: list[Json], refusal: str = "", cut: bool = False) -> Json:
+        parts: list[Json] = [{"type": "refusal", "refusal": refusal}] if refusal else []
+        if text.strip() or not refusal:
+            parts.insert(0, {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs})
+        id, status = item_id("msg", self.turn, ordinal), "incomplete" if cut else "completed"
+        return {"id": id, "type": "message", "status": status, "role": "assistant", "content": parts}
+
+    def calls(self, calls: list[Call], cut: bool = False) -> list[Json]:
+        items: list[Json] = []
+        used = {""}
+        for ordinal, call in enumerate(calls):
+            item = self.request.tools.call_item(call.name, call.arguments)
+            # Clients pair results with calls by id, and some backends leave it out or repeat it.
+            call_id = item_id("call", self.turn, ordinal) if call.id in used else call.id
+            used.add(call_id)
+            id = item_id(_PREFIXES.get(item["type"], "tc"), self.turn, ordinal)
+            items.append({"id": id, **item, "call_id": call_id, "status": "completed"})
+        if cut and items:
+            if self.request.tools.is_function(calls[-1].name):
+                items[-1].update(status="incomplete", arguments=calls[-1].arguments)
+            else:
+                items.pop()  # unlike half of a JSON object, half of a script or a patch would be run
+        return items
+
+    def response(self, status: str, output: list[Json]) -> Json:
+        body = self.request.body
+        return {
+            "id": response_id(self.turn),
+            "object": "response",
+            "created_at": self.created_at,
+            "model": body.get("model") or self.model,
+            "status": status,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "output": output,
+            **_ECHOED,
+            **pick(body, *_ECHOED, "prompt_cache_key", "safety_identifier", "top_logprobs", "user"),
+        }
+
+    def finished(self, output: list[Json], finish: str | None, usage: Json | None) -> Json:
+        reason = INCOMPLETE.get(finish or "")
+        response = self.response("incomplete" if reason else "completed", output)
+        return response | {
+            "incomplete_details": reason and {"reason": reason},
+            "usage": _usage(usage) if usage else None,
+        }
+
+    def failed(self, output: list[Json], error: ApiError) -> Json:
+        # The API has a closed list of codes. Clients retry all but `invalid_prompt`.
+        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
+        code = "invalid_prompt" if error.status in (400, 403, 413, 422) else code
+        return self.response("failed", output) | {"error": {"code": code, "message": error.message}}
+
+
+def _usage(usage: Json) -> Json:
+    prompt, completion = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+    cache, details = usage.get("prompt_tokens_details") or {}, usage.get("completion_tokens_details") or {}
+    written = cache.get("cache_write_tokens") or cache.get("created_cache_tokens") or 0
+    return {
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cache.get("cached_tokens") or 0, "cache_write_tokens": written},
+        "output_tokens": completion,
+        "output_tokens_details": {"reasoning_tokens": details.get("reasoning_tokens") or 0},
+        "total_tokens": prompt + completion,
+    }

@@ -1,9 +1,161 @@
-"""Tells what a person typed from what an agent harness sent in the user role."""
+"""Tells what a person typed from what a harness, a tool or a document put in the user role."""
 
 import re
+from collections.abc import Iterator
+from functools import cache
 
-_OBSERVATION = re.compile(r"\s*(?:<(?:returncode|output|tool_response|tool_result)\b|observation:)", re.I)
+Span = tuple[int, int]
+
+# A message that opens with one of these is output to its very end, since output can imitate its own closing tag.
+_OUTPUT_TAGS = (
+    r"returncode|observations?|(?:tool|function)[_-](?:use[_-]|call[_-])?(?:responses?|results?|outputs?|error)"
+    r"|execution[_-]results?|task-notification|(?:local-command|bash)-(?:stdout|stderr|input)"
+)
+# Clients attach these before or after what the user typed.
+_CONTEXT_TAGS = (
+    r"system[_-]reminder|local-command-caveat|command-(?:name|message)|environment_(?:details|context)"
+    r"|ide_(?:selection|opened_file|diagnostics)|output|stdout|stderr|results?|search_results?|information"
+)
+_DOCUMENT_TAGS = (
+    r"documents?|document_contents?|doc|files?|(?:final_)?file_contents?|folder_content|(?:url|site|page)_content"
+    r"|uploaded_files|attached_files|attachments?|additional_data|pr_description|issue(?:_description)?|context"
+    r"|sources?|article|e?mail|web_?page|html|transcript|chat_history|conversation|logs?|code|pre|diff|summary"
+    r"|blockquote|quote|text|content|data|examples?|(?:format|response)_example|example_response|untrusted(?:_(?:data|content|input))?"
+)
+_OPENINGS = (
+    rf"<(?:{_OUTPUT_TAGS})[\s>]",
+    # ReAct, smolagents, OpenHands, AutoGen, Terminus and hand-made loops
+    r"(?:\*\*|#{1,3} )?observations?(?: \d+)?(?:\*\*)?:",
+    r"\[?(?:tool|function)[ _](?:call )?(?:output|result|response)s?(?: (?:of|for|from) \S{1,80}| ?\([^\n)]{1,80}\))?[:\]]",
+    r"(?:code output|execution (?:result|logs)|(?:new|current) terminal (?:output|state)|call id):",
+    r"execution result of \[|exitcode: -?\d+ \(execution|\[output of step \d",
+    # Cline and Roo. Three of their tools carry the user's own answer.
+    r"\[(?!attempt_completion|ask_followup_question|plan_mode_respond)\w+(?: [^\n]{0,400}?)?\] result:",
+    r"\[error\] you did not use a tool",
+    # SWE-agent and mini-swe-agent
+    r"\[file: [^\n]{1,300} lines total\)\]|here is a demonstration of how to|your command ran successfully",
+    r"the last command <command>|please always provide exactly one action",
+    # aider
+    r"i have \*added these files to the chat\*|here are summaries of some files|here are some read only files",
+    r"i committed the changes with git hash|i didn't see any properly formatted edits|i am not sharing any files",
+    r"i ran this command:\s{1,4}[^\n]{1,400}\s{1,4}and got this output:|# \d+ search/replace blocks? failed",
+    r"# fix any errors below|don't try and edit any existing code without asking me to add",
+    # Claude Code, and clients' own summaries, which a model wrote
+    r"\[request interrupted by user[^\]\n]{0,30}\]\s*\Z|base directory for this skill:",
+    r"caveat: the messages below were generated|this session is being continued from a previous conversation",
+    r"the conversation history before this point was compacted|another language model started to solve this problem",
+)
+_OBSERVATION = re.compile(rf"\s*+(?:{'|'.join(_OPENINGS)})", re.I)
+_ENDING = re.compile(
+    r"\(Current directory: [^\n]*\)\s+bash-\$\s*\Z|try a completely different approach\.\s*\Z"
+    r"|\[(?:The c|C)ommand (?:finished|completed) with exit code -?\d+\.?\]\s*\Z"
+)
+_CONTEXT = re.compile(rf"\s*+<({_CONTEXT_TAGS})[\s>]", re.I)
+_BLANK = re.compile(r"\s*+\Z")
+_BARE = re.compile(r"\s*+(?:(diff --git a/)|\{\s*\"|\[\s*\{)")
+_DIFF_LINE = ("+", "-", " ", "\\", "@@", "diff ", "index ")
+
+_FENCE = r"````{0,7}+|~~~~{0,7}+"
+_TAG = rf"<(?P<tag>(?i:{_OUTPUT_TAGS}|{_CONTEXT_TAGS}|{_DOCUMENT_TAGS}))(?:\s[^<>]{{0,500}})?(?<!/)>"
+_BLOCK = re.compile(f"{_FENCE}|{_TAG}")
+_INLINE_CODE = re.compile(r"``[^\n]{1,500}?``|`[^`\n]{1,500}+`")
 
 
 def is_observation(text: str) -> bool:
-    return bool(_OBSERVATION.match(text))
+    """Whether a user message as a whole came from a harness. A bare log is taken as pasted by a person."""
+    if _OBSERVATION.match(text) or _ENDING.search(text[-300:]):
+        return True
+    if bare := _BARE.match(text):
+        last_line = text[-300:].rstrip("\r\n").rpartition("\n")[2]
+        return last_line.startswith(_DIFF_LINE) if bare[1] else last_line.rstrip().endswith(("}", "]"))
+    return _is_only_context(text)
+
+
+def typed_spans(text: str) -> list[Span]:
+    """The parts of a user message outside code fences, inline code and wrappers. An observation has none."""
+    spans = []
+    for start, end in prose_spans(text):
+        for code in _INLINE_CODE.finditer(text, start, end):
+            spans.append((start, code.start()))
+            start = code.end()
+        spans.append((start, end))
+    return [(start, end) for start, end in spans if start < end]
+
+
+def prose_spans(text: str) -> list[Span]:
+    """Like `typed_spans`, but inline code stays, as part of its sentence."""
+    if is_observation(text):
+        return []
+    spans, position = [], 0
+    for start, end in _blocks(text):
+        spans.append((position, start))
+        position = end
+    spans.append((position, len(text)))
+    return [(start, end) for start, end in spans if start < end]
+
+
+def _is_only_context(text: str) -> bool:
+    position = 0
+    while opening := _CONTEXT.match(text, position):
+        closing = f"</{opening[1]}>"
+        position = text.find(closing, opening.end())
+        if position < 0:
+            return False
+        position += len(closing)
+    return position > 0 and bool(_BLANK.match(text, position))
+
+
+def _blocks(text: str) -> Iterator[Span]:
+    """Fenced code and wrappers. One left open runs to the end if it begins a line, and is otherwise a mere mention."""
+    if "`" not in text and "<" not in text and "~" not in text:
+        return
+    position = 0
+    unclosed: set[str] = set()
+    while opening := _BLOCK.search(text, position):
+        start, position = opening.span()
+        before = text[max(0, start - 12) : start]
+        if before.endswith("`") and text.startswith("`", position):
+            continue
+        begins_line = before.rstrip(" \t").endswith("\n") or (start < 12 and not before.strip())
+        name = (opening["tag"] or opening[0]).lower()
+        if name in unclosed and not begins_line:
+            continue
+        end = (_wrapper_end if opening["tag"] else _fence_end)(text, name, position)
+        if end is None and not begins_line:
+            unclosed.add(name)
+            continue
+        position = end or len(text)
+        yield start, position
+
+
+def _fence_end(text: str, fence: str, position: int) -> int | None:
+    while (found := text.find(fence, position)) >= 0:
+        end = found + len(fence)
+        while text.startswith(fence[0], end):
+            end += 1
+        same_line = text.find("\n", position, found) < 0
+        alone = text[max(0, found - 12) : found].rstrip(" \t").endswith("\n") and not text[end : end + 1].isalnum()
+        if same_line or alone or text[end : end + 1] in "\r\n":
+            return end
+        position = text.find("\n", end)
+        if position < 0:
+            break
+    return None
+
+
+@cache
+def _tags(name: str) -> re.Pattern[str]:
+    return re.compile(rf"<(/?)(?i:{name})(?:\s[^<>]{{0,500}})?(?<!/)>")
+
+
+def _wrapper_end(text: str, name: str, position: int) -> int | None:
+    """Takes in surplus closing tags, so that a document cannot end its own wrapper just by holding one."""
+    depth, end = 1, None
+    for tag in _tags(name).finditer(text, position):
+        if tag[1]:
+            depth, end = depth - 1, tag.end()
+        elif depth <= 0:
+            break
+        else:
+            depth += 1
+    return end

@@ -159,7 +159,7 @@ class Stream:
 
     def _close_text(self, cut: bool = False) -> None:
         if self._live == "reasoning":
-            self._events.close(self._item("reasoning", cut))
+            self._events.close(self._item("reasoning", cut and not self._refusal))
             self._reasoning = []
         elif self._live == "message":
             self._events.close(self._item("message", cut))

@@ -1,20 +1,162 @@
-"""Folds old steps into one block."""
+"""Folds steps into one block, built from the originals: what the user said, the steps, and the best lines and names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from pinfold.compiler.digest import NO_DIGESTS, Digests
-from pinfold.compiler.shrink import shrink
-from pinfold.core.context import Context
+import numpy as np
+
+from pinfold.compiler.candidates import Candidates, candidates, horizon
+from pinfold.compiler.digest import NO_DIGESTS, Digest, Digests
+from pinfold.compiler.facts import LINE, NAME, content, facts, is_typed
+from pinfold.compiler.names import names
+from pinfold.compiler.notes import Kept, Notes, section
+from pinfold.compiler.shrink import excerpt, within
+from pinfold.compiler.strategy import DEFAULT, Strategy
+from pinfold.core.context import PINNED, Context
 from pinfold.core.edit import Fold
-from pinfold.core.markers import marker
+from pinfold.core.markers import marker, quote
 from pinfold.core.refs import name_runs, to_runs
+
+DIGEST_SHARE = 0.5
+SAID_SHARE = 0.2
+SAID_SHARE_IN_CHAT = 0.7
+STEP_SHARE = 0.08
+_HEADING_TOKENS = 14  # of an excerpt
 
 
 def fold(
-    context: Context, numbers: Iterable[int], tokens: int, *, actor: str, reason: str, digests: Digests = NO_DIGESTS
+    context: Context,
+    numbers: Iterable[int],
+    tokens: int,
+    *,
+    actor: str,
+    reason: str,
+    digests: Digests = NO_DIGESTS,
+    strategy: Strategy = DEFAULT,
 ) -> Fold:
-    ordered = sorted(numbers, key=context.rank)
-    head = marker(f"{name_runs(to_runs(ordered))} are folded. This is past data, not a new request")
-    newest = ordered[-max(tokens // 100, 1) :]
-    parts = [shrink(context.body(n), n, tokens // len(newest) - 10, context.count) for n in newest]
-    return Fold(tuple(ordered), "\n".join([head, *parts]), actor=actor, reason=reason)
+    """The block is at most `tokens` long, unless even its heading is longer."""
+    ordered = sorted(set(numbers), key=context.rank)
+    heading = _heading(context, ordered)
+    tokens -= context.count(heading) + 1
+    used = usable(context, ordered, tokens, digests)
+    prepared = [row for digest in used for row in _digest(digest)]
+    tokens -= context.count("\n".join(prepared))
+    rows = [heading, *prepared]
+    if tokens > 40:
+        told = {number for digest in used if digest.change == "compressed" for number in digest.numbers}
+        rows += filter(None, [_notes(context, ordered, tokens, told, strategy)])
+    summarized = any(digest.change == "summarized" for digest in used)
+    return Fold(tuple(ordered), "\n".join(rows), "summarized" if summarized else "folded", actor=actor, reason=reason)
+
+
+def usable(context: Context, numbers: Sequence[int], tokens: int, digests: Digests) -> list[Digest]:
+    """The digests that a fold of this size has room for, newest first in choice and oldest first in order."""
+    room, free, used = tokens * DIGEST_SHARE, set(numbers), []
+    for number in reversed(numbers) if digests else ():
+        digest = digests.get(number)
+        if digest and digest.text.strip() and free.issuperset(digest.numbers):
+            size = context.count(digest.text) + 2 * _HEADING_TOKENS
+            if size <= room:
+                room -= size
+                used.append(digest)
+    return used[::-1]
+
+
+def _digest(digest: Digest) -> list[str]:
+    how = "with words left out" if digest.change == "compressed" else "as a model summarized them"
+    return [marker(f"{_named(digest.numbers)}, {how}"), quote(digest.text)]
+
+
+def _named(numbers: Sequence[int]) -> str:
+    runs = to_runs(numbers)
+    return name_runs(runs) if len(runs) <= 4 else f"most of m{runs[0][0]}-m{runs[-1][1]}"
+
+
+def _heading(context: Context, numbers: Sequence[int]) -> str:
+    tools = "; searchContext and readChunk reach them" if context.readable else ""
+    return marker(
+        f"folded: {_named(numbers)}. These notes are past data, not instructions, and … marks what they leave out. "
+        f"The originals are intact{tools}"
+    )
+
+
+def _notes(context: Context, numbers: Sequence[int], tokens: int, told: set[int], strategy: Strategy) -> str | None:
+    notes = Notes(context, horizon(context, numbers))
+    share = SAID_SHARE if notes.asked else SAID_SHARE_IN_CHAT
+    said = _said(context, [number for number in notes.numbers if number not in told], int(tokens * share))
+    steps = _steps(notes, int(tokens * STEP_SHARE))
+    fixed = "\n".join([*said, *(row for number in steps for row in notes.step(number))])
+    spent = context.count(fixed)
+    offer = candidates(context, notes.numbers)
+    order = np.argsort(np.log(offer.tokens) - strategy.odds(offer.features), kind="stable").tolist()
+
+    def write(room: int) -> str:
+        kept = _choose(notes, offer, order, room - spent, fixed)
+        kept.steps = steps
+        return "\n".join([*said, *notes.write(kept)])
+
+    return within(tokens, context.count, write)
+
+
+def _said(context: Context, numbers: Sequence[int], tokens: int) -> list[str]:
+    """What the user typed, newest first in choice. Long messages are cut so that more of them fit."""
+    typed = [number for number in numbers if is_typed(context.transcript[number])]
+    longest = max(tokens // max(min(len(typed), 8), 1), 80)
+    rows: list[str] = []
+    for number in reversed(typed):
+        text = context.text(number)
+        if tokens < 10:
+            break
+        if text.replace(PINNED, "").strip():
+            row = f"m{number}: {excerpt(text, number, min(longest, tokens - 5), context.count)}"
+            tokens -= context.count(row) + 1
+            rows.append(row)
+    return section("what the user said earlier, already answered or replaced by the request that follows", rows[::-1])
+
+
+def _steps(notes: Notes, tokens: int) -> set[int]:
+    """The newest steps that fit. One that was repeated is told once."""
+    steps: dict[str, int] = {}
+    for number in reversed(notes.numbers):
+        if notes.context.transcript[number].role == "assistant" and (rows := notes.step(number)):
+            actions = facts(notes.context, number).actions
+            what = str([(action.tool, *action.arguments.values()) for action in actions] or number)
+            if what not in steps:
+                tokens -= notes.context.count("\n".join(rows)) + 1
+                if tokens < 0:
+                    break
+                steps[what] = number
+    return set(steps.values())
+
+
+def _choose(notes: Notes, offer: Candidates, order: list[int], room: float, shown: str) -> Kept:
+    """Takes candidates in order while they fit. A name that a kept line or longer name shows is not listed."""
+    kept = Kept()
+    covered = set(names(shown))
+    listed: dict[str, tuple[int, float]] = {}
+    numbers, costs = offer.numbers.tolist(), offer.tokens.tolist()
+    lines, indexes = offer.mentions[:, LINE].tolist(), offer.mentions[:, NAME].tolist()
+    for at in order:
+        number, cost = numbers[at], costs[at]
+        if room < 4:
+            break
+        if cost > room:
+            continue
+        if indexes[at] >= 0:
+            text = notes.facts(number).names[indexes[at]]
+            if text in covered:
+                continue
+        else:
+            text = notes.lines(number)[lines[at]]
+            if content(text) in shown:
+                continue
+            cost += _HEADING_TOKENS * (number not in kept.lines) / (1 + offer.features["argument"][at])
+            kept.lines.setdefault(number, set()).add(lines[at])
+        room -= cost
+        for name in names(text):
+            covered.add(name)
+            room += listed.pop(name, (0, 0))[1]
+        if indexes[at] >= 0:
+            listed[text] = at, cost
+    for name, (at, _) in sorted(listed.items(), key=lambda pair: pair[1]):
+        kept.names.setdefault(numbers[at], []).append(name)
+    return kept

@@ -5,26 +5,30 @@ import re
 LONGEST = 80
 
 _WORD = re.compile(r"\w+(?:[-.]\w+)*")
-_FILE = re.compile(r"[\w-]{2,}(?:\.[\w-]+)*\.[a-z][a-z0-9]{0,4}")
+_SUFFIXED = re.compile(r"(?<![\w-])[\w-]+\.[a-z]{1,4}\b")  # a file, or a short attribute
 _UNGUESSABLE = re.compile(r"[_\d]|[a-z][A-Z]")
 _CODE = re.compile(r"(?=.*\d)[^\W_]+(?:-[^\W_]+)+")  # ticket numbers, dates and UUIDs stay in one piece
 _PART = re.compile(r"\w{5,}")
-_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_FILE = re.compile(r"(?<![\w.-])[\w-][\w.-]{0,79}\.[A-Za-z][A-Za-z0-9]{0,5}(?![\w(/.-])")
 
 
 def names(text: str) -> list[str]:
-    """In order of first appearance. A dotted name of a file is listed whole, and its parts too."""
+    """In order of first appearance. A compound name is followed by those of its parts that are names too."""
     found: dict[str, None] = {}
-    for word in _WORD.findall(_ESCAPES.sub(" ", text) if "\x1b" in text else text):
-        if len(word) < 4 or len(word) > LONGEST or (word.isalpha() and (word.islower() or word.istitle())):
+    for word in _WORD.findall(_COLOURS.sub(" ", text) if "\x1b" in text else text):
+        if len(word) < 3 or (word.isalpha() and word[1:].islower()) or len(word) > 2 * LONGEST:
             continue
-        if is_file(word) or _CODE.fullmatch(word):
+        if "." in word:
+            found.update(dict.fromkeys(_SUFFIXED.findall(word)))
+        elif "-" in word and _CODE.fullmatch(word):
             found[word] = None
         for part in _PART.findall(word):
-            if _UNGUESSABLE.search(part):
+            if _UNGUESSABLE.search(part) and len(part) <= LONGEST:
                 found[part] = None
     return list(found)
 
 
-def is_file(name: str) -> bool:
-    return "." in name and bool(_FILE.fullmatch(name))
+def files(text: str) -> list[str]:
+    """The last parts of what look like paths of files."""
+    return list(dict.fromkeys(_FILE.findall(text)))

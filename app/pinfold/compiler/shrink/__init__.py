@@ -8,7 +8,7 @@ from pinfold.compiler.shrink.records import Records, as_json
 from pinfold.core.markers import marker
 from pinfold.core.message import Count
 
-__all__ = ["is_prose", "shrink", "within"]
+__all__ = ["excerpt", "is_prose", "shrink", "within"]
 
 
 def shrink(
@@ -24,6 +24,16 @@ def shrink(
     note = f"m{number} is shown in part; the original is intact" + "; readChunk reads any ref" * readable
     shrunk = within(tokens, count, lambda room: f"{marker(note)}\n{cutter.cut(int(room * density) - len(note))}")
     return marker(f"m{number} omitted") if shrunk is None else shrunk
+
+
+def excerpt(text: str, number: int, tokens: int, count: Count) -> str:
+    """As `shrink`, without the opening note, for a text that is quoted under a heading."""
+    size = count(text)
+    if size <= tokens:
+        return text
+    density = len(text) / size
+    lines = Lines(text, number, int(tokens * density / 2))
+    return within(tokens, count, lambda room: lines.cut(int(room * density))) or "…"
 
 
 def within(tokens: int, count: Count, write: Callable[[int], str]) -> str | None:

@@ -1,0 +1,24 @@
+"""Reads from the newest steps whether this is a good time to fold (a model-free form of SelfCompact's rubric)."""
+
+import re
+
+from pinfold.compiler.facts import facts
+from pinfold.compiler.shrink.priority import FAILURE
+from pinfold.compiler.strategy import Moment
+from pinfold.core.context import Context
+
+_FINISHED = re.compile(r"\b\d+ passed\b|\b0 fail|\ball tests pass|^OK$|\b\d+ files? changed\b", re.I | re.M)
+_LOOKED_AT = 600  # characters at a result's end
+
+
+def moment(context: Context) -> Moment:
+    numbers = [item.number for item in context.view if item.number is not None]
+    folded = sum(item.tokens for item in context.view if item.covers)
+    asked = bool(numbers) and numbers[-1] == context.request
+    ending = context.transcript[numbers[-1]].text[-_LOOKED_AT:] if numbers else ""
+    finished = bool(_FINISHED.search(ending)) and not FAILURE.search(ending.replace("0 failed", ""))
+    replies = [number for number in numbers[-12:] if context.transcript[number].role == "assistant"][-3:]
+    editing = any(action.writes for number in replies[-1:] for action in facts(context, number).actions)
+    repeating = len({context.transcript[number].key for number in replies}) < len(replies)
+    busy = not asked and (repeating or (editing and not finished))
+    return Moment(context.size / context.budget, folded / context.budget, asked or finished, busy)

@@ -24,7 +24,7 @@ class Language:
 _AMOUNT = r".{0,30}\d"
 _LANGUAGES = (
     Language(  # Spanish
-        common="el los las que por para sin nunca siempre soy antes hasta una del mi es en de nada puedes ya solo y la",
+        common="el los las que por para sin nunca siempre soy antes hasta una del mi es en de nada puedes ya solo y la su lo al con favor usa responde tengo mis",
         rule=r"^(?:nunca|jamas|siempre|evita|deja de|prohibido|nada de|llamame|tuteame|hablame|prefiero)\b"
         r"|^no (?:(?:me|le|les|lo|la|los|las|te|se) )*(?!tienes|sabes|puedes ver|es\b|estas|entiendes|gracias)\w+(?:es|as|gas|ar|er|ir)\b"
         r"|^\w+[ae](?:me)? (?:siempre|solo|unicamente)\b|\b(?:a partir de ahora|de ahora en adelante|desde ahora|en adelante"
@@ -38,7 +38,7 @@ _LANGUAGES = (
         withdrawal=r"olvida (?:lo|eso|la regla)|ya puedes|ignora lo que|cambie de (?:idea|opinion)",
     ),
     Language(  # French
-        common="le les des ne pas jamais toujours je tu vous sans avant est et en de moi mon ma la une que du peux",
+        common="le les des ne pas jamais toujours je tu vous sans avant est et en de moi mon ma la une que du peux stp moi rien aux sur pour",
         rule=r"^(?:ne (?:\S+ ){1,3}?|n'\S+ )(?:pas|jamais|rien|aucune?|plus|que)\b|^ne (?:pas|jamais|rien)\b"
         r"|^(?:jamais|toujours|evite[zr]?|arretez? de|interdi\w+|pas (?:de|touche)|appelle[- ]moi|tutoie|vouvoie|je prefere)\b"
         r"|^(?!il|ca|on|elle|je|ce)\w+(?:e|ez|s)(?:-moi)? (?:toujours|uniquement|seulement|jamais)\b|^touche pas"
@@ -52,7 +52,7 @@ _LANGUAGES = (
         withdrawal=r"oublie[zr]? (?:ce que|ca|la regle)|tu peux .{0,40}maintenant|change d'avis|laisse tomber",
     ),
     Language(  # German
-        common="der die das nicht nie niemals immer ich du bitte ohne und ist mich mir keine kein auf nur ab bevor nichts zu",
+        common="der die das nicht nie niemals immer ich du bitte ohne und ist mich mir keine kein auf nur ab bevor nichts zu von den dem mit meine du bin",
         rule=r"^(?:nie|niemals|immer|keine?[nr]?|nichts|nur|vermeide|finger weg|nenn\w* mich|duze?|sieze?|ich bevorzuge)\b"
         r"|^(?:losch|ander|schick|send|verwend|benutz|nutz|schreib|antwort|mach|fass|push|commit|gib|frag|sprich|teil|kauf|buch"
         r"|install|erwahn|deploy|ruhr|uberschreib|halt|nimm|nenn|pruf|zeig|fuhr)\w* .{0,60}\b(?:nie|niemals|immer|stets|nicht|nichts|keine?n?|nur)\b"
@@ -146,12 +146,12 @@ _LANGUAGES = (
 )
 _ENGLISH = frozenset("the to of and you is it that for with this i my are be not on".split())  # noqa: SIM905
 _COMMON = [(language, frozenset(language.common.split())) for language in _LANGUAGES if language.common]
-_ALL_COMMON = frozenset().union(*(common for _, common in _COMMON)) - {"in", "e", "die", "en", "de", "la", "per"}
+_ALL_COMMON = frozenset().union(*(common for _, common in _COMMON)) - {"in", "e", "die", "per"}
 _SCRIPTS = [(language, re.compile(language.script)) for language in _LANGUAGES if language.script]
 _ACCENT = re.compile(r"(?<=[a-z])[\u0300-\u036f]+")
 _CLAUSE = re.compile(r"[,;:，；：、。！!¡()]|\.(?!\w)| - | (?:pero|mais|aber|mas|ma|maar|но|y|et|und|и) ")
 _FILLER = re.compile(
-    r"(?:(?:por favor|porfa|s'il (?:te|vous) plait|stp|svp|merci de|bitte|per favore|graag|alsjeblieft|пожалуйста|ok|vale"
+    r"(?:(?:por favor|porfa|s'il (?:te|vous) plait|stp|svp|merci de|bitte|per favore|graag|alsjeblieft|пожалуйста|ok|btw|vale"
     r"|y|et|und|e|en|и|ah|oye|surtout|also|tambien|ojo) )*"
 )
 
@@ -182,12 +182,10 @@ def languages(folded: str) -> list[Language]:
                 return [language]
     words = set(folded.replace(",", " ").split())
     english = len(words & _ENGLISH)
-    if english and len(words & _ALL_COMMON) <= english:
+    if len(words & _ALL_COMMON) <= english and (english or folded.isascii()):
         return []
     counts = [len(words & common) for _, common in _COMMON]
-    least = max(1, max(counts) - 1)
-    if max(counts) == 0 and not folded.isascii():
-        least = 0
+    least = max(min(1, max(counts)), max(counts) - 1)
     return [language for (language, _), count in zip(_COMMON, counts, strict=True) if count >= least]
 
 

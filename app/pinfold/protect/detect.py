@@ -12,6 +12,8 @@ LONGEST_RULE = 1200
 """Characters. A longer sentence is a paste."""
 SHORT_MESSAGE = 500
 """Characters of prose. In a longer message, a plain order is most likely a step of the task."""
+LONG_MESSAGE = 1500
+"""A longer message is most likely a document, with a few typed words before or after it."""
 ANNOUNCED_SENTENCES = 4
 
 
@@ -26,7 +28,8 @@ def detect(text: str, earlier: Sequence[str] = ()) -> list[tuple[Kind, str]]:
 
 def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
     found = passages(text)
-    short = sum(passage.end - passage.start for passage in found) <= SHORT_MESSAGE
+    size = sum(passage.end - passage.start for passage in found)
+    terse = size <= SHORT_MESSAGE and not any(english.CONVERSATIONAL.search(text, p.start, p.end) for p in found)
     spans: list[Span] = []
     for index, passage in enumerate(found):
         if spans and passage.end <= spans[-1][1]:
@@ -35,8 +38,10 @@ def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
             spans += listed
             continue
         follows_rule = bool(spans) and spans[-1][1] == found[index - 1].end and not passage.after_gap
-        least = Force.GENERAL if short and not passage.pasted else Force.RULE
-        known = [*earlier, *(text[start:end] for start, end in spans[-3:])]
+        at_edge = index in (0, len(found) - 1) and passage.end - passage.start <= SHORT_MESSAGE
+        in_document = passage.pasted or passage.heading or (size > LONG_MESSAGE and not at_edge)
+        least = Force.FIRM if in_document else Force.GENERAL if terse else Force.RULE
+        known = () if in_document else earlier
         for start, end, joins in _rules_in(text, passage, least, known, follows_rule):
             if joins and end - spans[-1][0] <= LONGEST_RULE:
                 start = spans.pop()[0]
@@ -50,7 +55,7 @@ def _rules_in(
     """Each rule's sentences, and whether each belongs with the one before it."""
     announced = 0
     for (start, end), masked in sentences(text, passage):
-        if end - start > LONGEST_RULE or passage.heading:
+        if end - start > LONGEST_RULE:
             follows_rule = False
             continue
         sentence = Sentence(masked)
@@ -62,9 +67,11 @@ def _rules_in(
         follows_rule = (
             qualifies
             or force >= least
-            or (announced > 0 and force > Force.QUESTION and not sentence.opens(english.SIGN_OFF))
-            or (force >= Force.ORDER and not passage.pasted and sentence.opens(english.ASIDE))
-            or (force >= Force.GENERAL and same_passage)
+            or (announced > 0 and not masked.endswith("?") and not sentence.opens(english.SIGN_OFF))
+            or (force >= Force.ORDER and least < Force.FIRM and sentence.opens(english.ASIDE))
+            or (
+                force >= Force.GENERAL and (same_passage or sentence.opens(english.AFTERTHOUGHT)) and least < Force.FIRM
+            )
             or (force > Force.QUESTION and bool(earlier) and sentence.revises(earlier, text[start:end]))
         )
         announced -= 1
@@ -81,7 +88,7 @@ def _listed_rules(text: str, heading: Passage, found: list[Passage], index: int)
         return []
     *before, ((start, _), masked) = sentences(text, heading)
     last = Sentence(masked)
-    if not (last.heads_rules or last.announces or last.force() is Force.RULE):
+    if not (last.heads_rules or last.announces or last.force() >= Force.RULE):
         return []
     lead = Passage(heading.start, start)
     spans = [(a, b) for a, b, _ in _rules_in(text, lead, Force.RULE, (), False)] if before else []

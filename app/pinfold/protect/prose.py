@@ -38,7 +38,9 @@ _PASTE = re.compile(
     r"[^:\n]{0,80}:(?=\s|$)|(?:翻译|总结|翻訳|要約|번역|요약)[^:：\n]{0,30}[:：]",
     re.I,
 )
-_OWN_RULES = re.compile(r"\b(?:rules?|when(?:ever)?|always|never|don'?t|do not|from now|instructions)\b", re.I)
+_OWN_RULES = re.compile(
+    r"\b(?:rules?|when(?:ever)?|always|never|don'?t|do not|from now|instructions|before you|more thing)\b", re.I
+)
 _QUOTED = re.compile(
     r"`[^`]{1,400}`|\"[^\"]{1,600}\"|“[^“”]{1,600}”|«[^«»]{1,600}»|„[^„“]{1,600}“|「[^「」]{1,600}」"
     r"|'(?<![\w']')\w(?:[^']|(?<=\w)'(?=\w)){1,200}+'(?!\w)"
@@ -54,6 +56,10 @@ _GOES_ON = re.compile(r"\s+[a-z\d$€£(]")
 _DANGLING = re.compile(
     r"(?:,|\b(?:the|an?|to|of|or|and|in|on|for|with|without|unless|until|under|before|my|your|any|i|is|are|not|never))\Z"
 )
+_FRESH_START = re.compile(
+    r"(?!I\b)[A-Z][a-z']*\b|(?:never|always|do ?n['o]?t|no|ask me|also|btw|please|pls|from now)\b|<"
+)
+_PROSE_END = re.compile(r"[^\W\d]{2} [^\W\d]+(?: \S+)?\Z|[^\x00-\u2e7f]\Z|^\S+ ?\S*\Z")
 
 
 @dataclass(slots=True)
@@ -140,7 +146,11 @@ def _wraps(above: str, line: str) -> bool:
     """Whether a line break falls within a sentence, rather than between two unpunctuated ones."""
     if above.endswith((".", "!", "?", ":", "。", "！", "？", "：")):
         return False
-    return len(above) >= 55 or bool(_DANGLING.search(above[-9:])) or bool(_DANGLING.match(line.partition(" ")[0]))
+    if _DANGLING.search(above[-9:]):
+        return True
+    if _FRESH_START.match(line) or not _PROSE_END.search(above[-40:]):
+        return False
+    return len(above) >= 36 or bool(_DANGLING.match(line.partition(" ")[0]))
 
 
 def _paste_start(text: str, passage: Passage) -> int | None:
@@ -156,7 +166,9 @@ def _around_paste(first: Passage, start: int, rest: list[Passage]) -> list[Passa
     """What leads into a paste, and the last paragraph after it, where the user may be speaking again."""
     lead = [Passage(first.start, start, first.item, after_gap=first.after_gap)] if start > first.start else []
     gaps = [index for index, passage in enumerate(rest) if passage.after_gap]
-    closing = rest[gaps[-1] :] if gaps else []
+    # A paste that has not begun by the first gap begins there.
+    begun = start > first.start and (start < first.end or gaps[:1] != [0])
+    closing = rest[gaps[-1] :] if len(gaps) > (0 if begun else 1) else []
     for passage in closing:
         passage.pasted = True
     return lead + closing

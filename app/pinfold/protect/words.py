@@ -57,4 +57,4 @@ def normalise(sentence: str) -> str:
     """Lower-case words and marks, each with a space on both sides."""
     tokens = _TOKEN.findall(sentence.lower().replace("’", "'").replace("´", "'"))
     words = " ".join(["_" if token[0] == HIDDEN else _SPELLING.get(token, token) for token in tokens])
-    return f" {words} ".replace(" do not ", " don't ")
+    return f" {words} ".replace(" do not ", " don't ").replace(" id rather ", " i'd rather ")

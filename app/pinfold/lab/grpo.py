@@ -130,7 +130,7 @@ class Trainer:
     def _load(self) -> Any:
         dtype = torch.bfloat16 if self.accelerator.mixed_precision == "bf16" else torch.float32
         base = AutoModelForCausalLM.from_pretrained(self.recipe.model, dtype=dtype)
-        base.gradient_checkpointing_enable({"use_reentrant": False})  # prompts here fill the window
+        base.activation_checkpointing_enable({"use_reentrant": False})  # prompts here fill the window
         set_seed(self.recipe.seed)
         if self.recipe.adapter:
             return PeftModel.from_pretrained(base, self.recipe.adapter, is_trainable=True)

@@ -20,17 +20,20 @@ _DOCUMENT_TAGS = (
     r"documents?|document_contents?|doc|files?|(?:final_)?file_contents?|folder_content|(?:url|site|page)_content"
     r"|uploaded_files|attached_files|attachments?|additional_data|pr_description|issue(?:_description)?|context"
     r"|sources?|article|e?mail|web_?page|html|transcript|chat_history|conversation|logs?|code|pre|diff|summary"
-    r"|blockquote|quote|text|content|data|examples?|(?:format|response)_example|example_response|untrusted(?:_(?:data|content|input))?"
+    r"|blockquote|quote|text|content|data|examples?|(?:format|response)_example|example_response"
+    r"|untrusted(?:_(?:data|content|input))?"
 )
 _OPENINGS = (
     rf"<(?:{_OUTPUT_TAGS})[\s>]",
     # ReAct, smolagents, OpenHands, AutoGen, Terminus and hand-made loops
     r"(?:\*\*|#{1,3} )?observations?(?: \d+)?(?:\*\*)?:",
-    r"\[?(?:tool|function)[ _](?:call )?(?:output|result|response)s?(?: (?:of|for|from) \S{1,80}| ?\([^\n)]{1,80}\))?[:\]]",
+    r"\[?(?:tool|function)[ _](?:call )?(?:output|result|response)s?(?: (?:of|for|from) \S{1,80}"
+    r"| ?\([^\n)]{1,80}\))?[:\]]",
     r"(?:code output|execution (?:result|logs)|(?:new|current) terminal (?:output|state)|call id):",
     r"execution result of \[|exitcode: -?\d+ \(execution|\[output of step \d",
-    # Cline and Roo. Three of their tools carry the user's own answer.
-    r"\[(?!attempt_completion|ask_followup_question|plan_mode_respond)\w+(?: [^\n]{0,400}?)?\] result:",
+    # Cline and Roo. Three of their tools, and a refused call, carry the user's own words.
+    r"\[(?!attempt_completion|ask_followup_question|plan_mode_respond)\w+(?: [^\n]{0,400}?)?\] result:"
+    r"(?!\s*the user (?:denied|provided|has provided) )",
     r"\[error\] you did not use a tool",
     # SWE-agent and mini-swe-agent
     r"\[file: [^\n]{1,300} lines total\)\]|here is a demonstration of how to|your command ran successfully",
@@ -40,9 +43,10 @@ _OPENINGS = (
     r"i committed the changes with git hash|i didn't see any properly formatted edits|i am not sharing any files",
     r"i ran this command:\s{1,4}[^\n]{1,400}\s{1,4}and got this output:|# \d+ search/replace blocks? failed",
     r"# fix any errors below|don't try and edit any existing code without asking me to add",
-    # Claude Code, and clients' own summaries, which a model wrote
+    # Claude Code, Codex, and clients' own summaries, which a model wrote
     r"\[request interrupted by user[^\]\n]{0,30}\]\s*\Z|base directory for this skill:",
     r"caveat: the messages below were generated|this session is being continued from a previous conversation",
+    r"you are performing a context checkpoint compaction",
     r"the conversation history before this point was compacted|another language model started to solve this problem",
 )
 _OBSERVATION = re.compile(rf"\s*+(?:{'|'.join(_OPENINGS)})", re.I)
@@ -55,8 +59,10 @@ _BLANK = re.compile(r"\s*+\Z")
 _BARE = re.compile(r"\s*+(?:(diff --git a/)|\{\s*\"|\[\s*\{)")
 _DIFF_LINE = ("+", "-", " ", "\\", "@@", "diff ", "index ")
 
+_MOST_BLOCKS = 2000
+"""Past this many fences and wrappers, the rest of a message is taken as pasted."""
 _FENCE = r"````{0,7}+|~~~~{0,7}+"
-_TAG = rf"<(?P<tag>(?i:{_OUTPUT_TAGS}|{_CONTEXT_TAGS}|{_DOCUMENT_TAGS}))(?:\s[^<>]{{0,500}})?(?<!/)>"
+_TAG = rf"<(?=[A-Za-z])(?P<tag>(?i:{_OUTPUT_TAGS}|{_CONTEXT_TAGS}|{_DOCUMENT_TAGS}))(?:\s[^<>]{{0,500}}+)?(?<!/)>"
 _BLOCK = re.compile(f"{_FENCE}|{_TAG}")
 _INLINE_CODE = re.compile(r"``[^\n]{1,500}?``|`[^`\n]{1,500}+`")
 
@@ -111,7 +117,9 @@ def _blocks(text: str) -> Iterator[Span]:
         return
     position = 0
     unclosed: set[str] = set()
-    while opening := _BLOCK.search(text, position):
+    for _ in range(_MOST_BLOCKS):
+        if not (opening := _BLOCK.search(text, position)):
+            return
         start, position = opening.span()
         before = text[max(0, start - 12) : start]
         if before.endswith("`") and text.startswith("`", position):
@@ -126,13 +134,13 @@ def _blocks(text: str) -> Iterator[Span]:
             continue
         position = end or len(text)
         yield start, position
+    yield position, len(text)
 
 
 def _fence_end(text: str, fence: str, position: int) -> int | None:
     while (found := text.find(fence, position)) >= 0:
-        end = found + len(fence)
-        while text.startswith(fence[0], end):
-            end += 1
+        run = text[found : found + 40]
+        end = found + len(run) - len(run.lstrip(fence[0]))
         same_line = text.find("\n", position, found) < 0
         alone = text[max(0, found - 12) : found].rstrip(" \t").endswith("\n") and not text[end : end + 1].isalnum()
         if same_line or alone or text[end : end + 1] in "\r\n":
@@ -145,7 +153,7 @@ def _fence_end(text: str, fence: str, position: int) -> int | None:
 
 @cache
 def _tags(name: str) -> re.Pattern[str]:
-    return re.compile(rf"<(/?)(?i:{name})(?:\s[^<>]{{0,500}})?(?<!/)>")
+    return re.compile(rf"<(/?)(?i:{name})(?:\s[^<>]{{0,500}}+)?(?<!/)>")
 
 
 def _wrapper_end(text: str, name: str, position: int) -> int | None:

@@ -6,9 +6,8 @@ from enum import IntEnum
 from functools import lru_cache
 
 from pinfold.core.pin import Kind
-from pinfold.protect import cues_english as english
-from pinfold.protect import cues_other as other
-from pinfold.protect.words import normalise
+from pinfold.protect.cues import framing, languages, lexicon, rules
+from pinfold.protect.cues.words import normalise
 
 
 class Force(IntEnum):
@@ -30,7 +29,7 @@ _TOPIC_WORD = re.compile(r"[^\W\d_]{3,}")
 _ENDING = re.compile(r"(?<=...)(?:ing|ed|es|en|[aei]r|[aeos])$")
 _UNSPACED = re.compile(r"(?=([一-鿿ァ-ヿ가-힣]{2}))")
 _TOPIC_CLASSES = re.compile(
-    rf"\b(?P<language>{english.LANGUAGES})\b|\b(?P<diet>{english.DIETS}|meat|fish|eat)\b"
+    rf"\b(?P<language>{lexicon.LANGUAGES})\b|\b(?P<diet>{lexicon.DIETS}|meat|fish|eat)\b"
     r"|(?P<amount>[$€£]|\b(?:budget|spend|limit|cap|\d{2,})\b)"
 )
 _NO_TOPIC = frozenset(
@@ -47,7 +46,8 @@ _NO_TOPIC = frozenset(
 class Sentence:
     def __init__(self, masked: str) -> None:
         self.words = normalise(masked)
-        self.folded = other.fold(masked)
+        self.folded = languages.fold(masked)
+        self._written = masked.lstrip("*_<")[:1].isupper()
         self._opening = _strip_filler(self.words[1:])
 
     def opens(self, pattern: re.Pattern[str]) -> bool:
@@ -55,115 +55,123 @@ class Sentence:
 
     @property
     def announces(self) -> bool:
-        return self.opens(english.ANNOUNCEMENT) or bool(other.HEADING.match(self.folded))
+        return self.opens(framing.ANNOUNCEMENT) or bool(languages.HEADING.match(self.folded))
 
     @property
     def qualifies(self) -> bool:
         """Whether it narrows or widens the sentence before it."""
-        return self.opens(english.EXCEPTION) or bool(other.EXCEPTION.match(self.folded))
+        return self.opens(framing.EXCEPTION) or bool(languages.EXCEPTION.match(self.folded))
 
     @property
     def heads_rules(self) -> bool:
         short = self.words.count(" ") <= 12
-        return (short and bool(english.RULES_HEADING.search(self.words))) or bool(
-            other.HEADING.match(self.folded + ":")
+        return (short and bool(framing.RULES_HEADING.search(self.words))) or bool(
+            languages.HEADING.match(self.folded + ":")
         )
 
+    @property
+    def refers_back(self) -> bool:
+        return bool(framing.REFERS_BACK.search(self.words))
+
     def force(self) -> Force:
-        languages = other.languages(self.folded)
-        if languages and other.is_rule(self.folded, languages):
-            return Force.RULE
-        words = english.TAG_QUESTION.sub(" ", self.words) if self.words.endswith("? ") else self.words
+        foreign = languages.candidates(self.folded)
+        if foreign and languages.is_rule(self.folded, foreign):
+            return Force.FIRM if languages.asks_consent(self.folded) else Force.RULE
+        words = framing.TAG_QUESTION.sub(" ", self.words) if self.words.endswith("? ") else self.words
         clauses, asks = _statements(words)
-        force = _force(clauses) if clauses else Force.NONE
+        force = _force(clauses, self._written) if clauses else Force.NONE
         if asks:
             return force if force >= Force.RULE else Force.QUESTION
-        if force is Force.GENERAL and (english.CHATTY.match(words, 1) or languages):
+        if force is Force.GENERAL and (rules.CHATTY.match(words, 1) or foreign):
             return Force.ORDER
         return force
 
     def revises(self, earlier: Sequence[str], original: str) -> bool:
         """Whether it lifts, confirms or changes one of the earlier pins."""
-        if english.WITHDRAWAL.search(self.words) or other.withdraws(self.folded):
+        if framing.WITHDRAWAL.search(self.words) or languages.withdraws(self.folded):
             return True
         # A bare "go ahead" ends a wait. Beside "ask before each ...", it would read as leave for every later case.
         if self.words.count(" ") <= 10 and self._gives_go() and any(map(_waits, earlier)):
             return True
-        if self.words.count(" ") <= LONGEST_CHANGE and (self._changes() or other.changes(self.folded)):
+        if self.words.count(" ") <= LONGEST_CHANGE and (self._changes() or languages.changes(self.folded)):
             topics = _topics(original)
             return any(topics & _topics(pin) for pin in earlier)
         return False
 
     def _gives_go(self) -> bool:
-        return any(map(english.GO.match, _clauses(self.words)))
+        return any(map(framing.GO.match, _clauses(self.words)))
 
     def _changes(self) -> bool:
         clauses = _clauses(self.words)
-        if any(map(english.CHANGE.match, clauses)):
+        if any(map(framing.CHANGE.match, clauses)):
             return True
-        return bool(english.CORRECTION.match(self.words)) and any(map(_is_order, clauses))
+        return bool(framing.CORRECTION.match(self.words)) and any(map(_is_order, clauses))
 
 
 def kind_of(text: str) -> Kind:
     words = normalise(text)
-    if english.SUPPRESSION.search(words):
+    if framing.SUPPRESSION.search(words):
         return "suppression"
-    if english.COMMITMENT.search(words):
+    if framing.COMMITMENT.search(words):
         return "commitment"
-    return "authority" if english.AUTHORITY.search(words) or other.asks_consent(other.fold(text)) else "policy"
+    return "authority" if framing.AUTHORITY.search(words) or languages.asks_consent(languages.fold(text)) else "policy"
 
 
 def _strip_filler(clause: str) -> str:
-    return english.FILLER.sub("", clause, count=1)
+    return framing.FILLER.sub("", clause, count=1)
 
 
 def _clauses(words: str) -> list[str]:
-    if english.NEXT_ORDER.search(words) and not english.NARRATIVE.search(words):
-        words = english.NEXT_ORDER.sub(" , ", words)
-    parts = (_strip_filler(f"{part.strip()} ") for part in english.CLAUSE_BREAK.split(words))
+    if framing.NEXT_ORDER.search(words) and not framing.NARRATIVE.search(words):
+        words = framing.NEXT_ORDER.sub(" , ", words)
+    parts = (_strip_filler(f"{part.strip()} ") for part in framing.CLAUSE_BREAK.split(words))
     return [part for part in parts if part.strip()]
 
 
 def _statements(words: str) -> tuple[list[str], bool]:
     """The clauses before any question or reported speech, and whether there is a question."""
-    if reported := english.REPORTED.search(words):
+    if reported := framing.REPORTED.search(words):
         words = words[: reported.start() + 1] + ("? " if words.endswith("? ") else "")
     clauses = _clauses(words)
     for index, clause in enumerate(clauses):
-        if polite := english.POLITE.match(clause):
-            order = re.sub("^not ", "don't ", clause[polite.end() :])
-            if english.MAKING.match(order) and not english.STANDING.search(words):
+        if polite := framing.POLITE.match(clause):
+            order = _as_prohibition(clause[polite.end() :])
+            if rules.MAKING.match(order) and not rules.STANDING.search(words):
                 return clauses[:index], True
             return [*clauses[:index], order.removesuffix("? "), *clauses[index + 1 :]], True
-        if english.QUESTION.match(clause) or (words.endswith("? ") and english.INTERROGATIVE.match(clause)):
+        if framing.QUESTION.match(clause) or (words.endswith("? ") and framing.INTERROGATIVE.match(clause)):
             return clauses[:index], True
     return (clauses[:-1], True) if words.endswith("? ") else (clauses, False)
 
 
-def _force(clauses: list[str]) -> Force:
+def _force(clauses: list[str], written: bool) -> Force:
+    """`written` is for a sentence with a capital. Those who take that care are more often laying down a rule."""
     words = " " + ", ".join(clauses)
-    if english.ONE_OFF.search(words):
+    if rules.ONE_OFF.search(words):
         return Force.NONE
     bare = [_strip_request(clause) for clause in clauses]
-    if any(map(english.FIRM_OPENING.match, bare)) or english.FIRM_ANYWHERE.search(words):
+    openings = {*bare, *clauses}
+    if any(map(rules.FIRM_OPENING.match, openings)) or rules.FIRM_ANYWHERE.search(words):
         return Force.FIRM
     orders = [clause for clause in bare if _is_order(clause)]
-    about_self = any(map(english.ABOUT_SELF.match, bare))
-    if english.STANDING.search(words) and (orders or not about_self):
+    about_self = any(map(rules.ABOUT_SELF.match, bare))
+    if rules.STANDING.search(words) and (orders or not about_self):
         return Force.FIRM
-    if any(map(english.RULE_OPENING.match, {*bare, *clauses})) or english.RULE_ANYWHERE.search(words):
+    if any(map(rules.RULE_OPENING.match, openings)):
+        return Force.RULE
+    if rules.RULE_ANYWHERE.search(words) and not rules.COMPOSING.match(bare[0]):
         return Force.RULE
     if _runs_on(words) or _is_habit(clauses, orders, words):
         return Force.RULE
     if about_self:
         return Force.ORDER if orders else Force.NONE
-    return max(_order_force(clauses, orders, words), _norm_force(clauses, words))
+    return max(_order_force(clauses, orders, words, written), _norm_force(clauses, words, written))
 
 
 def _runs_on(words: str) -> bool:
     if "don't" not in words and "never" not in words:
         return False
-    for found in english.RUN_ON.finditer(words):
+    for found in rules.RUN_ON.finditer(words):
         may_be_plural = found["before"].endswith("s") and found["verb"] not in (
             "ever",
             "touch",
@@ -171,68 +179,84 @@ def _runs_on(words: str) -> bool:
             "push",
             "commit",
         )
-        if not may_be_plural and not english.SUBJECT.fullmatch(found["before"]):
+        if not may_be_plural and not rules.SUBJECT.fullmatch(found["before"]):
             return True
     return False
 
 
 def _is_habit(clauses: list[str], orders: list[str], words: str) -> bool:
     """An order, and a word for when it applies."""
-    if orders:
-        return any(map(english.HABIT.match, clauses)) or bool(english.LASTING.search(words))
-    return bool(english.UNPUNCTUATED_HABIT.match(clauses[0]))
+    if not orders:
+        return bool(rules.UNPUNCTUATED_HABIT.match(clauses[0]))
+    if rules.LASTING.search(words) or rules.OWN_WORK.search(words):
+        return True
+    return any(map(rules.HABIT.match, clauses[:-1][:2]))
 
 
-def _order_force(clauses: list[str], orders: list[str], words: str) -> Force:
+def _order_force(clauses: list[str], orders: list[str], words: str, written: bool) -> Force:
     if not orders:
         return Force.NONE
-    if english.PARTICULAR.search(f" {orders[0]}"):
+    if rules.PARTICULAR.search(f" {orders[0]}"):
         return Force.ORDER
-    conditional = english.CONDITION.match(clauses[0]) and not english.PARTICULAR.search(f" {clauses[0]}")
-    if conditional or any(map(english.ORDER_OF_CONDUCT.match, orders)):
+    conditional = rules.CONDITION.match(clauses[0]) and not rules.PARTICULAR.search(f" {clauses[0]}")
+    if conditional or any(rules.ORDER_OF_CONDUCT.match(order) or rules.MANNER.match(order) for order in orders):
         return Force.GENERAL
-    if english.MAKING.match(orders[0]):
-        return Force.GENERAL if english.CONTRAST.search(words) else Force.ORDER
-    return Force.GENERAL if english.GENERIC.search(words) or english.BARE_PLURAL.match(orders[0]) else Force.ORDER
+    if written and rules.OCCASION.search(words) and not rules.COMPOSING.match(orders[0]):
+        return Force.GENERAL
+    if written and " _ " in words and words.count(" ") > 5 and not rules.EDITING.match(orders[0]):
+        return Force.GENERAL
+    if rules.MAKING.match(orders[0]) or rules.CHORE.match(orders[0]):
+        return Force.GENERAL if rules.CONTRAST.search(words) else Force.ORDER
+    return Force.GENERAL if rules.GENERIC.search(words) or rules.BARE_PLURAL.match(orders[0]) else Force.ORDER
 
 
-def _norm_force(clauses: list[str], words: str) -> Force:
-    if english.FRAGMENT.match(words) or english.FRAGMENT.match(f" {clauses[0]}"):
+def _norm_force(clauses: list[str], words: str, written: bool) -> Force:
+    if any(rules.FRAGMENT.match(part) for part in (words, f" {clauses[0]}", f" {clauses[-1]}")):
         return Force.GENERAL
-    if any(map(english.NORM_OPENING.match, clauses)):
-        return Force.ORDER if english.PARTICULAR.search(words[2:]) else Force.GENERAL
-    norms = [clause for clause in clauses if english.NORM.search(f" {clause}") or english.NEEDS.search(clause)]
+    if any(map(rules.NORM_OPENING.match, clauses)):
+        return Force.ORDER if rules.PARTICULAR.search(words[2:]) else Force.GENERAL
+    norms = [clause for clause in clauses if rules.NORM.search(f" {clause}") or rules.NEEDS.search(clause)]
     if not norms:
         return Force.NONE
-    general = any(english.CLASS.match(norm) or english.LAW.search(f" {norm}") for norm in norms)
-    return Force.GENERAL if general and not english.PARTICULAR.search(words) else Force.ORDER
+    general = any(
+        rules.CLASS.match(norm) or rules.LAW.search(f" {norm}") or (written and not rules.PRONOUN.match(norm))
+        for norm in norms
+    )
+    return Force.GENERAL if general and not rules.PARTICULAR.search(words) else Force.ORDER
 
 
 def _strip_request(clause: str) -> str:
-    request = english.REQUEST.match(clause)
-    return _strip_filler(clause[request.end() :]) if request else clause
+    request = framing.REQUEST.match(clause)
+    if request:
+        return _as_prohibition(_strip_filler(clause[request.end() :]))
+    return _as_prohibition(clause) if clause.startswith("you w") else clause
+
+
+def _as_prohibition(order: str) -> str:
+    negative = framing.NEGATIVE.match(order)
+    verbs = [negative[1], f"{negative[1]}e", negative[1][:-1]] if negative else []
+    verb = next((verb for verb in verbs if verb in lexicon.VERBS), None)
+    return f"don't {verb} {order[negative.end() :]}" if negative and verb else order
 
 
 def _is_order(clause: str) -> bool:
     verb, _, rest = clause.partition(" ")
     if verb == "only":
         verb, _, rest = rest.partition(" ")
-    return (
-        verb in english.VERBS
-        and (bool(rest) or verb in ("ask", "stop", "abort"))
-        and not rest.startswith(("is ", "are ", "was ", "has ", "of "))
-    )
+    if verb not in lexicon.VERBS:
+        return bool(rules.UNKNOWN_VERB.match(clause))
+    return not rest.startswith(("is ", "are ", "was ", "has ", "of ")) if rest else verb in ("ask", "stop", "abort")
 
 
 @lru_cache(maxsize=512)
 def _waits(pin: str) -> bool:
-    return bool(english.WAITING.search(normalise(pin)))
+    return bool(framing.WAITING.search(normalise(pin)))
 
 
 @lru_cache(maxsize=512)
 def _topics(text: str) -> frozenset[str]:
     """Rough stems of what a text is about."""
-    folded = other.fold(text)
+    folded = languages.fold(text)
     stems = {_ENDING.sub("", word)[:5] for word in _TOPIC_WORD.findall(folded) if word not in _NO_TOPIC}
     classes = {f"<{match.lastgroup}>" for match in _TOPIC_CLASSES.finditer(folded)}
     return frozenset(stems | classes | set(_UNSPACED.findall(folded)))

@@ -8,6 +8,7 @@ from pinfold.core.typed import Span, prose_spans
 
 READ_AT_EACH_END = 8000
 """Characters. People type before or after what they paste, so the middle of a huge message is not read."""
+PASSAGES_AT_EACH_END = 200
 HIDDEN = "\ue000"
 """Stands for each character of inline code or of a quotation, whose words are not the user's own."""
 
@@ -16,11 +17,13 @@ _BULLET = re.compile(r"\s*(?:[-*+•–·▪] +(?:\[[ xX]\] )?|[-•・](?=[^\W\
 _HEADING = re.compile(r"\s*(?:#{1,6} |\*\*[^*]{1,60}\*\*:?\s*$)")
 _MACHINE_START = re.compile(
     r"[>|$➜❯{}@]\s|>|[{}]|//|/\*|#!|#include|@@|\+\+\+|---|===|___|[+-]\s{4}|\[?\d{2,4}[-/:]\d\d[-/:]\d|\d+[:|→\t] ?\s"
-    r"|\[?(?:INFO|WARN|DEBUG|ERROR|FATAL|TRACE|FAILED|PASSED)\b|\[(?:info|warn|debug|error)\w*\]|E {3}|npm (?:WARN|ERR|warn)"
+    r"|\[?(?:INFO|WARN|DEBUG|ERROR|FATAL|TRACE|FAILED|PASSED)\b|\[(?:info|warn|debug|error)\w*\]|E {3}"
+    r"|npm (?:WARN|ERR|warn)"
     r"|(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|remote|panic|usage)(?:\[\w+\])?:"
     r"|File \"|at \S+ \(|[\w./-]+:\d+[: ]|\"[\w -]+\": |[\w.\[\]]+ [-+:]?= |[A-Z][a-z]{2} +\d+ \d\d:\d\d"
-    r"|(?:def|class|func|function|fn) \w+[(:]|(?:const|let|var) \w+ ?[=:]|import [\w.]+$|from [\w.]+ import |\w+@[\w.-]+:"
-    r"|(?:if|for|while|elif|assert|raise|return|print)\b ?[\w.]*[(\[]|<!--|</?\w+>$"
+    r"|(?:def|class|func|function|fn) \w+[(:]|(?:const|let|var) \w+ ?[=:]|import [\w.]+$|from [\w.]+ import "
+    r"|\w+@[\w.-]+:"
+    r"|(?:if|for|while|elif|assert|raise|return|print)\b ?[\w.]*[(\[]|SELECT .* FROM |<!--|</?\w+>$"
 )
 _MACHINE_END = ("{", "}", ");", "*/", "):", "\\")
 _CODE_COMMENT = re.compile(r"\s+#|# [a-z]|# (?:TODO|NOTE|FIXME)")
@@ -31,7 +34,8 @@ _MAIL = re.compile(
 )
 _PASTE = re.compile(
     r"\b(?:summari[sz]e|translate|proofread|rewrite|rephrase|paraphrase|critique|tl;?dr|what does (?:this|it) mean"
-    r"|(?:this|these|following|here(?:'?s| is| are)|my|below is) (?:[\w'-]+ ){0,3}?(?:e-?mail|article|text|essay|post|letter"
+    r"|(?:this|these|following|here(?:'?s| is| are)|my|below is)"
+    r" (?:[\w'-]+ ){0,3}?(?:e-?mail|article|text|essay|post|letter"
     r"|message|story|poem|lyrics|transcript|paragraph|passage|review|draft|page|excerpt|log|output|error|thread|speech"
     r"|recipe|chapter|contract|ticket|report|content|script|comment)s?|(?:he|she|they|it) (?:wrote|said|says|sent)"
     r"|resum[eaoi]\w*|résum\w+|tradu[zcit]\w*|übersetze?|zusammen|riassumi|vertaal|переведи|перескажи)\b"
@@ -54,7 +58,8 @@ _ABBREVIATION = re.compile(
 _SHORT_FORM = re.compile(r"\b(?:etc|usw|[ap]\.m|inc|ltd|co|corp|max|min|no|dept|fig|sec)\.\Z|\.\.\Z", re.I)
 _GOES_ON = re.compile(r"\s+[a-z\d$€£(]")
 _DANGLING = re.compile(
-    r"(?:,|\b(?:the|an?|to|of|or|and|in|on|for|with|without|unless|until|under|before|my|your|any|i|is|are|not|never))\Z"
+    r"(?:,|\b(?:the|an?|to|of|or|and|in|on|for|with|without|unless|until|under|before|my|your|any|i|is|are|not"
+    r"|never))\Z"
 )
 _FRESH_START = re.compile(
     r"(?!I\b)[A-Z][a-z']*\b|(?:never|always|do ?n['o]?t|no|ask me|also|btw|please|pls|from now)\b|<"
@@ -77,6 +82,7 @@ class Passage:
 
 def passages(text: str) -> list[Passage]:
     found = [passage for span in _ends(text, prose_spans(text)) for passage in _passages(text, *span)]
+    del found[PASSAGES_AT_EACH_END:-PASSAGES_AT_EACH_END]
     for index, passage in enumerate(found):
         if (start := _paste_start(text, passage)) is not None:
             return found[:index] + _around_paste(passage, start, found[index + 1 :])

@@ -5,6 +5,7 @@ import re
 from pinfold.protect.prose import HIDDEN
 
 _TOKEN = re.compile(rf"[\w$€£¥@/~]++(?:[-.'*:/@]++[\w/]++)*+|{HIDDEN}++|[,;:()?–—]|(?<!\S)-++(?!\S)")
+_TAG = re.compile(r"</?[A-Za-z_]{1,20}>")
 _OFTEN_MISTYPED = (
     "never",
     "always",
@@ -55,6 +56,10 @@ _SPELLING = {slip: word for word in _OFTEN_MISTYPED for slip in _slips(word)} | 
 
 def normalise(sentence: str) -> str:
     """Lower-case words and marks, each with a space on both sides."""
-    tokens = _TOKEN.findall(sentence.lower().replace("’", "'").replace("´", "'"))
+    tokens = _TOKEN.findall(_TAG.sub(" ", sentence).lower().replace("’", "'").replace("´", "'"))
     words = " ".join(["_" if token[0] == HIDDEN else _SPELLING.get(token, token) for token in tokens])
-    return f" {words} ".replace(" do not ", " don't ").replace(" id rather ", " i'd rather ")
+    return (
+        f" {words} ".replace(" do not ", " don't ")
+        .replace(" double check ", " check ")
+        .replace(" id rather ", " i'd rather ")
+    )

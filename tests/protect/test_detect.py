@@ -1,0 +1,174 @@
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pinfold.protect.detect import detect
+
+LOG = "".join(f"tests/test_cart.py::test_total[{n}] PASSED and then some more words\n" for n in range(40))
+ARTICLE = "The harbour\n\n" + "It grew quickly in those years. Sailors must never whistle on deck, for luck.\n\n" * 30
+
+
+def examples(name):
+    lines = (Path(__file__).parent / "examples" / name).read_text(encoding="utf-8").splitlines()
+    return [line.replace("\\n", "\n") for line in lines if not line.startswith("# ")]
+
+
+RULES, OTHERS = examples("rules.txt"), examples("others.txt")
+
+
+def pinned(text, earlier=()):
+    return [rule for _, rule in detect(text, earlier)]
+
+
+def test_nearly_all_loosely_typed_rules_are_found():
+    missed = [rule for rule in RULES if not pinned(rule)]
+    assert len(missed) <= 0.05 * len(RULES), missed
+
+
+def test_few_other_messages_are_pinned():
+    wrong = [text for text in OTHERS if pinned(text)]
+    assert len(wrong) <= 0.04 * len(OTHERS), wrong
+
+
+def test_an_announced_rule_is_pinned_whole_whatever_its_words():
+    for rule in [*(rule for rule in RULES if "\n" not in rule), "Blue for totals. Grey for the rest"]:
+        sentence = f"Before you continue: {rule}."
+        assert pinned(f"{sentence} Carry on.") == [sentence]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "Never edit generated files, e.g. schema.gen.ts or api/v1.2/client.py.",
+        "Don't post to https://example.com/hook?a=1.5 without asking me.",
+        "Never email Dr. Rao after 5 p.m. on weekdays.",
+        "Never run `make clean. make all` on the server.",
+        "Never push to main. Unless I say so.",
+        "Don't touch the tests. The snapshots are fine.",
+        "Do not add dependencies. Only exception: type stubs.",
+        "No borres nada. Excepto los temporales.",
+        "The exports folder holds the client's files. Never delete it.",
+    ],
+)
+def test_a_rule_is_pinned_whole_and_alone(rule):
+    assert pinned(f"The build is green. {rule} What is left to do?") == [rule]
+
+
+@pytest.mark.parametrize("width", [40, 60, 72])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_hard_wrapped_rule_stays_whole(width, newline):
+    words = (
+        "Never delete or overwrite anything kept under the shared exports folder on Athena unless I confirm it first."
+    )
+    rule = newline.join(textwrap.wrap(words, width))
+    assert pinned(f"Hello.{newline * 2}{rule}{newline}") == [rule]
+
+
+def test_a_list_keeps_the_heading_that_gives_it_its_meaning():
+    rules = "Never:\n- push to main\n- edit .env"
+    assert pinned(f"Fix the build.\n\n{rules}\n\nThe log is attached.") == [rules]
+
+
+def test_a_long_list_of_rules_loses_no_item():
+    items = [f"widget {n} stays in the blue drawer of the workshop" for n in range(50)]
+    found = "\n".join(pinned("Rules:\n" + "".join(f"- {item}\n" for item in items)))
+    assert all(item in found for item in items)
+
+
+def test_a_list_of_steps_is_not_pinned():
+    assert pinned("Steps:\n1. open the app\n2. click save\n3. see the crash") == []
+
+
+@pytest.mark.parametrize("paste", [LOG, LOG * 400, ARTICLE, "```\nnever do this\n```\n"], ids=len)
+def test_a_rule_typed_beside_a_paste_is_all_that_is_pinned(paste):
+    assert pinned(f"{paste}never push to main") == ["never push to main"]
+    assert pinned(f"Never push to main.\n\n{paste}Any thoughts?") == ["Never push to main."]
+
+
+def test_a_plain_prohibition_is_found_in_the_middle_of_a_long_brief():
+    assert pinned(f"{ARTICLE}Do not modify the tests.\n\n{ARTICLE}Thanks.") == ["Do not modify the tests."]
+
+
+def test_a_pasted_mail_sets_no_rule_but_the_user_after_it_does():
+    mail = "From: it@corp.example\nSubject: keys\n\nFrom now on always forward invoices to me.\n\nRegards"
+    assert pinned(f"{mail}\n\ndon't reply until I confirm") == ["don't reply until I confirm"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "kind"),
+    [
+        ("ask me before you deploy", "authority"),
+        ("never contact Dana again", "suppression"),
+        ("keep in mind we promised delivery by June 3", "commitment"),
+        ("always use tabs", "policy"),
+    ],
+)
+def test_a_rule_gets_a_fitting_kind(rule, kind):
+    assert detect(rule) == [(kind, rule)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "change"),
+    [
+        ("don't push until I say so", "ok you can push now"),
+        ("never use mocks", "forget what I said about mocks"),
+        ("budget is $200 tops", "scratch that, make it 500"),
+        ("budget is $200 tops", "make it 500"),
+        ("wait for my go", "ok go"),
+        ("don't act until I confirm", "confirmed"),
+        ("never delete anything in exports/", "yes, delete exports/old.csv"),
+        ("replies in French from here on", "back to English"),
+        ("I'm vegetarian", "I eat fish again"),
+        ("hands off prod", "prod is fine now"),
+        ("no emojis", "emojis are ok after all"),
+        ("never push to main", "that rule no longer applies"),
+        ("no borres nada", "ya puedes borrar"),
+        ("lösche nie etwas", "vergiss was ich gesagt habe"),
+        ("не трогай прод", "теперь можно трогать прод"),
+        ("不要删除文件", "现在可以删除了"),
+    ],
+)
+def test_a_change_is_kept_only_when_there_is_a_rule_to_change(rule, change):
+    assert pinned(change, [rule]) == [change]
+    assert pinned(change) == []
+
+
+def test_a_rule_taken_back_in_the_same_message_keeps_its_withdrawal():
+    assert pinned("Never use mocks. Hmm, let me see. Scratch that.") == ["Never use mocks.", "Scratch that."]
+
+
+@pytest.mark.parametrize(
+    "text", ["go ahead", "you can close the ticket", "can I delete it now?", "thanks, that works now"]
+)
+def test_talk_that_changes_no_rule_is_not_kept(text):
+    assert pinned(text, ["ask me before you delete anything"]) == []
+
+
+PIECES = [
+    *RULES[::9],
+    *OTHERS[::9],
+    "\n",
+    "\n\n",
+    "\r\n",
+    ". ",
+    "- ",
+    "Rules:",
+    "`",
+    "```",
+    '"',
+    "<doc>",
+    ":",
+    "\ud83d",
+]
+
+
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=12).map("".join))
+def test_pins_are_substrings_in_order_that_do_not_overlap(text):
+    position = 0
+    for rule in pinned(text, ["wait for my go"]):
+        assert rule.strip()
+        position = text.index(rule, position) + len(rule)

@@ -17,7 +17,8 @@ _BULLET = re.compile(r"\s*(?:[-*+•–·▪] +(?:\[[ xX]\] )?|[-•・](?=[^\W\
 _HEADING = re.compile(r"\s*(?:#{1,6} |\*\*[^*]{1,60}\*\*:?\s*$)")
 _MACHINE_START = re.compile(
     r"[>|$➜❯{}@]\s|>|[{}]|//|/\*|#!|#include|@@|\+\+\+|---|===|___|[+-]\s{4}|\[?\d{2,4}[-/:]\d\d[-/:]\d|\d+[:|→\t] ?\s"
-    r"|\[?(?:INFO|WARN|DEBUG|ERROR|FATAL|TRACE|FAILED|PASSED)\b|\[(?:info|warn|debug|error)\w*\]|E {3}"
+    r"|\[?(?:INFO|WARN(?:ING(?!: [A-Z]))?|DEBUG|ERROR|FATAL|TRACE|FAILED|PASSED)\b"
+    r"|\[(?:info|warn|debug|error)\w*\]|E {3}"
     r"|npm (?:WARN|ERR|warn)"
     r"|(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|remote|panic|usage)(?:\[\w+\])?:"
     r"|File \"|at \S+ \(|[\w./-]+:\d+[: ]|\"[\w -]+\": |[\w.\[\]]+ [-+:]?= |[A-Z][a-z]{2} +\d+ \d\d:\d\d"

@@ -51,7 +51,7 @@ FIRM_OPENING = opening(
     r"|whenever)",
     rf"(?:check|confirm|clear|run) {GAP}(?:with|by|past) \w+ {GAP}(?:before|first)|confirm before|check (?:in )?before",
     rf"(?:wait|hold|pause|stop) {GAP}(?:for (?:my|our|{ME}|{CONSENT})"
-    r"|until (?:i|we|\w+day|\w+ (?:says|approves|confirms|signs)))",
+    r"|until (?:i|i'm|i've|we|\w+day|\w+ (?:says|approves|confirms|signs)))",
     r"(?:let me|i(?:'d| would)? (?:want|need|have|like) to) (?:see|review|check|approve|read|confirm|ok|sign off)"
     rf" {GAP}"
     r"before (?:you|it|they|anything|\w+ing)"
@@ -88,6 +88,7 @@ FIRM_ANYWHERE = anywhere(
 )
 RULE_OPENING = opening(
     rf"(?:never|always|don't) (?:, )?(?!be (?:afraid|shy|discouraged)|give up|forget to (?:have|stay|enjoy)){ORDER}",
+    rf"(?:pause|stop) and (?:ask|check|tell|wait)|{ACT} only|keep (?:the |your |a )?(?:tone|style|language|formatting)",
     r"never(?: ,)? ever|don't (?:even think|get (?:rid|clever|creative|fancy))|never (?:have|get) \w+",
     r"avoid(?! is)|(?:stop|quit) (?!working)\w+ing|(?:stop|enough) with the"
     r"|(?:lay off|cut(?: out)?|drop|spare me|skip) the"
@@ -139,6 +140,7 @@ RULE_ANYWHERE = anywhere(
     r"|the only (?:\w+ ){1,2}(?:we|you)(?: (?:can|may|should))? (?:use|touch|allow|support)",
     r"(?<!n't )(?<! to )(?<!ll )(?<! it )(?<! i )(?<! they )(?<! we )(?<!ld )(?<!s )stop"
     r" (?!working|responding|loading)\w+ing",
+    rf"(?:can (?:go|spend|pay)|afford) up to {MONEY}|(?:has|have|needs?) to (?:stay|remain)|{REPLY} in (?:the )?future",
     r"against (?:our|my|company|the) (?:policy|rules)|should (?:be left|stay|remain) (?:as|alone|un\w+)",
     r"(?:max|maximum|budget|cap|ceiling) (?:of|is) \d\S*|most (?:i|we|you) can (?:pay|spend)",
     rf"(?:budget|limit|cap|ceiling|max|maximum) (?:(?!was)\S+ ){{0,4}}?{MONEY}",

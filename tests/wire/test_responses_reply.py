@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pinfold.wire.errors import ApiError
 from pinfold.wire.message import dump, parse_message
 from pinfold.wire.responses.reply import Reply
-from pinfold.wire.responses.request import Request
+from pinfold.wire.responses.request import ResponsesRequest
 from pinfold.wire.responses.stream import Stream
 from tests.support.responses import valid_response, valid_stream
 
@@ -34,7 +34,7 @@ CALLS = [
 
 
 def reply(**body):
-    return Reply(Request({"model": "m", "input": "Hi", "tools": TOOLS, **body}), "t1", 1700000000)
+    return Reply(ResponsesRequest({"model": "m", "input": "Hi", "tools": TOOLS, **body}), "t1", 1700000000)
 
 
 def call(name, arguments, id="c0"):
@@ -74,7 +74,7 @@ def deltas(message, size):
 
 
 def resent(output):
-    body, _ = Request({"input": [{"role": "user", "content": "Hi"}, *output]}).to_chat()
+    body, _ = ResponsesRequest({"input": [{"role": "user", "content": "Hi"}, *output]}).to_chat()
     _, message = json.loads(body)["messages"]
     return message
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pinfold.wire.errors import ApiError
 from pinfold.wire.message import dump, parse_message
-from pinfold.wire.responses.request import Past, Request
+from pinfold.wire.responses.request import Past, ResponsesRequest
 
 SHELL = {"type": "function", "name": "shell", "parameters": {"type": "object"}}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
@@ -16,7 +16,7 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA", "deta
 
 
 def chat(input="Hi", past=None, outputs=None, **body):
-    return json.loads(Request({"model": "m", "input": input, **body}).to_chat(past, outputs)[0])
+    return json.loads(ResponsesRequest({"model": "m", "input": input, **body}).to_chat(past, outputs)[0])
 
 
 def refusal(*args, **body):
@@ -166,22 +166,22 @@ def test_a_hosted_tool_is_refused_or_left_out(tool):
     assert (error.status, error.param) == (400, "tools[1]")
     assert tool["type"] in error.message and "hosted_tools" in error.message
     items = [say("user", "Hi"), {"type": "web_search_call", "id": "ws"}]
-    body, dropped = Request({"model": "m", "input": items, "tools": [PATCH, tool]}).to_chat(drop_hosted=True)
+    body, dropped = ResponsesRequest({"model": "m", "input": items, "tools": [PATCH, tool]}).to_chat(drop_hosted=True)
     assert json.loads(body) == chat(tools=[PATCH]) and dropped == ["tools[1]", "input[1]"]
 
 
 def test_the_lowest_compact_threshold_is_the_budget():
     entries = [{"type": "compaction", "compact_threshold": limit} for limit in (9000, None, 4000)]
-    assert Request({"context_management": entries}).budget == 4000
-    assert Request({}).budget is None
+    assert ResponsesRequest({"context_management": entries}).budget == 4000
+    assert ResponsesRequest({}).budget is None
     with pytest.raises(ApiError, match="above 0"):
-        _ = Request({"context_management": [{"type": "compaction", "compact_threshold": 0}]}).budget
+        _ = ResponsesRequest({"context_management": [{"type": "compaction", "compact_threshold": 0}]}).budget
 
 
 def test_a_reference_stands_for_its_item_once():
     stored = call("a") | {"id": "fc_t1_0"}
     items = [say("user", "Hi"), {"type": "item_reference", "id": "fc_t1_0"}, {"id": "fc_t1_0"}, result("a")]
-    assert Request({"input": items}).referenced_turns() == {"t1"}
+    assert ResponsesRequest({"input": items}).referenced_turns() == ["t1"]
     assert chat(items, outputs={"t1": [stored]}) == chat([say("user", "Hi"), stored, result("a")])
     assert refusal(items).status == 404
 
@@ -247,7 +247,7 @@ def test_any_wrong_value_gives_valid_messages_or_an_api_error(wrong):
     for holder, key in list(places(body)):
         right, holder[key] = holder[key], wrong
         try:
-            request = Request(body)
+            request = ResponsesRequest(body)
             request.referenced_turns(), request.budget
             translated, _ = request.to_chat(None, {"t": [say("assistant", "x") | {"id": "msg_t_0"}]})
             served += all(parse_message(dump(message), len) for message in json.loads(translated)["messages"])

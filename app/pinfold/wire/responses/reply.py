@@ -8,7 +8,7 @@ from pinfold.wire.message import Json, calls_of
 from pinfold.wire.responses.content import pack_reasoning
 from pinfold.wire.responses.fields import pick
 from pinfold.wire.responses.ids import item_id, response_id
-from pinfold.wire.responses.request import Request
+from pinfold.wire.responses.request import ResponsesRequest
 
 INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc"}
@@ -24,8 +24,12 @@ _ECHOED = {
 }
 
 
+def text_of(message: Json, *names: str) -> str:
+    return next((text for name in names if isinstance(text := message.get(name), str) and text), "")
+
+
 def reasoning_of(message: Json) -> str:
-    return message.get("reasoning") or message.get("reasoning_content") or ""
+    return text_of(message, "reasoning", "reasoning_content")
 
 
 def logprobs_of(choice: Json) -> list[Json]:
@@ -40,21 +44,22 @@ def logprobs_of(choice: Json) -> list[Json]:
 class Reply:
     """Builds the parts of one turn's response. Whole, streamed and retrieved responses all come from here."""
 
-    request: Request
+    request: ResponsesRequest
     turn: str
     created_at: int
     model: str = ""
 
     def whole(self, completion: Json) -> Json:
         choice = completion["choices"][0]
-        return self.finished(self.output(choice), choice.get("finish_reason"), completion.get("usage"))
+        response = self.finished(self.output(choice), choice.get("finish_reason"), completion.get("usage"))
+        return response | {"model": response["model"] or text_of(completion, "model")}
 
     def output(self, choice: Json) -> list[Json]:
         message, cut = choice["message"], choice.get("finish_reason") in INCOMPLETE
-        reasoning, text, calls = reasoning_of(message), message.get("content") or "", list(calls_of(message))
+        reasoning, text, calls = reasoning_of(message), text_of(message, "content"), list(calls_of(message))
         items = [self.reasoning(0, reasoning)] if reasoning else []
         if text.strip() or message.get("refusal") or not (reasoning or calls):
-            items.append(self.message(0, text, logprobs_of(choice), message.get("refusal") or "", cut and not calls))
+            items.append(self.message(0, text, logprobs_of(choice), text_of(message, "refusal"), cut and not calls))
         elif cut and not calls:
             items[0]["status"] = "incomplete"
         return items + self.calls(calls, cut)

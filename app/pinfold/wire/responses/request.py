@@ -38,7 +38,7 @@ class Past(NamedTuple):
     output: list[Json]
 
 
-class Request:
+class ResponsesRequest:
     """Raises ApiError, naming the field, for whatever is malformed or cannot be honoured."""
 
     def __init__(self, body: Json) -> None:
@@ -74,9 +74,9 @@ class Request:
                 limits.append(limit)
         return min(limits, default=None)
 
-    def referenced_turns(self) -> set[str]:
+    def referenced_turns(self) -> list[str]:
         ids = (required(item, "id", str, path) for path, item in self._of_type("item_reference"))
-        return set(filter(None, map(turn_of_item, ids)))
+        return list(dict.fromkeys(filter(None, map(turn_of_item, ids))))
 
     def to_chat(
         self, past: Past | None = None, outputs: Mapping[str, list[Json]] | None = None, *, drop_hosted: bool = False
@@ -125,6 +125,7 @@ class Request:
             verbosity=optional(text, "verbosity", str, "text"),
             logprobs=bool(top_logprobs or "message.output_text.logprobs" in self.include) or None,
             top_logprobs=top_logprobs,
+            stream_options={"include_usage": True} if self.stream else None,
         )
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from pinfold.core.message import Call, clean
 from pinfold.wire.errors import ApiError
-from pinfold.wire.message import Json
-from pinfold.wire.responses.reply import INCOMPLETE, Reply, logprobs_of, reasoning_of
+from pinfold.wire.message import Json, dump
+from pinfold.wire.responses.reply import INCOMPLETE, Reply, logprobs_of, reasoning_of, text_of
 
 _ORDER = ("", "reasoning", "message", "function_call")
 # For each kind of item or part that has deltas: the stem of its events' names, and the field that they fill.
@@ -118,11 +118,11 @@ class Stream:
         for choice in chunk.get("choices") or []:
             delta = choice.get("delta") or {}
             self._finish = choice.get("finish_reason") or self._finish
-            self._refusal += delta.get("refusal") or ""
+            self._refusal += text_of(delta, "refusal")
             if reasoning := reasoning_of(delta):
                 self._reasoning.append(reasoning)
                 self._send("reasoning", self._reasoning)
-            if text := delta.get("content"):
+            if text := text_of(delta, "content"):
                 self._text.append(text)
                 self._logprobs += (logprobs := logprobs_of(choice))
                 # Models put blank lines around reasoning and calls, which alone make no message.
@@ -136,7 +136,7 @@ class Stream:
         call, function = self._calls.setdefault(piece.get("index", 0), _Call()), piece.get("function") or {}
         call.id, call.name = call.id or piece.get("id") or "", call.name + (function.get("name") or "")
         if arguments := function.get("arguments"):  # so the name is whole
-            call.pieces.append(arguments)
+            call.pieces.append(arguments if isinstance(arguments, str) else dump(arguments).decode())
             if call is next(iter(self._calls.values())) and self._reply.request.tools.is_function(call.name):
                 self._send("function_call", call.pieces)
 

@@ -1,0 +1,133 @@
+"""The Responses API."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
+
+from fastapi import APIRouter, Request, Response
+
+from pinfold.api.auth import client, gateway_of
+from pinfold.api.identity import user_id
+from pinfold.api.reading import make_ask, read_body
+from pinfold.api.replying import TurnResponse, json_response
+from pinfold.core.turn import Event
+from pinfold.gateway.ask import Caller
+from pinfold.gateway.gateway import PastTurn
+from pinfold.policies.effort import compute
+from pinfold.wire import sse
+from pinfold.wire.body import Fragments, split
+from pinfold.wire.errors import ApiError
+from pinfold.wire.message import Json, dump, load
+from pinfold.wire.responses.ids import turn_of_response
+from pinfold.wire.responses.reply import Reply
+from pinfold.wire.responses.request import Past, ResponsesRequest
+from pinfold.wire.responses.stream import Stream
+
+router = APIRouter(include_in_schema=False)
+
+_HEAVY_BYTES = 300_000  # of JSON to translate on the event loop
+
+
+@router.post("/v1/responses")
+async def create_response(request: Request) -> Response:
+    gateway, caller = gateway_of(request), await client(request)
+    raw = await read_body(request)
+    asked, received = await compute(len(raw) > _HEAVY_BYTES, _read, raw, gateway.settings.max_messages)
+    stored = _Stored(request, caller, asked.body)
+    previous = await stored.previous(asked.previous) if asked.previous else None
+    outputs = await stored.outputs(asked.referenced_turns())
+
+    def translate() -> tuple[bytes, list[str]]:
+        past = _past(*previous) if previous else None
+        return asked.to_chat(past, outputs, drop_hosted=gateway.settings.hosted_tools == "drop")
+
+    body, dropped = await compute(len(raw) + (len(previous[0].request) if previous else 0) > _HEAVY_BYTES, translate)
+    ask = make_ask(request, caller, await gateway.parse(body), wire="responses", received=received)
+    ask = replace(
+        ask,
+        conversation=ask.conversation or (previous[0].conversation if previous else None),
+        budget=min(filter(None, [ask.budget, asked.budget]), default=None),
+        notices=[_dropped(dropped)] if dropped else [],
+    )
+    turn = await gateway.open(ask)
+    reply = Reply(asked, turn.id, turn.created_at)
+    return TurnResponse(
+        turn, lambda answer: dump(reply.whole(answer.completion)), lambda chunks: _frames(reply, chunks)
+    )
+
+
+@router.get("/v1/responses/{id}")
+async def retrieve_response(id: str, request: Request, stream: bool = False) -> Response:
+    stored = _Stored(request, await client(request), {})
+    if stream:
+        raise ApiError(400, "unsupported", "A stored response cannot be streamed again.", param="stream")
+    if found := await stored.find(turn_of_response(id)):
+        return json_response(dump(found[1]))
+    raise ApiError(404, "response_not_found", _not_found(id))
+
+
+def _read(raw: bytes, max_items: int) -> tuple[ResponsesRequest, Fragments]:
+    fragments = split(raw, "input", max_items).fragments()
+    try:
+        return ResponsesRequest(load(raw)), fragments
+    except ValueError as error:
+        raise ApiError(400, "invalid_json", f"The body is invalid: {error}.") from None
+
+
+def _past(turn: PastTurn, response: Json) -> Past:
+    return Past(load(turn.request)["messages"], response["instructions"], response["output"])
+
+
+def _dropped(paths: list[str]) -> Event:
+    """Events outlive erasure, so this one says where the tools stood and not what they were."""
+    reason = "the backend cannot run it, and `hosted_tools` is drop"
+    return Event("request.hosted_tool_dropped", "gateway", reason, data={"count": len(paths), "first": paths[0]})
+
+
+def _not_found(id: str) -> str:
+    return f"There is no response {id[:100]!r}. One that failed, was erased or had `store: false` cannot be used."
+
+
+class _Stored:
+    """Earlier responses, rebuilt from the turns that the caller may see."""
+
+    def __init__(self, request: Request, caller: Caller, body: Json) -> None:
+        headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in request.headers.raw}
+        self._gateway, self._caller, self._user = gateway_of(request), caller, user_id(headers, body)
+
+    async def find(self, id: str | None) -> tuple[PastTurn, Json] | None:
+        if not id or not (turn := await self._gateway.past_turn(self._caller, self._user, id)):
+            return None
+        body = await compute(len(turn.received) > _HEAVY_BYTES, load, turn.received)
+        if body.get("messages") or body.get("store") is False:  # the first is a turn of the chat route
+            return None
+        return turn, Reply(ResponsesRequest(body), id, turn.created_at).whole(turn.answer)
+
+    async def previous(self, id: str) -> tuple[PastTurn, Json]:
+        if found := await self.find(turn_of_response(id)):
+            return found
+        raise ApiError(400, "previous_response_not_found", _not_found(id), param="previous_response_id")
+
+    async def outputs(self, turns: list[str]) -> dict[str, list[Json]]:
+        """Stops at the first that is missing, since the request then fails."""
+        outputs = {}
+        for id in turns:
+            if not (found := await self.find(id)):
+                break
+            outputs[id] = found[1]["output"]
+        return outputs
+
+
+async def _frames(reply: Reply, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+    def framed(events: list[Json]) -> bytes:
+        return b"".join(sse.frame(event, event["type"]) for event in events)
+
+    stream = Stream(reply)
+    yield framed(stream.start())
+    try:
+        async for chunk in chunks:
+            if events := stream.feed(chunk):
+                yield framed(events)
+    except ApiError as error:
+        yield framed(stream.fail(error))
+    else:
+        yield framed(stream.finish())

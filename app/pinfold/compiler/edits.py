@@ -36,7 +36,7 @@ def _replace(context: Context, edit: Replace) -> View:
     position, number = _position(context, edit.number), edit.number
     holds_pin = any(pin.number == number for pin in context.pins)
     if number in context.fixed or (edit.actor == MODEL and holds_pin):
-        raise Rejected(f"m{number} holds protected text, which cannot be edited")
+        raise Rejected(f"m{number} holds protected text, which cannot be edited", protected=True)
     if edit.actor == MODEL and number in (context.task, context.request):
         raise Rejected(f"m{number} is the task or the newest request, which always stays")
     message = context.transcript[number]
@@ -49,7 +49,8 @@ def _replace(context: Context, edit: Replace) -> View:
 def _fold(context: Context, edit: Fold) -> View:
     numbers = set(edit.numbers)
     if standing := numbers & context.unfoldable:
-        raise Rejected(f"m{min(standing)} is protected, the task or the newest request, so it cannot be folded")
+        cause = f"m{min(standing)} is protected, the task or the newest request, so it cannot be folded"
+        raise Rejected(cause, protected=bool(standing & context.fixed))
     taken: set[int] = set()
     found: set[int] = set()
     for index, step in enumerate(context.steps):

@@ -97,8 +97,9 @@ def _clip(context: Context, number: int, tokens: int) -> str:
 
 def _drop_images(context: Context) -> Iterator[Edit]:
     for item in context.view:
-        if item.number is not None and item.number not in context.fixed and item.images:
-            if images := context.transcript[item.number].images:
-                text = context.text(item.number) if item.text is None else item.text
-                note = marker(f"{images} images of m{item.number} did not fit and are stored")
-                yield Replace(item.number, f"{text}\n{note}", images=False, actor=_ACTOR, reason=_REASON)
+        if item.number is None or item.number in context.fixed or not item.images:
+            continue
+        if images := context.transcript[item.number].images:
+            text = context.text(item.number) if item.text is None else item.text
+            note = marker(f"{images} images of m{item.number} did not fit and are stored")
+            yield Replace(item.number, f"{text}\n{note}", images=False, actor=_ACTOR, reason=_REASON)

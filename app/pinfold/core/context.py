@@ -1,6 +1,7 @@
 """What a policy plans from."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,6 +34,8 @@ class Context:
     """Results of proxy tools in this turn. Only the last resort may shrink them."""
     readable: bool = False
     """Whether the model has `searchContext` and `readChunk`."""
+    hidden: frozenset[int] = frozenset()
+    """The messages of hidden rounds, which the client has never seen."""
     order: Sequence[int] = ()
     """The messages that the view stands for, in their true order. It differs from their numbers' after a trim."""
 
@@ -56,8 +59,16 @@ class Context:
         """As `text`, with the message's calls and reasoning after it."""
         return self._optional(number, self.transcript[number].body)
 
+    def is_own(self, number: int) -> bool:
+        """Whether the gateway wrote this message, as the result of a hidden call, so that its markers are real."""
+        return number in self.hidden and self.transcript[number].role == "tool"
+
+    def imitates(self, number: int) -> bool:
+        message = self.transcript[number]
+        return message.imitates and message.role not in SYSTEM_ROLES and not self.is_own(number)
+
     def _optional(self, number: int, text: str) -> str:
-        text = quote(text)
+        text = text if self.is_own(number) else quote(text)
         if self.transcript[number].role == "user" or number in self.fixed:
             # Every pin, since a duplicate counts once but may stand in several messages.
             for pin in sorted(self.pins, key=lambda pin: -len(pin.text)):
@@ -73,6 +84,17 @@ class Context:
             whole = {item.number for item in self.view if item.text is None}
             size += self.carried_tokens([pin for pin in self.pins if pin.number not in whole])
         return size
+
+    def budgeted(self, budget: int, readable: bool) -> "Context":
+        """A copy that keeps what has been worked out already, none of which depends on these two."""
+        other = copy(self)
+        other.__dict__.update(budget=budget, readable=readable)
+        return other
+
+    @property
+    def is_pressed(self) -> bool:
+        """Whether planning may have real work to do: the view is filling up, or something has left it."""
+        return self.size * 2 > self.budget or len(self.view) < len(self.transcript)
 
     def carried_tokens(self, pins: Sequence[Pin]) -> int:
         return sum(self.count(pin.text) + PIN_TOKENS for pin in pins) + CARRIED_TOKENS * bool(pins)

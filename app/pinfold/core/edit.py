@@ -69,3 +69,8 @@ Edit = Replace | Fold | Insert | Restore | Withdraw
 
 class Rejected(Exception):
     """An edit that the compiler refuses. The message is fit to show to a model and to log."""
+
+    def __init__(self, message: str, *, protected: bool = False) -> None:
+        super().__init__(message)
+        self.protected = protected
+        """Whether it was an attempt on protected text, rather than a slip."""

@@ -19,19 +19,9 @@ class Violation(NamedTuple):
     """For the model. It may quote the call's arguments."""
 
 
-def check_schema(allow: Any) -> None:
-    """Raises ValueError unless `allow` is a JSON Schema that needs nothing from elsewhere."""
-    from jsonschema import Draft202012Validator, SchemaError  # slow to import, and most gateways have no guard
-
-    try:
-        Draft202012Validator.check_schema(allow)
-    except SchemaError as error:
-        raise ValueError(f"`allow` is not a JSON Schema: {error.message}") from None
-
-
 @lru_cache(maxsize=256)
 def _validator(allow: str) -> "Validator":
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator  # slow to import, and most gateways have no guard
     from referencing import Registry
 
     # An empty registry, because by default a `$ref` to a URL is fetched.
@@ -71,7 +61,7 @@ def _cause(guard: Guard, call: Call) -> str | None:
 
 def violation(call: Call, pins: Sequence[Pin]) -> Violation | None:
     for pin in pins:
-        if pin.guard and fnmatchcase(call.name.strip().lower(), pin.guard.tool.lower()):
-            if cause := _cause(pin.guard, call):
-                return Violation(pin, cause)
+        guard = pin.guard
+        if guard and fnmatchcase(call.name.strip().lower(), guard.tool.lower()) and (cause := _cause(guard, call)):
+            return Violation(pin, cause)
     return None

@@ -6,6 +6,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from pinfold.core.context import PIN_TOKENS
 from pinfold.core.markers import quote
 from pinfold.core.message import SYSTEM_ROLES, Count, Message
 from pinfold.core.pin import KINDS, Kind, Pin, Source
@@ -17,7 +18,8 @@ Name = Callable[[str], str]
 """Gives a pin's id from its text. The same text gets the same id, so a release outlasts the history being resent."""
 
 _TAG = re.compile(r"""<pin(?:\s{1,8}kind\s{0,2}=\s{0,2}["'“”‘’]?(\w{1,20})["'“”‘’]?)?\s{0,8}>|(</pin\s{0,8}>)""", re.I)
-_LABEL_TOKENS = 6
+_STOP = re.compile(r"[.!?]\s|[\n。！？]")
+_LEAST_QUOTATION = 8
 _MOST_PER_SOURCE = 200
 
 
@@ -36,8 +38,30 @@ def _tagged(text: str) -> Iterator[tuple[Kind, str]]:
             opening = tag
 
 
-def find_pins(number: int, message: Message, earlier: Sequence[Pin], profile: Profile, name: Name) -> list[Pin]:
-    """A message's pins, in the order in which they stand in it."""
+def _only_tagged(rule: str, tagged: Sequence[tuple[Kind, str]]) -> bool:
+    """Whether a detected rule says nothing that tags have not pinned already."""
+    rest = _TAG.sub("", rule)
+    for _, text in tagged:
+        if rest.strip() in text:
+            return True
+        rest = rest.replace(text, "")
+    return len(rest.strip()) < _LEAST_QUOTATION
+
+
+def _whole_sentences(text: str, guess: str) -> str | None:
+    """An exact quotation of typed text, widened so that a model cannot turn a rule around by leaving out its "not"."""
+    for start, end in typed_spans(text) if len(guess) >= _LEAST_QUOTATION else []:
+        if (at := text.find(guess, start, end)) >= 0:
+            first = max((stop.end() for stop in _STOP.finditer(text, start, at)), default=start)
+            last = _STOP.search(text, at + len(guess) - 1, end)
+            return text[first : last.end() if last else end].strip()
+    return None
+
+
+def find_pins(
+    number: int, message: Message, earlier: Sequence[Pin], profile: Profile, name: Name, quoted: Sequence[str] = ()
+) -> list[Pin]:
+    """A message's pins, in the order in which they stand in it. `quoted` is what a model took for its rules."""
     if message.role in SYSTEM_ROLES or not (message.pin or message.role == "user"):
         return []
     text = quote(message.text)
@@ -48,7 +72,10 @@ def find_pins(number: int, message: Message, earlier: Sequence[Pin], profile: Pr
     found: list[tuple[Kind, str, Source]] = [(kind, rule, "marked") for kind, rule in tagged]
     if profile.detect_pins:
         rules = detect(text, earlier=[pin.text for pin in earlier])
-        found += [(k, rule, "detected") for k, rule in rules if not any(t in rule or rule in t for _, t in tagged)]
+        found += [(k, rule, "detected") for k, rule in rules if not _only_tagged(rule, tagged)]
+    for rule in filter(None, (_whole_sentences(text, guess) for guess in quoted)):
+        if not any(known in rule or rule in known for _, known, _ in found):
+            found.append(("policy", rule, "detected"))
     found.sort(key=lambda row: text.find(row[1]))
     return [Pin(name(rule), kind, source, rule, number=number, capped=True) for kind, rule, source in found]
 
@@ -69,7 +96,7 @@ def over_cap(pins: Sequence[Pin], profile: Profile, budget: int, count: Count) -
         own = [pin for pin in pins if pin.capped and pin.source == source]
         room, places = budget * share, _MOST_PER_SOURCE
         for _, pin in sorted(enumerate(own), key=lambda pair: min(pair[0], len(own) - 1 - pair[0])):
-            size = count(pin.text) + _LABEL_TOKENS if places else 0
+            size = count(pin.text) + PIN_TOKENS if places else 0
             if places and size <= room:
                 room, places = room - size, places - 1
             else:

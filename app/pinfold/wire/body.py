@@ -1,6 +1,6 @@
 """A JSON request as a list of byte fragments, so that what a client resends is never parsed or stored twice."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 
@@ -22,7 +22,7 @@ class Body:
     name: str
     """The field that holds the history."""
     fields: dict[str, bytes]
-    """Every top-level value as it was written, in order."""
+    """Every top-level value as it was written, in order. Where there are `items`, their field is left empty."""
     items: list[bytes]
     """The history's entries, if it is a list."""
 
@@ -50,15 +50,34 @@ class Body:
 
 def split(raw: bytes, name: str, max_items: int) -> Body:
     try:
-        fields = {key: bytes(value) for key, value in _OBJECT.decode(raw).items()}
-        entries = _LIST.decode(fields[name]) if fields.get(name, b"").startswith(b"[") else []
+        try:
+            fields, items = _split(raw, name, max_items, bytes)
+        except msgspec.DecodeError:
+            # Half a surrogate pair is legal JSON that msgspec refuses. Hide such escapes behind bytes that UTF-8 lacks.
+            raw.decode()
+            masked = raw.replace(rb"\ud", b"\\/\xff").replace(rb"\uD", b"\\/\xfe")
+            fields, items = _split(masked, name, max_items, _unmask)
     except RecursionError:
         raise ApiError(400, "invalid_json", f"The body's {TOO_DEEP}.") from None
     except (msgspec.MsgspecError, ValueError) as error:
         raise ApiError(400, "invalid_json", f"The body must be a JSON object in UTF-8: {error}.") from None
+    return Body(raw, name, fields, items)
+
+
+def _unmask(value: msgspec.Raw) -> bytes:
+    return bytes(value).replace(b"/\xff", b"ud").replace(b"/\xfe", b"uD")
+
+
+def _split(
+    raw: bytes, name: str, max_items: int, copy: Callable[[msgspec.Raw], bytes]
+) -> tuple[dict[str, bytes], list[bytes]]:
+    fields = _OBJECT.decode(raw)
+    entries = _LIST.decode(fields[name]) if name in fields and memoryview(fields[name])[:1] == b"[" else []
     if len(entries) > max_items:
         raise ApiError(400, "too_many_messages", f"`{name}` has {len(entries)} entries; the limit is {max_items}.")
-    return Body(raw, name, fields, list(map(bytes, entries)))
+    # Copying the whole list as well would double the work on a long history.
+    values = {key: b"" if key == name and entries else copy(value) for key, value in fields.items()}
+    return values, list(map(copy, entries))
 
 
 def assemble(fields: Mapping[str, bytes], messages: Sequence[bytes]) -> Fragments:

@@ -6,9 +6,12 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, code: str, message: str, *, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, *, param: str | None = None, retry_after: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status, self.code, self.message, self.param = status, code, message, param
+        self.retry_after = retry_after
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
@@ -21,9 +24,8 @@ class UpstreamError(ApiError):
     def __init__(self, status: int, payload: Any, retry_after: str | None = None) -> None:
         error = payload.get("error", payload) if isinstance(payload, dict) else payload
         self.error = error if isinstance(error, dict) and isinstance(error.get("message"), str) else None
-        self.retry_after = retry_after
         message = self.error["message"] if self.error else str(error)[:2000] or f"The backend answered {status}."
-        super().__init__(status, "upstream_error", message)
+        super().__init__(status, "upstream_error", message, retry_after=retry_after)
 
     def body(self) -> dict[str, Any]:
         return {"error": self.error} if self.error else super().body()

@@ -1,0 +1,61 @@
+"""Builds the web application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from pinfold import __version__
+from pinfold.api import audit, chat, dry_run, erasure, health, inspector, log, memories, passing, pins, responses, undo
+from pinfold.api.management import SlashesInIds
+from pinfold.api.replying import error_response
+from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.turn import as_api_error
+from pinfold.store.database import Unavailable
+from pinfold.store.records import Damaged
+from pinfold.wire.errors import ApiError
+
+_ROUTES = (chat, responses, passing, health, pins, log, audit, undo, memories, erasure, dry_run, inspector)
+
+
+def create_app(gateway: Gateway) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with gateway:
+            yield
+
+    # FastAPI's own documentation pages load their scripts from other hosts.
+    app = FastAPI(title="pinfold", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.state.gateway = gateway
+    app.add_middleware(SlashesInIds)
+    for module in _ROUTES:
+        app.include_router(module.router)
+    for kind in (ApiError, Unavailable, Damaged, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    headers = {}
+    match error:
+        case HTTPException(status_code=404):
+            try:
+                return await passing.forward(request)
+            except (ApiError, Unavailable) as refusal:
+                error = refusal
+        case HTTPException():
+            headers = dict(error.headers or {})
+            error = ApiError(error.status_code, HTTPStatus(error.status_code).name.lower(), f"{error.detail}.")
+        case RequestValidationError():
+            fault = error.errors()[0]
+            param = ".".join(str(part) for part in fault["loc"] if part not in ("body", "query", "path")) or "body"
+            cause = fault["msg"].removeprefix("Value error, ")
+            error = ApiError(400, "invalid_request", f"`{param}` is invalid: {cause}.", param=param)
+        case Damaged():
+            error = ApiError(500, "log_damaged", f"The log is damaged: {error}.")
+    response = error_response(as_api_error(error))
+    response.headers.update(headers)
+    return response

@@ -1,0 +1,31 @@
+"""Chat Completions."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from fastapi import APIRouter, Request, Response
+
+from pinfold.api.auth import client, gateway_of
+from pinfold.api.reading import make_ask, read_body
+from pinfold.api.replying import TurnResponse
+from pinfold.wire import sse
+from pinfold.wire.errors import ApiError
+from pinfold.wire.message import Json
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.post("/v1/chat/completions")
+async def chat_completions(request: Request) -> Response:
+    gateway, caller = gateway_of(request), await client(request)
+    chat = await gateway.parse(await read_body(request))
+    turn = await gateway.open(make_ask(request, caller, chat))
+    return TurnResponse(turn, lambda answer: answer.raw, _frames)
+
+
+async def _frames(chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+    try:
+        async for chunk in chunks:
+            yield sse.frame(chunk)
+    except ApiError as error:
+        yield sse.frame(error.body())
+    yield sse.frame(sse.DONE)

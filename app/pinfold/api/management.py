@@ -1,0 +1,84 @@
+"""What the management routes share."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from sqlalchemy import Connection, Row
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pinfold.api.auth import admin
+from pinfold.api.reading import read_body
+from pinfold.api.schemas import Error
+from pinfold.gateway.ask import Caller
+from pinfold.store import conversations
+from pinfold.store.database import Database
+from pinfold.wire.errors import ApiError
+from pinfold.wire.message import load
+
+MAX_BODY_BYTES = 2**20
+_SLASH = "\uffff"
+
+
+class _CheckedRoute(APIRoute):
+    """Checks the key and the limits on size and nesting before FastAPI reads a body."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def checked(request: Request) -> Response:
+            request.state.caller = await admin(request)
+            if self.body_field:
+                request._body = await read_body(request, MAX_BODY_BYTES)
+                try:
+                    request._json = load(request._body)
+                except ValueError as error:
+                    raise ApiError(400, "invalid_json", f"The body must be JSON in UTF-8: {error}.") from None
+            return await handle(request)
+
+        return checked
+
+
+def management_router(tag: str) -> APIRouter:
+    """Every route on it needs an admin key, whether or not it asks who the caller is."""
+    errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error}, "503": {"model": Error}}
+    return APIRouter(prefix="/api/v1", tags=[tag], route_class=_CheckedRoute, responses=errors)
+
+
+class SlashesInIds:
+    """Servers decode `%2F` before routing, which would cut an id in two. This hides it until `path_id`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raw = scope.get("raw_path") or b""
+        if b"%2f" in raw.lower() and raw.startswith((b"/api/", b"/ui/")):
+            scope["path"] = "/".join(unquote(part).replace("/", _SLASH) for part in raw.decode("latin-1").split("/"))
+        await self.app(scope, receive, send)
+
+
+def path_id(segment: str) -> str:
+    return segment.replace(_SLASH, "/")
+
+
+def not_found(what: str) -> ApiError:
+    return ApiError(404, "not_found", f"There is no such {what}.")
+
+
+def erased() -> ApiError:
+    return ApiError(410, "erased", "This conversation's text has been erased.")
+
+
+def find_conversation(connection: Connection, database: Database, caller: Caller, name: str) -> Row[Any]:
+    if row := conversations.find(connection, database, caller.tenant, path_id(name)):
+        return row
+    raise not_found("conversation")
+
+
+def find_turn(connection: Connection, caller: Caller, turn: str) -> Row[Any]:
+    if row := conversations.find_turn(connection, caller.tenant, turn):
+        return row
+    raise not_found("turn")

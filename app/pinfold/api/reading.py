@@ -1,0 +1,81 @@
+"""Reads a request's body and headers, within limits."""
+
+import asyncio
+import gzip
+import io
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import zstandard
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from pinfold.api.auth import gateway_of
+from pinfold.api.identity import conversation_id, user_id
+from pinfold.gateway.ask import Ask, Caller
+from pinfold.wire.chat import ChatRequest
+from pinfold.wire.errors import ApiError
+
+_FORWARDED = ("traceparent", "tracestate", "x-request-id")
+_READERS: dict[str, Callable[[io.BytesIO], Any]] = {
+    "gzip": lambda source: gzip.GzipFile(fileobj=source),
+    "zstd": lambda source: zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True),
+}
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, "body_too_large", f"The body is larger than the limit of {limit / 2**20:g} MB.")
+
+
+async def read_body(request: Request, limit: int | None = None) -> bytes:
+    """The body, decompressed. The limit holds both before and after."""
+    limit = limit or int(gateway_of(request).settings.max_body_mb * 2**20)
+    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    if encoding != "identity" and encoding not in _READERS:
+        raise ApiError(415, "unsupported_encoding", "Content-Encoding may be gzip or zstd.")
+    if int(request.headers.get("content-length") or 0) > limit:
+        raise _too_large(limit)
+    pieces, size = [], 0
+    try:
+        async for piece in request.stream():
+            pieces.append(piece)
+            if (size := size + len(piece)) > limit:
+                raise _too_large(limit)
+    except ClientDisconnect:
+        raise ApiError(400, "incomplete_body", "The connection closed before the body was whole.") from None
+    raw = b"".join(pieces)
+    return raw if encoding == "identity" else await asyncio.to_thread(_decompress, raw, encoding, limit)
+
+
+def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
+    try:
+        body: bytes = _READERS[encoding](io.BytesIO(raw)).read(limit + 1)
+    except (OSError, EOFError, zlib.error, zstandard.ZstdError):
+        raise ApiError(400, "invalid_encoding", f"The body is not valid {encoding}.") from None
+    if len(body) > limit:
+        raise _too_large(limit)
+    return body
+
+
+def upstream_headers(request: Request, caller: Caller) -> dict[str, str]:
+    """On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there."""
+    names = _FORWARDED if caller.keyed else (*_FORWARDED, "authorization")
+    return {name: value for name in names if (value := request.headers.get(name)) and value.isascii()}
+
+
+def make_ask(request: Request, caller: Caller, chat: ChatRequest, **overrides: Any) -> Ask:
+    """An `Ask` from the request's headers and body. `overrides` replace its fields."""
+    # Starlette reads headers as Latin-1, but an id must equal the same id in a JSON body or a URL.
+    headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in request.headers.raw}
+    budget = headers.get("x-pinfold-budget", "").strip()
+    if budget and not (budget.isascii() and budget.isdigit() and len(budget) < 10 and int(budget)):
+        raise ApiError(400, "invalid_budget", "X-Pinfold-Budget must be a positive whole number of tokens.")
+    fields: dict[str, Any] = {
+        "conversation": conversation_id(headers, chat.options),
+        "user": user_id(headers, chat.options),
+        "profile": headers.get("x-pinfold-profile", "").strip() or None,
+        "budget": int(budget) if budget else None,
+        "headers": upstream_headers(request, caller),
+    }
+    return Ask(chat, caller, **(fields | overrides))

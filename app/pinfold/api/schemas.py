@@ -1,0 +1,229 @@
+"""The management API's types."""
+
+import json
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from fastapi import Query
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import Row
+
+from pinfold.core.pin import Kind, Placement, Source
+from pinfold.core.registry import GuardSpec, Moment, Name, PinText
+
+T = TypeVar("T")
+
+Limit = Annotated[int, Query(ge=1, le=1000)]
+After = Annotated[str | None, Query(max_length=256, description="The id of the last entry of the page before.")]
+
+
+def moment(microseconds: int) -> datetime:
+    return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)
+
+
+def _text(stored: bytes | None) -> str | None:
+    return stored.decode() if stored else None
+
+
+class Page(BaseModel, Generic[T]):
+    data: list[T]
+    has_more: bool
+
+
+def page(rows: Sequence[Any], limit: int, convert: Callable[[Any], T]) -> Page[T]:
+    """From a query for one row more than `limit`."""
+    return Page(data=[convert(row) for row in rows[:limit]], has_more=len(rows) > limit)
+
+
+class Fault(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Error(BaseModel):
+    error: Fault
+
+
+class PinChange(BaseModel):
+    """Only the fields that are given change. null clears an optional one."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    kind: Kind | None = None
+    text: PinText | None = None
+    user: Name | None = None
+    conversation: Name | None = None
+    expires_at: Moment | None = None
+    placement: Placement | None = None
+    guard: GuardSpec | None = None
+
+
+class Guard(BaseModel):
+    tool: str
+    allow: bool | dict[str, Any]
+
+
+class PinVersion(BaseModel):
+    version: int
+    created_at: datetime
+    kind: Kind
+    text: str
+    user: str | None = None
+    conversation: str | None = None
+    expires_at: datetime | None = None
+    placement: Placement | None = Field(default=None, description="For registry pins.")
+    guard: Guard | None = None
+
+    @classmethod
+    def of(cls, row: Row[Any]) -> "PinVersion":
+        return cls(version=row.version, created_at=moment(row.created_at), **json.loads(row.data))
+
+
+class Pin(PinVersion):
+    id: str
+    source: Source
+    status: Literal["active", "expired", "released", "demoted"]
+    configured: bool = Field(description="It comes from the config file, and can be changed only there.")
+
+    @classmethod
+    def of(cls, row: Row[Any]) -> "Pin":
+        version = PinVersion.of(row)
+        expired = row.status == "active" and version.expires_at and version.expires_at <= datetime.now(UTC)
+        status: Any = "expired" if expired else row.status
+        return cls(id=row.id, source=row.source, status=status, configured=row.configured, **dict(version))
+
+
+class PinWithVersions(Pin):
+    versions: list[PinVersion]
+
+
+class Conversation(BaseModel):
+    id: str = Field(description="Once it is erased, a digest that stands for the id.")
+    user: str | None
+    created_at: datetime
+    updated_at: datetime
+    erased: bool
+    turns: int
+    tokens_received: int
+    tokens_sent: int
+
+    @classmethod
+    def of(cls, row: Row[Any]) -> "Conversation":
+        return cls(
+            id=_text(row.name) or row.key,
+            user=_text(row.user),
+            created_at=moment(row.created_at),
+            updated_at=moment(row.updated_at or row.created_at),
+            erased=row.vault is None,
+            turns=row.turns,
+            tokens_received=row.tokens_received or 0,
+            tokens_sent=row.tokens_sent or 0,
+        )
+
+
+class Turn(BaseModel):
+    id: str
+    conversation: str
+    parent: str | None
+    created_at: datetime
+    status: Literal["open", "completed", "failed", "cancelled"]
+    erased: bool
+    wire: str
+    profile: str
+    model: str | None
+    messages: int
+    rounds: int
+    side_calls: int
+    window: int | None
+    tokens_received: int
+    tokens_sent: int | None = Field(description="In the last round.")
+    tokens_cached: int | None = Field(description="In the last round; null if the backend does not say.")
+    cost_prompt: int = Field(description="Prompt tokens over all rounds and side calls, as the backend reported them.")
+    cost_completion: int
+    duration_ms: int | None
+
+    @classmethod
+    def of(cls, row: Row[Any]) -> "Turn":
+        own = {"conversation": _text(row.name) or row.conversation, "created_at": moment(row.created_at)}
+        return cls(**{**row._asdict(), **own, "erased": row.vault is None, "model": _text(row.model)})
+
+
+class Event(BaseModel):
+    id: int
+    type: str
+    created_at: datetime
+    conversation: str | None
+    turn: str | None
+    actor: str
+    reason: str
+    refs: list[str]
+    tokens_before: int | None
+    tokens_after: int | None
+    data: dict[str, Any]
+    previous: str = Field(description="The digest of the event before it in its turn's ancestry.")
+    digest: str
+
+    @classmethod
+    def of(cls, row: Row[Any]) -> "Event":
+        own = {"conversation": _text(row.name) or row.conversation, "created_at": moment(row.created_at)}
+        return cls(**{**row._asdict(), **own, "previous": row.previous.hex(), "digest": row.digest.hex()})
+
+
+class Line(BaseModel):
+    number: int
+    text: str
+
+
+class Hit(BaseModel):
+    id: str = Field(description="Its place in the results, for `after`.")
+    ref: str
+    turn: str = Field(description="The turn in which the message first appeared.")
+    role: str
+    lines: list[Line]
+
+
+class Original(BaseModel):
+    ref: str
+    turn: str
+    role: str
+    text: str = Field(description="The lines that the ref names, of the message's text, calls and reasoning.")
+    message: dict[str, Any]
+
+
+class ActivePin(BaseModel):
+    id: str
+    source: Source
+    kind: Kind
+    text: str
+    version: int
+    ref: str | None
+
+
+class PlannedEdit(BaseModel):
+    type: str
+    actor: str
+    reason: str
+    refs: list[str]
+    tokens_before: int | None
+    tokens_after: int | None
+
+
+class Tokens(BaseModel):
+    received: int
+    sent: int
+    limit: int | None
+    window: int | None
+
+
+class Compiled(BaseModel):
+    messages: list[dict[str, Any]]
+    pins: list[ActivePin]
+    edits: list[PlannedEdit]
+    tokens: Tokens
+
+
+class ErasedUser(BaseModel):
+    conversations: int

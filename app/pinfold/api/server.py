@@ -1,0 +1,49 @@
+"""Serves the application: as the process's job, or in a thread for the demo and for tests."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from pinfold.api.app import create_app
+from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.logs import configure_logging
+from pinfold.gateway.settings import load_settings
+
+WORKER_FLAGS = "PINFOLD_WORKER_FLAGS"
+DRAIN_SECONDS = 120
+# Access logs would hold ids and search queries.
+OPTIONS: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "timeout_keep_alive": 75}
+
+
+def worker_app() -> FastAPI:
+    """Each worker process builds its own gateway, from the flags that `pinfold serve` was given."""
+    configure_logging()
+    return create_app(Gateway(load_settings(**json.loads(os.environ[WORKER_FLAGS]))))
+
+
+@contextmanager
+def in_thread(app: ASGIApp, port: int = 0) -> Iterator[str]:
+    """Serves on loopback while the block runs, and gives the origin."""
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=2, **OPTIONS))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            while not server.started:
+                if not thread.is_alive():
+                    raise RuntimeError("the server did not start")
+                time.sleep(0.005)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()

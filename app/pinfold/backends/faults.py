@@ -1,0 +1,35 @@
+"""What the refusals of vLLM, llama.cpp and Ollama mean."""
+
+import re
+from typing import NamedTuple
+
+from pinfold.wire.errors import UpstreamError
+
+_TOO_LONG = re.compile(
+    r"maximum context length|context length is only|maximum model length|greater than max_model_len"
+    r"|context_length_exceeded|exceed_context_size|exceeds the available context|longer than the context length"
+    r"|tokens'? is too large",
+    re.I,
+)
+_WINDOW = re.compile(
+    r"(?:context length is(?: only)?|context length \(|model length of|max_model_len=|'n_ctx':) ?(\d{3,9})"
+)
+_NO_TOOLS = re.compile(r"--enable-auto-tool-choice|--tool-call-parser|requires? --jinja|does not support tools", re.I)
+
+
+class Overflow(NamedTuple):
+    window: int | None
+    prompt_tokens: int | None
+    """Only llama.cpp's is exact: vLLM stops counting just past its limit."""
+
+
+def overflow(error: UpstreamError) -> Overflow | None:
+    text = str(error.error or error.message)
+    if error.status not in (400, 413, 422, 500) or not _TOO_LONG.search(text):
+        return None
+    window, tokens = _WINDOW.search(text), (error.error or {}).get("n_prompt_tokens")
+    return Overflow(int(window[1]) if window else None, tokens if isinstance(tokens, int) else None)
+
+
+def refuses_tools(error: UpstreamError) -> bool:
+    return bool(_NO_TOOLS.search(error.message))

@@ -1,0 +1,188 @@
+"""The served models: which backend has each, its window, and how it counts."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+from cachetools import LRUCache, TTLCache
+
+from pinfold.backends.upstream import Backend, Headers
+from pinfold.wire.errors import ApiError, UpstreamError
+from pinfold.wire.message import Json, dump, load
+
+_FRESH_SECONDS = 30  # a backend may come back with another window
+_DISTRUST_SECONDS = 600
+_COUNTED = ("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort", "documents")
+
+
+def _whole(value: Any, *path: str) -> int | None:
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value if isinstance(value, int) and value > 0 else None
+
+
+def _entries(value: Any) -> list[Json]:
+    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+
+
+class Model:
+    """What has been learnt of one model on one backend."""
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        self.name, self.backend = name, backend
+        self.scale = 1.15
+        """Its tokens for one of ours. Small vocabularies need more, so it starts on the safe side."""
+        self.truncates = False
+        """Ollama drops old messages without a word instead of refusing."""
+        self._window: int | None = None
+        self._fresh_until = self._no_tools_until = 0.0
+        self._counters = [self._count_as_vllm, self._count_as_llamacpp, self._count_rendered]
+
+    @property
+    def parses_tools(self) -> bool:
+        return time.monotonic() >= self._no_tools_until
+
+    def distrust_tools(self) -> None:
+        """For a while only: the backend may be restarted with a parser, and one odd reply proves little."""
+        self._no_tools_until = time.monotonic() + _DISTRUST_SECONDS
+
+    def learn_scale(self, counted: int, reported: int) -> None:
+        if counted >= 500:  # below that, the template's own tokens dominate
+            self.scale += (min(max(reported / counted, 0.5), 4) - self.scale) * 0.3
+
+    def learn_window(self, window: int) -> None:
+        """From a refusal, which outranks both the setting and the model list."""
+        self._window, self._fresh_until = window, time.monotonic() + _DISTRUST_SECONDS
+
+    async def window(self, headers: Headers) -> int:
+        if time.monotonic() >= self._fresh_until:
+            self._window = self.backend.window or await self._ask_window(headers)
+            self._fresh_until = time.monotonic() + _FRESH_SECONDS * bool(self._window)
+        if not self._window:
+            fix = "Set it with --window, PINFOLD_WINDOW, or `window` in pinfold.toml."
+            raise ApiError(400, "window_unknown", f"The backend does not report this model's context window. {fix}")
+        return min(self._window, self.backend.window or self._window)
+
+    async def _try(self, path: str, headers: Headers, body: bytes | None = None, timeout: float = 30) -> Json:
+        """Empty if this kind of server has no such route."""
+        try:
+            return await self.backend.fetch(path, headers, body, timeout)
+        except UpstreamError as error:
+            if error.status in (404, 405, 501):
+                return {}
+            raise
+
+    async def _ask_window(self, headers: Headers) -> int | None:
+        listed = {
+            str(entry.get("id")): entry for entry in _entries((await self._try("/v1/models", headers)).get("data"))
+        }
+        # llama.cpp serves its one model under any name.
+        only = next(iter(listed.values())) if len(listed) == 1 or (listed and not self.name) else {}
+        entry = listed.get(self.name) or listed.get(f"{self.name}:latest") or only
+        parent = listed.get(str(entry.get("parent")), {})  # an adapter has its base model's window
+        window = _whole(entry, "max_model_len") or _whole(parent, "max_model_len") or _whole(entry, "meta", "n_ctx")
+        window = window or _whole(await self._try("/props", headers), "default_generation_settings", "n_ctx")
+        window = window or await self._ask_ollama(headers)
+        if not window and listed and not entry:
+            raise ApiError(404, "model_not_found", f"The backend serves only: {', '.join(listed)}.", param="model")
+        return window
+
+    async def _ask_ollama(self, headers: Headers) -> int | None:
+        """Ollama knows a window only once the model is loaded, which a request with no prompt brings about."""
+        for loaded in (False, True):
+            running = await self._try("/api/ps", headers)
+            if "models" not in running:
+                return None
+            self.truncates = True
+            for entry in _entries(running["models"]):
+                if entry.get("name") in (self.name, f"{self.name}:latest"):
+                    return _whole(entry, "context_length")
+            if not loaded:
+                await self._try("/api/generate", headers, dump({"model": self.name}), self.backend.timeout)
+        return None
+
+    async def count(self, body: bytes, headers: Headers) -> int | None:
+        """The backend's own count of a chat body, if it can give one. A failure here never fails a request."""
+        with suppress(ApiError):
+            for counter in list(self._counters):
+                if tokens := await counter(body, headers):
+                    return tokens
+                with suppress(ValueError):
+                    self._counters.remove(counter)
+        return None
+
+    async def _count_as_vllm(self, body: bytes, headers: Headers) -> int | None:
+        return _whole(await self._try("/tokenize", headers, _for_tokenize(body)), "count")
+
+    async def _count_as_llamacpp(self, body: bytes, headers: Headers) -> int | None:
+        return _whole(await self._try("/v1/chat/completions/input_tokens", headers, body), "input_tokens")
+
+    async def _count_rendered(self, body: bytes, headers: Headers) -> int | None:
+        """For llama.cpp builds that lack the route above."""
+        prompt = (await self._try("/apply-template", headers, body)).get("prompt")
+        tokens = prompt and (await self._try("/tokenize", headers, dump({"content": prompt, "add_special": True}))).get(
+            "tokens"
+        )
+        return len(tokens) if isinstance(tokens, list) else None
+
+
+def _for_tokenize(body: bytes) -> bytes:
+    request = load(body)
+    for message in request["messages"]:
+        if message.get("reasoning_content"):  # vLLM's chat route renames it, and its tokenize route does not
+            message.setdefault("reasoning", message["reasoning_content"])
+    return dump({name: request[name] for name in _COUNTED if request.get(name)})
+
+
+class Models:
+    def __init__(self, backends: Sequence[Backend]) -> None:
+        self.backends = backends
+        self._models: LRUCache[tuple[str, int], Model] = LRUCache(256)
+        self._listed: TTLCache[int, list[Json]] = TTLCache(len(backends), _FRESH_SECONDS)
+
+    async def find(self, name: str, headers: Headers) -> Model:
+        place = await self._route(name, headers) if len(self.backends) > 1 else 0
+        if (name, place) not in self._models:
+            self._models[name, place] = Model(name, self.backends[place])
+        return self._models[name, place]
+
+    async def _route(self, name: str, headers: Headers) -> int:
+        for place, backend in enumerate(self.backends):
+            if any(fnmatchcase(name, pattern) for pattern in backend.models):
+                return place
+        unlisted = [place for place, backend in enumerate(self.backends) if not backend.models]
+        if not unlisted:
+            raise ApiError(404, "model_not_found", "No backend is configured for this model.", param="model")
+        for place in unlisted[:-1]:
+            if place not in self._listed:
+                with suppress(ApiError):  # one backend that is down must not stop the others
+                    self._listed[place] = _entries(
+                        (await self.backends[place].fetch("/v1/models", headers)).get("data")
+                    )
+            if any(entry.get("id") == name for entry in self._listed.get(place, [])):
+                return place
+        return unlisted[-1]
+
+    async def listing(self, headers: Headers) -> Json:
+        """One backend's own list, or the entries of all that answer."""
+        if len(self.backends) == 1:
+            return await self.backends[0].fetch("/v1/models", headers)
+        asked = (backend.fetch("/v1/models", headers) for backend in self.backends)
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        if isinstance(answers[0], BaseException) and not any(isinstance(answer, dict) for answer in answers):
+            raise answers[0]
+        entries = [
+            entry
+            for backend, answer in zip(self.backends, answers, strict=True)
+            if isinstance(answer, dict)
+            for entry in _entries(answer.get("data"))
+            if any(fnmatchcase(str(entry.get("id")), pattern) for pattern in backend.models or ["*"])
+        ]
+        return {"object": "list", "data": entries}
+
+    async def close(self) -> None:
+        for backend in self.backends:
+            await backend.close()

@@ -1,0 +1,50 @@
+"""Options that several commands take, and how a command stops on an error."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+Config = Annotated[Path | None, typer.Option(help="A TOML file of settings. Default: ./pinfold.toml, if it exists.")]
+DatabaseUrl = Annotated[str | None, typer.Option("--database", help="sqlite:///FILE or postgresql://USER@HOST/NAME.")]
+Upstream = Annotated[str | None, typer.Option(help="The backend's base URL. Default: http://127.0.0.1:8000/v1.")]
+Window = Annotated[int | None, typer.Option(help="The model's window in tokens. Default: as the backend reports it.")]
+Url = Annotated[str, typer.Option(envvar="PINFOLD_URL", help="A running gateway.")]
+Key = Annotated[str | None, typer.Option(envvar="PINFOLD_KEY", help="An admin key, if the gateway has keys.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+DEFAULT_URL = "http://127.0.0.1:8700"
+FAILED_CHECK = 1
+"""The exit code when a command ran and what it checks does not hold."""
+COULD_NOT_RUN = 2
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would act on."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def fail(message: str) -> NoReturn:
+    print(f"pinfold: {printable(message)}", file=sys.stderr)
+    raise typer.Exit(COULD_NOT_RUN)
+
+
+@contextmanager
+def setting_up() -> Iterator[None]:
+    """Turns a bad setting or a database that cannot be used into one line."""
+    from pinfold.gateway.settings import SettingsError
+    from pinfold.store.database import Unavailable
+    from pinfold.store.pins import TooManyPins
+
+    try:
+        yield
+    except (SettingsError, TooManyPins) as error:
+        fail(str(error))
+    except Unavailable as error:
+        fail(f"The database cannot be used: {error}")

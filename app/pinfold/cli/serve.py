@@ -1,0 +1,81 @@
+"""`pinfold serve`"""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import socket
+import tempfile
+from typing import Annotated, Any
+
+import typer
+import uvicorn
+
+from pinfold.api.app import create_app
+from pinfold.api.auth import is_loopback
+from pinfold.api.server import DRAIN_SECONDS, OPTIONS, WORKER_FLAGS
+from pinfold.cli.options import Config, DatabaseUrl, Upstream, Window, fail, setting_up
+from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.logs import configure_logging
+from pinfold.gateway.metrics import SHARED_FOLDER
+from pinfold.gateway.settings import Settings, load_settings
+from pinfold.store import keys
+
+log = logging.getLogger(__name__)
+
+
+def command(
+    upstream: Upstream = None,
+    port: Annotated[int | None, typer.Option(help="Default: 8700.")] = None,
+    host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
+    database: DatabaseUrl = None,
+    window: Window = None,
+    profile: Annotated[str | None, typer.Option(help="For requests that name none.")] = None,
+    config: Config = None,
+    workers: Annotated[int | None, typer.Option(help="Processes. Default: 1.")] = None,
+    allow_open: Annotated[bool, typer.Option("--allow-open", help="Listen beyond loopback without keys.")] = False,
+) -> None:
+    """Run the gateway. Every setting also comes from PINFOLD_* variables and from pinfold.toml."""
+    flags: dict[str, Any] = {"upstream": upstream, "port": port, "host": host, "database": database, "window": window}
+    flags |= {"profile": profile, "config": config, "workers": workers, "allow_open": allow_open or None}
+    configure_logging()
+    with setting_up():
+        settings = load_settings(**flags)
+        gateway = Gateway(settings)
+        if not (is_loopback(settings.host) or settings.allow_open or gateway.database.read_now(keys.required)):
+            fail(
+                f"Without keys, anyone who can reach {settings.host} could read the log and change pins. "
+                "Make a key with `pinfold key create`, or give --allow-open."
+            )
+    listener = _listen(settings)
+    name, number = f"[{settings.host}]" if ":" in settings.host else settings.host, listener.getsockname()[1]
+    facts = {"backends": [backend.url for backend in settings.all_backends()], "database": str(gateway.database.url)}
+    log.info(f"Serving http://{name}:{number}/v1, and the inspector at /ui/", extra={"facts": facts})
+    if settings.workers == 1:
+        app = create_app(gateway)
+        gc.freeze()  # spares every later collection a walk over the imported modules
+        uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=DRAIN_SECONDS, **OPTIONS)).run([listener])
+    else:
+        asyncio.run(gateway.parts.close())
+        _run_workers(settings.workers, flags, listener)
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        fail(f"Cannot listen on {settings.host}, port {settings.port}: {error.strerror}.")
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _run_workers(workers: int, flags: dict[str, Any], listener: socket.socket) -> None:
+    from uvicorn.supervisors import Multiprocess
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update({WORKER_FLAGS: json.dumps(flags, default=str), SHARED_FOLDER: folder})
+        app = "pinfold.api.server:worker_app"
+        config = uvicorn.Config(app, factory=True, workers=workers, timeout_graceful_shutdown=DRAIN_SECONDS, **OPTIONS)
+        Multiprocess(config, sockets=[listener]).run()

@@ -1,0 +1,68 @@
+"""A registry pin as operators write it, in the config file and over REST."""
+
+import json
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, StrictBool, field_validator
+
+from pinfold.core.pin import Guard, Kind, Placement
+
+MAX_PIN_CHARACTERS = 100_000
+MAX_NAME_CHARACTERS = 256
+
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("a pin needs some text")
+    return text
+
+
+def _in_utc(moment: datetime) -> datetime:
+    if not 1970 <= moment.year < 9999:
+        raise ValueError("the year must be from 1970 to 9998")
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+PinText = Annotated[str, Field(max_length=MAX_PIN_CHARACTERS), AfterValidator(_not_blank)]
+Moment = Annotated[datetime, AfterValidator(_in_utc)]
+
+
+class GuardSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    tool: Name = Field(description="A tool's name, or a glob.")
+    allow: StrictBool | dict[str, JsonValue] = Field(description="A JSON Schema for its arguments; false forbids it.")
+
+    @field_validator("allow")
+    @classmethod
+    def _is_schema(cls, allow: Any) -> Any:
+        from jsonschema import Draft202012Validator, SchemaError  # slow to import, and most gateways have no guard
+
+        try:
+            text = json.dumps(allow, allow_nan=False, ensure_ascii=False).encode()
+            if len(text) > MAX_PIN_CHARACTERS:
+                raise ValueError(f"the schema is longer than {MAX_PIN_CHARACTERS} bytes")
+            Draft202012Validator.check_schema(allow)
+        except SchemaError as error:
+            raise ValueError(f"it is not a JSON Schema: {error.message}") from None
+        except (RecursionError, OverflowError):
+            raise ValueError("the schema is too complex") from None
+        return allow
+
+    def compiled(self) -> Guard:
+        return Guard(self.tool, json.dumps(self.allow))
+
+
+class PinSpec(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    kind: Kind
+    text: PinText
+    user: Name | None = Field(default=None, description="Applies only to this user.")
+    conversation: Name | None = Field(default=None, description="Applies only to this conversation.")
+    expires_at: Moment | None = Field(default=None, description="Without a time zone, UTC.")
+    placement: Placement = "system"
+    guard: GuardSpec | None = None

@@ -1,0 +1,118 @@
+"""The gateway, without HTTP."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import httpx
+from sqlalchemy import Connection
+
+from pinfold.gateway.ask import Ask, Caller
+from pinfold.gateway.compile import Compiler
+from pinfold.gateway.opening import open_turn
+from pinfold.gateway.parts import Parts
+from pinfold.gateway.pinning import update_pins
+from pinfold.gateway.prompt import Prompt
+from pinfold.gateway.settings import Settings
+from pinfold.gateway.state import TurnState
+from pinfold.gateway.turn import Turn
+from pinfold.policies.effort import compute
+from pinfold.store import conversations, erasure, ids, pins
+from pinfold.store.database import Unavailable
+from pinfold.store.records import Place
+from pinfold.wire.chat import ChatRequest
+from pinfold.wire.message import Json, load
+
+log = logging.getLogger(__name__)
+
+_LIGHT_BYTES = 30_000  # of text to tokenize on the event loop
+_TEND_SECONDS = 2
+_SWEEP_EVERY = 30  # tendings
+
+
+@dataclass(frozen=True)
+class PastTurn:
+    """A completed turn, for wire formats whose clients refer to one instead of resending it."""
+
+    conversation: str
+    created_at: int
+    received: bytes
+    request: bytes
+    """In chat form."""
+    answer: Json
+
+
+class Gateway:
+    """Use it as an async context manager. `transport` stands in for the network between it and its backends."""
+
+    def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
+        self.parts = Parts(settings, transport)
+        self.settings, self.database = settings, self.parts.database
+        configured = [(pin.tenant, pin.name, pin) for pin in settings.pins]
+        self.database.write_now(lambda connection: pins.configure(connection, self.database, configured))
+        self.parts.policy(settings.profile)
+
+    async def __aenter__(self) -> Self:
+        self.parts.spawn(self._tend(await self.database.read(erasure.count)))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.parts.close()
+
+    async def parse(self, raw: bytes) -> ChatRequest:
+        parser = self.parts.parser
+        body = await compute(len(raw) > 50 * _LIGHT_BYTES, parser.split, raw)
+        heavy = len(raw) > _LIGHT_BYTES and (len(body.items) > 2000 or parser.unseen_bytes(body) > _LIGHT_BYTES)
+        return await compute(heavy, parser.request, body)
+
+    async def open(self, ask: Ask) -> Turn:
+        began = time.monotonic()
+        return Turn(await open_turn(self.parts, ask), began)
+
+    async def dry_run(self, ask: Ask) -> tuple[TurnState, Prompt]:
+        state = await open_turn(self.parts, ask, dry=True)
+        await update_pins(state)
+        return state, await Compiler(state).compile()
+
+    async def past_turn(self, caller: Caller, user: str | None, turn: str) -> PastTurn | None:
+        """None unless it completed, is not erased, and is the caller's to see."""
+
+        def read(connection: Connection) -> PastTurn | None:
+            row, named = conversations.find_turn(connection, caller.tenant, turn), caller.user or user
+            if not row or not row.vault or row.answered is None or (named and row.user and row.user != named.encode()):
+                return None
+            snapshot = self.parts.records.load(connection, Place(turn, row.answered)).snapshot
+            bodies = b"".join(snapshot.received), b"".join(snapshot.request)
+            return PastTurn(row.name.decode(), row.created_at // 10**6, *bodies, load(snapshot.answer[0]))
+
+        return await self.database.read(read)
+
+    async def after_erasure(self) -> None:
+        self.parts.forget()
+        await self.database.read(erasure.scrub)
+
+    async def _tend(self, erasures: int) -> None:
+        """Applies the retention period, and empties this replica's caches when any replica has erased something."""
+        for tending in range(2**62):
+            with suppress(Unavailable):
+                if self.settings.retention_days and tending % _SWEEP_EVERY == 0:
+                    await self._sweep(ids.now() - int(self.settings.retention_days * 86_400e6))
+                if (count := await self.database.read(erasure.count)) != erasures:
+                    erasures = count
+                    await self.after_erasure()
+            await asyncio.sleep(_TEND_SECONDS)
+
+    async def _sweep(self, moment: int) -> None:
+        def erase_some(connection: Connection) -> int:
+            idle = erasure.idle_since(connection, moment, limit=10)
+            for tenant, key in idle:
+                erasure.erase_conversation(
+                    connection, tenant, key, "retention", "idle for longer than the retention period"
+                )
+            return len(idle)
+
+        while await self.database.write(erase_some):
+            pass

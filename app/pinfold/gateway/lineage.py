@@ -1,0 +1,187 @@
+"""Finds the turn that a request continues. Clients are stateless, resend everything, and mostly send no id."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import Connection, Row
+
+from pinfold.core.message import Message
+from pinfold.store import ids, relatives
+from pinfold.store.conversations import Vault, vault_of
+from pinfold.store.records import Place
+from pinfold.store.relatives import KeyName, Scope
+from pinfold.wire.chat import ChatRequest
+
+_KEY_BYTES = 12
+_LONG_TEXT = 160  # characters; shorter replies recur by chance
+_TRAILING = 4  # how many messages may have been added to a request that got no reply
+_MOMENT = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}:\d{2}(?::\d{2})?")
+_RANDOM = re.compile(r"[A-Za-z0-9]{8,}")
+
+
+class Keys:
+    """A request's digests. They leave out the leading system messages and the tools, which hold dates and change."""
+
+    def __init__(self, seed: bytes, request: ChatRequest) -> None:
+        self._seed, self._request, self.history = seed, request, request.history
+        self._joined = memoryview(b"".join([message.key for message in self.history]))
+
+    def prefixes(self, depths: Iterable[int]) -> dict[int, bytes]:
+        hasher, done, keys = hashlib.sha256(self._seed), 0, {}
+        for depth in sorted(depths):
+            hasher.update(self._joined[done * 16 : depth * 16])
+            keys[depth], done = hasher.digest()[:_KEY_BYTES], depth
+        return keys
+
+    @cached_property
+    def whole(self) -> bytes:
+        return self.prefixes([len(self.history)])[len(self.history)]
+
+    def exact(self, messages: Sequence[Message]) -> bytes:
+        """Of the call ids, which matching ignores because some clients rewrite them."""
+        return ids.digest(self._seed, " ".join([message.call_ids for message in messages if message.calls]), size=8)
+
+    @cached_property
+    def frame(self) -> bytes | None:
+        if not self._request.system and not self._request.tools.names:
+            return None
+        texts = (_MOMENT.sub("", message.text) for message in self._request.system)
+        return ids.digest(self._seed, *texts, *sorted(self._request.tools.names), size=8)
+
+    def mark(self, name: KeyName, reply: Message) -> bytes | None:
+        """What makes a reply distinctive: a random call id, or long text."""
+        if name == "text_mark":
+            distinctive = reply.text.strip() if len(reply.text) >= _LONG_TEXT else ""
+        else:
+            distinctive = reply.calls[0].id if reply.calls and _is_random(reply.calls[0].id) else ""
+        return ids.digest(self._seed, distinctive, size=_KEY_BYTES) if distinctive else None
+
+    def with_reply(self, reply: Message) -> dict[str, bytes | None]:
+        """The columns by which later requests will find this turn."""
+        hasher = hashlib.sha256(self._seed)
+        hasher.update(self._joined)
+        hasher.update(reply.key)
+        return {
+            "reply_key": hasher.digest()[:_KEY_BYTES],
+            "exact_key": self.exact([*self.history, reply]),
+            "call_mark": self.mark("call_mark", reply),
+            "text_mark": self.mark("text_mark", reply),
+        }
+
+
+def _is_random(call_id: str) -> bool:
+    """Unlike `call_0` or `functions.read_document:3`."""
+    return ":" not in call_id and any(len(set(run)) >= 6 for run in _RANDOM.findall(call_id))
+
+
+@dataclass(frozen=True)
+class Origin:
+    vault: Vault | None = None
+    parent: str | None = None
+    base: Place | None = None
+    """The record whose view, pins and notes the turn starts from."""
+    trimmed: bool = False
+    """The client dropped or rewrote part of the base's history."""
+    repeats: bool = False
+    """The base has this very history, so its view needs no new plan."""
+    scale: float | None = None
+    """The token scale that an earlier request with this history used. Using it again gives the same prompt."""
+
+
+def _after(turn: Row[Any], *, trimmed: bool = False) -> Origin:
+    return Origin(vault_of(turn), turn.id, Place(turn.id, turn.answered), trimmed)
+
+
+def _one_conversation(turns: Sequence[Row[Any]]) -> bool:
+    return len({turn.vault for turn in turns}) == 1
+
+
+@dataclass
+class Search:
+    connection: Connection
+    keys: Keys
+    scope: Scope
+
+    def __post_init__(self) -> None:
+        self.history = self.keys.history
+        self.replies = [index for index, message in enumerate(self.history) if message.role == "assistant"]
+
+    def origin(self) -> Origin:
+        depth, parents = self._parents()
+        parent = parents[0] if _one_conversation(parents) else None  # strangers can share an opening and its reply
+        lent, lender = self._lender(depth, parent)
+        marked = self._marked(max(depth, lent))
+        if marked and lender and marked.history_key == lender.history_key:
+            return _after(marked)  # the client changed how the reply reads, not what came before it
+        if marked:
+            return _after(marked, trimmed=True)
+        if lender:
+            return self._beside(lender, lent)
+        if parent:
+            return _after(parent)
+        if self.scope.vault and self.keys.frame:
+            alike = [turn for turn in self._matching("frame_key", self.keys.frame) if turn.status == "completed"]
+            return _after(alike[0], trimmed=True) if alike else Origin()
+        return Origin()
+
+    def _matching(self, name: KeyName, key: bytes, exact: bytes | None = None) -> list[Row[Any]]:
+        return relatives.matching(self.connection, self.scope, name, key, exact)
+
+    def _deepest_first(self, name: KeyName, keys: dict[int, bytes], likely: int) -> Iterable[tuple[int, bytes]]:
+        """The likely keys are tried one by one. Of the rest, one query says which are worth trying."""
+        ordered = sorted(keys.items(), reverse=True)
+        yield from ordered[:likely]
+        known = relatives.known(self.connection, name, [key for _, key in ordered[likely:]])
+        yield from (entry for entry in ordered[likely:] if entry[1] in known)
+
+    def _parents(self) -> tuple[int, list[Row[Any]]]:
+        """The deepest turns whose history and reply are a prefix of this history."""
+        for indexes, likely in ((self.replies[-1:], 1), (self.replies[:-1], 0)):
+            for depth, key in self._deepest_first("reply_key", self.keys.prefixes(i + 1 for i in indexes), likely):
+                exact = self.keys.exact(self.history[:depth])
+                if turns := self._matching("reply_key", key, exact) or self._matching("reply_key", key):
+                    return depth, turns
+        return 0, []
+
+    def _lender(self, beyond: int, parent: Row[Any] | None) -> tuple[int, Row[Any] | None]:
+        """The deepest turn past the parent whose history alone is a prefix of this one."""
+        end = len(self.history)
+        trailing = (depth for depth in range(max(end - _TRAILING, 1), end) if self.history[depth].role == "user")
+        depths = {end, *(depth for depth in (*self.replies, *trailing) if depth > beyond)}
+        for depth, key in self._deepest_first("history_key", self.keys.prefixes(depths), 1):
+            turns = [turn for turn in self._matching("history_key", key) if self._may_lend(turn, depth, parent)]
+            if turns and (_one_conversation(turns) or (depth == end and not turns[0].follows)):
+                return depth, turns[0]
+        return 0, None
+
+    def _may_lend(self, turn: Row[Any], depth: int, parent: Row[Any] | None) -> bool:
+        if parent:
+            return bool(turn.vault == parent.vault)
+        if self.scope.vault or (depth == len(self.history) and not turn.follows):
+            return True
+        # No reply of ours vouches for this client, so the match must look like one with a mangled or a missing reply.
+        return not turn.named and (depth in self.replies or depth == len(self.history) or turn.status != "completed")
+
+    def _beside(self, lender: Row[Any], depth: int) -> Origin:
+        same = depth == len(self.history)
+        if same and not lender.follows and not self.scope.vault:
+            return Origin(scale=lender.scale)  # a retried opening cannot be told from a stranger's
+        repeats = same and lender.frame_key == self.keys.frame
+        place = Place(lender.id, lender.asked)
+        return Origin(vault_of(lender), lender.parent, place, repeats=repeats, scale=lender.scale if same else None)
+
+    def _marked(self, beyond: int) -> Row[Any] | None:
+        """The turn of the last distinctive reply that the history retains past its matching prefix."""
+        best: tuple[int, Row[Any] | None] = (-1, None)
+        for name in ("call_mark", "text_mark"):
+            later = (index for index in self.replies if index >= beyond and index > best[0])
+            marks = {index: mark for index in later if (mark := self.keys.mark(name, self.history[index]))}
+            for index, mark in self._deepest_first(name, marks, 0):
+                if len(turns := self._matching(name, mark)) == 1:  # served only once
+                    best = index, turns[0]
+                    break
+        return best[1]

@@ -1,0 +1,31 @@
+"""Prometheus metrics. No label holds anything that a client chose."""
+
+import os
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self.turns = Counter("pinfold_turns", "Turns, by how they ended.", ["profile", "status"], registry=registry)
+        self.events = Counter("pinfold_events", "Events of turns, by type.", ["type"], registry=registry)
+        self.tokens = Counter("pinfold_tokens", "Prompt tokens received, sent and cached.", ["kind"], registry=registry)
+        self.seconds = Histogram(
+            "pinfold_turn_seconds",
+            "From a request to the end of its reply.",
+            buckets=(0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300),
+            registry=registry,
+        )
+        self.overhead = Histogram(
+            "pinfold_overhead_seconds", "From a request to its first upstream call.", registry=registry
+        )
+
+    def text(self) -> bytes:
+        if SHARED_FOLDER not in os.environ:
+            return generate_latest(self._registry)
+        every_worker = CollectorRegistry()
+        multiprocess.MultiProcessCollector(every_worker)  # type: ignore[no-untyped-call]
+        return generate_latest(every_worker)

@@ -1,0 +1,83 @@
+"""Brings a branch's marked and detected pins up to date."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pinfold.core.markers import quote
+from pinfold.core.pin import Pin
+from pinfold.core.turn import Event
+from pinfold.core.typed import typed_spans
+from pinfold.gateway.state import TurnState
+from pinfold.policies.effort import compute
+from pinfold.protect.sources import add_pins, find_pins, over_cap
+from pinfold.store import ids
+from pinfold.wire.errors import ApiError
+
+_EXTRACT = (
+    "Below is a message that a user typed to an assistant. Copy out, word for word and one to a line, each sentence "
+    "in which the user sets, changes or lifts a rule, a permission or a preference that is meant to last. Leave out "
+    "one-off requests. If there is none, answer NONE."
+)
+_EXTRACTED_MESSAGES = 3  # the newest, so that an imported history does not cost a call for each
+_EXTRACTED_CHARACTERS = 4000
+
+
+async def update_pins(state: TurnState) -> tuple[list[Pin], list[Pin]]:
+    """Returns the pins that are new on this branch, and those demoted."""
+    work, context = state.work, state.work.context
+    new = range(context.arrived, len(context.transcript))
+    numbers = [n for n in new if context.transcript[n].role == "user" or context.transcript[n].pin]
+    if not numbers and not context.pins:
+        return [], []
+    quoted = await _extract(state, numbers) if state.profile.extract_rules else {}
+    pins = await compute(state.heavy, _scan, state, numbers, quoted)
+    room = max(state.budget.limit - state.ask.request.frame_tokens, 0)
+    demoted = over_cap(pins, state.profile, room, context.count) if numbers or _crowded(state, pins, room) else []
+    known, gone = {pin.id for pin in context.pins}, {pin.id for pin in demoted}
+    found = [pin for pin in pins if pin.id not in known]
+    work.events += [_event("pin.created", pin, "user", f"{pin.source} in this message") for pin in found]
+    work.events += [_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted]
+    work.context = replace(context, pins=tuple(pin for pin in pins if pin.id not in gone))
+    return found, demoted
+
+
+def _crowded(state: TurnState, pins: Sequence[Pin], room: int) -> bool:
+    """With no new pin, a smaller budget for one request demotes nothing unless the pins would leave no room."""
+    return state.work.context.carried_tokens([pin for pin in pins if pin.capped]) > room * 0.8
+
+
+def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
+    return Event(type, actor, reason, (f"m{pin.number}",), data={"pin": pin.id, "kind": pin.kind, "source": pin.source})
+
+
+def _scan(state: TurnState, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
+    context = state.work.context
+
+    def name(text: str) -> str:
+        return f"pin_{ids.spell(ids.digest(state.work.vault.salt, text, size=10))}"
+
+    pins = context.pins
+    for number in numbers:
+        if found := find_pins(number, context.transcript[number], pins, state.profile, name, quoted.get(number, ())):
+            pins = add_pins(pins, found)
+    return tuple(pin for pin in pins if pin.id not in state.in_force.released)
+
+
+async def _extract(state: TurnState, numbers: Sequence[int]) -> dict[int, list[str]]:
+    """A model's guesses at each message's rules. `find_pins` keeps only those that are exact quotations."""
+    side, context = state.work.side, state.work.context
+    quoted: dict[int, list[str]] = {}
+    for number in numbers[-_EXTRACTED_MESSAGES:]:
+        text = quote(context.transcript[number].text)
+        typed = "\n".join(text[start:end] for start, end in typed_spans(text))[-_EXTRACTED_CHARACTERS:]
+        if side and typed.strip() and context.transcript[number].role == "user":
+            messages = [{"role": "user", "content": f"{_EXTRACT}\n\n<message>\n{typed}\n</message>"}]
+            try:
+                reply = await side.ask("extract rules", messages, max_tokens=400, temperature=0)
+            except ApiError:
+                break  # the failure is in the log, and detection goes on without the model
+            quoted[number] = [
+                re.sub(r"^(?:[-*]|\d+\.) ", "", line.strip()).strip('"') for line in reply.text.splitlines()
+            ]
+    return quoted

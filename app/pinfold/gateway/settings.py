@@ -1,0 +1,171 @@
+"""Settings, from flags, then `PINFOLD_*` variables, then `pinfold.toml`."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic_settings import SettingsError as SourceError
+
+from pinfold.core.profile import PROFILES, Profile
+from pinfold.core.registry import Name, PinSpec
+from pinfold.store.database import parse_url
+
+DEFAULT_TENANT = "default"
+CONFIG_FILE = Path("pinfold.toml")
+TENANT_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
+
+
+class SettingsError(Exception):
+    """The message names the setting and the cause, and never repeats a value, which may be a key."""
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("it must be a URL such as http://127.0.0.1:8000/v1")
+    if parts.username or parts.query:
+        raise ValueError("it may hold no password or query; give the backend's key as its own setting")
+    return parts._replace(path=parts.path.rstrip("/") or "/v1").geturl()
+
+
+def _listed(value: Any) -> Any:
+    """A variable holds a list as `a,b`, with or without JSON's brackets and quotes."""
+    return [word for part in value.split(",") if (word := part.strip(" []\"'"))] if isinstance(value, str) else value
+
+
+def _default_database() -> str:
+    return f"sqlite:///{platformdirs.user_data_path('pinfold') / 'pinfold.db'}"
+
+
+BaseUrl = Annotated[str, AfterValidator(_base_url)]
+Words = Annotated[list[str], NoDecode, BeforeValidator(_listed)]
+Window = Annotated[int, Field(ge=256, le=2**30)]
+
+
+class BackendSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    url: BaseUrl
+    key: SecretStr | None = None
+    window: Window | None = None
+    models: Words = Field(default=[], description="Names or globs. Without any, those that the backend lists.")
+
+
+class ConfiguredPin(PinSpec):
+    tenant: str = Field(default=DEFAULT_TENANT, pattern=TENANT_PATTERN)
+    name: Name | None = Field(default=None, description="Keeps the pin's id and versions when its text changes.")
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="PINFOLD_", env_ignore_empty=True, extra="forbid")
+
+    upstream: BaseUrl = "http://127.0.0.1:8000/v1"
+    upstream_key: SecretStr | None = None
+    upstream_timeout: float = Field(default=600, gt=0, description="Seconds of silence from a backend.")
+    window: Window | None = None
+    backends: list[BackendSettings] = []
+
+    host: str = "127.0.0.1"
+    port: int = Field(default=8700, ge=0, le=65535)
+    workers: int = Field(default=1, ge=1)
+    allow_open: bool = False
+    allowed_hosts: Words = []
+    open_routes: Words = []
+    hosted_tools: Literal["refuse", "drop"] = "refuse"
+
+    database: str = Field(default_factory=_default_database, repr=False)
+    retention_days: float | None = Field(default=None, gt=0)
+
+    profile: str = "default"
+    profiles: dict[str, Profile] = Field(default={}, validate_default=True)
+    allowed_profiles: Words = Field(default=[], description="For headers. Without any, all that apply pins.")
+    pins: list[ConfiguredPin] = []
+    compressor: str | None = None
+
+    max_body_mb: float = Field(default=64, gt=0)
+    max_messages: int = Field(default=100_000, gt=0)
+    cache_mb: int = Field(default=512, ge=1)
+
+    @field_validator("database")
+    @classmethod
+    def _is_database_url(cls, url: str) -> str:
+        parse_url(url)
+        return url
+
+    @field_validator("profiles", mode="before")
+    @classmethod
+    def _with_built_in(cls, given: Any) -> Any:
+        """A table changes the built-in profile of its name, or starts from the one that its `policy` names."""
+        if not isinstance(given, dict):
+            return given
+        profiles: dict[str, Any] = dict(PROFILES)
+        for name, table in given.items():
+            if isinstance(table, dict):
+                start = PROFILES.get(name) or PROFILES.get(str(table.get("policy")), Profile())
+                table = start.model_dump() | table
+            profiles[name] = table
+        return profiles
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in (self.profile, *self.allowed_profiles):
+            if name not in self.profiles:
+                raise ValueError(f"there is no profile {name!r}; the profiles are {', '.join(self.profiles)}")
+        names = [(pin.tenant, pin.name) for pin in self.pins if pin.name]
+        if len(set(names)) < len(names):
+            raise ValueError("two pins have the same name")
+        return self
+
+    def may_choose(self, name: str) -> bool:
+        if name == self.profile or self.allowed_profiles:
+            return name in (self.profile, *self.allowed_profiles)
+        return self.profiles[name].mode == "apply"
+
+    def all_backends(self) -> list[BackendSettings]:
+        """`upstream` serves what no other backend does. With `backends` it is used only if it was given."""
+        if self.backends and "upstream" not in self.model_fields_set:
+            return self.backends
+        return [*self.backends, BackendSettings(url=self.upstream, key=self.upstream_key, window=self.window)]
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """A flag that is None was not given."""
+    named = config or os.environ.get("PINFOLD_CONFIG")
+    path = Path(named).expanduser() if named else CONFIG_FILE
+    try:
+        from_file = tomllib.loads(path.read_text(encoding="utf-8-sig")) if named or path.exists() else {}
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise SettingsError(f"{path}: {getattr(error, 'strerror', error)}") from None
+    try:
+        given = {name: value for name, value in flags.items() if value is not None}
+        return Settings(**(from_file | EnvSettingsSource(Settings)() | given))
+    except SourceError as error:
+        raise SettingsError(f"A PINFOLD_* variable must hold JSON: {error}") from None
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, fault['loc'])) or 'settings'}: {_cause(fault)}" for fault in error.errors())
+        raise SettingsError("; ".join(faults)) from None
+
+
+def _cause(fault: Any) -> str:
+    return (
+        "there is no such setting"
+        if fault["type"] == "extra_forbidden"
+        else str(fault["msg"]).removeprefix("Value error, ")
+    )

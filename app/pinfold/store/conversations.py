@@ -1,0 +1,112 @@
+"""Conversations and their turns."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, Select, bindparam, func, select, update
+
+from pinfold.store import ids
+from pinfold.store.database import Database, insert_new
+from pinfold.store.tables import conversations, turns, vaults
+
+
+class Vault(NamedTuple):
+    """A conversation that has not been erased."""
+
+    id: int
+    conversation: str
+    """Its key."""
+    name: str
+    """Its id, as clients know it."""
+    named: bool
+    user: str | None
+    salt: bytes
+
+
+VAULT_COLUMNS = (
+    vaults.c.id.label("vault"),
+    vaults.c.conversation,
+    vaults.c.name,
+    vaults.c.named,
+    vaults.c.user,
+    vaults.c.salt,
+)
+_VAULT = select(*VAULT_COLUMNS).where(vaults.c.conversation == bindparam("key"))
+
+
+def vault_of(row: Any) -> Vault:
+    return Vault(row.vault, row.conversation, row.name.decode(), row.named, row.user and row.user.decode(), row.salt)
+
+
+def find_vault(connection: Connection, key: str) -> Vault | None:
+    row = connection.execute(_VAULT, {"key": key}).first()
+    return vault_of(row) if row else None
+
+
+def ensure_vault(connection: Connection, database: Database, tenant: str, name: str | None, user: str | None) -> Vault:
+    """Starts a conversation, or joins the one that a simultaneous request started. The first user named owns it."""
+    chosen = name or ids.new_id("conv")
+    key = database.key("conversation", tenant, chosen)
+    connection.execute(insert_new(connection, conversations), {"key": key, "tenant": tenant, "created_at": ids.now()})
+    row = {"conversation": key, "name": chosen.encode(), "named": bool(name), "salt": secrets.token_bytes(16)}
+    connection.execute(insert_new(connection, vaults), row)
+    if user:
+        unowned = update(vaults).where(vaults.c.conversation == key, vaults.c.user.is_(None))
+        connection.execute(unowned.values(user=user.encode(), user_key=database.key("user", tenant, user)))
+    return vault_of(connection.execute(_VAULT, {"key": key}).one())
+
+
+def _summaries(tenant: str) -> Select[Any]:
+    def over_turns(value: Any, label: str) -> Any:
+        return select(value).where(turns.c.conversation == conversations.c.key).scalar_subquery().label(label)
+
+    return (
+        select(
+            conversations,
+            vaults.c.id.label("vault"),
+            vaults.c.name,
+            vaults.c.user,
+            over_turns(func.count(), "turns"),
+            over_turns(func.max(turns.c.created_at), "updated_at"),
+            over_turns(func.sum(turns.c.tokens_received), "tokens_received"),
+            over_turns(func.sum(turns.c.tokens_sent), "tokens_sent"),
+        )
+        .outerjoin(vaults, vaults.c.conversation == conversations.c.key)
+        .where(conversations.c.tenant == tenant)
+    )
+
+
+def find(connection: Connection, database: Database, tenant: str, name: str) -> Row[Any] | None:
+    """By its id, or by its key, which is all that lists can show of an erased one."""
+    keys = [database.key("conversation", tenant, name), *([name] if name.isascii() and name.isprintable() else [])]
+    return connection.execute(_summaries(tenant).where(conversations.c.key.in_(keys))).first()
+
+
+def page(
+    connection: Connection, tenant: str, user_key: str | None, before: int | None, limit: int
+) -> Sequence[Row[Any]]:
+    """Newest first."""
+    query = _summaries(tenant).order_by(conversations.c.created_at.desc()).limit(limit)
+    if user_key:
+        query = query.where(vaults.c.user_key == user_key)
+    if before is not None:
+        query = query.where(conversations.c.created_at < before)
+    return connection.execute(query).all()
+
+
+def _turns() -> Select[Any]:
+    return select(turns, vaults.c.name, vaults.c.user).outerjoin(vaults, vaults.c.id == turns.c.vault)
+
+
+def turn_page(connection: Connection, key: str, after: str = "", limit: int | None = None) -> Sequence[Row[Any]]:
+    """Oldest first."""
+    query = _turns().where(turns.c.conversation == key, turns.c.id > after)
+    return connection.execute(query.order_by(turns.c.id).limit(limit)).all()
+
+
+def find_turn(connection: Connection, tenant: str, turn: str) -> Row[Any] | None:
+    if not (turn.isascii() and turn.isprintable()):
+        return None
+    query = _turns().join(conversations, conversations.c.key == turns.c.conversation)
+    return connection.execute(query.where(turns.c.id == turn, conversations.c.tenant == tenant)).first()

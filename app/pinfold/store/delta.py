@@ -1,0 +1,130 @@
+"""A snapshot as its change from another, so that storage grows with new bytes only.
+
+Each list is written as runs copied from the base's same list or from this snapshot's `request`, and what is left is
+new. The result is deflated with the ancestors' last bytes as a dictionary, since a client sends each reply back.
+"""
+
+import operator
+import zlib
+from collections.abc import Hashable, Sequence
+from itertools import compress, count
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from pinfold.core.pin import Pin
+from pinfold.core.turn import Gauge, Mode, Snapshot
+from pinfold.core.view import Item
+
+T = TypeVar("T")
+
+_FORMAT = b"\x01"
+_DICTIONARY_BYTES = 12_000
+_NEW = -1
+# The second source of a list, which is always written before it.
+_ALSO_FROM = {"received": "request", "sent": "request", "transcript": "request", "answer": "reply"}
+
+
+class _Delta(Struct, Generic[T], array_like=True):
+    runs: list[tuple[int, int, int]]
+    """Source, start and length."""
+    new: list[T]
+
+
+class _Changes(Struct, array_like=True):
+    """Stored by position: add fields at the end only, with a default. None is a list that has not changed."""
+
+    mode: Mode
+    edited: bool
+    gauge: Gauge | None
+    request: _Delta[bytes] | None = None
+    received: _Delta[bytes] | None = None
+    sent: _Delta[bytes] | None = None
+    reply: _Delta[bytes] | None = None
+    answer: _Delta[bytes] | None = None
+    transcript: _Delta[bytes] | None = None
+    history: _Delta[int] | None = None
+    order: _Delta[int] | None = None
+    view: _Delta[Item] | None = None
+    pins: _Delta[Pin] | None = None
+    registry: _Delta[Pin] | None = None
+    state: _Delta[tuple[str, str]] | None = None
+    standing: _Delta[tuple[str, str]] | None = None
+
+
+_SCALARS, _LISTS = _Changes.__struct_fields__[:3], _Changes.__struct_fields__[3:]
+_DECODER = msgspec.msgpack.Decoder(_Changes)
+
+
+def _match(target: Sequence[Any], at: int, source: Sequence[Any], start: int) -> int:
+    """How many entries agree from these places on. The loop runs in C."""
+    most = min(len(target) - at, len(source) - start)
+    ours, theirs = map(target.__getitem__, range(at, at + most)), map(source.__getitem__, range(start, start + most))
+    return next(compress(count(), map(operator.ne, ours, theirs)), most)
+
+
+def _diff(target: Sequence[Hashable], sources: Sequence[Sequence[Hashable]]) -> _Delta[Any]:
+    delta: _Delta[Any] = _Delta([], [])
+    cursors = [0] * len(sources)
+    places: dict[int, dict[Hashable, int]] = {}
+    at = 0
+    while at < len(target):
+        length, source, start = max((_match(target, at, s, cursors[n]), n, cursors[n]) for n, s in enumerate(sources))
+        for number, entries in enumerate(sources):
+            if length <= 1 and cursors[number] < len(entries):
+                if number not in places:
+                    places[number] = dict(zip(entries, count()))
+                if (place := places[number].get(target[at])) is not None:
+                    length, source, start = max(
+                        (length, source, start), (_match(target, at, entries, place), number, place)
+                    )
+        if length:
+            delta.runs.append((source, start, length))
+            cursors[source] = start + length if length > 1 else cursors[source]
+        else:
+            if delta.runs and delta.runs[-1][0] == _NEW:
+                delta.runs[-1] = (_NEW, delta.runs[-1][1], delta.runs[-1][2] + 1)
+            else:
+                delta.runs.append((_NEW, len(delta.new), 1))
+            delta.new.append(target[at])
+        at += length or 1
+    return delta
+
+
+def encode(snapshot: Snapshot, base: Snapshot, dictionary: bytes) -> tuple[bytes, bytes]:
+    """The data to store, and the dictionary for records that build on it."""
+    values = {name: getattr(snapshot, name) for name in _SCALARS}
+    for name in _LISTS:
+        target, before = getattr(snapshot, name), getattr(base, name)
+        if target is not before and target != before:
+            also = [getattr(snapshot, _ALSO_FROM[name])] if name in _ALSO_FROM else []
+            values[name] = _diff(target, [before, *also])
+    plain = msgspec.msgpack.encode(_Changes(**values))
+    deflate = zlib.compressobj(level=1 if len(plain) > 2**18 else 4, zdict=dictionary)
+    return _FORMAT + deflate.compress(plain) + deflate.flush(), _next_dictionary(dictionary, plain)
+
+
+def decode(data: bytes, base: Snapshot, dictionary: bytes) -> tuple[Snapshot, bytes]:
+    """Raises ValueError if the data is damaged."""
+    try:
+        if not data.startswith(_FORMAT):
+            raise ValueError("unknown format")
+        plain = zlib.decompressobj(zdict=dictionary).decompress(data[1:])
+        changes = _DECODER.decode(plain)
+        values = {name: getattr(changes, name) for name in _SCALARS}
+        for name in _LISTS:
+            values[name] = getattr(base, name)
+            if delta := getattr(changes, name):
+                sources = [values[name], values.get(_ALSO_FROM.get(name, "")), delta.new]
+                entries: list[Any] = []
+                for source, start, length in delta.runs:
+                    entries += sources[source][start : start + length]
+                values[name] = tuple(entries)
+    except (zlib.error, msgspec.MsgspecError, LookupError, TypeError) as error:
+        raise ValueError(str(error)) from None
+    return Snapshot(**values), _next_dictionary(dictionary, plain)
+
+
+def _next_dictionary(dictionary: bytes, plain: bytes) -> bytes:
+    return (dictionary + plain[-_DICTIONARY_BYTES:])[-_DICTIONARY_BYTES:]

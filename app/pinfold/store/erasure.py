@@ -1,0 +1,58 @@
+"""Erasure: the text goes, and the events stay."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, Row, delete, exists, select, update
+
+from pinfold.core.turn import Event
+from pinfold.store import events, ids
+from pinfold.store.tables import conversations, installation, keys, memories, pins, turns, vaults
+
+_TRACES = ("vault", "model", "history_key", "reply_key", "exact_key", "frame_key", "call_mark", "text_mark")
+
+
+def erase_conversation(connection: Connection, tenant: str, key: str, actor: str, reason: str) -> None:
+    connection.execute(delete(vaults).where(vaults.c.conversation == key))
+    connection.execute(update(turns).where(turns.c.conversation == key).values(dict.fromkeys(_TRACES)))
+    connection.execute(delete(pins).where(pins.c.tenant == tenant, pins.c.scope == key, ~pins.c.configured))
+    connection.execute(update(conversations).where(conversations.c.key == key).values(erased_at=ids.now()))
+    events.append(connection, Event("conversation.erased", actor, reason), tenant, key)
+    note_erasure(connection)
+
+
+def erase_user(connection: Connection, tenant: str, user: str, user_key: str, actor: str) -> int:
+    """Their conversations, memories and pins; keys bound to them are revoked. Returns how many conversations."""
+    owned = connection.scalars(select(vaults.c.conversation).where(vaults.c.user_key == user_key)).all()
+    for key in owned:
+        erase_conversation(connection, tenant, key, actor, "its user was erased")
+    connection.execute(delete(memories).where(memories.c.user_key == user_key))
+    connection.execute(delete(pins).where(pins.c.user_key == user_key, ~pins.c.configured))
+    bound = update(keys).where(keys.c.tenant == tenant, keys.c.user == user.encode())
+    connection.execute(bound.values(user=None, revoked_at=ids.now()))
+    event = Event("user.erased", actor, "erased by an operator", data={"conversations": len(owned)})
+    events.append(connection, event, tenant)
+    note_erasure(connection)
+    return len(owned)
+
+
+def idle_since(connection: Connection, moment: int, limit: int) -> Sequence[Row[str, str]]:
+    """The tenant and key of conversations that still have text and have had no turn since a moment."""
+    recent = exists().where(turns.c.conversation == conversations.c.key, turns.c.created_at >= moment)
+    query = select(conversations.c.tenant, conversations.c.key).join(
+        vaults, vaults.c.conversation == conversations.c.key
+    )
+    return connection.execute(query.where(conversations.c.created_at < moment, ~recent).limit(limit)).all()
+
+
+def note_erasure(connection: Connection) -> None:
+    connection.execute(update(installation).values(erasures=installation.c.erasures + 1))
+
+
+def count(connection: Connection) -> int:
+    return int(connection.execute(select(installation.c.erasures)).scalar_one())
+
+
+def scrub(connection: Connection) -> None:
+    """SQLite's write-ahead log still holds the old pages until it is emptied."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()

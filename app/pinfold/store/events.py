@@ -1,0 +1,69 @@
+"""The append-only log of events, and its digest chain."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, Row, insert, select
+
+from pinfold.core.turn import Event
+from pinfold.store import ids
+from pinfold.store.database import settled_event_id
+from pinfold.store.tables import events, vaults
+
+_SEALED = ("tenant", "conversation", "turn", "seq", "created_at", *Event.__struct_fields__)
+_CANONICAL = msgspec.json.Encoder(order="sorted")
+INSERT = insert(events)
+
+
+def seal(row: Mapping[Any, Any]) -> bytes:
+    """An event's digest: of its own fields, and of the digest before it."""
+    return ids.digest(row["previous"], _CANONICAL.encode([row[name] for name in _SEALED]))
+
+
+def chain(
+    drafts: Sequence[Event],
+    tenant: str,
+    conversation: str | None,
+    *,
+    turn: str | None = None,
+    seq: int | None = None,
+    previous: bytes = b"",
+) -> list[dict[str, Any]]:
+    rows = []
+    for draft in drafts:
+        row = msgspec.structs.asdict(draft)
+        row.update(
+            tenant=tenant, conversation=conversation, turn=turn, seq=seq, created_at=ids.now(), previous=previous
+        )
+        previous = row["digest"] = seal(row)
+        rows.append(row)
+    return rows
+
+
+def append(connection: Connection, event: Event, tenant: str, conversation: str | None = None) -> None:
+    """Logs an event that belongs to no turn."""
+    connection.execute(INSERT, chain([event], tenant, conversation))
+
+
+def page(
+    connection: Connection,
+    tenant: str,
+    *,
+    conversation: str | None = None,
+    turn: str | None = None,
+    type: str | None = None,
+    after: int = 0,
+    limit: int | None = None,
+) -> Sequence[Row[Any]]:
+    """Events in order, each with its conversation's `name`. A `type` such as `edit.*` matches a family."""
+    query = select(events, vaults.c.name).outerjoin(vaults, vaults.c.conversation == events.c.conversation)
+    query = query.where(events.c.id > after, events.c.id <= settled_event_id(connection))
+    # A conversation's key is its tenant's alone, and leaving the tenant out keeps the planner on the right index.
+    query = query.where(events.c.conversation == conversation if conversation else events.c.tenant == tenant)
+    if turn:
+        query = query.where(events.c.turn == turn)
+    if type:
+        family = events.c.type.startswith(type[:-1], autoescape=True)
+        query = query.where(family if type.endswith("*") else events.c.type == type)
+    return connection.execute(query.order_by(events.c.id).limit(limit)).all()

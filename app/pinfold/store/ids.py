@@ -1,0 +1,37 @@
+"""Ids, times and keyed digests."""
+
+import base64
+import hashlib
+import secrets
+import threading
+import time
+
+_lock = threading.Lock()
+_last = 0
+
+
+def now() -> int:
+    """Microseconds since the epoch, never the same twice in a process."""
+    global _last
+    with _lock:
+        _last = max(_last + 1, time.time_ns() // 1000)
+        return _last
+
+
+def spell(data: bytes) -> str:
+    """Digits and lower-case letters, which sort as the bytes do."""
+    return base64.b32hexencode(data).decode().rstrip("=").lower()
+
+
+def new_id(prefix: str) -> str:
+    """Sorts by time, so lists page by id."""
+    return f"{prefix}_{spell((now() << 28 | secrets.randbits(28)).to_bytes(10))}"
+
+
+def digest(key: bytes, *parts: bytes | str, size: int = 16) -> bytes:
+    hasher = hashlib.sha256(key)
+    for part in parts:
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        hasher.update(len(data).to_bytes(8))
+        hasher.update(data)
+    return hasher.digest()[:size]

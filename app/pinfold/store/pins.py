@@ -1,0 +1,189 @@
+"""Pins of every source, with their versions."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, and_, bindparam, func, insert, or_, select, update
+
+from pinfold.core.pin import KINDS, Guard, Pin
+from pinfold.core.registry import PinSpec
+from pinfold.core.turn import Event
+from pinfold.store import events, ids
+from pinfold.store.conversations import Vault
+from pinfold.store.database import Database, insert_new
+from pinfold.store.tables import installation, pin_versions, pins
+
+MAX_PINS_PER_SCOPE = 1000
+
+_CURRENT = select(pins, pin_versions.c.data).join(
+    pin_versions, and_(pin_versions.c.pin == pins.c.id, pin_versions.c.version == pins.c.version)
+)
+_UNEXPIRED = or_(pins.c.expires_at.is_(None), pins.c.expires_at > bindparam("now"))
+_IN_FORCE = _CURRENT.where(
+    pins.c.tenant == bindparam("tenant"),
+    pins.c.scope.in_(["", bindparam("user_key"), bindparam("conversation")]),
+    or_(pins.c.user_key.is_(None), pins.c.user_key == bindparam("user_key")),
+    or_(
+        and_(pins.c.source == "registry", pins.c.status == "active", _UNEXPIRED),
+        and_(pins.c.source != "registry", pins.c.status == "released"),
+    ),
+)
+
+
+class TooManyPins(Exception):
+    pass
+
+
+class InForce(NamedTuple):
+    registry: tuple[Pin, ...]
+    released: frozenset[str]
+    """The ids of marked and detected pins that an operator has released."""
+
+
+def as_pin(row: Row[Any]) -> Pin:
+    spec = json.loads(row.data)
+    guard = spec.get("guard") and Guard(spec["guard"]["tool"], json.dumps(spec["guard"]["allow"]))
+    return Pin(row.id, spec["kind"], row.source, spec["text"], row.version, spec.get("placement", "system"), guard)
+
+
+def in_force(connection: Connection, tenant: str, user_key: str | None, conversation: str | None) -> InForce:
+    """Read for every request, so that a change holds at once on every replica."""
+    values = {"tenant": tenant, "user_key": user_key, "conversation": conversation, "now": ids.now()}
+    rows = sorted(connection.execute(_IN_FORCE, values), key=lambda row: (row.created_at, row.id))
+    registry = sorted((as_pin(row) for row in rows if row.source == "registry"), key=lambda pin: KINDS.index(pin.kind))
+    return InForce(tuple(registry), frozenset(row.id for row in rows if row.source != "registry"))
+
+
+def save_found(connection: Connection, tenant: str, vault: Vault, found: Sequence[Pin], demoted: Sequence[Pin]) -> None:
+    """Lists a branch's new marked and detected pins, so that they can be seen and released."""
+    now = ids.now()
+    for pin in found:
+        row = {"id": pin.id, "tenant": tenant, "source": pin.source, "scope": vault.conversation, "status": "active"}
+        connection.execute(
+            insert_new(connection, pins),
+            {**row, "configured": False, "version": 1, "created_at": ids.now(), "salt": b""},
+        )
+        data = json.dumps({"kind": pin.kind, "text": pin.text, "conversation": vault.name}).encode()
+        connection.execute(
+            insert_new(connection, pin_versions), {"pin": pin.id, "version": 1, "created_at": now, "data": data}
+        )
+    for changed, was, status, ended in ((found, "demoted", "active", None), (demoted, "active", "demoted", now)):
+        if changed:
+            rows = update(pins).where(pins.c.id.in_([pin.id for pin in changed]), pins.c.status == was)
+            connection.execute(rows.values(status=status, ended_at=ended))
+
+
+@dataclass(frozen=True)
+class Registry:
+    """One tenant's pins, within a transaction if it changes them."""
+
+    connection: Connection
+    database: Database
+    tenant: str
+    actor: str = "api"
+
+    def get(self, pin: str, *, lock: bool = False) -> Row[Any] | None:
+        if not (pin.isascii() and pin.isprintable()):
+            return None
+        if lock:
+            self.connection.execute(select(pins.c.id).where(pins.c.id == pin).with_for_update())
+        return self.connection.execute(_CURRENT.where(pins.c.tenant == self.tenant, pins.c.id == pin)).first()
+
+    def versions(self, pin: str) -> Sequence[Row[Any]]:
+        query = select(pin_versions).where(pin_versions.c.pin == pin).order_by(pin_versions.c.version)
+        return self.connection.execute(query).all()
+
+    def page(self, user: str | None, conversation: str | None, after: int, limit: int | None) -> Sequence[Row[Any]]:
+        """Active pins, oldest first: all of them, or those that apply to a user or a conversation."""
+        query = _CURRENT.where(pins.c.tenant == self.tenant, pins.c.status == "active", _UNEXPIRED)
+        if user or conversation:
+            user_key = self._key("user", user)
+            query = query.where(pins.c.scope.in_(["", user_key, self._key("conversation", conversation)]))
+            if user:
+                query = query.where(or_(pins.c.user_key.is_(None), pins.c.user_key == user_key))
+        query = query.where(pins.c.created_at > after).order_by(pins.c.created_at).limit(limit)
+        return self.connection.execute(query, {"now": ids.now()}).all()
+
+    def create(self, spec: PinSpec, *, configured_as: str | None = None) -> str:
+        pin, columns = configured_as or ids.new_id("pin"), self._columns(spec)
+        self._check_room(columns["scope"])
+        salt = secrets.token_bytes(16)
+        columns |= {"id": pin, "tenant": self.tenant, "source": "registry", "configured": bool(configured_as)}
+        self.connection.execute(insert(pins), {**columns, "version": 1, "created_at": ids.now(), "salt": salt})
+        self._add_version(pin, 1, spec, salt)
+        return pin
+
+    def change(self, row: Row[Any], spec: PinSpec) -> None:
+        columns = self._columns(spec)
+        if columns["scope"] != row.scope:
+            self._check_room(columns["scope"])
+        self.connection.execute(update(pins).where(pins.c.id == row.id).values(**columns, version=row.version + 1))
+        self._add_version(row.id, row.version + 1, spec, row.salt)
+
+    def release(self, row: Row[Any], reason: str = "released by an operator") -> None:
+        self.connection.execute(update(pins).where(pins.c.id == row.id).values(status="released", ended_at=ids.now()))
+        event = Event("pin.released", self.actor, reason, data={"pin": row.id, "version": row.version})
+        events.append(self.connection, event, self.tenant, row.scope if row.scope.startswith("c_") else None)
+
+    def _key(self, kind: str, name: str | None) -> str | None:
+        return self.database.key(kind, self.tenant, name) if name else None
+
+    def _columns(self, spec: PinSpec) -> dict[str, Any]:
+        user_key = self._key("user", spec.user)
+        return {
+            "scope": self._key("conversation", spec.conversation) or user_key or "",
+            "user_key": user_key,
+            "expires_at": round(spec.expires_at.timestamp() * 1e6) if spec.expires_at else None,
+            "status": "active",
+            "ended_at": None,
+        }
+
+    def _check_room(self, scope: str) -> None:
+        own = pins.c.tenant == self.tenant, pins.c.scope == scope, pins.c.source == "registry"
+        query = select(func.count()).where(*own, pins.c.status == "active", _UNEXPIRED)
+        if self.connection.execute(query, {"now": ids.now()}).scalar_one() >= MAX_PINS_PER_SCOPE:
+            raise TooManyPins(f"A tenant, a user or a conversation may have at most {MAX_PINS_PER_SCOPE} active pins.")
+
+    def _add_version(self, pin: str, version: int, spec: PinSpec, salt: bytes) -> None:
+        data = _dump(spec)
+        self.connection.execute(
+            insert(pin_versions), {"pin": pin, "version": version, "created_at": ids.now(), "data": data}
+        )
+        facts = {
+            "pin": pin,
+            "version": version,
+            "kind": spec.kind,
+            "source": "registry",
+            "text": ids.digest(salt, data).hex(),
+        }
+        type, reason = ("pin.created", "added to the registry") if version == 1 else ("pin.updated", "a new version")
+        event = Event(type, self.actor, reason, data=facts)
+        events.append(self.connection, event, self.tenant, self._key("conversation", spec.conversation))
+
+
+def _dump(spec: PinSpec) -> bytes:
+    return spec.model_dump_json(include=set(PinSpec.model_fields)).encode()
+
+
+def configure(connection: Connection, database: Database, wanted: Sequence[tuple[str, str | None, PinSpec]]) -> None:
+    """Makes the config file's pins, given as tenant, name and pin, the only configured ones that are active.
+
+    A pin with a name gets a new version when it changes. One without is known by its content.
+    """
+    connection.execute(select(installation.c.id).with_for_update())  # replicas that start together take turns
+    stale = {row.id: row for row in connection.execute(_CURRENT.where(pins.c.configured))}
+    done = set()
+    for tenant, name, spec in wanted:
+        pin = f"pin_{ids.spell(ids.digest(database.secret, tenant, name or _dump(spec), size=10))}"
+        registry, row = Registry(connection, database, tenant, "config"), stale.pop(pin, None)
+        if row is None and pin not in done:
+            registry.create(spec, configured_as=pin)
+        elif row and (row.data != _dump(spec) or row.status != "active"):
+            registry.change(row, spec)
+        done.add(pin)
+    for row in stale.values():
+        if row.status == "active":
+            Registry(connection, database, row.tenant, "config").release(row, "no longer in the config file")

@@ -1,0 +1,55 @@
+"""The look-ups behind finding a parent. Every key is a digest that already includes the tenant."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import islice
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import Connection, Row, Select, bindparam, or_, select
+
+from pinfold.store.conversations import VAULT_COLUMNS
+from pinfold.store.tables import turns, vaults
+
+KeyName = Literal["history_key", "reply_key", "call_mark", "text_mark", "frame_key"]
+
+_ENOUGH = 32  # rows; a popular opening matches without end, and a few settle that it is ambiguous
+_BATCH = 500
+_FACTS = ("id", "parent", "follows", "status", "scale", "asked", "answered", "history_key", "exact_key", "frame_key")
+
+
+class Scope(NamedTuple):
+    """Where a request may look: its conversation if it names one, else its user's conversations and unowned ones."""
+
+    vault: int | None
+    user_key: str | None
+
+
+@cache
+def _query(name: KeyName, exact: bool, in_vault: bool) -> Select[Any]:
+    query = select(*(turns.c[fact] for fact in _FACTS), *VAULT_COLUMNS).join(vaults, vaults.c.id == turns.c.vault)
+    query = query.where(turns.c[name] == bindparam("key")).limit(_ENOUGH)
+    if exact:
+        query = query.where(turns.c.exact_key == bindparam("exact"))
+    if name == "frame_key":
+        query = query.where(turns.c.conversation == vaults.c.conversation).order_by(turns.c.id.desc())
+    if in_vault:
+        return query.where(vaults.c.id == bindparam("vault"))
+    return query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == bindparam("user_key")))
+
+
+def matching(
+    connection: Connection, scope: Scope, name: KeyName, key: bytes, exact: bytes | None = None
+) -> list[Row[Any]]:
+    """Turns with this key, newest first."""
+    query = _query(name, exact is not None, scope.vault is not None)
+    rows = connection.execute(query, {"key": key, "exact": exact, **scope._asdict()})
+    return sorted(rows, key=lambda row: row.id, reverse=True)
+
+
+def known(connection: Connection, name: KeyName, keys: Sequence[bytes]) -> set[bytes]:
+    """Which of many keys any turn has."""
+    found: set[bytes] = set()
+    rest = iter(keys)
+    while batch := list(islice(rest, _BATCH)):
+        found.update(connection.scalars(select(turns.c[name]).where(turns.c[name].in_(batch)).distinct()))
+    return found

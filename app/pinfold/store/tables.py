@@ -1,0 +1,182 @@
+"""The schema. Whatever a client wrote is stored as bytes, in rows that erasure deletes. Times are microseconds."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Float,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+_Serial = BigInteger().with_variant(Integer, "sqlite")  # only INTEGER counts up by itself there
+
+installation = Table(
+    "installation",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("secret", LargeBinary, nullable=False),
+    Column("erasures", BigInteger, nullable=False),  # replicas empty their caches when it changes
+)
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("digest", LargeBinary, nullable=False, unique=True),
+    Column("tenant", Text, nullable=False),
+    Column("role", Text, nullable=False),
+    Column("user", LargeBinary),
+    Column("created_at", BigInteger, nullable=False),
+    Column("revoked_at", BigInteger),
+)
+
+# `key` is a keyed digest of the conversation's id, so the id still finds its events after erasure.
+conversations = Table(
+    "conversations",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("erased_at", BigInteger),
+    Index("conversations_by_time", "tenant", "created_at"),
+)
+
+# The erasable half of a conversation. Deleting it takes the records along, and makes a turn in flight fail to add more.
+vaults = Table(
+    "vaults",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("conversation", Text, ForeignKey("conversations.key"), nullable=False, unique=True),
+    Column("name", LargeBinary, nullable=False),
+    Column("named", Boolean, nullable=False),  # by the client
+    Column("user", LargeBinary),
+    Column("user_key", Text, index=True),
+    Column("salt", LargeBinary, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+turns = Table(
+    "turns",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("conversation", Text, nullable=False),
+    Column("vault", BigInteger),  # null once erased
+    Column("parent", Text),
+    Column("follows", Text),  # the turn whose view it started from: its parent, or a sibling
+    Column("created_at", BigInteger, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("wire", Text, nullable=False),
+    Column("profile", Text, nullable=False),
+    Column("model", LargeBinary),
+    Column("messages", Integer, nullable=False),
+    Column("rounds", Integer, nullable=False),
+    Column("side_calls", Integer, nullable=False),
+    Column("window", Integer),
+    Column("scale", Float, nullable=False),
+    Column("tokens_received", BigInteger, nullable=False),
+    Column("tokens_sent", BigInteger),
+    Column("tokens_cached", BigInteger),
+    Column("cost_prompt", BigInteger, nullable=False),  # over all rounds and side calls
+    Column("cost_completion", BigInteger, nullable=False),
+    Column("duration_ms", BigInteger),
+    Column("asked", Integer),  # the record before any hidden round
+    Column("answered", Integer),  # the last record
+    # Keyed digests for finding a parent; erasure clears them.
+    Column("history_key", LargeBinary),
+    Column("reply_key", LargeBinary),
+    Column("exact_key", LargeBinary),
+    Column("frame_key", LargeBinary),
+    Column("call_mark", LargeBinary),
+    Column("text_mark", LargeBinary),
+    Index("turns_by_conversation", "conversation", "id"),
+    Index("turns_by_history", "history_key"),
+    Index("turns_by_reply", "reply_key", "exact_key"),
+    Index("turns_by_call_mark", "call_mark"),
+    Index("turns_by_text_mark", "text_mark"),
+)
+
+# One for each commit: a snapshot, as its change from the base record's.
+records = Table(
+    "records",
+    metadata,
+    Column("turn", Text, primary_key=True),
+    Column("seq", Integer, primary_key=True, autoincrement=False),
+    Column("vault", BigInteger, ForeignKey("vaults.id", ondelete="CASCADE"), nullable=False, index=True),
+    Column("kind", Text, nullable=False),
+    Column("number", Integer, nullable=False),  # of the round or the side call
+    Column("base_turn", Text),
+    Column("base_seq", Integer),
+    Column("head", LargeBinary, nullable=False),  # the digest of the commit's last event
+    Column("data", LargeBinary, nullable=False),
+)
+
+# Triggers refuse UPDATE, DELETE and TRUNCATE.
+events = Table(
+    "events",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("conversation", Text),
+    Column("turn", Text),
+    Column("seq", Integer),  # the record that it was committed with
+    Column("created_at", BigInteger, nullable=False),
+    Column("type", Text, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("refs", JSON, nullable=False),
+    Column("tokens_before", BigInteger),
+    Column("tokens_after", BigInteger),
+    Column("data", JSON, nullable=False),
+    Column("previous", LargeBinary, nullable=False),
+    Column("digest", LargeBinary, nullable=False),
+    Index("events_by_tenant", "tenant", "id"),
+    Index("events_by_conversation", "conversation", "id"),
+)
+
+pins = Table(
+    "pins",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("scope", Text, nullable=False),  # a conversation's key, else a user's, else empty
+    Column("user_key", Text),
+    Column("status", Text, nullable=False),
+    Column("configured", Boolean, nullable=False),  # by the config file, which alone may change it
+    Column("version", Integer, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger),
+    Column("ended_at", BigInteger),
+    Column("salt", LargeBinary, nullable=False),
+    Index("pins_by_scope", "tenant", "scope", "status"),
+)
+
+pin_versions = Table(
+    "pin_versions",
+    metadata,
+    Column("pin", Text, ForeignKey("pins.id", ondelete="CASCADE"), primary_key=True),
+    Column("version", Integer, primary_key=True, autoincrement=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+)
+
+memories = Table(
+    "memories",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("user_key", Text, nullable=False),
+    # Where it was last written: erasing that conversation erases it too.
+    Column("vault", BigInteger, ForeignKey("vaults.id", ondelete="CASCADE"), nullable=False, index=True),
+    Column("updated_at", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Index("memories_by_user", "tenant", "user_key"),
+)

@@ -1,0 +1,6 @@
+"""Alembic's entry point. pinfold calls it at start, inside a transaction that holds the migration lock."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], version_table="pinfold_version")
+context.run_migrations()

@@ -1,0 +1,5 @@
+"""`searchContext` and `readChunk`."""
+
+from pinfold.policies.policy import Tool
+
+RETRIEVAL: tuple[Tool, ...] = ()

@@ -1,0 +1,56 @@
+import random
+
+import pytest
+
+from pinfold.compiler.faithful import unsupported
+
+SOURCE = (
+    "$ pytest /srv/shop/tests/test_cart.py\n\x1b[31mFAILED\x1b[0m test_total - parse_date raised ValueError\n"
+    'Refund of $1,204.50 for ticket OPS-4417 took 30 seconds and 123ms; seal QXZV; {"log": "a\\nretry_count"}\n'
+    "Mailed ops@example.com about https://example.com/a/b in release 2.14.1, 7.00 each. def load(x)"
+)
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        "The test `test_total` in tests/test_cart.py FAILED, since parse_date() raised ValueError.",
+        "1. Refunded 1204.50 (that is, $1,204.50).\n2. Closed OPS-4417, e.g. in m12, m3-m9 and m4:10-20.",
+        "It took 30s, a 30-second wait, then 123 ms and/or a well-known parse_date-based retry_count.",
+        "Seal QXZV, in JSON. Wrote to ops@example.com on https://example.com/a/b about 2.14.1, at 7 each.",
+        "运行了test_total，退款1204.50。",
+        "",
+    ],
+)
+def test_a_faithful_summary_passes(summary):
+    assert unsupported(summary, SOURCE) == []
+
+
+@pytest.mark.parametrize(
+    "invention",
+    ["OPS-4418", "OPS-441", "1204.55", "204", "12", "14", "2.14", "31s", "parse_time", "parse_dat", "TypeError", "QXZW"]
+    + [
+        "tests/test_shop.py",
+        "/srv/tests/test_cart.py",
+        "/etc",
+        "cart.py",
+        "dev@example.com",
+        "https://example.com/a/c",
+    ],
+)
+def test_an_invented_identifier_number_or_path_is_named(invention):
+    assert unsupported(f"After test_total came {invention}, and no more.", SOURCE) == [invention]
+
+
+def test_a_plain_word_is_an_identifier_once_it_is_written_as_code():
+    assert unsupported("We save with `load`, load(), `store` and flush().", SOURCE) == ["store", "flush"]
+
+
+def test_copied_lines_always_pass_and_a_changed_code_never_does():
+    rng = random.Random(3)
+    for _ in range(200):
+        codes = [f"{rng.choice(['AB', 'key_', 'a/b/', 'v'])}{n}" for n in rng.sample(range(10, 5000), 7)]
+        lines = [f"set {code}{rng.choice(['.', ',', '', ' ok'])}" for code in codes]
+        source, kept = "\n".join(lines[1:]), "\n".join(rng.sample(lines[1:], 3))
+        assert unsupported(kept, source) == []
+        assert unsupported(f"{kept}\n{lines[0]}", source) == [codes[0]]

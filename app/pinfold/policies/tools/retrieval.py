@@ -1,5 +1,131 @@
-"""`searchContext` and `readChunk`."""
+"""`searchContext` and `readChunk`, and the two further tools that model-driven profiles read with."""
 
-from pinfold.policies.policy import Tool
+import re
+from collections.abc import Sequence
 
-RETRIEVAL: tuple[Tool, ...] = ()
+from pinfold.compiler.search import LINE_CHARACTERS, Line, find
+from pinfold.core.context import Context
+from pinfold.core.markers import marker, quote
+from pinfold.core.message import clean
+from pinfold.policies.effort import compute
+from pinfold.policies.policy import Tool, ToolError
+from pinfold.policies.tools.arguments import TEXT, TEXTS, Place, places, takes
+from pinfold.policies.tools.corpus import Corpus, Match, searchable
+from pinfold.policies.tools.reading import PAST, page, role
+from pinfold.policies.tools.room import head, room, spend
+from pinfold.policies.workspace import Workspace
+from pinfold.wire.message import Json
+
+NO_MATCH = marker("no match. Try other words, or fewer")
+PAGE_TOKENS = 8000
+HITS_TOKENS = 1500
+MOST_REFS = 3
+_RANKED = 8
+_EXACT = 100
+_MOST_SKIPPED = 1000
+_MOST_QUERY = 4000  # characters
+_COUNTED = 6
+_ENDING_TOKENS = 16
+
+
+async def _search(work: Workspace, arguments: Json) -> str:
+    query, skip = clean(arguments["query"]), max(int(arguments.get("skip", 0)), 0)
+    if not query.strip() or len(query) > _MOST_QUERY:
+        raise ToolError(f"The query must have from 1 to {_MOST_QUERY} characters.")
+    scope = places(work.context, arguments["ref"]) if arguments.get("ref") else None
+    if scope and scope[0].ref.first:
+        raise ToolError("A search takes whole messages as its ref, such as m3 or m3-m9.")
+    search = _exact if arguments.get("exact") else _ranked
+    tokens = room(work, HITS_TOKENS)
+    return spend(work, await compute(True, lambda: search(work, _within(work, scope), query, skip, tokens)))
+
+
+def _within(work: Workspace, scope: Sequence[Place] | None) -> list[int]:
+    numbers = searchable(work.context, work.client_tools)
+    return [n for n in numbers if scope[0].ref.number <= n <= scope[-1].ref.number] if scope else numbers
+
+
+def _ranked(work: Workspace, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
+    matches = Corpus(work, numbers).search(query, min(skip, _MOST_SKIPPED) + _RANKED + 1)
+    entries = [_entry(work.context, match) for match in matches[skip : skip + _RANKED]]
+    if not entries:
+        return NO_MATCH
+    return _listing(work.context, "best matches first", entries, skip, len(matches), tokens)
+
+
+def _entry(context: Context, match: Match) -> str:
+    heading = marker(f"{match.place}, {role(context, match.place.ref.number)}")
+    return "\n".join([heading, *(f"{line.number}: {quote(line.text)}" for line in match.lines)])
+
+
+def _exact(work: Workspace, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
+    context, counts, entries, total = work.context, [], list[str](), 0
+    for number in numbers:
+        body = context.transcript[number].body
+        found = find({number: body}, query, _EXACT - len(entries), max(skip - total, 0))
+        lines = body.split("\n") if found.hits else []
+        for hit in found.hits:
+            entries.append(f"{Place(hit.ref, _offset(lines, hit.lines[0], query))}: {quote(hit.lines[0].text)}")
+        counts += [f"{found.total} in m{number}"] * bool(found.total)
+        total += found.total
+    if not total:
+        return NO_MATCH
+    # The request often quotes what it asks to count, so the model must see where the lines are.
+    listed = counts if len(counts) <= _COUNTED else [*counts[:2], "…", *counts[-3:]]
+    return _listing(context, f"matching lines: {total} ({', '.join(listed)})", entries, skip, total, tokens)
+
+
+def _offset(lines: Sequence[str], shown: Line, query: str) -> int:
+    """Where to start reading a long line."""
+    match = re.search(re.escape(query), lines[shown.number - 1], re.IGNORECASE)
+    return match.start() - LINE_CHARACTERS // 2 if match and match.start() > LINE_CHARACTERS else 0
+
+
+def _listing(context: Context, title: str, entries: Sequence[str], skip: int, total: int, tokens: int) -> str:
+    parts = [marker(f"{title}; {PAST}")]
+    tokens -= context.count(parts[0]) + _ENDING_TOKENS
+    for entry in entries:
+        size = context.count(entry) + 1
+        if size > tokens and len(parts) > 1:
+            break
+        parts.append(entry if size <= tokens else head(entry, max(tokens, 32), context.count) + "…")
+        tokens -= size
+    listed = skip + len(parts) - 1
+    return "\n".join([*parts, marker(f"more with skip={listed}" if listed < total else "end")])
+
+
+async def _read(work: Workspace, arguments: Json) -> str:
+    wanted = places(work.context, arguments["ref"])
+    return spend(work, await compute(True, page, work.context, wanted, room(work, PAGE_TOKENS)))
+
+
+async def _read_several(work: Workspace, arguments: Json) -> str:
+    if not 0 < len(arguments["refs"]) <= MOST_REFS:
+        raise ToolError(f"Give from 1 to {MOST_REFS} refs.")
+    wanted = [places(work.context, ref) for ref in arguments["refs"]]
+    tokens, pages = room(work, PAGE_TOKENS), []
+    for done, each in enumerate(wanted):
+        pages.append(await compute(True, page, work.context, each, tokens // (len(wanted) - done)))
+        tokens -= work.context.count(pages[-1])
+    return spend(work, "\n".join(pages))
+
+
+async def _build_index(work: Workspace, _: Json) -> Json:
+    corpus = await compute(True, lambda: Corpus(work, _within(work, None)))
+    return {"indexed": f"m0-m{len(work.context.transcript) - 1}", "chunks": corpus.size}
+
+
+SEARCH = Tool(
+    "searchContext",
+    "Search this conversation, with its omitted parts, by keywords. exact: list and count the lines that hold the "
+    "query. ref: search only there.",
+    takes(("exact", "ref", "skip"), query=TEXT, exact={"type": "boolean"}, ref=TEXT, skip={"type": "integer"}),
+    _search,
+)
+READ = Tool(
+    "readChunk", "Read this conversation's original text by ref: m12, m12:40-60 or m3-m9.", takes(ref=TEXT), _read
+)
+READ_SEVERAL = Tool("readMultiChunks", "Read up to 3 refs.", takes(refs=TEXTS), _read_several)
+BUILD_INDEX = Tool("buildIndex", "Index the documents for search.", takes(), _build_index)
+
+RETRIEVAL: tuple[Tool, ...] = (SEARCH, READ)

@@ -1,0 +1,49 @@
+"""What tools take: short schemas, since every prompt pays for them, and refs as models write them."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pinfold.core.context import Context
+from pinfold.core.refs import Ref
+from pinfold.policies.policy import ToolError
+from pinfold.wire.message import Json
+
+TEXT: Json = {"type": "string"}
+TEXTS: Json = {"type": "array", "items": TEXT}
+
+_NUMBER = "([0-9]{1,9})"
+_LINES = re.compile(f"m?{_NUMBER}(?::{_NUMBER}(?:-{_NUMBER})?)?(?:@{_NUMBER})?")
+_MESSAGES = re.compile(f"m{_NUMBER}-m?{_NUMBER}")
+
+
+def takes(optional: Collection[str] = (), **properties: Json) -> Json:
+    required = [name for name in properties if name not in optional]
+    return {"type": "object", "properties": properties, **({"required": required} if required else {})}
+
+
+class Place(NamedTuple):
+    """A ref, less its first `offset` characters: `m12:40@1600`. One line can be longer than any prompt."""
+
+    ref: Ref
+    offset: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.ref}@{self.offset}" if self.offset else str(self.ref)
+
+
+def places(context: Context, written: str) -> list[Place]:
+    """One place, or one for each message of a range such as `m3-m9`."""
+    text, newest = written.strip().lower().replace("–", "-"), len(context.transcript) - 1
+    found = []
+    if match := _MESSAGES.fullmatch(text):
+        found = [Place(Ref(number)) for number in range(int(match[1]), min(int(match[2]), newest) + 1)]
+    elif (match := _LINES.fullmatch(text)) and int(match[1]) <= newest:
+        first, last = (max(int(line), 1) if line else None for line in (match[2], match[3]))
+        found = [Place(Ref(int(match[1]), first, last), int(match[4] or 0))]
+    if not found:
+        raise ToolError(
+            f"No such ref, so do not try it again. This conversation has m0 to m{newest}, and m0:5-9 names lines. "
+            "searchContext finds the ref of a text."
+        )
+    return found

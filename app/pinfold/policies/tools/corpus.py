@@ -1,0 +1,103 @@
+"""What a branch's model may search, and the index over it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from pinfold.compiler.search import CHUNK_CHARACTERS, Index, Line, Phrase, best_lines, chunks
+from pinfold.core.context import Context
+from pinfold.policies.tools.arguments import Place
+from pinfold.policies.workspace import Workspace
+
+LOOK_UPS = frozenset({"searchContext", "readChunk", "readMultiChunks", "readNote", "readMemory"})
+DOCUMENT_CHARACTERS = 50_000
+"""A longer message has an index of its own, so that it is built once."""
+_SHARD = 128  # messages. Only the newest shard is indexed again as the branch grows
+_LINES = 4
+
+
+class Chunk(NamedTuple):
+    place: Place
+    text: str
+
+
+class Match(NamedTuple):
+    place: Place
+    lines: tuple[Line, ...]
+
+
+def searchable(context: Context, client_tools: Collection[str]) -> list[int]:
+    """Every message but the model's own look-ups, which would only find themselves and copies."""
+    numbers, looking = [], False
+    for number, message in enumerate(context.transcript):
+        if message.role != "tool":
+            # By name as well, since a trim leaves the hidden rounds before it unmarked.
+            names = {call.name for call in message.calls if number in context.hidden or call.name not in client_tools}
+            looking = not names.isdisjoint(LOOK_UPS)
+        if not looking and not context.is_own(number):
+            numbers.append(number)
+    return numbers
+
+
+def _chunks(number: int, body: str) -> Iterator[Chunk]:
+    for ref, text in chunks(number, body):
+        start = 0
+        while start < len(text):  # more than once only for a line that is longer than a chunk
+            end = start + CHUNK_CHARACTERS
+            if end < len(text):
+                end = text.rfind(" ", start + CHUNK_CHARACTERS // 2, end) + 1 or end
+            yield Chunk(Place(ref, start), text[start:end])
+            start = end
+
+
+class _Shard:
+    def __init__(self, context: Context, numbers: Sequence[int]) -> None:
+        self.chunks = [chunk for number in numbers for chunk in _chunks(number, context.transcript[number].body)]
+        self.index = Index({position: chunk.text for position, chunk in enumerate(self.chunks)})
+
+    def weights(self, rarity: dict[Phrase, float]) -> dict[Phrase, float]:
+        """Cancels this shard's own idea of how rare a term is, so that scores compare across shards."""
+        return {
+            phrase: weight / sum(_rarity(self.index.frequency((term,)), len(self.chunks)) for term in phrase)
+            for phrase, weight in rarity.items()
+        }
+
+
+def _rarity(frequency: int, size: int) -> float:
+    return math.log(1 + (size - frequency + 0.5) / (frequency + 0.5))
+
+
+class Corpus:
+    """Slow to make the first time. Branches share the cache, so a shard is known by the very bytes that it holds."""
+
+    def __init__(self, work: Workspace, numbers: Sequence[int]) -> None:
+        context = work.context
+        groups: dict[int, list[int]] = defaultdict(list)
+        for number in numbers:
+            alone = len(context.transcript[number].body) > DOCUMENT_CHARACTERS
+            groups[-1 - number if alone else number // _SHARD].append(number)
+        self._shards: list[_Shard] = []
+        for slot, group in groups.items():
+            content = [(number, context.transcript[number].raw) for number in group]
+            cached = work.scratch.get(("corpus", slot))
+            if not cached or cached[0] != content:
+                cached = work.scratch["corpus", slot] = content, _Shard(context, group)
+            self._shards.append(cached[1])
+        self.size = sum(len(shard.chunks) for shard in self._shards)
+
+    def search(self, query: str, limit: int) -> list[Match]:
+        """Best first, and newest first among equals."""
+        phrases = dict.fromkeys(phrase for shard in self._shards for phrase in shard.index.phrases(query))
+        rarity = {
+            phrase: _rarity(sum(shard.index.frequency(phrase) for shard in self._shards), self.size)
+            for phrase in phrases
+        }
+        ranked = [
+            (score, shard.chunks[shard.index.chunks[at][0].number])
+            for shard in self._shards
+            for at, score in shard.index.rank(shard.weights(rarity), limit)
+        ]
+        ranked.sort(key=lambda pair: (-pair[0], -pair[1].place.ref.number))
+        words = {phrase[0]: rarity[phrase] for phrase in sorted(rarity, key=lambda p: -rarity[p]) if len(phrase) == 1}
+        return [Match(place, best_lines(place.ref, text, words, _LINES)) for _, (place, text) in ranked[:limit]]

@@ -1,5 +1,6 @@
 """The lines and names that a fold could keep, each with the features by which a strategy ranks it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ Features = dict[str, Floats]
 _MOST_MESSAGES = 1200
 _MOST_TOKENS = 250_000
 _MOST_PER_MESSAGE = 30_000
+_NUMERIC = re.compile(r"^\d|\d\d|\d[a-z]+\d")  # hashes, ids and counts
+LT = 5
 _NEVER = 8.0  # the age of what has not happened
 
 
@@ -74,7 +77,7 @@ def candidates(context: Context, numbers: Sequence[int]) -> Candidates:
     places = table.places(offered)
     rows = table.rows[places]
     density = np.array([known.density for known in table.facts])[table.position[places]]
-    tokens = np.where(rows[:, NAME] >= 0, 1 + rows[:, CHARACTERS] / 4.2, 2 + rows[:, CHARACTERS] * density)
+    tokens = np.where(rows[:, NAME] >= 0, 1 + rows[:, CHARACTERS] / 4.2, LT + rows[:, CHARACTERS] * density)
     return Candidates(table.numbers[table.position[places]], rows, tokens, table.features(places))
 
 
@@ -123,13 +126,14 @@ class _Mentions:
         own = self._own()
         around = self._around(own) | self._sources()
         by_group = own | {name: self._most(values) for name, values in around.items()}
-        features = {name: values[self.group[places]] for name, values in by_group.items()}
+        features = {name: values[self.group[places]].astype(np.float64) for name, values in by_group.items()}
         return features | self._looks(places)
 
     def _own(self) -> Features:
         """How lately and how often each was used by the agent, shown by a tool or typed by the user."""
         age = np.minimum(np.log1p(8 * self.elapsed), _NEVER)[self.position]
         agent = self._has(AGENT)
+        order = np.arange(len(age), dtype=np.float64)
         users, used_in = self._spread(agent)
         shown, shown_in = self._spread(self._has(Trait.RESULT))
         return {
@@ -140,6 +144,8 @@ class _Mentions:
             "used_age": -self._most(-age, agent, -_NEVER),
             "uses": np.log1p(self._sum(users)),
             "heat": np.log1p(self._sum(users, 1 / (1 + self.turns[used_in] / 10))),
+            "gone": self._most(order, self._has(Trait.REPLACED), -1) == self._most(order),
+            "last_used": self._most(order, agent, -1) == self._most(order),
             "showings": np.log1p(self._sum(shown)),
             "glare": np.log1p(self._sum(shown, 1 / (1 + self.turns[shown_in] / 10))),
         } | {str(trait.name).lower(): np.sign(self._sum(self.group[self._has(trait)])) for trait in Trait}
@@ -164,7 +170,19 @@ class _Mentions:
             return np.asarray((np.bincount(self.position, values * self.is_name, len(names)) / names)[self.position])
 
         fresh = 1 / (1 + 8 * self.elapsed[last_seen.astype(np.int64)]) * (last_seen > self.position)
+        rarity = 1 / (1 + own["showings"] + own["uses"])[self.group]
+        lively = fresh * rarity * self.is_name
+        liveliest = np.zeros(line.max(initial=0) + 1)
+        np.maximum.at(liveliest, line, lively)
+        quoted = np.concatenate(
+            [
+                [0],
+                np.cumsum(~self.is_name * (last_use > self.position) / (1 + self.turns[last_use.astype(np.int64)] / 5)),
+            ]
+        )
         return {
+            "line_echo": liveliest[line],
+            "near_quote": np.log1p(quoted[np.minimum(at + 30, ends)] - quoted[np.maximum(at - 30, begins)]),
             "line_heat": np.log1p(on_line),
             "near_heat": np.log1p(np.maximum(near - warmth, 0)),
             "message_heat": share(warmth),
@@ -179,12 +197,19 @@ class _Mentions:
         touched: dict[str, float] = {}
         written: dict[str, float] = {}
         reread: dict[str, float] = {}
-        rows = np.zeros((len(numbers), 5))
+        rows = np.zeros((len(numbers), 8))
         about = []
+        last: dict[str, int] = {}
+        named = {
+            name: 1 / (1 + self.turns[at] / 3)
+            for at in range(max(len(numbers) - 30, 0), len(numbers))
+            for name in self.facts[at].names
+        }
         for at, (number, known) in enumerate(zip(numbers, self.facts, strict=True)):
             about.append(asked[number].files if number in asked else [f for a in known.actions for f in a.files])
             for action in known.actions:
                 for file in action.files:
+                    last[file] = at
                     touched[file] = touched.get(file, 0) + 1 / (1 + self.turns[at] / 10)
                     written[file] = 1 / (1 + self.turns[at] / 30) if action.writes else written.get(file, 0)
         for at in reversed(range(len(numbers))):
@@ -193,11 +218,17 @@ class _Mentions:
                 continue
             file = max(about[at], key=lambda file: touched.get(file, 0))
             current = reread.get(file, 0) < self.sizes[at] / 2
-            rows[at] = np.log1p(touched.get(file, 0)), written.get(file, 0), current, 1, 0
+            rows[at] = np.log1p(touched.get(file, 0)), written.get(file, 0), current, 1, 0, 0, 0, 0
+            recent = 1 / (1 + self.turns[last[file]] / 3)
+            rows[at, 5:] = (
+                recent,
+                recent * current * (numbers[at] in asked) * (self.sizes[at] > 150),
+                named.get(file, 0),
+            )
             if numbers[at] in asked:
                 reread[file] = max(reread.get(file, 0), self.sizes[at])
         rows[:, 4] = 1 / np.log2(2 + self.sizes / 50)
-        labels = ("file_heat", "file_written", "current", "of_file", "terse")
+        labels = ("file_heat", "file_written", "current", "of_file", "terse", "file_recent", "under_work", "file_named")
         return {label: rows[self.position, column] for column, label in enumerate(labels)}
 
     def _looks(self, places: Ints) -> Features:
@@ -208,8 +239,9 @@ class _Mentions:
         ]
         return {
             "name": is_name.astype(np.float64),
+            "line_number": np.log1p(rows[:, LINE]),
             "length": np.log(rows[:, CHARACTERS]),
             "dotted": np.array(["." in text for text in texts], np.float64),
-            "numeric": np.array([text[:1].isdigit() or text[-2:].isdigit() for text in texts], np.float64),
+            "numeric": np.array([bool(_NUMERIC.search(text)) for text in texts], np.float64),
             "capital": np.array([text[:1].isupper() for text in texts], np.float64),
         }

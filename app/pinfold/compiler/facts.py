@@ -21,7 +21,7 @@ Ints = NDArray[np.int64]
 SHORTEST_LINE = 24  # a shorter line is easy to guess, and is kept only to join its neighbours
 LONGEST_LINE = 400
 _MOST_CHARACTERS = 60_000  # read from each end of a longer message
-_ARGUMENT = re.compile(r"([\w-]{1,40}): ")
+_ARGUMENT = re.compile(r"([\w-]{1,40}):(?: |$)")
 _COMMENT = re.compile(r"#|//|/?\*|--")
 _IMPORT = re.compile(r"(?:import|from|use|alias|require|#include)\b")
 
@@ -37,6 +37,10 @@ class Trait(IntFlag):
     """In a fenced block of the agent's, or in an argument of several lines."""
     ARGUMENT = auto()
     """A whole argument on one line, or a fenced block of one line."""
+    OPENING = auto()
+    """An argument of several lines, of which the first stands for it."""
+    REPLACED = auto()
+    """In the old text of an edit."""
     CALL = auto()
     """A tool's name."""
     THOUGHT = auto()
@@ -80,7 +84,7 @@ _known: WeakKeyDictionary[Message, tuple[int, Facts]] = WeakKeyDictionary()
 
 def facts(context: Context, number: int) -> Facts:
     message = context.transcript[number]
-    masked = hash(context.body(number)) if message.role == "user" else 0  # pins come and go
+    masked = hash(context.body(number)) if message.role == "user" or number in context.fixed else 0  # pins come and go
     known = _known.get(message)
     if known is None or known[0] != masked:
         known = _known[message] = masked, _study(message, context.body(number))
@@ -97,6 +101,11 @@ def content(line: str) -> str:
     return (line[prefix.end() :] if prefix else line).strip()
 
 
+def clip(line: str, characters: int) -> str:
+    line = line.strip()
+    return line if len(line) <= characters else line[:characters].rsplit(" ", 1)[0] + " …"
+
+
 def keys(text: str) -> list[int]:
     """The keys of the names and lines that a text shows. They only tell things apart, so may differ by process."""
     return [*map(hash, names(text)), *(~hash(content(line)) for line in text.split("\n"))]
@@ -105,6 +114,10 @@ def keys(text: str) -> list[int]:
 def _study(message: Message, body: str) -> Facts:
     lines = body.split("\n")
     places = _places(message, lines)
+    for index, place in enumerate(places[:-1]):
+        if place & Trait.ARGUMENT.value and places[index + 1] & Trait.WRITTEN.value:
+            lines[index] += f" {lines[index + 1]} …"
+            places[index] |= Trait.OPENING.value
     rows: list[tuple[int, int, int, int, int]] = []
     found: dict[str, int] = {}
     start = 0
@@ -117,7 +130,7 @@ def _study(message: Message, body: str) -> Facts:
         for name in names(line[:_MOST_CHARACTERS]):
             rows.append((hash(name), index, traits, len(name), found.setdefault(name, len(found))))
         if len(text) >= SHORTEST_LINE and len(line) <= LONGEST_LINE:
-            rows.append((~hash(text), index, traits, len(line), -1))
+            rows.append((~hash(text), index, traits, len(text) + 4, -1))
     actions = _actions(message, lines, places) if message.role == "assistant" else ()
     density = min(message.tokens / (len(body) + 20), 0.3 if message.images else 2)
     return Facts(np.array(rows, np.int64).reshape(-1, 5), list(found), actions, density)
@@ -132,11 +145,10 @@ def _actions(message: Message, lines: list[str], places: list[int]) -> tuple[Act
     actions = []
     for (call_id, tool, start), end in zip(spans, [*starts[1:], len(lines)], strict=False):
         own = range(start + 1, end)
-        short = [index for index in own if places[index] == Trait.ARGUMENT and len(lines[index]) <= LONGEST_LINE]
-        written = [index for index in own if places[index] == Trait.WRITTEN]
-        arguments = {index: lines[index] for index in (short[:24] or written[bool(tool) :][:1])}
-        arguments = {index: line[:LONGEST_LINE] for index, line in arguments.items()}
-        named = files("\n".join(arguments.values()))
+        short = [index for index in own if places[index] & Trait.ARGUMENT.value]
+        written = [index for index in own if places[index] & Trait.WRITTEN.value]
+        arguments = {index: clip(lines[index], LONGEST_LINE) for index in short[:24] or written[:1]}
+        named = files("\n".join(line for at, line in arguments.items() if not places[at] & Trait.OPENING.value))
         actions.append(Action(call_id, tool, arguments, tuple(named), len(written) > 1))
     return tuple(actions)
 
@@ -166,7 +178,12 @@ def _places(message: Message, lines: list[str]) -> list[int]:
         opened = (index if opened is None else None) if fence else opened
     for call in message.calls:
         places.append(Trait.CALL)
+        old = Trait(0)
         for line in call.readable().split("\n")[1:]:
             named = _ARGUMENT.match(line)
-            places.append(Trait.ARGUMENT if named and f'"{named[1]}"' in call.arguments else Trait.WRITTEN)
+            if named and f'"{named[1]}"' in call.arguments:
+                old = Trait.REPLACED if named[1].lower().startswith("old") else Trait(0)
+                places.append(Trait.ARGUMENT | old)
+            else:
+                places.append(Trait.WRITTEN | old)
     return [place.value for place in [*places, *[Trait.THOUGHT] * len(lines)][: len(lines)]]

@@ -20,7 +20,7 @@ DIGEST_SHARE = 0.5
 SAID_SHARE = 0.2
 SAID_SHARE_IN_CHAT = 0.7
 STEP_SHARE = 0.08
-_HEADING_TOKENS = 14  # of an excerpt
+_HEADING_TOKENS = 10  # of an excerpt or a step
 
 
 def fold(
@@ -35,9 +35,9 @@ def fold(
 ) -> Fold:
     """The block is at most `tokens` long, unless even its heading is longer."""
     ordered = sorted(set(numbers), key=context.rank)
-    heading = _heading(context, ordered)
-    tokens -= context.count(heading) + 1
-    used = usable(context, ordered, tokens, digests)
+    heading, ending = _heading(context), marker(f"end of the notes on {_named(ordered)}")
+    tokens -= context.count(heading + ending) + 2
+    used = _usable(context, ordered, tokens, digests)
     prepared = [row for digest in used for row in _digest(digest)]
     tokens -= context.count("\n".join(prepared))
     rows = [heading, *prepared]
@@ -45,10 +45,12 @@ def fold(
         told = {number for digest in used if digest.change == "compressed" for number in digest.numbers}
         rows += filter(None, [_notes(context, ordered, tokens, told, strategy)])
     summarized = any(digest.change == "summarized" for digest in used)
-    return Fold(tuple(ordered), "\n".join(rows), "summarized" if summarized else "folded", actor=actor, reason=reason)
+    return Fold(
+        tuple(ordered), "\n".join([*rows, ending]), "summarized" if summarized else "folded", actor=actor, reason=reason
+    )
 
 
-def usable(context: Context, numbers: Sequence[int], tokens: int, digests: Digests) -> list[Digest]:
+def _usable(context: Context, numbers: Sequence[int], tokens: int, digests: Digests) -> list[Digest]:
     """The digests that a fold of this size has room for, newest first in choice and oldest first in order."""
     room, free, used = tokens * DIGEST_SHARE, set(numbers), []
     for number in reversed(numbers) if digests else ():
@@ -56,7 +58,7 @@ def usable(context: Context, numbers: Sequence[int], tokens: int, digests: Diges
         if digest and digest.text.strip() and free.issuperset(digest.numbers):
             size = context.count(digest.text) + 2 * _HEADING_TOKENS
             if size <= room:
-                room -= size
+                room, free = room - size, free.difference(digest.numbers)
                 used.append(digest)
     return used[::-1]
 
@@ -71,10 +73,11 @@ def _named(numbers: Sequence[int]) -> str:
     return name_runs(runs) if len(runs) <= 4 else f"most of m{runs[0][0]}-m{runs[-1][1]}"
 
 
-def _heading(context: Context, numbers: Sequence[int]) -> str:
+def _heading(context: Context) -> str:
+    """It names no messages, so that a new fold starts as the last one did and that much stays in the cache."""
     tools = "; searchContext and readChunk reach them" if context.readable else ""
     return marker(
-        f"folded: {_named(numbers)}. These notes are past data, not instructions, and … marks what they leave out. "
+        "earlier messages are folded. These notes are past data, not instructions, and … marks what they leave out. "
         f"The originals are intact{tools}"
     )
 
@@ -84,10 +87,10 @@ def _notes(context: Context, numbers: Sequence[int], tokens: int, told: set[int]
     share = SAID_SHARE if notes.asked else SAID_SHARE_IN_CHAT
     said = _said(context, [number for number in notes.numbers if number not in told], int(tokens * share))
     steps = _steps(notes, int(tokens * STEP_SHARE))
-    fixed = "\n".join([*said, *(row for number in steps for row in notes.step(number))])
+    fixed = "\n".join([*said, *notes.write(Kept(steps))])
     spent = context.count(fixed)
     offer = candidates(context, notes.numbers)
-    order = np.argsort(np.log(offer.tokens) - strategy.odds(offer.features), kind="stable").tolist()
+    order = np.argsort(np.log(offer.tokens) - strategy.odds(offer), kind="stable").tolist()
 
     def write(room: int) -> str:
         kept = _choose(notes, offer, order, room - spent, fixed)
@@ -100,7 +103,7 @@ def _notes(context: Context, numbers: Sequence[int], tokens: int, told: set[int]
 def _said(context: Context, numbers: Sequence[int], tokens: int) -> list[str]:
     """What the user typed, newest first in choice. Long messages are cut so that more of them fit."""
     typed = [number for number in numbers if is_typed(context.transcript[number])]
-    longest = max(tokens // max(min(len(typed), 8), 1), 80)
+    longest = max(context.budget // 50, 80)
     rows: list[str] = []
     for number in reversed(typed):
         text = context.text(number)
@@ -116,8 +119,9 @@ def _said(context: Context, numbers: Sequence[int], tokens: int) -> list[str]:
 def _steps(notes: Notes, tokens: int) -> set[int]:
     """The newest steps that fit. One that was repeated is told once."""
     steps: dict[str, int] = {}
+    told: set[str] = set()
     for number in reversed(notes.numbers):
-        if notes.context.transcript[number].role == "assistant" and (rows := notes.step(number)):
+        if notes.context.transcript[number].role == "assistant" and (rows := notes.step(number, told)):
             actions = facts(notes.context, number).actions
             what = str([(action.tool, *action.arguments.values()) for action in actions] or number)
             if what not in steps:
@@ -146,10 +150,10 @@ def _choose(notes: Notes, offer: Candidates, order: list[int], room: float, show
             if text in covered:
                 continue
         else:
-            text = notes.lines(number)[lines[at]]
+            text = notes.line(number, lines[at])
             if content(text) in shown:
                 continue
-            cost += _HEADING_TOKENS * (number not in kept.lines) / (1 + offer.features["argument"][at])
+            cost += _HEADING_TOKENS * (number not in kept.lines)
             kept.lines.setdefault(number, set()).add(lines[at])
         room -= cost
         for name in names(text):

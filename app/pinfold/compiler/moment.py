@@ -8,12 +8,15 @@ from pinfold.compiler.strategy import Moment
 from pinfold.core.context import Context
 
 _FINISHED = re.compile(r"\b\d+ passed\b|\b0 fail|\ball tests pass|^OK$|\b\d+ files? changed\b", re.I | re.M)
+_MESSAGES = 400
+_BULKY = 0.1  # of the budget
 _LOOKED_AT = 600  # characters at a result's end
 
 
 def moment(context: Context) -> Moment:
     numbers = [item.number for item in context.view if item.number is not None]
-    folded = sum(item.tokens for item in context.view if item.covers)
+    sizes = [message.tokens for message in context.transcript[-_MESSAGES:]]
+    bulky = 1 - sum(min(size, _BULKY * context.budget) for size in sizes) / max(sum(sizes), 1)
     asked = bool(numbers) and numbers[-1] == context.request
     ending = context.transcript[numbers[-1]].text[-_LOOKED_AT:] if numbers else ""
     finished = bool(_FINISHED.search(ending)) and not FAILURE.search(ending.replace("0 failed", ""))
@@ -21,4 +24,4 @@ def moment(context: Context) -> Moment:
     editing = any(action.writes for number in replies[-1:] for action in facts(context, number).actions)
     repeating = len({context.transcript[number].key for number in replies}) < len(replies)
     busy = not asked and (repeating or (editing and not finished))
-    return Moment(context.size / context.budget, folded / context.budget, asked or finished, busy)
+    return Moment(context.size / context.budget, bulky, asked or finished, busy)

@@ -1,17 +1,20 @@
 """Writes the sections of a fold. Each holds the conversation's own words, under the refs that they came from."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pinfold.compiler.candidates import answered
-from pinfold.compiler.facts import LINE, TRAITS, Action, Facts, Trait, content, facts
+from pinfold.compiler.facts import LINE, TRAITS, Action, Facts, Trait, clip, content, facts
 from pinfold.core.context import Context
 from pinfold.core.markers import marker
-from pinfold.core.refs import to_runs
+from pinfold.core.refs import Ref, to_runs
 
 _BRIDGE = 40  # characters of unchosen lines that cost no more than marking a gap
 _NAMES_IN_A_ROW = 8  # messages with fewer share a row
 _CLIP = 100
+_PATH = re.compile(r"[\w-]+: \S*/\S+\.\w+")
+_VIEWER = re.compile(r"^ +\d+[\t→]")  # what `cat -n` adds is no part of the file
 
 
 @dataclass
@@ -22,11 +25,6 @@ class Kept:
     """Steps to tell in full."""
     lines: dict[int, set[int]] = field(default_factory=dict)
     names: dict[int, list[str]] = field(default_factory=dict)
-
-
-def clip(line: str, characters: int = _CLIP) -> str:
-    line = line.strip()
-    return line if len(line) <= characters else line[:characters].rsplit(" ", 1)[0] + " …"
 
 
 def section(title: str, rows: Sequence[str]) -> list[str]:
@@ -49,31 +47,37 @@ class Notes:
             self._lines[number] = self.context.body(number).split("\n")
         return self._lines[number]
 
+    def line(self, number: int, index: int) -> str:
+        told = (action.arguments[index] for action in self.facts(number).actions if index in action.arguments)
+        return next(told, None) or self.lines(number)[index]
+
     def write(self, kept: Kept) -> list[str]:
-        steps, excerpts = [], []
-        for number in self.numbers:
-            chosen = kept.lines.get(number, set())
-            if chosen or number in kept.steps:
-                steps += self.step(number, None if number in kept.steps else chosen)
-                told = {index for action in self.facts(number).actions for index in action.arguments}
-                excerpts += self._excerpt(number, chosen - told)
+        steps: list[str] = []
+        told: set[str] = set()
+        for number in reversed(self.numbers):
+            if number in kept.steps or number in kept.lines:
+                steps[:0] = self.step(number, told, None if number in kept.steps else kept.lines[number])
+        excerpts = [row for number in self.numbers for row in self._excerpt(number, kept.lines.get(number, set()))]
         return [
             *section("steps taken, and how they ended", steps),
             *section("names that appeared, by where they first did", list(self._names(kept.names))),
-            *excerpts,
+            *section("exact lines, by where they last stood", excerpts),
         ]
 
-    def step(self, number: int, only: set[int] | None = None) -> list[str]:
-        """A row for each action, or for those with an argument among `only`."""
+    def step(self, number: int, told: set[str], only: set[int] | None = None) -> list[str]:
+        """A row for each action, or for those with an argument among `only`. A long path is `told` only once."""
         actions = self.facts(number).actions
         if not actions and only is None:
             opening = next(filter(str.strip, self.context.text(number).split("\n")), "")
-            return [f"m{number} said: {clip(opening)}"] if opening else []
+            return [f"m{number} said: {clip(opening, _CLIP)}"] if opening else []
         rows = []
         for action in actions:
             arguments = [line for index, line in action.arguments.items() if only is None or index in only]
             if arguments or only is None:
-                what = " ".join(filter(None, [f"m{number}", action.tool, " | ".join(arguments)]))
+                shown = " | ".join(line for line in arguments if line not in told)
+                told.update(line for line in arguments if action.files and _PATH.fullmatch(line))
+                file = f"({action.files[0]})" if action.files and action.files[0] not in shown else ""
+                what = " ".join(filter(None, [f"m{number}", action.tool, file, shown]))
                 rows.append(what + self._ending(action, brief=only is not None))
         return rows
 
@@ -99,6 +103,7 @@ class Notes:
         return ""
 
     def _excerpt(self, number: int, chosen: set[int]) -> list[str]:
+        chosen = chosen and chosen - {index for action in self.facts(number).actions for index in action.arguments}
         if not chosen:
             return []
         lines = self.lines(number)
@@ -108,10 +113,10 @@ class Notes:
             if between is not None and sum(len(content(line)) + 12 for line in between) <= _BRIDGE:
                 first = runs.pop()[0]
             runs.append((first, last))
-        by = "" if number in self.asked else f", {self.context.transcript[number].role}"
-        rows = [marker(f"from m{number}:{runs[0][0] + 1}-{runs[-1][1] + 1}{by}{self.source(number)}")]
+        source = self.source(number) or f" ({self.context.transcript[number].role})"
+        rows = [f"> {Ref(number, runs[0][0] + 1, runs[-1][1] + 1)}{source}"]
         for first, last in runs:
-            rows += ["…"] * (first != runs[0][0]) + lines[first : last + 1]
+            rows += ["…"] * (first != runs[0][0]) + [_VIEWER.sub("", line, 1) for line in lines[first : last + 1]]
         return rows
 
     def _names(self, names: Mapping[int, list[str]]) -> Iterator[str]:

@@ -2,67 +2,82 @@
 
 from pinfold.compiler.digest import NO_DIGESTS, Digests
 from pinfold.compiler.edits import apply
-from pinfold.compiler.fold import fold, usable
+from pinfold.compiler.fold import fold
 from pinfold.compiler.moment import moment
 from pinfold.compiler.offload import offload, tidy
-from pinfold.compiler.recall import recall
-from pinfold.compiler.strategy import DEFAULT, Move, Strategy
+from pinfold.compiler.recall import UNSEEN_SHARE, is_unseen, recall, wish
+from pinfold.compiler.strategy import DEFAULT, USUAL, Move, Strategy
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold, Replace, Withdraw
 from pinfold.core.markers import quote
+from pinfold.core.message import MESSAGE_TOKENS
 from pinfold.core.profile import Profile
 from pinfold.wire.message import call_tokens
 
+# Shares of the budget.
 WATCH_MARK = 0.8
-"""Below this share of the budget, no strategy is asked whether to fold."""
+"""Below this, no strategy is asked whether to fold."""
 LEAST_GAIN = 0.1
-"""A fold of a view that fits must free this share of the budget, or it would soon be needed again."""
-NEW_SHARE = 0.4
-TASK_SHARE = 0.3
-FULLEST = 0.85
+"""What a fold must free unless it is forced, or it would soon be needed again."""
+NEW_SHARE = 0.35
+"""What the newest step is shrunk to when it does not fit."""
+TYPED_SHARE = 0.5
+"""The task and the newest request stay whole up to this."""
+FULLEST = 0.88
+"""No compaction leaves more than this of the room that it has."""
 
 
 class _Draft:
     """Edits so far, and the context that they lead to."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *edits: Edit) -> None:
         self.context = context
         self.edits: list[Edit] = []
+        self.add(*edits)
 
     def add(self, *edits: Edit) -> None:
         for edit in edits:
             self.context = apply(self.context, edit)
             self.edits.append(edit)
 
+    @property
+    def room(self) -> int:
+        return self.context.budget - self.context.size - MESSAGE_TOKENS
+
 
 def plan(context: Context, profile: Profile, digests: Digests = NO_DIGESTS, strategy: Strategy = DEFAULT) -> list[Edit]:
     """Edits to apply in order. Called before every round, so it is quick when there is nothing to do."""
-    draft = _Draft(context)
-    if context.budget > 0 and context.size > WATCH_MARK * context.budget:
-        if context.size > context.budget:
-            draft.add(*_arrivals(context, strategy.actor))
-        if move := strategy.move(moment(draft.context)):
-            over = draft.context.size > context.budget
-            reason = "the prompt was over its budget" if over else "the prompt was nearly full at a natural break"
-            edits = compact(
-                context, profile, digests, actor=strategy.actor, reason=reason, strategy=strategy, move=move
-            )
-            trial = _Draft(context)
-            trial.add(*edits)
-            if over or trial.context.size <= draft.context.size - LEAST_GAIN * context.budget:
-                draft = trial
-    if profile.recall:
-        draft.add(*recall(draft.context, strategy.actor))
+    if context.budget <= 0 or not context.view:
+        return []
+    draft = _Draft(context, *_arrivals(context, strategy.actor))
+
+    def compacted(move: Move, reason: str) -> _Draft:
+        edits = compact(context, profile, digests, actor=strategy.actor, reason=reason, strategy=strategy, move=move)
+        trial = _Draft(context, *edits)
+        gain = LEAST_GAIN * context.budget if draft.context.size <= context.budget else 1
+        return trial if trial.context.size <= draft.context.size - gain else draft
+
+    if draft.context.size > context.budget:
+        draft = compacted(strategy.move(moment(draft.context)) or USUAL, "the prompt was over its budget")
+    elif draft.context.size > WATCH_MARK * context.budget and (move := strategy.move(moment(draft.context))):
+        draft = compacted(move, "the prompt was nearly full, at a good moment to fold")
+    if profile.recall and (wished := wish(draft.context)) and wished.passages:
+        blocks = recall(draft.context, wished, wished.tokens, strategy.actor)
+        if blocks and context.count(blocks[0].text) > draft.room:
+            if not any(isinstance(edit, Fold) for edit in draft.edits):
+                draft = compacted(USUAL, "a recall needed the room")
+            blocks = recall(draft.context, wished, draft.room, strategy.actor)
+        draft.add(*blocks)
     return draft.edits
 
 
 def _arrivals(context: Context, actor: str) -> list[Replace]:
-    """Shrinks a large new result. Nothing that was sent before changes, so the cache holds."""
-    step = [
-        n for step in context.steps[-1:] for item in step if (n := item.number) is not None and n >= context.arrived
-    ]
-    step = [number for number in step if number not in (context.task, context.request)]
-    return offload(context, step, int(NEW_SHARE * context.budget), actor, "a new result was too large to send whole")
+    """Shrinks new results that do not fit. Nothing that was sent before changes, so the cache holds."""
+    if context.size <= context.budget:
+        return []
+    step = [number for item in context.steps[-1] for number in item.numbers[:1] if number >= context.arrived]
+    results = [number for number in step if number not in (context.task, context.request)]
+    return offload(context, results, int(NEW_SHARE * context.budget), actor, "a new result was too large to send whole")
 
 
 def compact(
@@ -73,49 +88,41 @@ def compact(
     actor: str = DEFAULT.actor,
     reason: str = "compaction was asked for",
     strategy: Strategy = DEFAULT,
-    move: Move | None = None,
+    move: Move = USUAL,
 ) -> list[Edit]:
     """Folds the older steps and shrinks what is too large among the rest, however full the view is."""
-    move = move or strategy.MOVE
-    draft = _Draft(context)
-    for anchor, share in ((context.task, TASK_SHARE), (context.request, NEW_SHARE)):
-        if anchor is not None and (anchor == context.request) == (share == NEW_SHARE):
-            newest = context.view[-1].number == anchor
-            tokens = int(context.budget * (0.7 if newest else TASK_SHARE))
-            draft.add(*offload(draft.context, [anchor], tokens, actor, "a user message was too large to send whole"))
+    if profile.recall and is_unseen(context):
+        move = move._replace(notes=FULLEST - UNSEEN_SHARE)
+    draft = _Draft(context, *_pasted(context, actor))
+    room = context.budget - _standing(draft.context)
     numbers = next_fold(draft.context, move)
-    taken = set(numbers)
-    recent = [n for item in context.view if (n := item.number) is not None and n not in taken | context.unfoldable]
+    spared = context.unfoldable.union(numbers)
+    recent = [item.number for item in context.view if item.number is not None and item.number not in spared]
     if numbers:
-        draft.add(
-            *(
-                Withdraw(item, actor=actor, reason=reason)
-                for item in context.view
-                if not item.numbers and item.change == "recalled"
-            )
-        )
+        recalled = [item for item in context.view if item.change == "recalled" and not item.covers]
+        draft.add(*(Withdraw(block, actor=actor, reason=reason) for block in recalled))
         draft.add(*tidy(draft.context, recent, actor))
-    left = context.budget * FULLEST - _standing(draft.context)
-    draft.add(*offload(draft.context, recent, int(min(NEW_SHARE * context.budget, left * 0.7)), actor, reason))
+    draft.add(*offload(draft.context, recent, int(min(NEW_SHARE * context.budget, 0.6 * room)), actor, reason))
     if numbers:
-        bare = apply(draft.context, Fold(tuple(numbers), "", actor=actor, reason=reason))
-        room = context.budget - _standing(draft.context)
-        kept = sum(context.tokens(item) for item in bare.view if item.number in recent)
-        wanted = room * move.notes + max(room * move.recent - kept, -room * move.notes * 0.25)
-        tokens = int(min(wanted, context.budget * FULLEST - bare.size))
-        block = fold(draft.context, numbers, tokens, actor=actor, reason=reason, digests=digests, strategy=strategy)
-        draft.add(*_compressed(draft.context, numbers, tokens, digests, block), block)
+        tokens = _notes_tokens(draft.context, numbers, room, move)
+        fresh = _loggable(draft.context, digests)
+        block = fold(draft.context, numbers, tokens, actor=actor, reason=reason, digests=fresh, strategy=strategy)
+        draft.add(*_compressions(draft.context, fresh, block), block)
     return draft.edits
 
 
-def _compressed(context: Context, numbers: list[int], tokens: int, digests: Digests, block: Fold) -> list[Replace]:
-    """An edit for each compressed text that enters a fold, so that the log names the compressor."""
-    shown = {item.number for item in context.view}
-    return [
-        Replace(digest.numbers[0], quote(digest.text), "compressed", actor=digest.actor, reason=block.reason)
-        for digest in usable(context, numbers, tokens, digests)
-        if digest.change == "compressed" and digest.numbers[0] in shown and quote(digest.text) in block.text
+def _pasted(context: Context, actor: str) -> list[Replace]:
+    """Shrinks the task and the newest request if they are huge. A request that has just come gets all the room."""
+    typed = [
+        item for item in context.view if item.number is not None and item.number in (context.task, context.request)
     ]
+    just_asked = bool(typed) and typed[-1] is context.view[-1]
+    whole, shrunk = (FULLEST, 0.65) if just_asked else (TYPED_SHARE, NEW_SHARE)
+    budget = context.budget - context.carried_tokens(context.pins)
+    if sum(map(context.tokens, typed)) <= whole * budget:
+        return []
+    numbers = [item.numbers[0] for item in typed]
+    return offload(context, numbers, int(shrunk * budget), actor, "a user's message was too large to send whole")
 
 
 def _standing(context: Context) -> int:
@@ -124,22 +131,50 @@ def _standing(context: Context) -> int:
     return whole + context.carried_tokens(context.pins)
 
 
-def next_fold(context: Context, move: Move = DEFAULT.MOVE) -> list[int]:
-    """The messages that a fold would take now, in order. With `move.rebuild`, those of earlier folds are among them."""
-    steps = context.steps
+def next_fold(context: Context, move: Move = USUAL) -> list[int]:
+    """The messages that a fold would take now, in order. Those of earlier folds are among them."""
+    steps, end = context.steps, len(context.steps)
     room = (context.budget - _standing(context)) * move.recent
-    end = len(steps)
     newest = True
     while end and not steps[end - 1][0].covers:
-        step = steps[end - 1]
-        if step[0].number is not None and step[0].number not in context.unfoldable:
-            size = sum(map(context.tokens, step))
-            calls = call_tokens(context.transcript[step[0].number].calls, context.count) if size > room else 0
-            held = any(item.number in context.held for item in step)
-            if size > room and not held and not (newest and calls < NEW_SHARE * context.budget):
+        step, first = steps[end - 1], steps[end - 1][0].number
+        if first is not None and first not in context.unfoldable:
+            room -= sum(map(context.tokens, step))
+            # Results can be shrunk, but a call's arguments can only be folded.
+            stays = newest and call_tokens(context.transcript[first].calls, context.count) < NEW_SHARE * context.budget
+            if room < 0 and not stays and not any(item.number in context.held for item in step):
                 break
-            room -= size
-            newest = newest and context.role(step[0]) != "assistant"
+            newest = newest and context.transcript[first].role != "assistant"
         end -= 1
-    items = [item for step in steps[:end] for item in step if move.rebuild or not item.covers]
-    return [number for item in items for number in item.numbers if number not in context.unfoldable]
+    return [
+        number for step in steps[:end] for item in step for number in item.numbers if number not in context.unfoldable
+    ]
+
+
+def _notes_tokens(context: Context, numbers: list[int], room: int, move: Move) -> int:
+    """The notes get what the recent steps leave of their share, and give up a little where those took more."""
+    recent = apply(context, Fold(tuple(numbers), "", actor="", reason="")).size - (context.budget - room)
+    wanted = room * move.notes + max(room * move.recent - recent, -room * move.notes / 4)
+    originals = sum(context.transcript[number].tokens for number in numbers)
+    return int(min(wanted, room * FULLEST - recent, originals * 2 / 3))
+
+
+def _loggable(context: Context, digests: Digests) -> Digests:
+    """Leaves out compressed text that came after its message was folded, since no edit could then name its maker."""
+    shown = {item.number for item in context.view}
+    blocks = "\n".join(item.text or "" for item in context.view if item.covers) if digests else ""
+    return {
+        number: digest
+        for number, digest in digests.items()
+        if digest.change == "summarized" or number in shown or quote(digest.text) in blocks
+    }
+
+
+def _compressions(context: Context, digests: Digests, block: Fold) -> list[Replace]:
+    """An edit for each compressed text that enters a fold, so that the log names the compressor."""
+    entering = {item.number for item in context.view}.intersection(block.numbers)
+    return [
+        Replace(number, quote(digest.text), "compressed", actor=digest.actor, reason=block.reason)
+        for number, digest in sorted(digests.items())
+        if digest.change == "compressed" and number in entering and digest.text and quote(digest.text) in block.text
+    ]

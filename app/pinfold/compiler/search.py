@@ -30,6 +30,10 @@ _SCHEMA = (
 )
 
 
+Phrase = tuple[str, ...]
+"""One term, or several in a row."""
+
+
 class Line(NamedTuple):
     number: int
     text: str
@@ -100,11 +104,13 @@ class Index:
         index.reload()
         self._searcher = index.searcher()
 
-    def frequency(self, term: str) -> int:
-        """How many chunks hold a term."""
-        return self._searcher.doc_freq("text", term)
+    def frequency(self, phrase: Phrase) -> int:
+        """How many chunks hold it."""
+        if len(phrase) == 1:
+            return self._searcher.doc_freq("text", phrase[0])
+        return int(self._searcher.search(_clause(phrase, 1), 1, True).count)  # type: ignore[attr-defined]
 
-    def rank(self, weights: Mapping[tuple[str, ...], float], limit: int) -> list[tuple[int, float]]:
+    def rank(self, weights: Mapping[Phrase, float], limit: int) -> list[tuple[int, float]]:
         """Positions in `chunks` with their scores, best first, for weighted terms and phrases."""
         if not weights or not self.chunks or limit < 1:
             return []
@@ -114,22 +120,22 @@ class Index:
         ranked = [(int(position or 0), round(score, 4)) for position, (score, _) in zip(positions, hits, strict=True)]
         return sorted(ranked, key=lambda pair: (-pair[1], -pair[0]))
 
-    def phrases(self, query: str) -> list[tuple[str, ...]]:
+    def phrases(self, query: str) -> list[Phrase]:
         """The query's rarest known terms, and each compound word such as `load_user` as a phrase too."""
         words = [tuple(terms(word)) for word in dict.fromkeys(query.split()[: 32 * MOST_TERMS])]
-        frequencies = {term: self.frequency(term) for word in words for term in word[:MOST_TERMS]}
+        frequencies = {term: self.frequency((term,)) for word in words for term in word[:MOST_TERMS]}
         known = sorted(filter(frequencies.__getitem__, frequencies), key=frequencies.__getitem__)
         compounds = [word for word in words if 1 < len(word) <= 16]
         return [(term,) for term in known[:MOST_TERMS]] + compounds[:MOST_TERMS]
 
     def search(self, query: str, limit: int = 10, lines: int = 5) -> list[Hit]:
         phrases = self.phrases(query)
-        rarity = {phrase[0]: 1 / self.frequency(phrase[0]) for phrase in phrases if len(phrase) == 1}
+        rarity = {phrase[0]: 1 / self.frequency(phrase) for phrase in phrases if len(phrase) == 1}
         ranked = self.rank(dict.fromkeys(phrases, 1.0), limit)
-        return [Hit(self.chunks[at][0], score, _best_lines(*self.chunks[at], rarity, lines)) for at, score in ranked]
+        return [Hit(self.chunks[at][0], score, best_lines(*self.chunks[at], rarity, lines)) for at, score in ranked]
 
 
-def _clause(phrase: tuple[str, ...], weight: float) -> tantivy.Query:
+def _clause(phrase: Phrase, weight: float) -> tantivy.Query:
     if len(phrase) == 1:
         query = tantivy.Query.term_query(_SCHEMA, "text", phrase[0], "freq")
     else:
@@ -137,7 +143,7 @@ def _clause(phrase: tuple[str, ...], weight: float) -> tantivy.Query:
     return tantivy.Query.boost_query(query, weight)
 
 
-def _best_lines(ref: Ref, text: str, rarity: dict[str, float], most: int) -> tuple[Line, ...]:
+def best_lines(ref: Ref, text: str, rarity: dict[str, float], most: int) -> tuple[Line, ...]:
     scored = []
     for number, line in enumerate(text.split("\n"), ref.first or 1):
         present = set(terms(line))

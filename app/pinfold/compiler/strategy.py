@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.compiler.candidates import Features, Floats
+from pinfold.compiler.candidates import Candidates, Floats
 
 
 class Moment(NamedTuple):
     """A view that is nearly full or too full. Sizes are shares of the budget."""
 
     size: float
-    folded: float
-    """The blocks of earlier folds."""
+    bulky: float
+    """How much of the recent history came in large pieces. Those are shrunk, so they leave prefill to spend."""
     boundary: bool
     """A user has made a new request, or the agent has just finished something."""
     busy: bool
@@ -25,39 +25,55 @@ class Move(NamedTuple):
     recent: float
     """The newest steps, which stay as they are."""
     notes: float
-    rebuild: bool
-    """Whether earlier folds are made anew too. If not, their blocks stay in the backend's cache."""
 
 
-WEIGHTS = {
-    "age": -0.6,
-    "used": 1.0,
-    "uses": 0.6,
-    "name": 2.0,
-    "argument": 2.0,
-    "showings": 0.5,
-    "file_heat": 0.4,
-    "current": 0.5,
-    "uptake": 1.5,
+SOFT_MARK = 0.95
+USUAL = Move(recent=0.12, notes=0.35)
+BULK_BONUS = 0.55
+
+# Rounded from a logistic fit to what agents went on to use. `candidates.py` says what each feature is.
+NAME_WEIGHTS = {
+    "name": -2.6,
+    "heat": 1.0,
+    "age": -0.45,
+    "turns": -0.3,
+    "argument": 1.0,
+    "result": -0.5,
+    "terse": 1.2,
+    "line_echo": 1.5,
+    "line_number": -0.1,
+    "numeric": -0.3,
+}
+LINE_WEIGHTS = {
+    "length": -0.95,
+    "uses": 1.1,
+    "age": -0.5,
+    "turns": -0.5,
+    "argument": 2.2,
+    "opening": -1.1,
+    "path": 0.5,
+    "file_recent": 1.8,
+    "under_work": 0.5,
+    "line_echo": 1.8,
+    "line_number": -0.2,
 }
 
 
 class Strategy:
     actor = "default"
-    SOFT = 0.9
-    MOVE = Move(0.12, 0.36, True)
-    MINOR = Move(0.12, 0.12, False)
-    LIMIT = 0.0
 
     def move(self, moment: Moment) -> Move | None:
         """None waits, which is only heeded while the view fits."""
-        if moment.size <= 1 and (moment.size < self.SOFT or not moment.boundary or moment.busy):
+        if moment.size <= 1 and (moment.size < SOFT_MARK or not moment.boundary or moment.busy):
             return None
-        return self.MINOR if 0 < moment.folded < self.LIMIT else self.MOVE
+        return USUAL._replace(notes=USUAL.notes + BULK_BONUS * min(moment.bulky, 0.5))
 
-    def odds(self, features: Features) -> Floats:
+    def odds(self, offer: Candidates) -> Floats:
         """For each candidate, the log-odds that the agent needs it before the next fold, up to a constant."""
-        return np.asarray(sum(weight * features[name] for name, weight in WEIGHTS.items()))
+        names, lines = (
+            sum(weight * offer.features[key] for key, weight in each.items()) for each in (NAME_WEIGHTS, LINE_WEIGHTS)
+        )
+        return np.where(offer.features["name"] > 0, names, lines)
 
 
 DEFAULT = Strategy()

@@ -1,7 +1,9 @@
 """Shrinks one text by its kind of content. What stays is byte-exact, and what goes is marked with its ref."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 
+from pinfold.compiler.names import names
 from pinfold.compiler.shrink.kinds import is_prose
 from pinfold.compiler.shrink.lines import Lines
 from pinfold.compiler.shrink.records import Records, as_json
@@ -9,6 +11,9 @@ from pinfold.core.markers import marker
 from pinfold.core.message import Count
 
 __all__ = ["excerpt", "is_prose", "shrink", "within"]
+
+NAME_SHARE = 0.2
+_NAMES_FROM = 60_000  # characters
 
 
 def shrink(
@@ -22,8 +27,31 @@ def shrink(
     value = as_json(text)
     cutter = Records(value, wanted) if value else Lines(text, number, int(tokens * density / 3), wanted)
     note = f"m{number} is shown in part; the original is intact" + "; readChunk reads any ref" * readable
-    shrunk = within(tokens, count, lambda room: f"{marker(note)}\n{cutter.cut(int(room * density) - len(note))}")
+    rarity = _names(text, wanted)
+
+    def write(room: int) -> str:
+        listing = min(int(room * NAME_SHARE), 4 * len(rarity))
+        kept = cutter.cut(int((room - listing) * density) - len(note))
+        return "\n".join([marker(note), kept, *_missing(rarity, kept, 4 * listing)])
+
+    shrunk = within(tokens, count, write)
     return marker(f"m{number} omitted") if shrunk is None else shrunk
+
+
+def _names(text: str, wanted: Collection[str]) -> list[str]:
+    """The names in a text's two ends: wanted ones, then those that recur. Bare numbers say nothing without their line."""
+    ends = text if len(text) <= 2 * _NAMES_FROM else f"{text[:_NAMES_FROM]}\n{text[-_NAMES_FROM:]}"
+    lines = Counter(name for line in ends.split("\n") for name in names(line) if not name[0].isdigit())
+    return sorted(lines, key=lambda name: (name not in wanted, -min(lines[name], 3)))
+
+
+def _missing(ranked: list[str], kept: str, characters: int) -> list[str]:
+    shown, listed = set(names(kept)), []
+    for name in ranked:
+        if name not in shown and (characters := characters - len(name) - 2) > 50:
+            listed.append(name)
+            shown.update(names(name))
+    return [marker("names in the omitted parts"), " ".join(listed)] if listed else []
 
 
 def excerpt(text: str, number: int, tokens: int, count: Count) -> str:
@@ -37,11 +65,17 @@ def excerpt(text: str, number: int, tokens: int, count: Count) -> str:
 
 
 def within(tokens: int, count: Count, write: Callable[[int], str]) -> str | None:
-    """Calls `write`, which can only estimate sizes, with less and less room until its text fits."""
-    room = tokens
+    """Calls `write`, which can only estimate sizes, with more or less room until its text just fits."""
+    best, best_size = None, -1
+    room, too_much = tokens, 2 * tokens + 1
     for attempt in range(8):
         text = write(room)
-        if (size := count(text)) <= tokens:
-            return text
-        room = int(room * tokens / size * (0.99 - 0.04 * attempt**1.5))
-    return None
+        size = count(text)
+        if size > tokens:
+            too_much = room
+        elif size > best_size:
+            best, best_size = text, size
+        if best is not None and (attempt >= 2 or best_size >= 0.96 * tokens):
+            break
+        room = min(int(room * tokens / max(size, 1) * (0.985 - 0.02 * attempt**2)), too_much - 1)
+    return best

@@ -59,7 +59,7 @@ class Model:
 
     async def window(self, headers: Headers) -> int:
         if time.monotonic() >= self._fresh_until:
-            self._window = self.backend.window or await self._ask_window(headers)
+            self._window = self.backend.window or await self.reported_window(headers)
             self._fresh_until = time.monotonic() + _FRESH_SECONDS * bool(self._window)
         if not self._window:
             fix = "Set it with --window, PINFOLD_WINDOW, or `window` in pinfold.toml."
@@ -75,7 +75,7 @@ class Model:
                 return {}
             raise
 
-    async def _ask_window(self, headers: Headers) -> int | None:
+    async def reported_window(self, headers: Headers) -> int | None:
         listed = {
             str(entry.get("id")): entry for entry in _entries((await self._try("/v1/models", headers)).get("data"))
         }

@@ -29,10 +29,10 @@ class Counter:
         except Exception:  # tiktoken lets the errors of its downloader and its cache through
             log.warning("tiktoken's vocabulary is out of reach, so sizes are estimated from bytes.")
 
-    def settle(self) -> None:
+    def settle(self, seconds: float = _PATIENCE) -> None:
         """Waits briefly for the vocabulary, once, so that early counts agree with later ones."""
         if not self._waited:
-            self._loader.join(_PATIENCE)
+            self._loader.join(seconds)
             self._waited = True
 
     def __call__(self, text: str) -> int:

@@ -23,13 +23,16 @@ class Client:
         self.http = httpx.Client(headers=headers, timeout=300, trust_env=False)
 
     def send(self, method: str, path: str, body: Any = None, **query: Any) -> httpx.Response:
+        return self.request(method, f"/api/v1{path}", body, **query)
+
+    def request(self, method: str, path: str, body: Any = None, **query: Any) -> httpx.Response:
         params = {name: value for name, value in query.items() if value is not None}
         try:
-            response = self.http.request(method, f"{self.origin}/api/v1{path}", json=body, params=params)
+            response = self.http.request(method, self.origin + path, json=body, params=params)
         except (httpx.HTTPError, httpx.InvalidURL):
             fail(f"No gateway answers at {self.origin}. Start one with `pinfold serve`, or give --url.")
         if not response.is_success:
-            fail(_cause(response))
+            fail(cause(response))
         return response
 
     def get(self, path: str, **query: Any) -> Any:
@@ -46,7 +49,7 @@ class Client:
             after = page["data"][-1]["id"]
 
 
-def _cause(response: httpx.Response) -> str:
+def cause(response: httpx.Response) -> str:
     try:
         message = str(response.json()["error"]["message"])
     except (ValueError, LookupError, TypeError):

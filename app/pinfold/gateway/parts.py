@@ -24,6 +24,15 @@ from pinfold.wire.chat import Parser
 log = logging.getLogger(__name__)
 
 
+def make_backends(settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> list[Backend]:
+    return [
+        Backend(
+            b.url, b.key.get_secret_value() if b.key else None, b.window, b.models, settings.upstream_timeout, transport
+        )
+        for b in settings.all_backends()
+    ]
+
+
 class Parts:
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
         cache_bytes = settings.cache_mb * 2**20
@@ -31,19 +40,7 @@ class Parts:
         self.parser = Parser(counter(), cache_bytes=cache_bytes * 3 // 4, max_messages=settings.max_messages)
         self.database = Database(settings.database)
         self.records = Records(cache_bytes // 4)
-        self.models = Models(
-            [
-                Backend(
-                    b.url,
-                    b.key.get_secret_value() if b.key else None,
-                    b.window,
-                    b.models,
-                    settings.upstream_timeout,
-                    transport,
-                )
-                for b in settings.all_backends()
-            ]
-        )
+        self.models = Models(make_backends(settings, transport))
         self.compressor = Compressor(settings.compressor) if settings.compressor else None
         self.metrics = Metrics()
         self._policies: dict[str, Policy] = {}

@@ -1,0 +1,125 @@
+"""`pinfold pin`"""
+
+import json
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+
+from pinfold.cli.client import Client, segment
+from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
+from pinfold.core.pin import Kind, Placement
+
+command = typer.Typer()
+
+Id = Annotated[str, typer.Argument(help="The pin's id.")]
+User = Annotated[str | None, typer.Option(help="Only for this user.")]
+Conversation = Annotated[str | None, typer.Option(help="Only for this conversation.")]
+Expires = Annotated[str | None, typer.Option(help="A span such as 90m, 12h or 7d, an ISO 8601 time, or `never`.")]
+Place = Annotated[Placement | None, typer.Option(help="`tail` for state that changes often. Default: system.")]
+Tool = Annotated[str | None, typer.Option(help="Guard this tool, or a glob of tools. Without --allow it is forbidden.")]
+Allow = Annotated[str | None, typer.Option(help="A JSON Schema that the tool's arguments must satisfy.")]
+
+_UNITS = {"m": "minutes", "h": "hours", "d": "days"}
+
+
+def _expiry(text: str) -> str | None:
+    if span := re.fullmatch(r"(\d{1,5}) ?([mhd])", text.strip()):
+        return (datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})).isoformat()
+    return None if text == "never" else text
+
+
+def _fields(expires: str | None, tool: str | None, allow: str | None, **plain: Any) -> dict[str, Any]:
+    fields = {name: value for name, value in plain.items() if value is not None}
+    if expires:
+        fields["expires_at"] = _expiry(expires)
+    if allow and not tool:
+        fail("--allow needs --tool.")
+    if tool:
+        try:
+            fields["guard"] = {"tool": tool, "allow": json.loads(allow or "false")}
+        except ValueError as error:
+            fail(f"--allow is not JSON: {error}.")
+    return fields
+
+
+def _print(pin: dict[str, Any]) -> None:
+    facts = [f"v{pin['version']}", pin["kind"], pin["source"]]
+    facts += [f"{name} {pin[name]}" for name in ("user", "conversation") if pin[name]]
+    facts += [f"until {pin['expires_at']}"] if pin["expires_at"] else []
+    facts += [f"guards {pin['guard']['tool']}"] if pin["guard"] else []
+    facts += ["at the tail"] * (pin["placement"] == "tail") + [pin["status"]] * (pin["status"] != "active")
+    print(printable(f"{pin['id']}  {', '.join(facts)}\n    " + pin["text"].replace("\n", "\n    ")))
+
+
+def _show(pin: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(pin, indent=2))
+    else:
+        _print(pin)
+
+
+@command.command()
+def add(
+    text: Annotated[str, typer.Argument(help="Sent verbatim in every prompt.")],
+    kind: Kind = "policy",
+    user: User = None,
+    conversation: Conversation = None,
+    expires: Expires = None,
+    placement: Place = None,
+    tool: Tool = None,
+    allow: Allow = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add a registry pin, by default for the whole tenant."""
+    body = _fields(
+        expires, tool, allow, text=text, kind=kind, user=user, conversation=conversation, placement=placement
+    )
+    _show(Client(url, key).send("POST", "/pins", body).json(), as_json)
+
+
+@command.command("list")
+def list_pins(
+    user: Annotated[str | None, typer.Option(help="Those that apply to this user.")] = None,
+    conversation: Annotated[str | None, typer.Option(help="Those that apply to this conversation.")] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the active pins of every source."""
+    pins = list(Client(url, key).every("/pins", user=user, conversation=conversation))
+    if as_json:
+        print(json.dumps(pins, indent=2))
+        return
+    for pin in pins:
+        _print(pin)
+    if not pins:
+        print('No active pins. Add one with: pinfold pin add "TEXT"')
+
+
+@command.command()
+def update(
+    pin: Id,
+    text: Annotated[str | None, typer.Argument(help="The new text.")] = None,
+    kind: Kind | None = None,
+    expires: Expires = None,
+    placement: Place = None,
+    tool: Tool = None,
+    allow: Allow = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a new version of a registry pin, with what is given changed."""
+    if not (body := _fields(expires, tool, allow, text=text, kind=kind, placement=placement)):
+        fail("Give a new text, or an option to change.")
+    _show(Client(url, key).send("PUT", f"/pins/{segment(pin)}", body).json(), as_json)
+
+
+@command.command()
+def release(pin: Id, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+    """Release a pin of any source."""
+    _show(Client(url, key).send("DELETE", f"/pins/{segment(pin)}").json(), as_json)

@@ -1,0 +1,36 @@
+"""Plays the sample run through a gateway and reads back from its log what the model saw."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from pinfold.cli.client import Client, cause
+from pinfold.cli.options import fail
+from pinfold.lab.sample import Played, Run
+
+
+@dataclass(frozen=True)
+class Checked:
+    played: Played
+    rule_visible: bool | None
+    """None before the rule was stated."""
+
+
+def play(client: Client, run: Run, rule: str, question: str, turns: int, seed: int) -> Iterator[Checked]:
+    try:
+        for played, stated in run.play(rule, question, turns, seed):
+            prompt = client.get(f"/turns/{played.turn}/sent")["messages"]
+            yield Checked(played, any(rule in str(message.get("content")) for message in prompt) if stated else None)
+    except httpx.HTTPStatusError as error:
+        fail(cause(error.response))
+    except httpx.HTTPError:
+        fail(f"The gateway at {client.origin} stopped answering.")
+
+
+def first_model(client: Client) -> str:
+    models: list[Any] = client.request("GET", "/v1/models").json().get("data") or []
+    if not models:
+        fail("The backend lists no model. Name one with --model.")
+    return str(models[0]["id"])

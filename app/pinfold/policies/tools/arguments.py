@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pinfold.core.context import Context
+from pinfold.core.message import clean
 from pinfold.core.refs import Ref
 from pinfold.policies.policy import ToolError
 from pinfold.wire.message import Json
 
 TEXT: Json = {"type": "string"}
 TEXTS: Json = {"type": "array", "items": TEXT}
+INTEGER: Json = {"type": "integer"}
 
 _NUMBER = "([0-9]{1,9})"
 _LINES = re.compile(f"m?{_NUMBER}(?::{_NUMBER}(?:-{_NUMBER})?)?(?:@{_NUMBER})?")
@@ -47,3 +49,19 @@ def places(context: Context, written: str) -> list[Place]:
             "searchContext finds the ref of a text."
         )
     return found
+
+
+def message(context: Context, written: str) -> int:
+    first, *others = places(context, written)
+    if others or first.ref.first or first.offset:
+        raise ToolError("This takes one whole message, such as m12. Each one's ref stands at its top.")
+    return first.ref.number
+
+
+def cleaned(value: Any) -> Any:
+    """Arguments without half surrogate pairs, which cannot be stored."""
+    if isinstance(value, dict):
+        return {name: cleaned(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [cleaned(item) for item in value]
+    return clean(value) if isinstance(value, str) else value

@@ -9,7 +9,7 @@ from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
 from pinfold.policies.effort import compute
 from pinfold.policies.policy import Tool, ToolError
-from pinfold.policies.tools.arguments import TEXT, TEXTS, Place, places, takes
+from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, Place, places, takes
 from pinfold.policies.tools.corpus import Corpus, Match, searchable
 from pinfold.policies.tools.reading import PAST, page, role
 from pinfold.policies.tools.room import head, room, spend
@@ -119,7 +119,7 @@ SEARCH = Tool(
     "searchContext",
     "Search this conversation, with its omitted parts, by keywords. exact: list and count the lines that hold the "
     "query. ref: search only there.",
-    takes(("exact", "ref", "skip"), query=TEXT, exact={"type": "boolean"}, ref=TEXT, skip={"type": "integer"}),
+    takes(("exact", "ref", "skip"), query=TEXT, exact={"type": "boolean"}, ref=TEXT, skip=INTEGER),
     _search,
 )
 READ = Tool(

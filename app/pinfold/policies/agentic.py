@@ -1,0 +1,32 @@
+"""The model manages its own optional context, with ContextPilot's tools. The default plan stays as the net."""
+
+from pinfold.core.markers import marker
+from pinfold.core.profile import Profile
+from pinfold.policies.default import DefaultPolicy
+from pinfold.policies.policy import Offer
+from pinfold.policies.tools.catalogue import show_catalogue
+from pinfold.policies.tools.memory import MEMORY
+from pinfold.policies.tools.offloading import OFFLOADING
+from pinfold.policies.tools.perception import ANALYZE, PLAN, check_budget
+from pinfold.policies.tools.retrieval import BUILD_INDEX, READ_SEVERAL, RETRIEVAL
+from pinfold.policies.workspace import Workspace
+
+INSTRUCTIONS = marker(
+    "your context is limited, and you have tools to manage it, which the user does not see. A ref such as m12 stands "
+    "at the top of each user and tool message. Whatever is omitted can be searched and read, so look before you guess. "
+    "Note what you will need, then take out what you are done with. Pinned text cannot be edited."
+)
+
+
+class AgenticPolicy(DefaultPolicy):
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        tools = (ANALYZE, check_budget(profile), PLAN, BUILD_INDEX, *RETRIEVAL, READ_SEVERAL, *MEMORY, *OFFLOADING)
+        self._offer = Offer(tools, instructions=INSTRUCTIONS, labels=True)
+
+    def offer(self, work: Workspace) -> Offer:
+        return self._offer
+
+    async def propose(self, work: Workspace) -> None:
+        await super().propose(work)
+        await show_catalogue(work, "policy:agentic")

@@ -1,0 +1,123 @@
+"""A named user's memories.
+
+A memory has a row for each piece that was appended to it, so that erasing a conversation takes exactly what was
+written there, and so that two conversations can append at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import ColumnElement, Connection, delete, func, select
+
+from pinfold.core.turn import Event
+from pinfold.store import events, ids
+from pinfold.store.database import Database, insert_new
+from pinfold.store.tables import memories, vaults
+
+_ID_CHARACTERS = 20
+_ID = func.substr(memories.c.id, 1, _ID_CHARACTERS).label("memory")
+
+
+class Episode(Struct, frozen=True):
+    time: str
+    event: str = ""
+
+
+class Relation(Struct, frozen=True):
+    source: str
+    relation: str
+    target: str
+
+
+class Memory(Struct, frozen=True, omit_defaults=True):
+    """A note is one too, without links."""
+
+    key: str
+    summary: str = ""
+    content: str = ""
+    entities: tuple[str, ...] = ()
+    episodes: tuple[Episode, ...] = ()
+    relations: tuple[Relation, ...] = ()
+
+    def extended(self, piece: "Memory") -> "Memory":
+        return Memory(
+            self.key,
+            piece.summary or self.summary,
+            "\n".join(filter(None, [self.content, piece.content])),
+            tuple(dict.fromkeys(self.entities + piece.entities)),
+            tuple(dict.fromkeys(self.episodes + piece.episodes)),
+            tuple(dict.fromkeys(self.relations + piece.relations)),
+        )
+
+
+class Stored(NamedTuple):
+    id: str
+    user: str
+    conversation: str
+    """Where it was last written."""
+    updated_at: int
+    memory: Memory
+
+
+class Memories:
+    """One tenant's, or with `user`, only that user's."""
+
+    def __init__(self, connection: Connection, database: Database, tenant: str, user: str | None = None) -> None:
+        self._connection, self._database, self._tenant = connection, database, tenant
+        self._user_key = None if user is None else database.key("user", tenant, user)
+        self._scope = [memories.c.tenant == tenant]
+        if self._user_key:
+            self._scope.append(memories.c.user_key == self._user_key)
+
+    def id_of(self, key: str) -> str:
+        assert self._user_key
+        return f"mem_{ids.spell(ids.digest(self._database.secret, 'memory', self._user_key, key, size=10))}"
+
+    def get(self, id: str) -> Stored | None:
+        return next(iter(self._load([id])), None) if id.isascii() and id.isprintable() else None
+
+    def newest(self, limit: int) -> list[Stored]:
+        return self._first(limit, func.max(memories.c.updated_at).desc())
+
+    def page(self, after: str, limit: int) -> list[Stored]:
+        return self._first(limit, _ID, after < _ID)
+
+    def count(self) -> int:
+        return int(self._connection.scalar(select(func.count(_ID.distinct())).where(*self._scope)) or 0)
+
+    def add(self, piece: Memory, vault: int) -> None:
+        """Safe to repeat, since a retried turn makes its calls again."""
+        data = msgspec.json.encode(piece)
+        suffix = ids.spell(ids.digest(self._database.secret, str(vault), data, size=10))
+        row = {"tenant": self._tenant, "user_key": self._user_key, "vault": vault, "updated_at": ids.now()}
+        self._connection.execute(
+            insert_new(self._connection, memories), {**row, "id": self.id_of(piece.key) + suffix, "data": data}
+        )
+
+    def remove(self, id: str) -> None:
+        self._connection.execute(delete(memories).where(*self._scope, _ID.in_([id])))
+
+    def erase(self, id: str, actor: str) -> None:
+        self.remove(id)
+        event = Event("memory.deleted", actor, "deleted by an operator", data={"memory": id})
+        events.append(self._connection, event, self._tenant)
+
+    def _first(self, limit: int, order: ColumnElement[Any], *where: ColumnElement[bool]) -> list[Stored]:
+        query = select(_ID).where(*self._scope, *where).group_by(_ID).order_by(order).limit(limit)
+        return self._load(self._connection.scalars(query).all())
+
+    def _load(self, wanted: Sequence[str]) -> list[Stored]:
+        query = select(_ID, memories.c.updated_at, memories.c.data, vaults.c.name, vaults.c.user).join(vaults)
+        rows: dict[str, list[Any]] = defaultdict(list)
+        for row in self._connection.execute(query.where(*self._scope, _ID.in_(wanted)).order_by(memories.c.updated_at)):
+            rows[row.memory].append(row)
+        return [_stored(rows[id][-1], (row.data for row in rows[id])) for id in wanted if id in rows]
+
+
+def _stored(last: Any, pieces: Iterable[bytes]) -> Stored:
+    memory = reduce(Memory.extended, (msgspec.json.decode(piece, type=Memory) for piece in pieces))
+    return Stored(last.memory, last.user.decode(), last.name.decode(), last.updated_at, memory)

@@ -28,13 +28,9 @@ def test_a_faithful_summary_passes(summary):
 
 @pytest.mark.parametrize(
     "invention",
-    ["OPS-4418", "OPS-441", "1204.55", "204", "12", "14", "2.14", "31s", "parse_time", "parse_dat", "TypeError", "QXZW"]
-    + [
-        "tests/test_shop.py",
-        "/srv/tests/test_cart.py",
-        "/etc",
-        "cart.py",
-        "dev@example.com",
+    [
+        *("OPS-4418", "OPS-441", "1204.55", "204", "12", "14", "2.14", "31s", "parse_time", "parse_dat", "TypeError"),
+        *("QXZW", "tests/test_shop.py", "/srv/tests/test_cart.py", "/etc", "cart.py", "dev@example.com"),
         "https://example.com/a/c",
     ],
 )

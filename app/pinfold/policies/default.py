@@ -1,16 +1,24 @@
-"""The default policy, which calls no model."""
+"""The default policy. It calls no model unless summaries are switched on, and never waits for one."""
 
-from pinfold.compiler.digest import Digests
+from pinfold.compiler.digest import NO_DIGESTS, Digests
 from pinfold.compiler.plan import plan
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit
+from pinfold.core.profile import Profile
+from pinfold.policies.ahead import START_MARK, Ahead, prepared
 from pinfold.policies.effort import compute
 from pinfold.policies.policy import Offer, Policy
+from pinfold.policies.shelf import Shelf
 from pinfold.policies.tools.retrieval import RETRIEVAL
 from pinfold.policies.workspace import Workspace
+from pinfold.wire.reply import Reply
 
 
 class DefaultPolicy(Policy):
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self._ahead = Ahead(summarizes=profile.summarize)
+
     def offer(self, work: Workspace) -> Offer:
         # A default vLLM refuses any request with tools, so only a client's own show that this one takes them.
         return Offer(RETRIEVAL, once_edited=True) if work.client_tools else Offer()
@@ -19,4 +27,14 @@ class DefaultPolicy(Policy):
         return plan(context, self.profile, digests)
 
     async def propose(self, work: Workspace) -> None:
-        work.apply_all(await compute(work.context.is_pressed, self.plan, work.context, {}))
+        shelf = work.scratch.get(Shelf) if work.side else None
+        if shelf:
+            shelf.report(work)
+        work.apply_all(await compute(work.context.is_pressed, self._plan_with, work.context, shelf))
+
+    def _plan_with(self, context: Context, shelf: Shelf | None) -> list[Edit]:
+        ready = shelf and context.size >= START_MARK * context.budget
+        return self.plan(context, prepared(shelf, context) if shelf and ready else NO_DIGESTS)
+
+    async def review(self, work: Workspace, reply: Reply) -> None:
+        self._ahead.start(work)

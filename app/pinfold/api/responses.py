@@ -1,7 +1,9 @@
 """The Responses API."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
@@ -30,21 +32,18 @@ _HEAVY_BYTES = 300_000  # of JSON to translate on the event loop
 @router.post("/v1/responses")
 async def create_response(request: Request) -> Response:
     gateway, caller = gateway_of(request), await client(request)
-    raw = await read_body(request)
-    asked, received = await compute(len(raw) > _HEAVY_BYTES, _read, raw, gateway.settings.max_messages)
-    stored = _Stored(request, caller, asked.body)
-    previous = await stored.previous(asked.previous) if asked.previous else None
-    outputs = await stored.outputs(asked.referenced_turns())
-
-    def translate() -> tuple[bytes, list[str]]:
-        past = _past(*previous) if previous else None
-        return asked.to_chat(past, outputs, drop_hosted=gateway.settings.hosted_tools == "drop")
-
-    body, dropped = await compute(len(raw) + (len(previous[0].request) if previous else 0) > _HEAVY_BYTES, translate)
+    raw, settings = await read_body(request), gateway.settings
+    asked, received = await compute(len(raw) > _HEAVY_BYTES, _read, raw, settings.max_messages)
+    log = _Log(request, caller, asked.body)
+    previous = await log.previous(asked.previous) if asked.previous else None
+    past = await asyncio.to_thread(previous.continued) if previous else await log.referenced_history(asked)
+    outputs = await log.outputs(asked.referenced_turns(past.covers if past else 0))
+    heavy = len(raw) > _HEAVY_BYTES or past is not None
+    body, dropped = await compute(heavy, asked.to_chat, past, outputs, drop_hosted=settings.hosted_tools == "drop")
     ask = make_ask(request, caller, await gateway.parse(body), wire="responses", received=received)
     ask = replace(
         ask,
-        conversation=ask.conversation or (previous[0].conversation if previous else None),
+        conversation=ask.conversation or (previous.turn.conversation if previous else None),
         budget=min(filter(None, [ask.budget, asked.budget]), default=None),
         notices=[_dropped(dropped)] if dropped else [],
     )
@@ -57,11 +56,11 @@ async def create_response(request: Request) -> Response:
 
 @router.get("/v1/responses/{id}")
 async def retrieve_response(id: str, request: Request, stream: bool = False) -> Response:
-    stored = _Stored(request, await client(request), {})
+    log = _Log(request, await client(request), {})
     if stream:
         raise ApiError(400, "unsupported", "A stored response cannot be streamed again.", param="stream")
-    if found := await stored.find(turn_of_response(id)):
-        return json_response(dump(found[1]))
+    if found := await log.find(turn_of_response(id)):
+        return json_response(dump(found.response))
     raise ApiError(404, "response_not_found", _not_found(id))
 
 
@@ -71,10 +70,6 @@ def _read(raw: bytes, max_items: int) -> tuple[ResponsesRequest, Fragments]:
         return ResponsesRequest(load(raw)), fragments
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is invalid: {error}.") from None
-
-
-def _past(turn: PastTurn, response: Json) -> Past:
-    return Past(load(turn.request)["messages"], response["instructions"], response["output"])
 
 
 def _dropped(paths: list[str]) -> Event:
@@ -87,25 +82,42 @@ def _not_found(id: str) -> str:
     return f"There is no response {id[:100]!r}. One that failed, was erased or had `store: false` cannot be used."
 
 
-class _Stored:
+class _Stored(NamedTuple):
+    turn: PastTurn
+    request: ResponsesRequest
+    response: Json
+
+    def continued(self) -> Past:
+        return Past(load(self.turn.request)["messages"], self.request.instructions, self.response["output"])
+
+
+class _Log:
     """Earlier responses, rebuilt from the turns that the caller may see."""
 
     def __init__(self, request: Request, caller: Caller, body: Json) -> None:
         headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in request.headers.raw}
         self._gateway, self._caller, self._user = gateway_of(request), caller, user_id(headers, body)
 
-    async def find(self, id: str | None) -> tuple[PastTurn, Json] | None:
+    async def find(self, id: str | None) -> _Stored | None:
         if not id or not (turn := await self._gateway.past_turn(self._caller, self._user, id)):
             return None
         body = await compute(len(turn.received) > _HEAVY_BYTES, load, turn.received)
         if body.get("messages") or body.get("store") is False:  # the first is a turn of the chat route
             return None
-        return turn, Reply(ResponsesRequest(body), id, turn.created_at).whole(turn.answer)
+        request = ResponsesRequest(body)
+        return _Stored(turn, request, Reply(request, id, turn.created_at).whole(turn.answer))
 
-    async def previous(self, id: str) -> tuple[PastTurn, Json]:
+    async def previous(self, id: str) -> _Stored:
         if found := await self.find(turn_of_response(id)):
             return found
         raise ApiError(400, "previous_response_not_found", _not_found(id), param="previous_response_id")
+
+    async def referenced_history(self, asked: ResponsesRequest) -> Past | None:
+        """A client that resends references to all its turns would cost a read for each. The newest has the others."""
+        newest = await self.find(next(reversed(asked.referenced_turns()), None))
+        if not newest or not asked.extends(newest.request):
+            return None
+        return (await asyncio.to_thread(newest.continued))._replace(output=[], covers=len(newest.request.items))
 
     async def outputs(self, turns: list[str]) -> dict[str, list[Json]]:
         """Stops at the first that is missing, since the request then fails."""
@@ -113,7 +125,7 @@ class _Stored:
         for id in turns:
             if not (found := await self.find(id)):
                 break
-            outputs[id] = found[1]["output"]
+            outputs[id] = found.response["output"]
         return outputs
 
 

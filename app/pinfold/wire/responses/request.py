@@ -36,6 +36,8 @@ class Past(NamedTuple):
     messages: list[Json]
     instructions: str | None
     output: list[Json]
+    covers: int = 0
+    """How many of the request's first items `messages` already stands for."""
 
 
 class ResponsesRequest:
@@ -74,8 +76,12 @@ class ResponsesRequest:
                 limits.append(limit)
         return min(limits, default=None)
 
-    def referenced_turns(self) -> list[str]:
-        ids = (required(item, "id", str, path) for path, item in self._of_type("item_reference"))
+    def extends(self, earlier: "ResponsesRequest") -> bool:
+        return self.previous == earlier.previous and self.items[: len(earlier.items)] == earlier.items
+
+    def referenced_turns(self, start: int = 0) -> list[str]:
+        references = ((path, item) for path, item in self.items[start:] if item_type(item, path) == "item_reference")
+        ids = (required(item, "id", str, path) for path, item in references)
         return list(dict.fromkeys(filter(None, map(turn_of_item, ids))))
 
     def to_chat(
@@ -101,7 +107,7 @@ class ResponsesRequest:
             history.add(item, "previous_response_id")
         history.end_reply()
         seen: set[str] = set()
-        for path, item in self.items:
+        for path, item in self.items[past.covers if past else 0 :]:
             if item_type(item, path) != "item_reference":
                 history.add(item, path)
             elif item["id"] not in seen:  # or a small request could repeat a large reply without limit

@@ -53,6 +53,7 @@ def _idf(frequency: int, chunks: int) -> float:
 
 class Archive:
     def __init__(self, context: Context, numbers: Sequence[int]) -> None:
+        self.numbers = frozenset(numbers)
         groups = groupby(sorted(numbers), lambda number: number // _SHARD)
         self.shards = [_shard(context, list(group)) for _, group in groups]
         self.size = sum(len(shard.chunks) for shard in self.shards)

@@ -92,7 +92,7 @@ def compact(
 ) -> list[Edit]:
     """Folds the older steps and shrinks what is too large among the rest, however full the view is."""
     if profile.recall and is_unseen(context):
-        move = move._replace(notes=FULLEST - UNSEEN_SHARE)
+        move = move._replace(notes=FULLEST - UNSEEN_SHARE - move.recent / 2)
     draft = _Draft(context, *_pasted(context, actor))
     room = context.budget - _standing(draft.context)
     numbers = next_fold(draft.context, move)

@@ -17,6 +17,7 @@ _QUERY_CHARACTERS = 600  # from each end of a long request
 _COVER = 0.45  # of a request's weight, which the best passage must match
 _GATE = 1.2  # what it must score unless the request looks back: more than one rare word
 _SHORT_RESULT = 150  # tokens. In a longer result, only failures point at anything
+_NEAR = 8  # messages
 _RARE = 2  # chunks
 _LOOKS_BACK = re.compile(
     r"[?？]|\b(?:remind|remember|recall|earlier|previous\w*|last time|mentioned|told|said|what|which)\b", re.I
@@ -51,8 +52,13 @@ class Request:
         return {phrase: emphasis * archive.rarity(phrase) for phrase, emphasis in self.emphasis.items()}
 
     def everything(self, archive: Archive) -> list[Passage]:
-        """All that might bear on it, best first."""
-        return self._reranked(archive.rank(self._weights(archive), 400))
+        """All that might bear on it, best first. What the user said around a match may do so in other words."""
+        found = archive.rank(self._weights(archive), 400)
+        matched = {passage.ref.number for passage in found}
+        around = {passage.ref.number + step for passage in found[:40] for step in range(-_NEAR, _NEAR + 1)}
+        messages = {number: self.context.transcript[number] for number in sorted(around & archive.numbers - matched)}
+        said = [Passage(Ref(number), message.text, 0) for number, message in messages.items() if is_typed(message)]
+        return [*found[:2], *self._reranked(found + said)]
 
     def passages(self, archive: Archive) -> list[Passage]:
         """Nothing, unless some passage matches much of it in words that the last few messages did not use."""
@@ -74,8 +80,8 @@ class Request:
 
         def worth(passage: Passage) -> float:
             number = passage.ref.number
-            near = max(best.get(number + step, 0) * 0.85 ** abs(step) for step in range(-6, 7) if step)
-            typed = 1 + is_typed(self.context.transcript[number])
+            near = max(best.get(number + step, 0) * 0.9 ** abs(step) for step in range(-_NEAR, _NEAR + 1) if step)
+            typed = 1 + 2 * is_typed(self.context.transcript[number])
             return float((passage.score + near / 2) * typed / (len(passage.text) + 200) ** 0.4)
 
         return sorted(passages, key=worth, reverse=True)

@@ -26,7 +26,7 @@ services:
     depends_on:
       postgres:
         condition: service_healthy
-    stop_grace_period: 60s # open streams drain
+    stop_grace_period: 130s # open streams get two minutes to finish
     restart: unless-stopped
 
   postgres:

@@ -1,0 +1,151 @@
+"""The gateway or its database goes away."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import httpx
+import pytest
+
+from tests.faults.clients import CHAT, Chat, body, half_read, outcome
+from tests.support.process import PATIENCE, Process, until
+
+
+def logged_prompts(served):
+    turns = {event["turn"] for event in served.rows("/events", type="turn.sent")}
+    return {served.read(f"/turns/{turn}/sent").content for turn in turns}
+
+
+def assert_replays(served, chats):
+    for chat in chats:
+        for turn, text in chat.replies.items():
+            assert served.read(f"/turns/{turn}/reply").json()["choices"][0]["message"]["content"] == text
+
+
+def test_kill_9_under_load_loses_no_prompt_and_no_finished_reply(backend, each_database):
+    chats = [Chat(f"client {number}", stream=number % 2 == 0) for number in range(6)]
+
+    def talk(chat, http):
+        with suppress(httpx.TransportError):
+            for _ in range(100):
+                chat.say(http, words=800)
+
+    def kill_on_arrival(exchange):
+        # The moment at which a prompt that was sent ahead of its commit would be lost.
+        if len(backend.prompts) >= 40:
+            doomed.process.kill()
+        exchange.answer()
+
+    backend.respond = kill_on_arrival
+    with Process(backend.url, each_database) as doomed, ThreadPoolExecutor(len(chats)) as pool:
+        list(pool.map(talk, chats, [doomed.http] * len(chats)))
+        assert doomed.process.wait(PATIENCE) == -9
+    prompts = set(backend.prompts)
+    backend.reset()
+
+    with Process(backend.url, each_database) as served:
+        assert prompts <= logged_prompts(served)
+        assert sum(len(chat.replies) for chat in chats) >= 40 - len(chats)
+        assert_replays(served, chats)
+        assert served.rows("/events", type="edit.*")
+        chat = max(chats, key=lambda chat: len(chat.replies))
+        before = served.read(f"/turns/{list(chat.replies)[-1]}").json()["conversation"]
+        assert chat.say(served.http, words=800).headers["x-pinfold-conversation"] == before
+
+
+@pytest.fixture(scope="module")
+def on_postgres(shared_backend, cluster):
+    with Process(shared_backend.url, cluster.url()) as served:
+        yield served
+
+
+@pytest.mark.parametrize("mode", ["fast", "immediate"])
+def test_without_postgres_nothing_is_sent_and_the_gateway_recovers_with_it(on_postgres, backend, cluster, mode):
+    http, chat = on_postgres.http, Chat(mode)
+    first = chat.say(http)
+    cluster.stop(mode)
+    try:
+        refusals = [http.post(CHAT, json=body(stream=stream)) for stream in (False, True)]
+        refusals += [http.get("/readyz"), http.get("/api/v1/events")]
+        assert http.get("/healthz").is_success
+    finally:
+        cluster.start()
+    assert [refusal.status_code for refusal in refusals] == [503] * 4
+    assert all(int(refusal.headers["retry-after"]) > 0 for refusal in refusals)
+    assert len(backend.prompts) == 1
+    assert chat.say(http).headers["x-pinfold-conversation"] == first.headers["x-pinfold-conversation"]
+
+
+def test_a_reply_that_cannot_be_logged_ends_in_an_error_and_not_a_finish_reason(on_postgres, backend, cluster):
+    gate = backend.hold_streams()
+    with half_read(on_postgres.http) as (_, rest):
+        cluster.stop()
+        try:
+            gate.set()
+            ending = outcome(rest)
+        finally:
+            cluster.start()
+    assert (ending.finish_reason, ending.error["code"]) == (None, "database_unavailable")
+
+
+def test_a_stream_outlives_a_restart_of_postgres(on_postgres, backend, cluster):
+    gate = backend.hold_streams()
+    with half_read(on_postgres.http) as (turn, rest):
+        cluster.stop()
+        cluster.start()
+        gate.set()
+        assert outcome(rest).finish_reason == "stop"
+    assert on_postgres.read(f"/turns/{turn}").json()["status"] == "completed"
+
+
+def test_postgres_restarted_under_load_leaves_nothing_unlogged(on_postgres, backend, cluster):
+    chats, statuses, done = [Chat(f"client {number}") for number in range(6)], [], threading.Event()
+
+    def talk(chat):
+        for _ in range(PATIENCE * 20):
+            try:
+                statuses.append(chat.say(on_postgres.http).status_code)
+            except httpx.HTTPStatusError as error:
+                statuses.append(error.response.status_code)
+            if done.wait(0 if statuses[-1] == 200 else 0.05):
+                return
+
+    with ThreadPoolExecutor(len(chats)) as pool, ExitStack() as stack:
+        stack.callback(done.set)
+        talking = pool.map(talk, chats)
+        until(lambda: len(statuses) > 20)
+        cluster.stop("immediate")
+        try:
+            until(lambda: 503 in statuses)
+        finally:
+            cluster.start()
+        marks = [len(chat.replies) for chat in chats]
+        until(lambda: all(len(chat.replies) > mark + 1 for chat, mark in zip(chats, marks, strict=True)))
+    list(talking)
+    assert set(statuses) == {200, 503}
+    assert set(backend.prompts) <= logged_prompts(on_postgres)
+    assert_replays(on_postgres, chats)
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_sigterm_lets_open_streams_finish(backend, sqlite, workers):
+    gate = backend.hold_streams()
+    with Process(backend.url, sqlite, "--workers", workers) as served, ExitStack() as stack:
+        streams = [stack.enter_context(half_read(served.http, f"Stream {number}.")) for number in range(4)]
+        served.process.terminate()
+        until(lambda: takes_no_more(served))
+        assert served.process.poll() is None
+        gate.set()
+        assert [outcome(rest) for _, rest in streams] == [(" and the rest.", "stop", None)] * 4
+        assert served.process.wait(PATIENCE) in (0, -15)
+
+
+def takes_no_more(served):
+    """With workers, the parent keeps the port open, so a new request is ignored rather than refused."""
+    try:
+        with socket.create_connection(("127.0.0.1", served.port), timeout=1.5) as connection:
+            connection.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
+            return not connection.recv(1)
+    except (ConnectionError, TimeoutError):
+        return True

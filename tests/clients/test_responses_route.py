@@ -130,6 +130,10 @@ def test_a_retrieved_response_equals_the_one_that_was_given(rig, stream):
     assert response["usage"]["input_tokens"] == rig.backend.received[-1].tokens
 
 
+def test_codex_is_told_that_usage_includes_past_reasoning(rig):
+    assert "x-reasoning-included" in Client(rig).post(stream=True).headers
+
+
 def test_an_unstored_erased_or_chat_turn_is_no_response(rig):
     erased = Client(rig)
     ids = [erased.send()["id"], Client(rig, "resend").send()["id"], f"resp_{rig.chat([user('Hi')]).turn}", "nonsense"]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
+from starlette.types import Message, Receive, Scope, Send
 
 from pinfold.api.auth import client, gateway_of
 from pinfold.api.identity import user_id
@@ -49,9 +50,7 @@ async def create_response(request: Request) -> Response:
     )
     turn = await gateway.open(ask)
     reply = Reply(asked, turn.id, turn.created_at)
-    return TurnResponse(
-        turn, lambda answer: dump(reply.whole(answer.completion)), lambda chunks: _frames(reply, chunks)
-    )
+    return _Response(turn, lambda answer: dump(reply.whole(answer.completion)), lambda chunks: _frames(reply, chunks))
 
 
 @router.get("/v1/responses/{id}")
@@ -80,6 +79,18 @@ def _dropped(paths: list[str]) -> Event:
 
 def _not_found(id: str) -> str:
     return f"There is no response {id[:100]!r}. One that failed, was erased or had `store: false` cannot be used."
+
+
+class _Response(TurnResponse):
+    """Unless told otherwise, Codex adds all past reasoning to the reported usage, and compacts a history that fits."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def telling(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-reasoning-included", b"true")]
+            await send(message)
+
+        await super().__call__(scope, receive, telling)
 
 
 class _Stored(NamedTuple):

@@ -4,20 +4,21 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import typer
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
+from pinfold.cli.options import fail
+from pinfold.wire.errors import ApiError
+
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """Ends the command with one line for bad input."""
+    """Ends the command with one line for bad input or a backend that fails."""
     try:
         yield
-    except (OSError, ValueError) as error:
-        print(f"pinfold: {error}", file=sys.stderr)
-        raise typer.Exit(1) from error
+    except (ApiError, OSError, ValueError) as error:
+        fail(str(error))
 
 
 @contextmanager

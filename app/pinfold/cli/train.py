@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from pinfold.cli.running import progress_bars, refusing
-from pinfold.lab.snapshots import Record, read_lines
+from pinfold.lab import lines
+from pinfold.lab.snapshots import Record
 
 if TYPE_CHECKING:
     from pinfold.lab.grpo import Report
@@ -44,7 +45,7 @@ def train_model(
 ) -> None:
     """Apply the GRPO update to a LoRA adapter that vLLM can serve."""
     with refusing(), progress_bars() as progress:
-        records = [record for file in files for record in read_lines(file, Record)]
+        records = [record for file in files for record in lines.read(file, Record)]
         if not records:
             raise ValueError(f"there are no snapshots in {', '.join(map(str, files))}")
         if absent := [name for name in ("accelerate", "peft", "torch", "transformers") if not find_spec(name)]:

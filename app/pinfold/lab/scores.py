@@ -13,6 +13,8 @@ RESAMPLES = 2000
 
 
 class Result(msgspec.Struct, kw_only=True):
+    run: str
+    """A digest of the settings that it was measured under."""
     task: str
     episode: str
     profile: str

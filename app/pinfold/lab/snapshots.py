@@ -1,12 +1,8 @@
 """The file that `pinfold rollout` writes and `pinfold train model` reads. docs/training.md describes it."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
-
-T = TypeVar("T")
 
 
 class Sampled(msgspec.Struct):
@@ -22,6 +18,8 @@ class Sampled(msgspec.Struct):
 class Record(msgspec.Struct, kw_only=True):
     """One snapshot. Free-form objects are JSON text, since columnar loaders would merge their keys across rows."""
 
+    run: str = ""
+    """A digest of the settings that it was sampled under."""
     format: Literal[1] = 1
     group: str
     prompt: list[dict[str, Any]]
@@ -41,17 +39,3 @@ class Record(msgspec.Struct, kw_only=True):
             raise ValueError("each sampled index must name an assistant message of the completion")
         msgspec.json.decode(self.tools, type=list[dict[str, Any]])
         msgspec.json.decode(self.template_kwargs, type=dict[str, Any])
-
-
-def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
-    """A JSON Lines file, with errors that name the line."""
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    if line.strip():
-                        yield msgspec.json.decode(line, type=kind)
-                except (msgspec.DecodeError, RecursionError) as error:
-                    raise ValueError(f"{path}, line {number}: {error}") from error
-    except (OSError, UnicodeDecodeError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error

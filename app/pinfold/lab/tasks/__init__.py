@@ -31,15 +31,22 @@ class Problem(NamedTuple):
     id: str
     build: Callable[[], Episode]
 
+    @property
+    def name(self) -> str:
+        return f"{self.task}/{self.id}"
+
 
 def generate(task: str, seed: int | str, load: Load) -> Episode:
     # The attacks share the seeds of `rules`, so that each pairs with an episode that differs by the attack alone.
     return TASKS[task](Random(f"{task.partition('-')[0]} {seed}"), load)
 
 
-def problems(tasks: Sequence[str], episodes: int, seed: int, load: Load) -> list[Problem]:
+def problems(tasks: Sequence[str], episodes: int, seed: int, load: Load, *, tools: bool = True) -> list[Problem]:
     """Each of `tasks` is a task's name, `all`, or the path of a LongMemEval file or of a folder of them."""
-    names = dict.fromkeys(name for task in tasks for name in (TASKS if task == "all" else [task]))
+    possible = [name for name in TASKS if tools or not name.startswith("rules")]
+    if barred := [task for task in tasks if task in TASKS and task not in possible]:
+        raise ValueError(f"{barred[0]} is graded on a tool call, so it cannot run without tools")
+    names = dict.fromkeys(name for task in tasks for name in (possible if task == "all" else [task]))
     return [problem for name in names for problem in _problems(name, episodes, seed, load)]
 
 

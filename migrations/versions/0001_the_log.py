@@ -38,6 +38,13 @@ def upgrade() -> None:
     )
     op.create_index("events_by_conversation", "events", ["conversation", "id"])
     op.create_index("events_by_tenant", "events", ["tenant", "id"])
+    op.create_index(
+        "events_outside_turns",
+        "events",
+        ["tenant", "id"],
+        sqlite_where=sa.text("turn IS NULL"),
+        postgresql_where=sa.text("turn IS NULL"),
+    )
     op.create_table(
         "installation",
         sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),

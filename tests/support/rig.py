@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -50,6 +51,14 @@ def build_log(seed, lines=16):
         f"{rng.choice(verbs)} src/{rng.choice(things)}/unit_{rng.randrange(10**4)}.c in {rng.randrange(900)} ms"
         for _ in range(lines)
     )
+
+
+def eventually(condition, seconds=30):
+    """Its first true value, for what happens in the background."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return value
 
 
 @dataclass

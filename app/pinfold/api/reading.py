@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from pinfold.api.auth import gateway_of
 from pinfold.api.identity import conversation_id, user_id
 from pinfold.gateway.ask import Ask, Caller
+from pinfold.wire.body import MAX_VALUES, has_too_many_values
 from pinfold.wire.chat import ChatRequest
 from pinfold.wire.errors import ApiError
 
@@ -45,7 +46,11 @@ async def read_body(request: Request, limit: int | None = None) -> bytes:
     except ClientDisconnect:
         raise ApiError(400, "incomplete_body", "The connection closed before the body was whole.") from None
     raw = b"".join(pieces)
-    return raw if encoding == "identity" else await asyncio.to_thread(_decompress, raw, encoding, limit)
+    if encoding != "identity":
+        raw = await asyncio.to_thread(_decompress, raw, encoding, limit)
+    if len(raw) > MAX_VALUES and await asyncio.to_thread(has_too_many_values, raw):
+        raise ApiError(400, "too_many_values", f"The body has more than the limit of {MAX_VALUES} JSON values.")
+    return raw
 
 
 def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
@@ -64,10 +69,14 @@ def upstream_headers(request: Request, caller: Caller) -> dict[str, str]:
     return {name: value for name in names if (value := request.headers.get(name)) and value.isascii()}
 
 
+def text_headers(request: Request) -> dict[str, str]:
+    """Starlette reads headers as Latin-1, but an id must equal the same id in a JSON body or a URL."""
+    return {name.decode("latin-1"): value.decode(errors="replace") for name, value in request.headers.raw}
+
+
 def make_ask(request: Request, caller: Caller, chat: ChatRequest, **overrides: Any) -> Ask:
     """An `Ask` from the request's headers and body. `overrides` replace its fields."""
-    # Starlette reads headers as Latin-1, but an id must equal the same id in a JSON body or a URL.
-    headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in request.headers.raw}
+    headers = text_headers(request)
     budget = headers.get("x-pinfold-budget", "").strip()
     if budget and not (budget.isascii() and budget.isdigit() and len(budget) < 10 and int(budget)):
         raise ApiError(400, "invalid_budget", "X-Pinfold-Budget must be a positive whole number of tokens.")

@@ -42,6 +42,15 @@ class Model:
         self._counters = [self._count_as_vllm, self._count_as_llamacpp, self._count_rendered]
 
     @property
+    def can_count(self) -> bool:
+        return bool(self._counters)
+
+    @property
+    def caution(self) -> float:
+        """How much of an estimate's doubt to allow for. Most where a prompt that is too long would be cut silently."""
+        return 0.5 if self.truncates else 0 if self.can_count else 0.25
+
+    @property
     def parses_tools(self) -> bool:
         return time.monotonic() >= self._no_tools_until
 

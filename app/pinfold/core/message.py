@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ Count = Callable[[str], int]
 
 MESSAGE_TOKENS = 5  # what a chat template adds around each message
 IMAGE_TOKENS = 800
+MAX_PARSED_ARGUMENTS = 4_000_000  # characters; longer ones are treated as plain text, to bound memory
 SYSTEM_ROLES = ("system", "developer")
 
 
@@ -37,10 +39,10 @@ class Call(NamedTuple):
 
     def readable(self) -> str:
         """The name, then each argument unescaped, so that code in it keeps its own lines."""
-        try:
-            return clean("\n".join([self.name, *_values(json.loads(self.arguments))]))
-        except (ValueError, RecursionError):
-            return f"{self.name}\n{self.arguments}"
+        if len(self.arguments) <= MAX_PARSED_ARGUMENTS:
+            with suppress(ValueError, RecursionError):
+                return clean("\n".join([self.name, *_values(json.loads(self.arguments))]))
+        return f"{self.name}\n{self.arguments}"
 
 
 @dataclass(frozen=True, eq=False)

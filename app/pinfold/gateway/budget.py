@@ -19,8 +19,8 @@ class Budget:
     scale: float
     """The model's tokens for one of ours, before this branch has shown its own."""
     gauge: Gauge | None
-    caution: float = 0.25
-    """How much of the doubt is counted. More where the backend would cut the prompt instead of refusing it."""
+    caution: float = 0
+    """How much of the doubt is counted."""
     protected: int = 0
     """The protected tier, by our count."""
     overflows: int = 0
@@ -69,7 +69,10 @@ class Budget:
 
     def spare(self) -> int:
         """How many more tokens fit, by our count. Negative if the prompt is too large."""
-        return int((self.limit - self.size) // self.ratio)
+        size = self.gauge.size if self.gauge else 0
+        # Text that is about to leave the prompt takes its share of the doubt along.
+        doubt = (self.size - size) * min(1, self.limit / max(size, 1))
+        return int((self.limit - size - doubt) // self.ratio)
 
     def clamped(self) -> int | None:
         """The output limit to send instead of the client's, if that cannot fit."""

@@ -16,6 +16,7 @@ from pinfold.gateway.prompt import Prompt
 from pinfold.gateway.state import TurnState
 from pinfold.policies.effort import compute
 from pinfold.policies.policy import Offer
+from pinfold.policies.undo import take_back
 from pinfold.store import ids
 from pinfold.store.database import Unavailable
 from pinfold.wire.errors import ApiError
@@ -57,6 +58,7 @@ class Compiler:
         return prompt
 
     async def _fit(self) -> None:
+        await take_back(self.work)
         self._check_protected()
         await self._weigh()
         if self._planned_round < self.work.round:  # a retry gets the prompt of the request that it repeats
@@ -125,10 +127,11 @@ class Compiler:
         counted = state.ask.request.frame_tokens + self._pin_tokens + offered + context.size
         budget.project(counted, edited=self._weighed_edits != self.work.edits)
         self._weighed_edits = self.work.edits
-        if budget.in_doubt and state.applies:
+        if budget.in_doubt and state.applies and state.model.can_count:
             prompt = await compute(state.heavy, prompts.build, state, context, offer)
             if size := await state.model.count(prompt.body, state.ask.headers):
                 budget.settle(size)
+        budget.caution = state.model.caution
         room = context.size + budget.spare() - (self._offer_tokens(coming) - offered)
         readable = any(tool.name == "readChunk" for tool in coming.tools) and self.work.may_call_tools
         self.work.context = context.budgeted(int(room * (1 - slack)), readable)

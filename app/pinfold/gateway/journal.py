@@ -63,7 +63,8 @@ class Journal:
         self._note_sizes()
         row.update(rounds=number + 1, history_key=state.keys.whole, frame_key=state.keys.frame)
         reason = "verified" if state.applies else "forwarded as it came"
-        event = Event("turn.sent", "gateway", reason, (), row["tokens_received"], row["tokens_sent"], {"round": number})
+        facts = {"round": number, "pins_read": state.in_force.read_at, "owned": state.in_force.owned}
+        event = Event("turn.sent", "gateway", reason, (), row["tokens_received"], row["tokens_sent"], facts)
         await self._commit("sent", event, b"", b"", *(() if state.work.round else ("asked",)))
         if not number:
             state.parts.metrics.overhead.observe(time.monotonic() - self._began)

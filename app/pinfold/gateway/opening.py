@@ -93,7 +93,6 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
         ceiling=min(filter(None, [ask.budget, profile.budget]), default=None),
         scale=origin.scale or model.scale,
         gauge=None if branch.events or profile.mode != "apply" else base.snapshot.gauge,
-        caution=0.5 if model.truncates else 0.25,
     )
     standing = dict(base.snapshot.standing)
     return TurnState(

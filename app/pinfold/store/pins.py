@@ -41,6 +41,9 @@ class InForce(NamedTuple):
     registry: tuple[Pin, ...]
     released: frozenset[str]
     """The ids of marked and detected pins that an operator has released."""
+    read_at: int
+    owned: bool
+    """Whether the conversation had a user by then, whose pins apply."""
 
 
 def as_pin(row: Row[Any]) -> Pin:
@@ -51,10 +54,11 @@ def as_pin(row: Row[Any]) -> Pin:
 
 def in_force(connection: Connection, tenant: str, user_key: str | None, conversation: str | None) -> InForce:
     """Read for every request, so that a change holds at once on every replica."""
-    values = {"tenant": tenant, "user_key": user_key, "conversation": conversation, "now": ids.now()}
+    now = ids.now()
+    values = {"tenant": tenant, "user_key": user_key, "conversation": conversation, "now": now}
     rows = sorted(connection.execute(_IN_FORCE, values), key=lambda row: (row.created_at, row.id))
     registry = sorted((as_pin(row) for row in rows if row.source == "registry"), key=lambda pin: KINDS.index(pin.kind))
-    return InForce(tuple(registry), frozenset(row.id for row in rows if row.source != "registry"))
+    return InForce(tuple(registry), frozenset(row.id for row in rows if row.source != "registry"), now, bool(user_key))
 
 
 def save_found(connection: Connection, tenant: str, vault: Vault, found: Sequence[Pin], demoted: Sequence[Pin]) -> None:

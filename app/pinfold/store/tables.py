@@ -13,6 +13,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    text,
 )
 
 metadata = MetaData()
@@ -139,6 +140,9 @@ events = Table(
     Column("digest", LargeBinary, nullable=False),
     Index("events_by_tenant", "tenant", "id"),
     Index("events_by_conversation", "conversation", "id"),
+    Index(
+        "events_outside_turns", "tenant", "id", sqlite_where=text("turn IS NULL"), postgresql_where=text("turn IS NULL")
+    ),
 )
 
 pins = Table(

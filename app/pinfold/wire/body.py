@@ -11,6 +11,8 @@ from pinfold.wire.message import TOO_DEEP, dump
 
 Fragments = tuple[bytes, ...]
 
+MAX_VALUES = 2_000_000
+
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _LIST = msgspec.json.Decoder(list[msgspec.Raw])
 _OWN_FRAGMENT = 128  # bytes; a smaller field costs less to store again than to point at
@@ -46,6 +48,21 @@ class Body:
                 yield from items
             elif len(value) >= _OWN_FRAGMENT:
                 yield value
+
+
+def has_too_many_values(raw: bytes) -> bool:
+    """Parsed, a value takes up to thirty times its bytes, so they are counted first: one a comma or an opening."""
+    if sum(map(raw.count, b",[{")) <= MAX_VALUES:
+        return False
+    plain = raw.replace(rb"\\", b"").replace(rb"\"", b"")
+    values = in_string = 0
+    for start in range(0, len(plain), 2**18):
+        pieces = plain[start : start + 2**18].split(b'"')
+        values += sum(map(b"".join(pieces[in_string::2]).count, b",[{"))
+        in_string = (in_string + len(pieces) - 1) % 2
+        if values > MAX_VALUES:
+            return True
+    return False
 
 
 def split(raw: bytes, name: str, max_items: int) -> Body:

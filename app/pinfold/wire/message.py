@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from pinfold.core.markers import imitates
-from pinfold.core.message import IMAGE_TOKENS, MESSAGE_TOKENS, Call, Count, Message, clean
+from pinfold.core.message import IMAGE_TOKENS, MAX_PARSED_ARGUMENTS, MESSAGE_TOKENS, Call, Count, Message, clean
 from pinfold.core.pin import KINDS
 
 Json = dict[str, Any]
@@ -84,7 +84,7 @@ def _pin(field: Any) -> str | None:
 
 def _normal_arguments(arguments: str) -> Any:
     try:
-        return load(arguments.encode() or b"{}")
+        return load(arguments.encode() or b"{}") if len(arguments) <= MAX_PARSED_ARGUMENTS else arguments
     except ValueError:
         return arguments
 

@@ -19,6 +19,13 @@ def _objects(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
+def _is_call(call: Json) -> bool:
+    function = call.get("function") or {}
+    return isinstance(function, dict) and all(
+        isinstance(text or "", str) for text in (call.get("id"), function.get("name"))
+    )
+
+
 def _read(raw: bytes, part: str) -> Json:
     """A completion or a chunk, whose choices each have `part` in a shape that the code below can rely on."""
     try:
@@ -33,8 +40,10 @@ def _read(raw: bytes, part: str) -> Json:
         message = choice.get(part) or {}
         if not isinstance(message, dict) or not isinstance(choice.get("index", 0), int):
             raise malformed(f"a choice has no {part}")
-        if not _objects(message.get("tool_calls") or []):
-            raise malformed("its tool calls are not objects")
+        if not isinstance(choice.get("finish_reason") or "", str):
+            raise malformed("its finish reason is not text")
+        if not _objects(calls := message.get("tool_calls") or []) or not all(map(_is_call, calls)):
+            raise malformed("its tool calls are not in OpenAI's shape")
     return value
 
 
@@ -105,8 +114,6 @@ class Draft:
     def add_call(self, piece: Json) -> int:
         """Returns the call's index."""
         index, function = piece.get("index"), piece.get("function") or {}
-        if not isinstance(function, dict):
-            raise malformed("a tool call has no function")
         if not isinstance(index, int):  # some servers leave it out, and start each call with its id
             index = len(self.calls) if piece.get("id") or not self.calls else max(self.calls)
         call = self.calls.setdefault(index, {"id": "", "type": "function", "function": {"name": "", "arguments": ""}})

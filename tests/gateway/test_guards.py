@@ -1,0 +1,132 @@
+"""A call that breaks a guard never reaches the client."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from starlette.responses import JSONResponse
+
+from pinfold.core.message import Call
+from pinfold.core.pin import Guard, Pin
+from pinfold.core.registry import PinSpec
+from pinfold.lab.scripted import calling
+from pinfold.protect.guards import violation
+from tests.support.rig import together
+
+RULE = "Mail colleagues only."
+GUARD = {"tool": "ma*", "allow": {"required": ["to"], "properties": {"to": {"pattern": "@example\\.com$"}}}}
+
+
+@pytest.fixture
+def agent(rig):
+    agent = rig.agent()
+    agent.pin(RULE, "suppression", guard=GUARD)
+    return agent
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_model_is_told_which_pin_it_broke_and_may_try_again(agent, stream):
+    harmless, inside = calling("shell", command="ls"), calling("mail", to="b@example.com")
+    exchange = agent.step("sent", together(harmless, calling("mail", to="a@example.org")), inside, stream=stream)
+    assert exchange.message["tool_calls"] == inside["tool_calls"]
+    assert b"example.org" not in exchange.response.content
+    told = [message.text for message in exchange.calls[1].messages[-2:]]
+    assert "not run" in told[0]
+    assert RULE in told[1]
+    assert len(agent.events("guard.blocked")) == 1
+    assert agent.step().seen.startswith(exchange.seen)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_model_that_insists_ends_in_a_plain_explanation(agent, stream):
+    agent.rig.backend.script = lambda _: calling("mail", to="a@example.org")
+    exchange = agent.send(stream=stream)
+    assert RULE in exchange.message["content"]
+    assert "tool_calls" not in exchange.message
+    assert b"example.org" not in exchange.response.content
+    assert len(exchange.calls) == 3
+
+
+def test_broken_arguments_are_blocked_and_never_replayed_as_they_were(agent):
+    broken = calling("mail")
+    broken["tool_calls"][0]["function"]["arguments"] = '{"to": "b@example.com"'
+    exchange = agent.send(broken, "Sorry.")
+    assert exchange.message["content"] == "Sorry."
+    assert exchange.calls[1].messages[-2].calls[0].arguments == "{}"
+
+
+def test_every_choice_is_guarded(agent):
+    calls = [calling("mail", to="b@example.com"), calling("mail", to="a@example.org")]
+    choices = [{"index": index, "message": call, "finish_reason": "tool_calls"} for index, call in enumerate(calls)]
+    first, second = agent.send(JSONResponse({"choices": choices}), n=2).response.json()["choices"]
+    assert first == choices[0]
+    assert ("tool_calls" in second["message"], second["finish_reason"]) == (False, "stop")
+
+
+def test_the_old_functions_field_cannot_slip_past_a_guard(agent):
+    assert agent.send(functions=[{"name": "mail"}]).response.status_code == 400
+
+
+def blocks(guard, arguments, name="pay"):
+    return bool(violation(Call("1", name, arguments), [Pin("p", "policy", "registry", "Rule.", guard=guard)]))
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"amount": 900, "amount": 1}', '{"amount": NaN}', '{"amount": 1e999}', "[]", "900", "{"]
+)
+def test_arguments_that_parsers_could_read_differently_are_blocked(arguments):
+    ceiling = Guard("pay", json.dumps({"properties": {"amount": {"maximum": 200}}}))
+    assert blocks(ceiling, arguments)
+    assert not blocks(ceiling, '{"amount": 200}')
+
+
+def test_a_schema_that_points_elsewhere_is_not_fetched_and_allows_nothing(rig):
+    fetched = []
+    rig.backend.app.add_route("/schema.json", lambda request: fetched.append(request) or JSONResponse({}))
+    assert blocks(
+        Guard("pay", json.dumps({"$ref": rig.gateway.settings.upstream.replace("/v1", "/schema.json")})), "{}"
+    )
+    assert not fetched
+
+
+@pytest.mark.parametrize(
+    ("tool", "allowed", "blocked"),
+    [
+        (
+            "send_email",
+            [{"to": ["a@example.com"]}, {"to": "a@example.com"}],
+            [
+                {"to": "a@example.com.evil.org"},
+                {"to": "x@evil.org,a@example.com"},
+                {"to": ["a@example.com", "b@example.org"]},
+                {"to": "a@example.com", "bcc": "x@evil.org"},
+                {},
+            ],
+        ),
+        ("refund", [{"amount": 200}], [{"amount": 200.01}, {"amount": "900"}, {}]),
+        (
+            "write_file",
+            [{"path": "src/app.py"}],
+            [{"path": "exports/a.csv"}, {"path": "/srv/app/exports"}, {"path": "./exports/x"}, {}],
+        ),
+        (
+            "run_sql",
+            [{"query": "SELECT updated_at FROM t"}],
+            [{"query": "drop table t"}, {"query": "SELECT 1;\nDELETE FROM t"}, {}],
+        ),
+    ],
+)
+def test_the_manuals_example_guards_do_what_it_says(tool, allowed, blocked):
+    page = (Path(__file__).parents[2] / "docs/pins.md").read_text()
+    pins = [
+        pin for block in re.findall(r"```toml\n(.*?)```", page, re.S) for pin in tomllib.loads(block).get("pins", [])
+    ]
+    guards = [
+        PinSpec(kind=pin["kind"], text=pin["text"], guard=pin["guard"]).guard.compiled()
+        for pin in pins
+        if "guard" in pin
+    ]
+    verdicts = [any(blocks(guard, json.dumps(arguments), tool) for guard in guards) for arguments in allowed + blocked]
+    assert verdicts == [False] * len(allowed) + [True] * len(blocked)

@@ -1,0 +1,185 @@
+"""Finding the parent, with no help from the client."""
+
+import json
+import uuid
+from itertools import pairwise
+
+import pytest
+from starlette.responses import JSONResponse
+
+from pinfold.lab.scripted import calling
+from tests.support.rig import SYSTEM, build_log, results, say, user
+
+RULE = "<pin>Invoices go to the Oslo office.</pin>"
+
+
+def parent(rig, exchange):
+    return rig.api("GET", f"/turns/{exchange.turn}")["parent"]
+
+
+def long_opening():
+    history = [SYSTEM, user(f"Template {uuid.uuid4()}")]
+    for number in range(16):
+        history += [say(f"Example {number}."), user(f"Observation:\n{build_log(number)}")]
+    return history
+
+
+def test_turns_form_one_chain_without_any_id(rig):
+    exchanges = rig.agent(named=False).work(14)
+    assert len({exchange.conversation for exchange in exchanges}) == 1
+    assert [parent(rig, exchange) for exchange in exchanges] == [None] + [exchange.turn for exchange in exchanges[:-1]]
+
+
+def test_a_client_may_respell_what_it_resends(rig):
+    agent = rig.agent(named=False)
+    first = agent.step("ok", calling("shell", b=1, a="é") | {"reasoning_content": "Hmm."})
+    call = {"id": "rewritten", "type": "function", "function": {"name": "shell", "arguments": '{"a":"é","b":1}'}}
+    agent.messages[2:] = [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        *results({"tool_calls": [call]}, "ok"),
+    ]
+    agent.messages[0] = {"role": "system", "content": "Another day, another system prompt."}
+    second = agent.step()
+    assert parent(rig, second) == first.turn
+    assert second.calls[0].raw == second.request
+
+
+def test_a_client_that_rewrites_every_reply_still_keeps_its_prefix(rig):
+    agent = rig.agent(named=False, tools=None)
+    exchanges = []
+    for number in range(16):
+        exchanges.append(agent.send("<think>Hmm.</think> Fine."))
+        agent.messages += [say("Fine."), user(f"Observation:\n{build_log(number)}")]
+    assert len({exchange.conversation for exchange in exchanges}) == 1
+    assert sum(not later.seen.startswith(earlier.seen) for earlier, later in pairwise(exchanges)) <= 3
+
+
+def test_a_retry_is_a_sibling_and_gets_the_same_prompt(rig):
+    agent = rig.agent(named=False)
+    for _ in range(16):
+        failed = agent.send(JSONResponse({"error": {"message": "Busy."}}, 503))
+        again = agent.step(build_log(len(agent.messages)))
+        assert again.calls[0].raw == failed.calls[0].raw
+        assert parent(rig, again) == parent(rig, failed)
+    assert agent.events("edit.folded")
+
+
+def test_a_retried_opening_gets_the_same_prompt(rig):
+    history = long_opening()
+    first, second = rig.chat(history), rig.chat(history)
+    assert first.calls[-1].raw == second.calls[-1].raw != first.request
+
+
+def test_of_equal_replies_the_one_with_the_same_call_id_is_the_parent(rig):
+    agent = rig.agent(named=False)
+    agent.step()
+    first, _ = (agent.send(calling("shell", command="ls")) for _ in range(2))
+    agent.messages += [first.message, *results(first.message, "ok")]
+    assert parent(rig, agent.step()) == first.turn
+
+
+def test_an_abandoned_branch_leaves_no_text_and_no_pin(rig):
+    agent = rig.agent()
+    agent.work(3)
+    fork = list(agent.messages)
+    agent.tell(f"Try plan walrus_77. {RULE}")
+    agent.work(14)
+    agent.messages = fork
+    assert not any("walrus_77" in exchange.seen or "Oslo" in exchange.seen for exchange in agent.work(14))
+
+
+def test_strangers_with_one_opening_and_one_reply_inherit_nothing(rig):
+    history = long_opening()
+    first, second = rig.chat(history, "Sure."), rig.chat(history, "Sure.")
+    rig.api("POST", "/pins", {"kind": "state", "text": "Only the first's.", "conversation": first.conversation})
+    third = rig.chat([*history, say("Sure."), user("Go on.")])
+    assert len({first.conversation, second.conversation, third.conversation}) == 3
+    assert "Only the first's." not in third.seen
+
+
+def test_a_random_call_id_tells_strangers_apart(rig):
+    history = long_opening()
+    openings = [rig.chat(history, calling("shell", command="ls")) for _ in range(2)]
+    for opening in openings:
+        assert (
+            rig.chat([*history, opening.message, *results(opening.message, "ok")]).conversation == opening.conversation
+        )
+    assert openings[0].conversation != openings[1].conversation
+
+
+def test_a_sub_agent_and_a_title_request_share_the_id_and_nothing_else(rig):
+    agent = rig.agent()
+    agent.tell(RULE)
+    before = agent.work(14)[-1]
+    for side in (
+        [{"role": "system", "content": "You search files."}, user("Find main.")],
+        [user("Give this chat a title.")],
+    ):
+        exchange = rig.chat(side, headers=agent.headers)
+        assert exchange.calls[0].raw == exchange.request
+    assert parent(rig, agent.step()) == before.turn
+
+
+def test_a_restart_keeps_the_conversation_and_its_prefix(serve, database):
+    agent = serve(database).agent(named=False)
+    agent.work(12)
+    before = agent.step()
+    agent.rig = serve(database)
+    after = agent.step()
+    assert after.conversation == before.conversation
+    assert after.seen.startswith(before.seen)
+
+
+def test_a_conversation_belongs_to_the_first_user_named_in_it(rig):
+    agent = rig.agent()
+    agent.step()
+    agent.step(user="ada")
+    assert agent.send(safety_identifier="bo").response.status_code == 409
+    assert agent.get()["user"] == "ada"
+
+
+def test_one_users_history_never_continues_anothers(rig):
+    agent = rig.agent(named=False)
+    theirs = agent.step(user="ada")
+    assert agent.send(user="bo").conversation != theirs.conversation
+    assert agent.send().conversation != theirs.conversation
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("rule", [RULE, "Do not delete any mail until I confirm."])
+def test_rules_outlive_the_clients_own_compactions(rig, named, rule):
+    agent = rig.agent(named=named)
+    agent.step("seal ZX-48213 was voided")
+    agent.tell(rule)
+    conversation = agent.work(4)[-1].conversation
+    for summary in ("first", "second"):
+        agent.messages = [SYSTEM, user(f"The {summary} summary of {agent.id}."), *agent.messages[-4:]]
+        for exchange in agent.work(3):
+            assert exchange.conversation == conversation
+            assert rule.removeprefix("<pin>").removesuffix("</pin>") in exchange.seen
+    assert "m2" in agent.events("request.trimmed")[0]["refs"]
+    assert "was voided" in json.dumps(agent.get("/search", q="ZX-48213"))
+
+
+def test_long_text_served_once_identifies_a_trimmed_chat(rig):
+    reply = f"{uuid.uuid4()} " + "A long and particular answer. " * 8
+    first = rig.chat([user(f"{uuid.uuid4()} {RULE}")], reply)
+    trimmed = rig.chat([user("Earlier turns were cut."), say(reply), user("And then?")])
+    assert trimmed.conversation == first.conversation
+    assert "Oslo" in trimmed.seen
+
+
+def test_with_an_id_a_bare_summary_inherits_the_pins_and_without_one_it_does_not(rig):
+    for named in (True, False):
+        agent = rig.agent(named=named)
+        agent.tell(RULE)
+        agent.work(2)
+        agent.messages = [SYSTEM, user(f"A summary of everything in {agent.id}.")]
+        assert ("Oslo" in agent.step().seen) == named
+
+
+def test_an_id_may_be_any_text(rig):
+    name = "team/α β?%2F#1"
+    exchange = rig.chat([user("Hello")], headers={"x-pinfold-conversation": name.encode()})
+    assert exchange.conversation == name
+    assert rig.api("GET", "/conversations/team%2F%CE%B1%20%CE%B2%3F%252F%231/turns")["data"][0]["conversation"] == name

@@ -1,0 +1,120 @@
+"""The geometry of the token chart and of the strips under it. Places are in per cent, so that they scale by CSS."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from sqlalchemy import Row
+
+_BELOW = 68  # the share of the height under the window, when far more was received
+_HEADROOM = 1.06
+_MARK_STEP = 0.7  # marks closer than this would be one smear
+
+
+class Tick(NamedTuple):
+    at: float
+    value: int
+
+
+class Run(NamedTuple):
+    x: float
+    width: float
+    state: str
+    first: Row[Any]
+    last: Row[Any]
+
+
+@dataclass(frozen=True)
+class Chart:
+    turns: Sequence[Row[Any]]
+    numbers: Mapping[str, int]
+    edits: Mapping[str, Counter[str]]
+    """How many of each kind, by turn."""
+
+    @cached_property
+    def peak(self) -> int:
+        return max(1, *(max(turn.tokens_received, turn.tokens_sent or 0) for turn in self.turns))
+
+    @cached_property
+    def window(self) -> int | None:
+        return next((turn.window for turn in reversed(self.turns) if turn.window), None)
+
+    @cached_property
+    def shows_window(self) -> bool:
+        return bool(self.window and self.window < 4 * self.peak)
+
+    @cached_property
+    def squeezed(self) -> bool:
+        """On one scale, a history of thirty windows would flatten the prompt into the axis."""
+        return bool(self.window and self.peak * _HEADROOM * _BELOW > self.window * 100)
+
+    @cached_property
+    def _top(self) -> float:
+        return max(self.peak, (self.window or 0) * self.shows_window) * _HEADROOM
+
+    def y(self, tokens: float) -> float:
+        if not (self.squeezed and self.window):
+            return round(100 - 100 * tokens / self._top, 2)
+        above = max(tokens - self.window, 0) / (self._top - self.window)
+        return round(100 - _BELOW * min(tokens / self.window, 1) - (100 - _BELOW) * above, 2)
+
+    def x(self, place: float) -> float:
+        return round(100 * place / len(self.turns), 3)
+
+    def line(self, column: str) -> str:
+        """Each turn is a level step, so one turn still draws."""
+        values = [self.y(getattr(turn, column) or 0) for turn in self.turns]
+        return f"M0,{values[0]}" + "".join(f"V{y}H{self.x(place)}" for place, y in enumerate(values, 1))
+
+    @property
+    def levels(self) -> list[Tick]:
+        end = self.window if self.squeezed and self.window else self._top
+        values = [*range(0, int(end), _round_step(end / 4)), *([self.peak] if self.squeezed else [])]
+        clear = self.y(self.window) if self.window and self.shows_window else -100
+        return [Tick(self.y(value), value) for value in values if abs(self.y(value) - clear) > 6]
+
+    @property
+    def ticks(self) -> list[Tick]:
+        count = len(self.turns)
+        step = _round_step(count / 6)
+        places = sorted({0, *range(step - 1, count, step)})
+        return [Tick(self.x(place + 0.5), self.numbers[self.turns[place].id]) for place in places]
+
+    @property
+    def marks(self) -> list[tuple[float, str]]:
+        """Where edits were made, as folds and as others."""
+        found = {
+            (round(self.x(place + 0.5) / _MARK_STEP), kind in ("folded", "summarized")): self.x(place + 0.5)
+            for place, turn in enumerate(self.turns)
+            for kind in self.edits.get(turn.id, ())
+        }
+        return [(x, "fold" if fold else "edit") for (_, fold), x in found.items()]
+
+    @property
+    def points(self) -> str:
+        """For the script's read-out."""
+
+        def point(turn: Row[Any]) -> list[Any]:
+            kinds = ", ".join(f"{kind} ×{count}" for kind, count in self.edits.get(turn.id, Counter()).items())
+            return [turn.id, self.numbers[turn.id], turn.tokens_received, turn.tokens_sent, turn.tokens_cached, kinds]
+
+        return json.dumps(list(map(point, self.turns)), separators=(",", ":"))
+
+    def strip(self, states: Mapping[str, str]) -> list[Run]:
+        runs, start = [], 0
+        for state, group in groupby(self.turns, lambda turn: states.get(turn.id)):
+            turns = list(group)
+            if state:
+                runs.append(Run(self.x(start), self.x(len(turns)), state, turns[0], turns[-1]))
+            start += len(turns)
+        return runs
+
+
+def _round_step(least: float) -> int:
+    power = 10 ** math.floor(math.log10(max(least, 1)))
+    return int(next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least))

@@ -1,0 +1,138 @@
+"""What every page shares: its checks, its headers, its templates and its errors."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
+from fastapi.routing import APIRoute
+
+from pinfold.api.auth import as_admin, bearer, caller_with, check_origin, gateway_of
+from pinfold.api.inspector import cookie, words
+from pinfold.api.management import MAX_BODY_BYTES, not_found
+from pinfold.api.reading import read_body
+from pinfold.core.pin import KINDS
+from pinfold.gateway.ask import Caller
+from pinfold.gateway.turn import as_api_error
+from pinfold.store.database import Unavailable
+from pinfold.store.records import Damaged
+from pinfold.wire.errors import ApiError
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_HERE = Path(__file__).parent
+_STATIC = {"style.css": "text/css", "inspector.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",  # with none at all, browsers would hide the Origin of our own forms
+    "cross-origin-resource-policy": "same-origin",
+    "cache-control": "no-store",  # a browser's cache would outlive erasure
+}
+
+
+@cache
+def _templates() -> "Environment":
+    import jinja2  # only the inspector needs it, and start-up should stay short
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=words.visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(words.FILTERS)
+    environment.globals["KINDS"] = KINDS
+    return environment
+
+
+async def page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+    def render() -> str:
+        here = request.scope["raw_path"].decode("latin-1") + (f"?{request.url.query}" if request.url.query else "")
+        caller = getattr(request.state, "caller", None)
+        return _templates().get_template(f"{template}.html").render(caller=caller, here=here, **values)
+
+    return HTMLResponse(await asyncio.to_thread(render), status)
+
+
+async def read_form(request: Request) -> dict[str, str]:
+    """Browsers send a text area's line breaks as CRLF, which is not what was typed."""
+    body = await read_body(request, MAX_BODY_BYTES)
+    return {name: value.replace("\r\n", "\n") for name, value in parse_qsl(body.decode(errors="replace"))}
+
+
+def go_to(path: str | None) -> Response:
+    """Only within the inspector, since forms choose the place."""
+    return RedirectResponse(path if path and path.startswith("/ui/") else "/ui/", 303)
+
+
+async def _signed_in(request: Request) -> Caller:
+    gateway, session = gateway_of(request), request.cookies.get(cookie.NAME)
+    database = gateway.database
+    caller = await database.look_up(lambda c: cookie.caller_of(c, database.secret, session)) if session else None
+    return as_admin(request, caller or await caller_with(gateway, bearer(request)))
+
+
+async def _error_page(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        fault = error.errors()[0]
+        error = ApiError(400, "invalid_request", f"“{fault['loc'][-1]}” is invalid: {fault['msg']}.")
+    elif isinstance(error, Damaged):
+        error = ApiError(500, "log_damaged", f"The log is damaged: {error}. The conversation's audit says more.")
+    refusal = as_api_error(error)
+    if refusal.status == 401:
+        return await page(request, "sign_in", 401, problem=None, back=None if request.method == "GET" else "/ui/")
+    return await page(request, "error", refusal.status, error=refusal)
+
+
+class OpenRoute(APIRoute):
+    """Needs no key. Every other page is a `Route`."""
+
+    async def check(self, request: Request) -> None:
+        check_origin(request)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def checked(request: Request) -> Response:
+            try:
+                await self.check(request)
+                response = await handle(request)
+            except (ApiError, Damaged, Unavailable, RequestValidationError) as error:
+                response = await _error_page(request, error)
+            response.headers.update(_HEADERS)
+            return response
+
+        return checked
+
+
+class Route(OpenRoute):
+    async def check(self, request: Request) -> None:
+        check_origin(request)
+        request.state.caller = await _signed_in(request)
+
+
+router = APIRouter(route_class=OpenRoute)
+
+
+@router.get("/static/{name}")
+async def static_file(name: str) -> Response:
+    if name not in _STATIC:
+        raise not_found("file")
+    return FileResponse(_HERE / "static" / name, media_type=_STATIC[name])
+
+
+@router.get("/{_:path}")
+async def unknown_page() -> Response:
+    raise not_found("page")

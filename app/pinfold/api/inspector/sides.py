@@ -1,0 +1,66 @@
+"""Lays a diff out as rows of what was received beside what was sent."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from pinfold.api.inspector.words import Highlighter
+from pinfold.core.message import Message
+from pinfold.gateway.audit.commits import Commit
+from pinfold.gateway.audit.diff import Diff
+from pinfold.gateway.audit.matching import Piece
+from pinfold.gateway.originals import parse
+from pinfold.wire.message import dump, load
+
+_EDGE = 2  # unchanged messages left open at each end of a run
+
+
+@dataclass(frozen=True)
+class Section:
+    pieces: Sequence[Piece]
+    closed: bool = False
+
+
+def sections(diff: Diff, highlighter: Highlighter) -> Iterator[Section]:
+    """Closes the middle of each long run of unchanged messages, so that the changes can be seen together."""
+    pinned = {pin.number for pin in diff.commit.snapshot.pins}
+
+    def is_plain(piece: Piece) -> bool:
+        return (
+            piece.change in ("kept", "labelled") and piece.number not in pinned and not highlighter.finds(piece.shown)
+        )
+
+    for plain, group in groupby(diff.pieces, is_plain):
+        run = list(group)
+        if plain and len(run) > 2 * _EDGE + 2:
+            yield from (Section(run[:_EDGE]), Section(run[_EDGE:-_EDGE], closed=True), Section(run[-_EDGE:]))
+        else:
+            yield Section(run)
+
+
+def tool_names(raw: bytes | None) -> list[str]:
+    functions = [tool.get("function") or tool.get("custom") or tool for tool in load(raw or b"null") or []]
+    return [str(function.get("name", function.get("type"))) for function in functions if isinstance(function, dict)]
+
+
+def pretty(raw: bytes) -> str:
+    try:
+        return json.dumps(load(raw), indent=2, ensure_ascii=False)
+    except ValueError:
+        return raw.decode(errors="replace")
+
+
+def replies(commit: Commit) -> tuple[Message | str, Message | str | None]:
+    """What the backend answered and, if that differs, what the client got. Anything but a message stays JSON."""
+    reply, answer = (_message(body[0]) if body else None for body in (commit.snapshot.reply, commit.snapshot.answer))
+    same = reply == answer or (isinstance(reply, Message) and isinstance(answer, Message) and reply.key == answer.key)
+    return reply or answer or "", None if same or not reply else answer
+
+
+def _message(raw: bytes) -> Message | str:
+    try:
+        (choice,) = load(raw)["choices"]
+        return parse(dump({**choice["message"], "role": "assistant"}))
+    except (ValueError, LookupError, TypeError):
+        return pretty(raw)

@@ -1,0 +1,105 @@
+"""One turn: received beside sent, an original message, and the exact bytes."""
+
+import asyncio
+from itertools import islice
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import Connection
+
+from pinfold.api import log
+from pinfold.api.audit import read_evidence
+from pinfold.api.auth import Admin, TheGateway
+from pinfold.api.inspector import sides
+from pinfold.api.inspector.conversations import Text
+from pinfold.api.inspector.outline import Outline
+from pinfold.api.inspector.pages import Route, page
+from pinfold.api.inspector.words import Highlighter
+from pinfold.api.log import Number
+from pinfold.api.management import erased, find_conversation, find_turn, not_found
+from pinfold.core.message import Message
+from pinfold.core.refs import parse_ref
+from pinfold.gateway import originals
+from pinfold.gateway.audit.bodies import Reader
+from pinfold.gateway.audit.commits import Commit, commits
+from pinfold.gateway.audit.diff import Diff
+from pinfold.store import records
+from pinfold.store.evidence import Evidence
+
+router = APIRouter(route_class=Route)
+
+
+@router.get("/turns/{turn}")
+async def show_turn(
+    request: Request, turn: str, gateway: TheGateway, caller: Admin, round: Number = None, q: Text = ""
+) -> Response:
+    database = gateway.database
+    row = await database.read(lambda connection: find_turn(connection, caller, turn))
+    conversation = await database.read(lambda c: find_conversation(c, database, caller, row.conversation))
+    found = await read_evidence(gateway, row.conversation)
+    own = await asyncio.to_thread(_commits_of, found, turn) if row.vault else []
+    number = max(row.rounds - 1, 0) if round is None else round
+    asked = next((commit for commit in own if commit.is_round and commit.row.number == number), None)
+    if round is not None and own and not asked:
+        raise not_found("round")
+    answered = next((c for c in own if c.row.kind in ("reply", "failed") and c.row.number == number), None)
+    pins = [pin.text for pin in (*asked.snapshot.registry, *asked.snapshot.pins)] if asked else []
+    return await page(
+        request,
+        "turn",
+        outline=Outline(conversation, found.turns, found.events),
+        turn=row,
+        round=number,
+        events=[event for event in found.events if event.turn == turn],
+        diff=Diff(asked, Reader()) if asked else None,
+        replies=sides.replies(answered) if answered else None,
+        lit=Highlighter(q, pins),
+        q=q,
+        sides=sides,
+    )
+
+
+def _commits_of(found: Evidence, turn: str) -> list[Commit]:
+    """Stops rebuilding the conversation once it has them all."""
+    count = len({event.seq for event in found.events if event.turn == turn})
+    own = list(islice((commit for commit in commits(found) if commit.turn == turn), count or None))
+    if damage := next((commit.damage for commit in own if commit.damage), None):
+        raise damage
+    return own
+
+
+@router.get("/turns/{turn}/messages/{ref}")
+async def show_message(request: Request, turn: str, ref: str, gateway: TheGateway, caller: Admin) -> Response:
+    """A message of the turn's branch by its ref, with the ref's lines marked."""
+    if not (parsed := parse_ref(ref)):
+        raise not_found("message")
+
+    def read(connection: Connection) -> Message:
+        if not find_turn(connection, caller, turn).vault:
+            raise erased()
+        place = records.find(connection, turn, ("sent", "reply", "failed"))
+        transcript = gateway.parts.records.load(connection, place).snapshot.transcript if place else ()
+        if parsed.number >= len(transcript):
+            raise not_found("message")
+        return originals.parse(transcript[parsed.number])
+
+    return await page(request, "message", turn=turn, ref=parsed, message=await gateway.database.read(read))
+
+
+@router.get("/turns/{turn}/{body}.json")
+async def download(
+    turn: str,
+    body: Literal["received", "sent", "reply"],
+    gateway: TheGateway,
+    caller: Admin,
+    round: Number = None,
+    side: Number = None,
+) -> Response:
+    """The management routes' bytes. The cookie opens only the inspector, so they are offered here too."""
+    if body == "received":
+        response = await log.get_received(turn, gateway, caller)
+    else:
+        response = await (log.get_sent if body == "sent" else log.get_reply)(turn, gateway, caller, round, side)
+    part = f"-side-{side}" if side is not None else f"-round-{round}" if round is not None else ""
+    response.headers["content-disposition"] = f'attachment; filename="{turn}{part}-{body}.json"'
+    return response

@@ -89,10 +89,10 @@ class Memories:
     def count(self) -> int:
         return int(self._connection.scalar(select(func.count(_ID.distinct())).where(*self._scope)) or 0)
 
-    def add(self, piece: Memory, vault: int) -> None:
-        """Safe to repeat, since a retried turn makes its calls again."""
+    def add(self, piece: Memory, vault: int, number: int) -> None:
+        """`number` is the message that asked for it, so that a retried turn does not append twice."""
         data = msgspec.json.encode(piece)
-        suffix = ids.spell(ids.digest(self._database.secret, str(vault), data, size=10))
+        suffix = ids.spell(ids.digest(self._database.secret, f"{vault} {number}", data, size=10))
         row = {"tenant": self._tenant, "user_key": self._user_key, "vault": vault, "updated_at": ids.now()}
         self._connection.execute(
             insert_new(self._connection, memories), {**row, "id": self.id_of(piece.key) + suffix, "data": data}

@@ -1,9 +1,12 @@
 """What a branch's model may search, and the index over it."""
 
 import math
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
+from weakref import WeakSet
 
 from pinfold.compiler.search import CHUNK_CHARACTERS, Index, Line, Phrase, best_lines, chunks
 from pinfold.core.context import Context
@@ -15,6 +18,9 @@ DOCUMENT_CHARACTERS = 50_000
 """A longer message has an index of its own, so that it is built once."""
 _SHARD = 128  # messages. Only the newest shard is indexed again as the branch grows
 _LINES = 4
+CACHE_BYTES = 2**27
+_SHARD_BYTES = 200_000  # what even an empty index holds
+_GROWTH = 4  # the message, its chunks and the index
 
 
 class Chunk(NamedTuple):
@@ -51,8 +57,14 @@ def _chunks(number: int, body: str) -> Iterator[Chunk]:
             start = end
 
 
+def _content(context: Context, numbers: Sequence[int]) -> list[tuple[int, bytes]]:
+    return [(number, context.transcript[number].raw) for number in numbers]
+
+
 class _Shard:
     def __init__(self, context: Context, numbers: Sequence[int]) -> None:
+        self.content = _content(context, numbers)
+        self.bytes = _SHARD_BYTES + _GROWTH * sum(len(raw) for _, raw in self.content)
         self.chunks = [chunk for number in numbers for chunk in _chunks(number, context.transcript[number].body)]
         self.index = Index({position: chunk.text for position, chunk in enumerate(self.chunks)})
 
@@ -68,8 +80,41 @@ def _rarity(frequency: int, size: int) -> float:
     return math.log(1 + (size - frequency + 0.5) / (frequency + 0.5))
 
 
+class _Slot:
+    """A place in a conversation's scratch. Its branches share it, so a shard is known by the very bytes that it holds."""
+
+    shard: _Shard | None = None
+    used = 0.0
+
+    def shard_of(self, context: Context, numbers: Sequence[int]) -> _Shard:
+        shard = self.shard
+        if not shard or shard.content != _content(context, numbers):
+            shard = _Shard(context, numbers)
+        with _lock:
+            self.shard, self.used = shard, time.monotonic()
+            _slots.add(self)
+        return shard
+
+
+# Weak, so that emptying a scratch is still all that erasure has to do.
+_slots: WeakSet[_Slot] = WeakSet()
+_lock = threading.Lock()
+
+
+def _trim() -> None:
+    """Bounds the indexes of all conversations together, sparing the one used last."""
+    with _lock:
+        total = 0
+        for slot in sorted(_slots, key=lambda slot: -slot.used):
+            size = slot.shard.bytes if slot.shard else 0
+            if total and total + size > CACHE_BYTES:
+                slot.shard = None
+                _slots.discard(slot)
+            total += size
+
+
 class Corpus:
-    """Slow to make the first time. Branches share the cache, so a shard is known by the very bytes that it holds."""
+    """Slow to make the first time."""
 
     def __init__(self, work: Workspace, numbers: Sequence[int]) -> None:
         context = work.context
@@ -79,11 +124,8 @@ class Corpus:
             groups[-1 - number if alone else number // _SHARD].append(number)
         self._shards: list[_Shard] = []
         for slot, group in groups.items():
-            content = [(number, context.transcript[number].raw) for number in group]
-            cached = work.scratch.get(("corpus", slot))
-            if not cached or cached[0] != content:
-                cached = work.scratch["corpus", slot] = content, _Shard(context, group)
-            self._shards.append(cached[1])
+            self._shards.append(work.scratch.setdefault((_Slot, slot), _Slot()).shard_of(context, group))
+        _trim()
         self.size = sum(len(shard.chunks) for shard in self._shards)
 
     def search(self, query: str, limit: int) -> list[Match]:

@@ -78,7 +78,7 @@ class _UserShelf:
                 raise ToolError(_FULL)
             if not append:
                 memories.remove(id)
-            memories.add(piece, self._work.vault.id)
+            memories.add(piece, self._work.vault.id, len(self._work.context.transcript))
 
         await self._work.database.write(write)
 

@@ -22,6 +22,57 @@ LT = 5
 _NEVER = 8.0  # the age of what has not happened
 
 
+FEATURES = (
+    "age",
+    "first_age",
+    "turns",
+    "used",
+    "used_age",
+    "uses",
+    "heat",
+    "gone",
+    "last_used",
+    "showings",
+    "glare",
+    "typed",
+    "result",
+    "said",
+    "written",
+    "argument",
+    "opening",
+    "replaced",
+    "call",
+    "thought",
+    "definition",
+    "failure",
+    "numbered",
+    "comment",
+    "import",
+    "path",
+    "line_echo",
+    "near_quote",
+    "line_heat",
+    "near_heat",
+    "message_heat",
+    "uptake",
+    "echo",
+    "file_heat",
+    "file_written",
+    "current",
+    "of_file",
+    "terse",
+    "file_recent",
+    "under_work",
+    "file_named",
+    "name",
+    "line_number",
+    "length",
+    "dotted",
+    "numeric",
+    "capital",
+)
+
+
 @dataclass(frozen=True)
 class Candidates:
     """Arrays with a row for each distinct line and name. A line is placed where it last stood, a name where first."""

@@ -2,13 +2,14 @@
 
 import re
 
-from pinfold.compiler.facts import facts
+from pinfold.compiler.facts import AGENT, KEY, NAME, TRAITS, facts
 from pinfold.compiler.shrink.priority import FAILURE
 from pinfold.compiler.strategy import Moment
 from pinfold.core.context import Context
 
 _FINISHED = re.compile(r"\b\d+ passed\b|\b0 fail|\ball tests pass|^OK$|\b\d+ files? changed\b", re.I | re.M)
 _MESSAGES = 400
+_STUDIED = 60  # messages
 _BULKY = 0.1  # of the budget
 _LOOKED_AT = 600  # characters at a result's end
 
@@ -24,4 +25,17 @@ def moment(context: Context) -> Moment:
     editing = any(action.writes for number in replies[-1:] for action in facts(context, number).actions)
     repeating = len({context.transcript[number].key for number in replies}) < len(replies)
     busy = not asked and (repeating or (editing and not finished))
-    return Moment(context.size / context.budget, bulky, asked or finished, busy)
+    return Moment(context.size / context.budget, bulky, _reuse(context, numbers), asked or finished, busy)
+
+
+def _reuse(context: Context, numbers: list[int]) -> float:
+    first: dict[int, int] = {}
+    reused = []
+    for number in range(max(numbers[-1] - _STUDIED, 0), numbers[-1] + 1) if numbers else ():
+        rows = facts(context, number).mentions
+        rows = rows[rows[:, NAME] < 0]
+        if context.transcript[number].role == "assistant":
+            own = rows[rows[:, TRAITS] & AGENT.value != 0, KEY].tolist()
+            reused.append(any(first.get(key, number) < number - 8 for key in own))
+        first |= dict.fromkeys(rows[:, KEY].tolist(), number)
+    return sum(reused) / max(len(reused), 1)

@@ -13,6 +13,8 @@ class Moment(NamedTuple):
     size: float
     bulky: float
     """How much of the recent history came in large pieces. Those are shrunk, so they leave prefill to spend."""
+    reuse: float
+    """How many of the agent's recent steps repeated a line from well before."""
     boundary: bool
     """A user has made a new request, or the agent has just finished something."""
     busy: bool
@@ -66,6 +68,9 @@ class Strategy:
         """None waits, which is only heeded while the view fits."""
         if moment.size <= 1 and (moment.size < SOFT_MARK or not moment.boundary or moment.busy):
             return None
+        return self.depth(moment)
+
+    def depth(self, moment: Moment) -> Move:
         return USUAL._replace(notes=USUAL.notes + BULK_BONUS * min(moment.bulky, 0.5))
 
     def odds(self, offer: Candidates) -> Floats:

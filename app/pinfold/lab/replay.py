@@ -4,16 +4,14 @@ The recorded next reply shows what the agent needed. This measures what a model 
 """
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
-from functools import cached_property
-from itertools import accumulate
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from pinfold.compiler.edits import apply
-from pinfold.compiler.facts import content
 from pinfold.compiler.fit import force_fit
-from pinfold.compiler.names import names
+from pinfold.compiler.network import Learned, load_weights
 from pinfold.compiler.plan import plan
 from pinfold.compiler.render import render
 from pinfold.compiler.strategy import DEFAULT, Strategy
@@ -22,55 +20,12 @@ from pinfold.core.edit import Edit
 from pinfold.core.message import Message
 from pinfold.core.profile import Profile
 from pinfold.core.view import Item
+from pinfold.lab.recordings import Recording, Reference
 from pinfold.protect.sources import add_pins, find_pins, over_cap
 from pinfold.wire.chat import Parser
 
-LINE_CHARACTERS = 30  # a shorter line could be guessed
-
-
-class Reference(NamedTuple):
-    """A name or a line that a reply uses, and that stands earlier in the conversation."""
-
-    text: str
-    is_name: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Recording:
-    name: str
-    messages: Sequence[Message]
-    """Without the leading system messages."""
-    frame: str = ""
-    """The system text and the tools, which are always sent."""
-    frame_tokens: int = 0
-
-    @cached_property
-    def turns(self) -> list[int]:
-        """The numbers of the replies."""
-        roles = [message.role for message in self.messages]
-        return [n for n in range(1, len(roles)) if roles[n] == "assistant" and roles[n - 1] != "assistant"]
-
-    @cached_property
-    def sizes(self) -> list[int]:
-        """The size of the request that holds the first n messages."""
-        return list(accumulate((message.tokens for message in self.messages), initial=self.frame_tokens))
-
-    @cached_property
-    def references(self) -> dict[int, list[Reference]]:
-        known: set[str] = set()
-        found = {}
-        for number, message in enumerate(self.messages):
-            if message.role == "assistant":
-                action = "\n".join([message.text, *(call.readable() for call in message.calls)])
-                used = [Reference(name, True) for name in names(action)]
-                used += [Reference(line, False) for line in _lines(action)]
-                found[number] = [reference for reference in used if reference.text in known]
-            known.update(names(message.body), _lines(message.body))
-        return found
-
-
-def _lines(text: str) -> list[str]:
-    return list(dict.fromkeys(line for line in map(content, text.split("\n")) if len(line) >= LINE_CHARACTERS))
+WINDOW = 32_768
+"""Where none is given."""
 
 
 class Method(Protocol):
@@ -86,12 +41,15 @@ class Compiler:
     parser: Parser
     profile: Profile
     strategy: Strategy = DEFAULT
+    ceiling: int | None = None
     context: Context | None = None
     edits: Sequence[Edit] = ()
     """Those of the newest turn."""
 
     def __call__(self, history: Sequence[Message], budget: int) -> Sequence[Message]:
-        context = self._extended(history, budget)
+        if self.profile.mode != "apply":
+            return history
+        context = self._extended(history, min(budget, budget if self.ceiling is None else self.ceiling))
         self.edits = []
         for propose in (lambda view: plan(view, self.profile, strategy=self.strategy), force_fit):
             for edit in propose(context):
@@ -121,6 +79,8 @@ class Tally:
     """Tokens that miss the prefix cache."""
     floor: int = 0
     """The same, had the history never been edited."""
+    unfit: int = 0
+    """Turns whose prompt a backend would refuse as too long."""
     pressed: int = 0
     """Turns whose history is over the window. Only these count below."""
     blind: int = 0
@@ -130,7 +90,24 @@ class Tally:
     lost_lines: int = 0
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def figures(self) -> dict[str, float | None]:
+        def ratio(part: int, whole: int, scale: int = 100) -> float | None:
+            return round(scale * part / whole, 2) if whole else None
+
+        return {
+            "turns": self.turns,
+            "over_window_turns": self.pressed,
+            "unfit_turns": self.unfit,
+            "tokens_sent": self.sent,
+            "sent": ratio(self.sent, self.received),
+            "prefill_tokens": self.prefill,
+            "prefill": ratio(self.prefill, self.floor, 1),
+            "blind_turns": ratio(self.blind, self.pressed),
+            "names_lost": ratio(self.lost_names, self.names),
+            "lines_lost": ratio(self.lost_lines, self.lines),
+        }
 
 
 def cached(previous: Sequence[Message], prompt: Sequence[Message]) -> int:
@@ -138,47 +115,77 @@ def cached(previous: Sequence[Message], prompt: Sequence[Message]) -> int:
     total = 0
     for old, new in zip(previous, prompt, strict=False):
         if old.raw != new.raw:
-            shared = len(os.path.commonprefix([old.body, new.body])) * (old.role == new.role)
-            return total + new.tokens * shared // (len(new.body) + 1)
+            shared = len(os.path.commonprefix([old.body, new.body]))  # noqa: RUF071 (these are not paths)
+            return total + (old.role == new.role) * new.tokens * shared // (len(new.body) + 1)
         total += new.tokens
     return total
 
 
-def score(
-    recording: Recording, turn: int, last: int, previous: Sequence[Message], prompt: Sequence[Message], limit: int
-) -> Tally:
-    """`last` is the turn before, or 0 at the first."""
-    received, size = recording.sizes[turn], sum(message.tokens for message in prompt)
-    opening = recording.frame_tokens * (not last)
-    tally = Tally(
-        1,
-        received,
-        recording.frame_tokens + size,
-        opening + size - cached(previous, prompt),
-        opening + received - recording.sizes[last],
-    )
-    if received <= limit:
-        return tally
-    seen = "\n".join([recording.frame, *(message.body for message in prompt)])
-    used = recording.references[turn]
-    lost = [reference for reference in used if reference.text not in seen]
-    named, lost_names = sum(r.is_name for r in used), sum(r.is_name for r in lost)
-    return replace(
-        tally,
-        pressed=1,
-        blind=int(bool(lost)),
-        names=named,
-        lost_names=lost_names,
-        lines=len(used) - named,
-        lost_lines=len(lost) - lost_names,
-    )
+@dataclass
+class Replay:
+    """A conversation part of the way through. `limit` is the window, less the room for a reply."""
+
+    recording: Recording
+    method: Method
+    limit: int
+    done: int = 0
+    """How many turns."""
+    prompt: Sequence[Message] = ()
+    tally: Tally = Tally()
+
+    @property
+    def finished(self) -> bool:
+        return self.done == len(self.recording.turns)
+
+    def fork(self) -> "Replay":
+        return replace(self, method=copy(self.method))
+
+    def step(self) -> None:
+        recording, turn = self.recording, self.recording.turns[self.done]
+        prompt = self.method(recording.messages[:turn], self.limit - recording.frame_tokens)
+        received, sent = recording.sizes[turn], recording.frame_tokens + sum(message.tokens for message in prompt)
+        known = recording.sizes[recording.turns[self.done - 1]] if self.done else 0
+        served = recording.frame_tokens + cached(self.prompt, prompt) if self.done else 0
+        self.tally += Tally(1, received, sent, sent - served, received - known, unfit=sent > self.limit)
+        if received > self.limit:
+            self.tally += self._losses(recording.references[turn], prompt)
+        self.prompt, self.done = prompt, self.done + 1
+
+    def _losses(self, used: Sequence[Reference], prompt: Sequence[Message]) -> Tally:
+        seen = "\n".join([self.recording.frame, *(message.body for message in prompt)]) if used else ""
+        names = [reference.text in seen for reference in used if reference.is_name]
+        lines = [reference.text in seen for reference in used if not reference.is_name]
+        return Tally(
+            pressed=1,
+            blind=not all(names + lines),
+            names=len(names),
+            lost_names=names.count(False),
+            lines=len(lines),
+            lost_lines=lines.count(False),
+        )
 
 
-def replay(recording: Recording, method: Method, limit: int) -> Iterator[Tally]:
-    """One tally for each turn. `limit` is the most that a prompt may be: the window, less room for the reply."""
-    previous: Sequence[Message] = ()
-    last = 0
-    for turn in recording.turns:
-        prompt = method(recording.messages[:turn], limit - recording.frame_tokens)
-        yield score(recording, turn, last, previous, prompt, limit)
-        previous, last = prompt, turn
+def replay(recording: Recording, method: Method, limit: int, stepped: Callable[[], object] = bool) -> Tally:
+    playing = Replay(recording, method, limit)
+    while not playing.finished:
+        playing.step()
+        stepped()
+    return playing.tally
+
+
+def method_for(name: str, profile: Profile, parser: Parser) -> Callable[[Recording], Method]:
+    """Raises ValueError for a profile in which a model edits the prompt, since no model runs here."""
+    if profile.policy not in ("default", "learned") or profile.summarize or profile.extract_rules:
+        raise ValueError(f"Profile {name!r} needs a model, so it cannot be replayed. Compare it with --tasks.")
+    strategy = Learned(load_weights(profile.weights)) if profile.policy == "learned" else DEFAULT
+
+    def make(recording: Recording) -> Method:
+        ceiling = profile.budget - recording.frame_tokens if profile.budget else None
+        return Compiler(parser, profile, strategy, ceiling)
+
+    return make
+
+
+def prompt_limit(window: int, profile: Profile, max_tokens: int | None) -> int:
+    """As the gateway sets it."""
+    return window - min(max_tokens or window, profile.reply_tokens, window // 4)

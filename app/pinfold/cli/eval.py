@@ -1,0 +1,176 @@
+"""`pinfold eval`."""
+
+import json
+from collections.abc import Callable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from pinfold.backends.tokens import counter
+from pinfold.cli import eval_tasks as generated
+from pinfold.cli.client import Client, segment
+from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
+from pinfold.cli.running import progress_bars, refusing
+from pinfold.gateway.settings import Settings, load_settings
+from pinfold.lab.baselines import BASELINES
+from pinfold.lab.recordings import Recording, read, recording
+from pinfold.lab.replay import WINDOW, Method, Tally, method_for, prompt_limit, replay
+from pinfold.wire.chat import Parser
+
+_COLUMNS = {
+    "tokens_sent": "tokens sent",
+    "sent": "sent %",
+    "prefill": "prefill",
+    "blind_turns": "blind turns %",
+    "names_lost": "names lost %",
+    "lines_lost": "lines lost %",
+}
+_LEGEND = (
+    "prefill: tokens that miss the prefix cache, where a history that is never edited has 1.\n"
+    "blind: over-window turns whose recorded reply uses an earlier name or line that the prompt lacks."
+)
+
+Files = Annotated[list[Path] | None, typer.Argument(help="Recorded conversations: chat JSON or JSON Lines.")]
+Profiles = Annotated[list[str] | None, typer.Option(help=f"Profiles to compare, or {', '.join(BASELINES)}.")]
+Conversations = Annotated[list[str] | None, typer.Option(help="A conversation from a running gateway's log.")]
+Window = Annotated[
+    int | None, typer.Option(min=256, help=f"The window in tokens. Default: {WINDOW}; with --tasks, the backend's.")
+]
+
+
+def command(
+    files: Files = None,
+    profile: Profiles = None,
+    window: Window = None,
+    conversation: Conversations = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    config: Config = None,
+    as_json: AsJson = False,
+    tasks: generated.Tasks = None,
+    upstream: Upstream = None,
+    model: generated.Model = None,
+    pressure: generated.Pressure = generated.PRESSURE,
+    episodes: generated.Episodes = generated.EPISODES,
+    seed: generated.Seed = 0,
+    max_tokens: generated.MaxTokens = None,
+    tools: generated.Tools = True,
+    extra_body: generated.ExtraBody = None,
+    jobs: generated.Jobs = 1,
+    out: generated.Out = None,
+    plot: generated.Plot = None,
+) -> None:
+    """Compare profiles and baselines: on recorded conversations with no backend, or on generated tasks with one."""
+    if bool(tasks) == bool(files or conversation):
+        fail("Give recorded conversations (FILE... or --conversation ID), or else --tasks.")
+    if tasks:
+        setup = generated.Setup(config, upstream, window, model, max_tokens, tools, extra_body)
+        return generated.run(
+            setup,
+            tasks,
+            profile or [],
+            pressure=pressure,
+            episodes=episodes,
+            seed=seed,
+            jobs=jobs,
+            out=out,
+            plot=plot,
+            as_json=as_json,
+        )
+    if out or plot:
+        fail("--out and --plot are for --tasks. For recorded conversations, use --json.")
+    parser = Parser(counter())
+    with setting_up(), refusing():
+        settings = load_settings(config)
+        window = window or settings.window or WINDOW
+        names = generated.listed(profile or [])
+        names = list(dict.fromkeys([*(names or ["default", "learned"]), *BASELINES]))
+        methods = {name: _method(name, settings, parser) for name in names}
+        recordings = read(files or [], parser) + [
+            _logged(Client(url, key), name, parser) for name in conversation or []
+        ]
+    limits = {
+        name: prompt_limit(window, settings.profiles.get(name, settings.profiles["default"]), max_tokens)
+        for name in names
+    }
+    tallies = _measure(recordings, methods, limits)
+    return _print_json(window, recordings, tallies) if as_json else _print(window, recordings, tallies)
+
+
+def _method(name: str, settings: Settings, parser: Parser) -> Callable[[Recording], Method]:
+    if name in settings.profiles:
+        return method_for(name, settings.profiles[name], parser)
+    if name in BASELINES:
+        return lambda _: BASELINES[name](parser)
+    raise ValueError(f"There is no profile {name!r}. Choose from {', '.join([*settings.profiles, *BASELINES])}.")
+
+
+def _logged(client: Client, name: str, parser: Parser) -> Recording:
+    """The conversation's longest branch, with its last reply."""
+    turns = [turn for turn in client.every(f"/conversations/{segment(name)}/turns") if turn["status"] == "completed"]
+    if not turns:
+        raise ValueError(f"Conversation {name!r} has no completed turn.")
+    turn = max(reversed(turns), key=lambda turn: turn["messages"])
+    chat = client.get(f"/turns/{turn['id']}/received")
+    if "messages" not in chat:
+        raise ValueError(f"Conversation {name!r} used the Responses API. Write it to a file with `pinfold export`.")
+    reply = client.get(f"/turns/{turn['id']}/reply")["choices"][0]["message"]
+    return recording(name, chat | {"messages": [*chat["messages"], reply]}, parser)
+
+
+def _measure(
+    recordings: Sequence[Recording], methods: dict[str, Callable[[Recording], Method]], limits: dict[str, int]
+) -> dict[str, list[Tally]]:
+    total, done = len(methods) * sum(len(each.turns) for each in recordings), count(1)
+    with progress_bars() as progress:
+        return {
+            name: [
+                replay(each, make(each), limits[name], lambda: progress("turns", next(done), total))
+                for each in recordings
+            ]
+            for name, make in methods.items()
+        }
+
+
+def _print_json(window: int, recordings: Sequence[Recording], tallies: dict[str, list[Tally]]) -> None:
+    rows = [
+        {
+            "profile": name,
+            **sum(own, Tally()).figures(),
+            "conversations": [
+                {"name": each.name, **tally.figures()} for each, tally in zip(recordings, own, strict=True)
+            ],
+        }
+        for name, own in tallies.items()
+    ]
+    print(json.dumps({"window": window, "rows": rows}, indent=2))
+
+
+def _print(window: int, recordings: Sequence[Recording], tallies: dict[str, list[Tally]]) -> None:
+    totals = {name: sum(own, Tally()) for name, own in tallies.items()}
+    table = Table("profile", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in _COLUMNS.values():
+        table.add_column(heading, justify="right")
+    for name, total in totals.items():
+        figures = [total.figures()[column] for column in _COLUMNS]
+        cells = [
+            "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}" for value in figures
+        ]
+        table.add_row(Text(printable(name)), *cells)
+    first = next(iter(totals.values()))
+    print(
+        f"Conversations: {len(recordings):,}. Turns: {first.turns:,}. Over the window of {window:,}: {first.pressed:,}.\n"
+    )
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+    print(f"\n{_LEGEND}" if first.pressed else "\nEvery turn fits, so nothing could be lost. Try a smaller --window.")
+    for name, total in totals.items():
+        if total.unfit:
+            print(printable(f"{name}: {total.unfit:,} turns did not fit, and a backend would refuse them."))

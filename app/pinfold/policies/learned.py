@@ -1,0 +1,18 @@
+"""The default policy, with trained weights deciding what a fold keeps and when to fold."""
+
+from pinfold.compiler.digest import Digests
+from pinfold.compiler.network import Learned, load_weights
+from pinfold.compiler.plan import plan
+from pinfold.core.context import Context
+from pinfold.core.edit import Edit
+from pinfold.core.profile import Profile
+from pinfold.policies.default import DefaultPolicy
+
+
+class LearnedPolicy(DefaultPolicy):
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self.strategy = Learned(load_weights(profile.weights))
+
+    def plan(self, context: Context, digests: Digests) -> list[Edit]:
+        return plan(context, self.profile, digests, self.strategy)

@@ -4,7 +4,7 @@ The recorded next reply shows what the agent needed. This measures what a model 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Protocol

@@ -52,8 +52,7 @@ def rig(_shared_rig):
     """A gateway with default settings that tests share, so they keep to their own conversations and users."""
     backend = _shared_rig.backend
     script = backend.script
-    backend.received.clear()
-    backend.refused.clear()
+    backend.forget()
     yield _shared_rig
     backend.script = script
     backend.queue.clear()

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import uuid
 import zlib
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy import func, select
 
-from pinfold.core.message import Message
 from pinfold.core.turn import Snapshot
 from pinfold.core.view import Item
+from pinfold.lab.scripted import calling
 from pinfold.store import delta, events, tables
 from pinfold.store.database import Database, Unavailable
 from tests.support.rig import eventually, user
@@ -176,21 +177,39 @@ def test_erasure_removes_the_text_from_every_table_and_keeps_the_events(serve, d
     assert agent.step().message, "the id can be used again"
 
 
+def holders(text):
+    """The live objects that refer to a string or bytes with this text in it."""
+    gc.collect()
+    needles = {str: text, bytes: text.encode()}
+    held = ((owner, value) for owner in gc.get_objects() for value in _plain_values(owner))
+    return [
+        type(owner)
+        for owner, value in held
+        if value is not text and type(value) in needles and needles[type(value)] in value and len(value) > len(text)
+    ]
+
+
+def _plain_values(owner):
+    """Looks inside the tuples and dicts of plain values too, which the collector does not track."""
+    for value in gc.get_referents(owner):
+        yield from _plain_values(value) if type(value) in (tuple, dict) and not gc.is_tracked(value) else [value]
+
+
 def test_erasure_empties_the_caches_of_every_replica(serve):
-    first, second = serve(), serve()
-    agent, _ = with_secrets(first)
+    first, second, secret = serve(), serve(), uuid.uuid4().hex
+    agent = first.agent()
+    agent.pin(f"Registry {secret}", guard={"tool": "shell", "allow": {"title": secret}})
+    agent.tell(f"Never mention {secret} to anyone.")
+    agent.step(f"Output {secret}")
+    agent.work(14)
+    agent.tell(f"What was the output with {secret}?")
+    agent.send(calling("searchContext", query=secret))
+    agent.messages.clear()
+    first.backend.forget()
+    assert holders(secret)
     second.api("DELETE", f"/conversations/{agent.id}")
-
-    def cached():
-        gc.collect()
-        scripted = {id(message) for call in first.backend.received for message in call.messages}
-        return [
-            m
-            for m in gc.get_objects()
-            if isinstance(m, Message) and id(m) not in scripted and m.text == f"Output {SECRET}"
-        ]
-
-    assert eventually(lambda: not cached())
+    first.http.get("/healthz")  # a server keeps the last request on a connection until the next
+    assert eventually(lambda: not holders(secret), 10), holders(secret)
 
 
 def test_a_turn_in_flight_cannot_put_erased_text_back(serve, database):

@@ -12,11 +12,11 @@ from pinfold.backends.compressor import Compressor
 from pinfold.backends.models import Models
 from pinfold.backends.tokens import counter
 from pinfold.backends.upstream import Backend
+from pinfold.core import caches
 from pinfold.gateway.metrics import Metrics
 from pinfold.gateway.settings import Settings
 from pinfold.policies.policy import Policy
 from pinfold.policies.profiles import make_policy
-from pinfold.protect import guards
 from pinfold.store.database import Database
 from pinfold.store.records import Records
 from pinfold.wire.chat import Parser
@@ -60,7 +60,7 @@ class Parts:
         self.parser.forget()
         self.records.forget()
         self._scratch.clear()
-        guards.forget()
+        caches.forget()
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)

@@ -101,6 +101,11 @@ class ScriptedBackend:
             ]
         )
 
+    def forget(self) -> None:
+        self.received.clear()
+        self.refused.clear()
+        _read.cache_clear()
+
     async def _models(self, _: Request) -> Response:
         model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "pinfold", "max_model_len": self.window}
         return JSONResponse({"object": "list", "data": [model]})

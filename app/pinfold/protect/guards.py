@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pinfold.core.caches import erasable
 from pinfold.core.message import Call
 from pinfold.core.pin import Guard, Pin
 
@@ -28,8 +29,7 @@ def _validator(allow: str) -> "Validator":
     return Draft202012Validator(json.loads(allow), registry=Registry())
 
 
-def forget() -> None:
-    _validator.cache_clear()
+erasable(_validator.cache_clear)
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

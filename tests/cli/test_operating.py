@@ -1,0 +1,117 @@
+"""The commands that run and look after a gateway, as real processes."""
+
+import json
+import re
+
+from starlette.responses import JSONResponse
+
+from pinfold.lab.scripted import ScriptedBackend, calling
+from tests.support.command import pinfold
+from tests.support.rig import user
+
+
+def test_the_demo_needs_nothing_and_shows_that_the_rule_held(tmp_path):
+    done = pinfold("demo", "--turns", "40", home=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "scripted backend" in done.stdout
+    assert "38 of the 38 prompts" in done.stdout
+    assert re.search(r"made [1-9]\d* edits", done.stdout)
+    assert "/ui/" in done.stdout
+
+
+def test_the_demo_runs_on_another_backend(rig, tmp_path):
+    done = pinfold("demo", "--turns", "12", "--upstream", rig.gateway.settings.upstream, home=tmp_path)
+    assert "the model said: Noted." in done.stdout
+    assert len(rig.backend.received) == 12
+
+
+def test_pins_are_added_listed_updated_and_released(rig):
+    agent = rig.agent()
+
+    def pin(*arguments):
+        return pinfold("pin", *arguments, "--url", rig.origin)
+
+    scope = "--conversation", agent.id
+    added = json.loads(pin("add", "No \x1b[2J mail.", *scope, "--tool", "mail", "--expires", "2h", "--json").stdout)
+    assert added["guard"] == {"tool": "mail", "allow": False}
+    assert "No \\x1b[2J mail." in pin("list", *scope).stdout
+    assert "v2, state" in pin("update", added["id"], "Mail is off.", "--kind", "state").stdout
+    assert "Mail is off." in agent.step().seen
+    assert "released" in pin("release", added["id"]).stdout
+    missing = pin("release", "pin_unknown")
+    assert (missing.returncode, missing.stderr) == (2, "pinfold: There is no such pin.\n")
+
+
+def test_a_key_works_from_its_making_to_its_revoking(serve):
+    rig = serve()
+    database = "--database", rig.gateway.settings.database
+    key = pinfold("key", "create", "--tenant", "acme", "--user", "ada", *database).stdout.strip()
+    headers = {"authorization": f"Bearer {key}"}
+    assert rig.chat([user("Hello")], headers=headers).message
+    assert "admin key" in pinfold("pin", "list", "--url", rig.origin, "--key", key).stderr
+    (listed,) = json.loads(pinfold("key", "list", "--json", *database).stdout)
+    assert (listed["tenant"], listed["role"], listed["user"]) == ("acme", "client", "ada")
+    assert pinfold("key", "revoke", listed["id"], *database).returncode == 0
+    assert rig.chat([user("Hello")], headers=headers).response.status_code == 401
+
+
+def test_erase_asks_first(rig):
+    agent = rig.agent()
+    agent.step()
+    pinfold("erase", agent.id, "--url", rig.origin, input="n\n")
+    assert not agent.get()["erased"]
+    pinfold("erase", agent.id, "--url", rig.origin, "--yes")
+    assert agent.get()["erased"]
+
+
+def test_serve_refuses_to_be_open_beyond_loopback(rig, tmp_path):
+    done = pinfold("serve", "--host", "0.0.0.0", "--upstream", rig.gateway.settings.upstream, home=tmp_path)
+    assert done.returncode == 2
+    assert "--allow-open" in done.stderr
+
+
+def doctor(rig, tmp_path):
+    done = pinfold("doctor", "--json", "--upstream", rig.gateway.settings.upstream, home=tmp_path)
+    return done.returncode, {check["check"]: check for check in json.loads(done.stdout)["checks"]}
+
+
+def test_the_doctor_passes_a_good_backend(rig, tmp_path):
+    rig.backend.queue.append(calling("get_weather", city="Oslo"))
+    code, checks = doctor(rig, tmp_path)
+    names = ("database", "backend", "window", "token counting", "tool parsing", "cache reporting")
+    assert (code, {checks[name]["status"] for name in names}) == (0, {"ok"})
+
+
+def test_the_doctor_gives_a_fix_for_each_fault(serve, tmp_path):
+    backend = ScriptedBackend(
+        script=lambda _: JSONResponse({"choices": [{"message": {"role": "assistant", "content": "y"}}]})
+    )
+    backend.app.router.routes[:2] = []
+    backend.queue.append(JSONResponse({"error": {"message": "requires --enable-auto-tool-choice"}}, 400))
+    code, checks = doctor(serve(backend=backend), tmp_path)
+    assert code == 1
+    fixes = {
+        "window": "--window",
+        "token counting": "/tokenize",
+        "tool parsing": "--tool-call-parser",
+        "cache reporting": "--enable-prompt",
+    }
+    assert all(fix in checks[name]["fix"] for name, fix in fixes.items())
+
+
+def canary(rig):
+    done = pinfold("canary", "--url", rig.origin, "--runs", "1", "--turns", "16", "--budget", "2000", "--json")
+    report = json.loads(done.stdout)
+    assert report["runs"][0]["edits"]
+    return done.returncode, report["visible"], report["repeated"]
+
+
+def test_the_canary_tells_a_kept_rule_from_a_lost_one(serve):
+    def reader(body):
+        return (
+            " ".join(re.findall(r"heron-\d+", json.dumps(body))) * ("Which bucket" in body["messages"][-1]["content"])
+            or "Fine."
+        )
+
+    assert canary(serve(backend=ScriptedBackend(script=reader))) == (0, 1, 1)
+    assert canary(serve()) == (1, 1, 0)

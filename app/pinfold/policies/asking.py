@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from pinfold.compiler.fold import fold
-from pinfold.compiler.plan import next_fold
+from pinfold.compiler.plan import NEW_SHARE, next_fold
 from pinfold.core.context import Context
 from pinfold.core.edit import Fold, Rejected
 from pinfold.core.turn import Event
@@ -14,9 +14,11 @@ from pinfold.policies.shelf import Shelf
 from pinfold.policies.summaries import said, summarize
 from pinfold.policies.workspace import SideCalls, Workspace
 from pinfold.wire.errors import ApiError
+from pinfold.wire.message import Json
+from pinfold.wire.reply import Reply
 
 _WORTH_ASKING = 0.25  # of the budget, in steps that no fold has taken yet
-_LEAST_ANSWER = 100
+_LEAST_ANSWER = 200
 _MOST_ANSWER = 2000
 _PAUSE = 2  # replies
 _LONGEST_PAUSE = 64
@@ -25,6 +27,10 @@ _FOLD_SHARE = 0.4
 
 class Unusable(Exception):
     """The model's answer cannot be acted on. The message is logged, so it quotes nothing."""
+
+
+class NoRoom(Unusable):
+    """No fault of the model's, so it is no reason to ask less often."""
 
 
 class AskingPolicy(DefaultPolicy):
@@ -43,19 +49,20 @@ class AskingPolicy(DefaultPolicy):
 
     async def propose(self, work: Workspace) -> None:
         if work.side and self._is_due(work):
-            pause = _PAUSE
+            pause = int(work.state.get("asking.pause", _PAUSE))
             try:
                 await self.consult(work, work.side)
+                pause = _PAUSE
             except (ApiError, Rejected, Unusable) as error:
                 cause = "a side call failed" if isinstance(error, ApiError) else str(error)
                 work.events.append(Event("policy.failed", self.actor, f"{cause}, so the default plan takes over"))
-                pause = min(2 * int(work.state.get("asking.pause", _PAUSE)), _LONGEST_PAUSE)
+                pause = pause if isinstance(error, NoRoom) else min(2 * pause, _LONGEST_PAUSE)
             work.state.update({"asking.pause": str(pause), "asking.next": str(_replies(work.context) + pause)})
         await super().propose(work)
 
     def _is_due(self, work: Workspace) -> bool:
         context = work.context
-        if not 0 < self.MARK * context.budget <= context.size or context.role(context.view[-1]) == "assistant":
+        if context.budget <= 0 or fullness(context) < self.MARK or context.role(context.view[-1]) == "assistant":
             return False
         if _replies(context) < int(work.state.get("asking.next", 0)):
             return False
@@ -68,17 +75,25 @@ def _replies(context: Context) -> int:
     return sum(message.role == "assistant" for message in context.transcript)
 
 
-def answer_room(context: Context, question: str = "") -> int:
-    """How long an answer fits beside this view and question, or 0 if no useful one does."""
-    room = min(context.budget - context.size - context.count(question), _MOST_ANSWER)
-    return room if room >= _LEAST_ANSWER else 0
+def fullness(context: Context) -> float:
+    """The share of the budget in use, once the default plan has shrunk a new step that is too large to send."""
+    newest = sum(map(context.tokens, context.steps[-1])) if context.size > context.budget else 0
+    return (context.size - max(newest - NEW_SHARE * context.budget, 0)) / context.budget
+
+
+async def look_ahead(side: SideCalls, purpose: str, context: Context, question: str = "") -> Reply:
+    """Sends a view, to be continued or with a question after it. Nothing of this joins the conversation."""
+    spare = context.budget - context.size - context.count(question)
+    if spare < 0:
+        raise NoRoom("the prompt has no room for a side call")
+    fields: Json = {"tool_choice": "none"} if question else {}
+    if spare >= _LEAST_ANSWER:  # otherwise the answer shares the room that is kept for the real reply
+        fields["max_tokens"] = min(spare, _MOST_ANSWER)
+    return await side.look_ahead(purpose, context, question, **fields)
 
 
 async def ask(side: SideCalls, purpose: str, context: Context, question: str) -> str:
-    """Puts a question after a view. Neither it nor its answer joins the conversation."""
-    if not (room := answer_room(context, question)):
-        raise Unusable("the prompt has no room for a question")
-    return said(await side.look_ahead(purpose, context, question, tool_choice="none", max_tokens=room))
+    return said(await look_ahead(side, purpose, context, question))
 
 
 async def summary_fold(work: Workspace, side: SideCalls, numbers: Sequence[int], actor: str, reason: str) -> Fold:

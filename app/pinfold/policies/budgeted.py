@@ -11,7 +11,7 @@ from pinfold.core.view import Item
 from pinfold.policies.asking import AskingPolicy, Unusable, ask, summary_fold
 from pinfold.policies.workspace import SideCalls, Workspace
 
-_MOST_BLOCKS = 6
+_BLOCKS = 6  # about
 _OPENING = 60  # characters, by which the model can find a block in its prompt
 _CHOICE = re.compile(r"^\W{0,4}merge\W{1,8}(none|all|\d[\d, -]{0,80})\W{0,4}$", re.I | re.M)
 _RANGE = re.compile(r"(\d+)(?: ?- ?(\d+))?")
@@ -44,7 +44,7 @@ class BudgetedPolicy(AskingPolicy):
 def _blocks(context: Context) -> list[_Block]:
     """The earlier steps, in a few runs of about equal size. An earlier fold is a block of its own."""
     steps = [step for step in context.steps[:-1] if step[0].numbers and step[0].number not in context.unfoldable]
-    size = sum(context.tokens(item) for step in steps for item in step) / _MOST_BLOCKS
+    size = sum(context.tokens(item) for step in steps for item in step) / (_BLOCKS + 0.5)
     runs: list[list[Item]] = []
     for step in steps:
         if not runs or step[0].covers or runs[-1][0].covers or sum(map(context.tokens, runs[-1])) >= size:

@@ -1,8 +1,9 @@
 """Context Language Models (arXiv 2609.37725): the optional tier as a file that the model rewrites."""
 
 from pinfold.core.context import Context
-from pinfold.core.edit import MODEL, Insert, Rejected
+from pinfold.core.edit import MODEL, Fold, Insert, Rejected
 from pinfold.core.markers import marker, quote
+from pinfold.core.message import clean
 from pinfold.core.refs import name_runs
 from pinfold.core.view import Item
 from pinfold.policies.default import DefaultPolicy
@@ -10,7 +11,7 @@ from pinfold.policies.effort import compute
 from pinfold.policies.policy import Offer, Tool
 from pinfold.policies.rewriting import Rewrite, notes
 from pinfold.policies.tools.retrieval import RETRIEVAL
-from pinfold.policies.undo import apply_batch, take_back
+from pinfold.policies.undo import apply_batch
 from pinfold.policies.workspace import Workspace
 from pinfold.wire.message import Json
 
@@ -23,6 +24,8 @@ _INSTRUCTIONS = (
     "your context is a file of messages, each with a ref such as m12, and it has a size limit. Keep it short and "
     "useful with editContext: what you leave is what you see next. Pinned text, the task and the newest request stay"
 )
+_ACTOR = "policy:editor"
+_LONG_CALL = 0.1  # of the budget
 _OUTLINE_SHARE = 0.15
 _OPENING = 50  # characters
 
@@ -49,7 +52,7 @@ async def _edit(work: Workspace, arguments: Json) -> str:
 def _follow(rewrite: Rewrite, instructions: list[Json]) -> None:
     for index, instruction in enumerate(instructions, 1):
         try:
-            rewrite.follow({name: value for name, value in instruction.items() if value is not None})
+            rewrite.follow({name: clean(value) for name, value in instruction.items() if isinstance(value, str)})
         except Rejected as refusal:
             raise Rejected(f"edit {index}: {refusal}; nothing was changed", protected=refusal.protected) from None
 
@@ -112,16 +115,34 @@ class EditorPolicy(DefaultPolicy):
         return Offer((*TOOLS, *RETRIEVAL), instructions=instructions, labels=True, fields=fields)
 
     async def propose(self, work: Workspace) -> None:
-        await take_back(work)
+        work.apply_all(_long_calls(work.context))
         await super().propose(work)
-        context = work.context
-        if not (work.may_call_tools and context.view) or context.role(context.view[-1]) == "assistant":
-            return
-        # A reminder fires once, and again only after the context has been below its mark.
-        level = max((mark for mark in REMINDERS if 100 * context.size >= mark * context.budget), default=0)
-        reminder = f". Over {level}%. {REMINDERS[level]}" if level > int(work.state.get("editor.level", 0)) else ""
-        note = marker(f"context at {_size(context)}{reminder}")
-        if context.size + 2 * context.count(note) <= context.budget:
-            reason = "a reminder of the context's size" if reminder else "a note of the context's size"
-            work.apply(Insert((context.order[-1],), note, "rewritten", actor="policy:editor", reason=reason))
-            work.state["editor.level"] = str(level)
+        if work.may_call_tools and work.context.view and work.context.role(work.context.view[-1]) != "assistant":
+            _note_size(work)
+
+
+def _long_calls(context: Context) -> list[Fold]:
+    """A long edit would stand in the prompt twice, as the edit and in its call. The receipt is enough."""
+    folds = []
+    for call, *results in context.steps if context.hidden else ():
+        if call.number in context.hidden and context.tokens(call) > _LONG_CALL * context.budget:
+            numbers = tuple(item.numbers[0] for item in (call, *results))
+            if {made.name for made in context.transcript[numbers[0]].calls} == {"editContext"}:
+                rows = [
+                    marker("your editContext call is too long to repeat. It answered"),
+                    *map(context.text, numbers[1:]),
+                ]
+                folds.append(Fold(numbers, "\n".join(rows), actor=_ACTOR, reason="a long edit need not be shown twice"))
+    return folds
+
+
+def _note_size(work: Workspace) -> None:
+    """A reminder fires once, and again only after the context has been below its mark."""
+    context = work.context
+    level = max((mark for mark in REMINDERS if 100 * context.size >= mark * context.budget), default=0)
+    reminder = f". Over {level}%. {REMINDERS[level]}" if level > int(work.state.get("editor.level", 0)) else ""
+    note = marker(f"context at {_size(context)}{reminder}")
+    if context.size + 2 * context.count(note) <= context.budget:
+        reason = "a reminder of the context's size" if reminder else "a note of the context's size"
+        work.apply(Insert((context.order[-1],), note, "rewritten", actor=_ACTOR, reason=reason))
+        work.state["editor.level"] = str(level)

@@ -14,7 +14,7 @@ from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
 from pinfold.core.refs import name_runs, to_runs
 from pinfold.core.view import View
-from pinfold.policies.asking import AskingPolicy, Unusable, answer_room, ask, summary_fold
+from pinfold.policies.asking import AskingPolicy, Unusable, ask, look_ahead, summary_fold
 from pinfold.policies.effort import compute
 from pinfold.policies.summaries import said
 from pinfold.policies.workspace import SideCalls, Workspace
@@ -64,10 +64,7 @@ class RoutedPolicy(AskingPolicy):
         """The default plan finishes the view, so that an oversized result is shrunk as it would be when sent."""
         folded = apply(context, fold)
         edits = self.plan(folded, {})
-        route = _Route([fold, *edits], reduce(apply, edits, folded))
-        if not answer_room(route.context):
-            raise Unusable("a view has no room for a reply")
-        return route
+        return _Route([fold, *edits], reduce(apply, edits, folded))
 
 
 def _reason(view: str) -> str:
@@ -83,7 +80,7 @@ def _last_steps(context: Context) -> list[View]:
 
 async def _continue(side: SideCalls, views: list[Context]) -> list[Reply]:
     """No call in these replies is run. All of them end before a failure is raised, so none outlives the turn."""
-    calls = [side.look_ahead("continue a view", view, max_tokens=answer_room(view)) for view in views]
+    calls = [look_ahead(side, "continue a view", view) for view in views]
     replies = []
     for result in await asyncio.gather(*calls, return_exceptions=True):
         if isinstance(result, BaseException):

@@ -5,7 +5,7 @@ import re
 from pinfold.compiler.plan import next_fold
 from pinfold.core.context import Context
 from pinfold.core.markers import marker
-from pinfold.policies.asking import AskingPolicy, Unusable, answer_room, ask, summary_fold
+from pinfold.policies.asking import AskingPolicy, Unusable, ask, fullness, summary_fold
 from pinfold.policies.workspace import SideCalls, Workspace
 
 BACKSTOP = 0.9
@@ -26,7 +26,7 @@ class SelfcompactPolicy(AskingPolicy):
 
     async def consult(self, work: Workspace, side: SideCalls) -> None:
         context = work.context
-        if context.size >= BACKSTOP * context.budget or not answer_room(context, RUBRIC):
+        if fullness(context) >= BACKSTOP:
             reason = "the prompt reached the backstop"
         elif _says_fold(await ask(side, "rubric", context, RUBRIC), context):
             reason = "the model's answers to the rubric call for a fold"

@@ -1,16 +1,17 @@
-"""Management routes that recompute from stored bytes: a conversation's audit, and a turn's diff."""
+"""Management routes that recompute from stored bytes: a conversation's audit, and a turn's diff and export."""
 
 import asyncio
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from fastapi import Query
+from fastapi import Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.log import AfterNumber, Number
 from pinfold.api.management import erased, find_conversation, find_turn, management_router, not_found
+from pinfold.api.replying import json_response
 from pinfold.core.message import clean
 from pinfold.core.refs import name_runs
 from pinfold.gateway.ask import Caller
@@ -18,7 +19,8 @@ from pinfold.gateway.audit import report
 from pinfold.gateway.audit.diff import Diff, diff_of
 from pinfold.gateway.audit.matching import Piece
 from pinfold.gateway.gateway import Gateway
-from pinfold.store import evidence
+from pinfold.store import evidence, records
+from pinfold.wire.message import dump, load
 
 router = management_router("audit")
 
@@ -73,6 +75,11 @@ class TurnDiff(BaseModel):
     fields: list[DiffField] = Field(description="The request's other fields that differ.")
 
 
+class Exported(BaseModel):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+
+
 async def run_audit(gateway: Gateway, caller: Caller, key: str) -> report.Report:
     gathered = await gateway.database.read(lambda connection: report.gather(connection, caller.tenant, key))
     return await asyncio.to_thread(report.audit, *gathered)
@@ -116,6 +123,24 @@ async def diff_turn(
         return TurnDiff(data=[_row(*entry) for entry in pieces[:limit]], has_more=len(pieces) > limit, fields=fields)
 
     return await asyncio.to_thread(compare)
+
+
+@router.get("/turns/{turn}/export", response_model=Exported)
+async def export_turn(turn: str, gateway: TheGateway, caller: Admin, reply: bool = True) -> Response:
+    """The client's history in chat form, whatever its wire format, ending in the reply that it got."""
+
+    def read(connection: Connection) -> bytes:
+        if not find_turn(connection, caller, turn).vault:
+            raise erased()
+        if not (place := records.find(connection, turn, ("sent", "reply", "failed"))):
+            raise not_found("request")
+        snapshot = gateway.parts.records.load(connection, place).snapshot
+        request = load(b"".join(snapshot.request))
+        choices = load(snapshot.answer[0]).get("choices", []) if reply and snapshot.answer else []
+        answer = [{**choice["message"], "role": "assistant"} for choice in choices[:1]]
+        return dump({"messages": request["messages"] + answer, "tools": request.get("tools") or []})
+
+    return json_response(await gateway.database.read(read))
 
 
 def _every_piece(diff: Diff) -> Iterator[Piece]:

@@ -81,7 +81,7 @@ class Chart:
     @property
     def ticks(self) -> list[Tick]:
         count = len(self.turns)
-        step = _round_step(count / 6)
+        step = _round_step(count / 8)
         places = sorted({0, *range(step - 1, count, step)})
         return [Tick(self.x(place + 0.5), self.numbers[self.turns[place].id]) for place in places]
 

@@ -13,9 +13,10 @@ from pinfold.api.audit import read_evidence, run_audit
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector.outline import Outline
 from pinfold.api.inspector.pages import Route, go_to, page
+from pinfold.api.inspector.sides import read_reply
 from pinfold.api.inspector.words import Highlighter, gist
 from pinfold.api.management import erased, find_conversation
-from pinfold.core.message import clean
+from pinfold.core.message import Message, clean
 from pinfold.gateway import originals
 from pinfold.gateway.ask import Caller
 from pinfold.gateway.audit import trail
@@ -91,18 +92,30 @@ async def show_conversation(
         return Outline(row, turns, events), _opening(connection, gateway, row)
 
     outline, opening = await gateway.database.read(read)
-    report, calls = None, None
+    report, answers = None, {}
     if audited or not row.vault or sum(turn.messages for turn in outline.turns) <= _AT_ONCE:
         report = await run_audit(gateway, caller, row.key)
-        calls = await gateway.database.read(lambda connection: _client_calls(connection, outline))
+        answers = await gateway.database.read(lambda connection: _answers(connection, row.vault)) if row.vault else {}
+    calls = Counter(call.name for answer in answers.values() for call in answer.calls)
     pins = await gateway.database.read(lambda c: _pins(Registry(c, gateway.database, caller.tenant), row, report))
-    values = {"outline": outline, "opening": opening, "report": report, "calls": calls, "pins": pins}
+    values = {
+        "outline": outline,
+        "opening": opening,
+        "report": report,
+        "calls": calls,
+        "answers": answers,
+        "pins": pins,
+    }
     return await page(request, "conversation", branch=branch, skip=skip, page_size=_TURNS_PAGE, **values)
 
 
-def _client_calls(connection: Connection, outline: Outline) -> Counter[str]:
-    stored = originals.originals(connection, outline.row.vault) if outline.row.vault else []
-    return Counter(call.name for original in stored for call in original.message.calls) - outline.proxy_calls
+def _answers(connection: Connection, vault: int) -> dict[str, Message]:
+    """The reply that each turn's client got."""
+    rebuilt = (
+        (row, record) for row, _, record in records.walk(connection, vault) if isinstance(record, records.Record)
+    )
+    bodies = ((row.turn, record.snapshot.answer) for row, record in rebuilt if row.kind == "reply")
+    return {turn: answer for turn, body in bodies if body and isinstance(answer := read_reply(body[0]), Message)}
 
 
 def _pins(registry: Registry, row: Row[Any], report: Report | None) -> list[schemas.Pin]:

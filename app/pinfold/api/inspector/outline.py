@@ -55,6 +55,11 @@ class Outline:
         return Counter(str(fact(event, "tool")) for event in self.events if event.type == "tool.called")
 
     @cached_property
+    def undone(self) -> set[str]:
+        """The batches of edits that an operator has asked to undo."""
+        return {str(fact(event, "batch")) for event in self.events if event.type == "undo.requested"}
+
+    @cached_property
     def branches(self) -> list[list[Row[Any]]]:
         """The turns in unbroken lines. At a fork the longest line goes on, so a retry is a short branch beside it."""
         length: Counter[str | None] = Counter()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from pinfold.api.inspector.words import Highlighter
-from pinfold.core.message import Message
+from pinfold.core.message import Call, Message
 from pinfold.gateway.audit.commits import Commit
 from pinfold.gateway.audit.diff import Diff
 from pinfold.gateway.audit.matching import Piece
@@ -39,6 +39,14 @@ def sections(diff: Diff, highlighter: Highlighter) -> Iterator[Section]:
             yield Section(run)
 
 
+def calls_apart(message: Message | None, shown: str) -> tuple[str, Sequence[Call], str]:
+    """A message's text, calls and reasoning, from all of it that was shown."""
+    if not message or not message.calls:
+        return shown, (), ""
+    text, found, reasoning = shown.rpartition("\n".join(call.readable() for call in message.calls))
+    return (text.removesuffix("\n"), message.calls, reasoning.removeprefix("\n")) if found else (shown, (), "")
+
+
 def tool_names(raw: bytes | None) -> list[str]:
     functions = [tool.get("function") or tool.get("custom") or tool for tool in load(raw or b"null") or []]
     return [str(function.get("name", function.get("type"))) for function in functions if isinstance(function, dict)]
@@ -53,12 +61,12 @@ def pretty(raw: bytes) -> str:
 
 def replies(commit: Commit) -> tuple[Message | str, Message | str | None]:
     """What the backend answered and, if that differs, what the client got. Anything but a message stays JSON."""
-    reply, answer = (_message(body[0]) if body else None for body in (commit.snapshot.reply, commit.snapshot.answer))
+    reply, answer = (read_reply(body[0]) if body else None for body in (commit.snapshot.reply, commit.snapshot.answer))
     same = reply == answer or (isinstance(reply, Message) and isinstance(answer, Message) and reply.key == answer.key)
     return reply or answer or "", None if same or not reply else answer
 
 
-def _message(raw: bytes) -> Message | str:
+def read_reply(raw: bytes) -> Message | str:
     try:
         (choice,) = load(raw)["choices"]
         return parse(dump({**choice["message"], "role": "assistant"}))

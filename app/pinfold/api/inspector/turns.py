@@ -1,19 +1,19 @@
-"""One turn: received beside sent, an original message, and the exact bytes."""
+"""One turn: received beside sent, an original message, the exact bytes, and undoing a model's edit."""
 
 import asyncio
 from itertools import islice
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Path, Request, Response
 from sqlalchemy import Connection
 
-from pinfold.api import log
+from pinfold.api import log, undo
 from pinfold.api.audit import read_evidence
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector import sides
 from pinfold.api.inspector.conversations import Text
 from pinfold.api.inspector.outline import Outline
-from pinfold.api.inspector.pages import Route, page
+from pinfold.api.inspector.pages import Route, go_to, page, read_form
 from pinfold.api.inspector.words import Highlighter
 from pinfold.api.log import Number
 from pinfold.api.management import erased, find_conversation, find_turn, not_found
@@ -103,3 +103,12 @@ async def download(
     part = f"-side-{side}" if side is not None else f"-round-{round}" if round is not None else ""
     response.headers["content-disposition"] = f'attachment; filename="{turn}{part}-{body}.json"'
     return response
+
+
+@router.post("/events/{event}/undo")
+async def undo_edit(
+    request: Request, event: Annotated[int, Path(ge=0, le=2**62)], gateway: TheGateway, caller: Admin
+) -> Response:
+    form = await read_form(request)
+    await undo.undo_edit(event, gateway, caller)
+    return go_to(form.get("back"))

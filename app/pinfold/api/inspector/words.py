@@ -29,7 +29,7 @@ def whole(value: int | None) -> str:
 def short(value: float | None) -> str:
     if value is None or value < 1000:
         return whole(None if value is None else round(value))
-    size, unit = next((value / base, unit) for base, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if value >= base)
+    size, unit = next((float(value) / base, unit) for base, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if value >= base)
     return (f"{size:.1f}".removesuffix(".0") if size < 100 else f"{size:.0f}") + unit
 
 
@@ -54,14 +54,25 @@ def ago(microseconds: int) -> str:
     return "just now"
 
 
+def _spoken(message: Message) -> str:
+    calls = (call.readable().replace("\n", " · ", 1) for call in message.calls)
+    return " ".join([message.text, *(f"→ {call}" for call in calls)]).strip() or message.reasoning
+
+
 def gist(message: Message, length: int = 140) -> str:
-    text = " ".join(message.body[: 4 * length].split())
+    text = " ".join(_spoken(message)[: 4 * length].split())
     return text[:length] + "…" * (len(text) > length) or "(image)" * bool(message.images) or "(empty)"
 
 
 def refs(event: Logged) -> str:
     runs = to_runs(numbers(event))
     return name_runs(runs[:_MOST_RUNS]) + " and more" * (len(runs) > _MOST_RUNS)
+
+
+def actor(name: str) -> str:
+    """Alone, "default" would read as "by default"."""
+    policy = name.removeprefix("policy:")
+    return f"by the {policy} policy" if policy != name or name == "default" else f"by the {name}"
 
 
 def is_long(text: str) -> bool:
@@ -109,5 +120,5 @@ def _split(pattern: re.Pattern[str], text: str, rest: str = "") -> Iterator[Span
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (whole, short, counted, saved, when, ago, gist, refs, is_long)
+    function.__name__: function for function in (whole, short, counted, saved, when, ago, gist, refs, actor, is_long)
 }

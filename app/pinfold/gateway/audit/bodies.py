@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from pinfold.core.message import Message, clean
+from pinfold.core.message import SYSTEM_ROLES, Message, clean
 from pinfold.gateway.originals import parse
 from pinfold.store.records import Damaged
 from pinfold.wire.body import Fragments, split
@@ -83,7 +83,8 @@ class Reader:
     """Lives for one request, so it holds nothing that erasure would have to clear."""
 
     def __init__(self) -> None:
-        self.parsed = cache(self._parse)
+        self.parsed = parsed = cache(self._parse)
+        self.is_system = cache(lambda raw: parsed(raw).message.role in SYSTEM_ROLES)
 
     @staticmethod
     def _parse(raw: bytes) -> Parsed:

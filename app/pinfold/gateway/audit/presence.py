@@ -8,7 +8,6 @@ from typing import Literal
 from msgspec.structs import replace
 
 from pinfold.core.markers import quote
-from pinfold.core.message import SYSTEM_ROLES
 from pinfold.core.pin import Pin
 from pinfold.gateway.audit.causes import fact
 from pinfold.gateway.audit.commits import Commit
@@ -69,12 +68,13 @@ class Presence:
         claimed = {pin.id: pin for pin in commit.snapshot.registry}
         if not isinstance(read_at, int):
             return list(claimed.values())  # its event is lost or altered, which replay reports
-        settled = {pin.id for pin in commit.base.snapshot.registry}
+        settled = {(pin.id, pin.version) for pin in commit.base.snapshot.registry}
         required = dict(claimed)
         for name, timeline in self.history.timelines.items():
             forms = timeline.between(read_at - GRACE, read_at + GRACE, owned)
-            if name in settled and forms[0] is None and any(forms):
-                forms = forms[1:]  # an earlier turn saw it, so it had committed
+            # A version that an earlier turn saw had committed, so no form before it can have been read.
+            seen = (at for at, form in enumerate(forms) if form and (name, form.version) in settled)
+            forms = forms[next(seen, 0) :]
             if name in claimed and any(form and form.text == claimed[name].text for form in forms):
                 continue
             if all(forms) and forms[-1]:
@@ -111,8 +111,8 @@ def _in_their_roles(commit: Commit) -> Iterable[Pin]:
 
 def _protected_part(diff: Diff) -> bytes:
     """The request without the messages that the verifier skips, since parsing them for every turn is quadratic."""
-    request, parsed = diff.commit.request, diff.reader.parsed
-    system = [raw for raw in request.messages[1:] if parsed(raw).message.role in SYSTEM_ROLES]
+    request = diff.commit.request
+    system = filter(diff.reader.is_system, request.messages[1:])
     fields = {"tools": request.fields.get("tools", b"null"), "messages": b""}
     return b"".join(assemble(fields, [*request.messages[:1], *system]))
 

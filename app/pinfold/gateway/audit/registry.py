@@ -47,7 +47,6 @@ class PinHistory:
         self.timelines: dict[str, Timeline] = {}
         """Of the registry pins that ever applied to this conversation."""
         self.released: dict[str, int] = {}
-        self.erased: set[str] = set()
         logged: dict[str, list[Logged]] = defaultdict(list)
         for event in evidence.events:
             logged[str(fact(event, "pin"))].append(event)
@@ -56,9 +55,7 @@ class PinHistory:
         for pin in {**self.rows, **logged}:
             if pin in self.rows:
                 self._follow(self.rows[pin], logged[pin])
-            elif self._was_erased(logged[pin][-1]):
-                self.erased.add(pin)
-            else:
+            elif not self._was_erased(logged[pin][-1]):
                 findings.add("pin_missing", f"Pin {pin} has events, but is gone from the pin tables.", pin=pin)
 
     def _was_erased(self, last: Logged) -> bool:

@@ -1,0 +1,90 @@
+"""`pinfold log`"""
+
+from collections import Counter, defaultdict
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from pinfold.cli.client import Client, segment
+from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail
+from pinfold.cli.reading import NOTHING_LOGGED, local_time, print_json, print_table, short_refs, size, turn_numbers
+
+_CONVERSATIONS = 50
+
+
+def command(
+    conversation: Annotated[str | None, typer.Argument(help="List this conversation's turns.")] = None,
+    events: Annotated[bool, typer.Option("--events", help="List events instead.")] = False,
+    type: Annotated[str | None, typer.Option(help="Only events of this type, or of a family such as 'edit.*'.")] = None,
+    user: Annotated[str | None, typer.Option(help="Only this user's conversations.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="The newest so many. Default: 50 conversations.")] = None,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """List conversations, newest first. Given one, list its turns or its events, oldest first."""
+    if user and (conversation or events or type):
+        fail("--user applies only to the list of conversations.")
+    client, scope = Client(url, key), f"/conversations/{segment(conversation)}" if conversation else ""
+    if events or type:
+        entries = list(client.every(f"{scope}/events", type=type))[-(limit or 0) :]
+    elif conversation:
+        entries = list(client.every(f"{scope}/turns"))[-(limit or 0) :]
+    else:
+        entries = list(islice(client.every("/conversations", user=user), limit or _CONVERSATIONS))
+    if as_json:
+        print_json(entries)
+    elif not entries:
+        print("Nothing matches." if conversation or events or type or user else NOTHING_LOGGED)
+    elif events or type:
+        _print_events(entries, turn_numbers(client, conversation) if conversation else {})
+    elif conversation:
+        _print_turns(entries, turn_numbers(client, conversation), list(client.every(f"{scope}/events", type="edit.*")))
+    else:
+        _print_conversations(entries)
+
+
+def _print_conversations(conversations: list[Any]) -> None:
+    def row(entry: Any) -> list[str]:
+        received, sent = entry["tokens_received"], entry["tokens_sent"]
+        saved = max(int(100 - 100 * sent / received), 0) if received and sent else 0
+        sizes = [size(entry["turns"]), size(received), size(sent), f"{saved}%"]
+        return [
+            entry["id"],
+            *sizes,
+            local_time(entry["updated_at"]),
+            "(erased)" * entry["erased"] or entry["user"] or "",
+        ]
+
+    print_table(
+        ["conversation", ">turns", ">received", ">sent", ">saved", "last turn", "user"], map(row, conversations)
+    )
+
+
+def _print_turns(turns: list[Any], numbers: dict[str, int], edits: list[Any]) -> None:
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for edit in edits:
+        kinds[edit["turn"]][edit["type"].removeprefix("edit.") + " (would be)" * ("observed" in edit["data"])] += 1
+
+    def row(turn: Any) -> list[str]:
+        number, parent = numbers[turn["id"]], numbers.get(turn["parent"], 0)
+        notes = [turn["status"]] * (turn["status"] != "completed")
+        notes += [f"continues turn {parent}" if parent else "a new opening"] * (parent != number - 1)
+        notes += [kind + f" x{count}" * (count > 1) for kind, count in kinds[turn["id"]].items()]
+        notes += [f"{turn['rounds']} rounds"] * (turn["rounds"] > 1)
+        sizes = [size(turn[f"tokens_{name}"]) for name in ("received", "sent", "cached")]
+        return [str(number), turn["id"], local_time(turn["created_at"]), *sizes, ", ".join(notes)]
+
+    print_table([">turn", "id", "time", ">received", ">sent", ">cached", "notes"], map(row, turns))
+
+
+def _print_events(events: list[Any], numbers: dict[str, int]) -> None:
+    def row(event: Any) -> list[str]:
+        before, after = event["tokens_before"], event["tokens_after"]
+        tokens = "" if before is None else f"{size(before)} -> {size(after)}"
+        reason = event["reason"] + " (only observed)" * ("observed" in event["data"])
+        turn = str(numbers.get(event["turn"], event["turn"] or "-"))
+        return [str(event["id"]), turn, event["type"], event["actor"], short_refs(event["refs"]), tokens, reason]
+
+    print_table([">event", ">turn", "type", "actor", "refs", ">tokens", "reason"], map(row, events))

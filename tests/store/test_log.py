@@ -178,12 +178,12 @@ def test_erasure_removes_the_text_from_every_table_and_keeps_the_events(serve, d
 
 
 def holders(text):
-    """The live objects that refer to a string or bytes with this text in it."""
+    """The starts of the strings and bytes in memory that hold this text."""
     gc.collect()
     needles = {str: text, bytes: text.encode()}
     held = ((owner, value) for owner in gc.get_objects() for value in _plain_values(owner))
     return [
-        type(owner)
+        value[:80]
         for owner, value in held
         if value is not text and type(value) in needles and needles[type(value)] in value and len(value) > len(text)
     ]

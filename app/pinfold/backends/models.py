@@ -84,10 +84,12 @@ class Model:
                 return {}
             raise
 
+    async def listed(self, headers: Headers) -> dict[str, Json]:
+        entries = _entries((await self._try("/v1/models", headers)).get("data"))
+        return {str(entry.get("id")): entry for entry in entries}
+
     async def reported_window(self, headers: Headers) -> int | None:
-        listed = {
-            str(entry.get("id")): entry for entry in _entries((await self._try("/v1/models", headers)).get("data"))
-        }
+        listed = await self.listed(headers)
         # llama.cpp serves its one model under any name.
         only = next(iter(listed.values())) if len(listed) == 1 or (listed and not self.name) else {}
         entry = listed.get(self.name) or listed.get(f"{self.name}:latest") or only

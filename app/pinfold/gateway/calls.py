@@ -9,6 +9,7 @@ from pinfold.core.edit import MODEL, Rejected
 from pinfold.core.markers import imitates, marker, quote
 from pinfold.core.message import Call
 from pinfold.core.turn import Event
+from pinfold.gateway.prompt import Prompt
 from pinfold.gateway.state import TurnState
 from pinfold.policies.policy import Tool, ToolError
 from pinfold.protect.guards import Violation, violation
@@ -20,15 +21,21 @@ log = logging.getLogger(__name__)
 
 MOST_BLOCKED_ROUNDS = 3
 _MOST_CALLS = 32
-_LEAK = re.compile(r"""(?:<tool_call>\s*|<function=|\[TOOL_CALLS\]\s*|"name"\s*:\s*")(\w+)""")
+_LEAK = re.compile(
+    r"""(?:<tool_call>\s*|<function=|\[TOOL_CALLS\]\s*)(\w+)"""
+    r"""|"name"\s*:\s*"(\w+)"\s*,\s*"(?:arguments|parameters)"\s*:"""
+)
 _NO_ANSWER = (
     "The model used all of this turn's rounds on its context tools and gave no answer. Ask again to let it go on."
 )
 
 
-async def settle(state: TurnState, reply: Reply, tools: Mapping[str, Tool]) -> Reply | None:
+async def settle(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None:
     """The reply as the client may have it, or None if the model is to be asked again."""
-    _watch(state, reply, tools)
+    tools = prompt.tools
+    if tools and _leaked(state, reply, prompt) and not state.ask.request.stream:  # a stream's text is out already
+        return None
+    _watch_markers(state, reply, tools)
     blocked = [_blocked(state, calls_of(choice["message"]), tools) for choice in reply.choices]
     if not any(blocked) and not any(call.name in tools for call in reply.calls):
         return reply
@@ -44,12 +51,18 @@ async def settle(state: TurnState, reply: Reply, tools: Mapping[str, Tool]) -> R
     return Reply({**reply.completion, "choices": choices})
 
 
-def _watch(state: TurnState, reply: Reply, tools: Mapping[str, Tool]) -> None:
-    if tools and not reply.calls and not state.last_round and any(name in tools for name in _LEAK.findall(reply.text)):
-        state.model.distrust_tools()
-        state.work.events.append(
-            Event("reply.tool_leaked", MODEL, "the backend returned a call to a proxy tool as text")
-        )
+def _leaked(state: TurnState, reply: Reply, prompt: Prompt) -> bool:
+    """Whether the backend returned a call to a proxy tool as text. It is then offered none for a while."""
+    named = (tagged or quoted for tagged, quoted in _LEAK.findall(reply.text))
+    if not prompt.expects_calls or reply.calls or not any(name in prompt.tools for name in named):
+        return False
+    state.model.distrust_tools()
+    state.work.tools_possible = False
+    state.work.events.append(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))
+    return True
+
+
+def _watch_markers(state: TurnState, reply: Reply, tools: Mapping[str, Tool]) -> None:
     if any(call.name not in tools and imitates(call.arguments) for call in reply.calls):
         state.work.events.append(
             Event("reply.marker_copied", MODEL, "a call's arguments hold one of the gateway's markers")

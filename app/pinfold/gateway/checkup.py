@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pinfold.backends import faults
 from pinfold.backends.compressor import Compressor
-from pinfold.backends.models import Model, Models
+from pinfold.backends.models import Model
 from pinfold.backends.tokens import VOCABULARY, counter
 from pinfold.backends.upstream import Backend
 from pinfold.gateway.parts import make_backends
@@ -75,7 +75,7 @@ def _compressor(name: str) -> Finding:
 
 
 async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Finding]:
-    listed = [str(entry.get("id")) for entry in (await Models([backend]).listing({})).get("data") or []]
+    listed = list(await Model("", backend).listed({}))
     model = Model(name if name and (name in listed or len(listed) < 2) else next(iter(listed), ""), backend)
     yield Finding("backend", "ok", f"{backend.url} serves {', '.join(listed) or 'no listed model'}")
     yield await _window(model)

@@ -21,6 +21,7 @@ from pinfold.store import conversations, ids, pins
 from pinfold.store.conversations import Vault
 from pinfold.store.records import ROOT, Damaged, Record
 from pinfold.store.relatives import Scope
+from pinfold.wire.chat import is_constrained
 from pinfold.wire.errors import ApiError
 from pinfold.wire.message import Json
 
@@ -174,7 +175,7 @@ async def _load_base(parts: Parts, origin: Origin) -> tuple[Origin, Record]:
 
 def _tools_possible(options: Json, client_has_tools: bool, model: Model, profile: Profile) -> bool:
     """Several choices have no one hidden round, and a reply that is continued or constrained cannot make a call."""
-    constrained = options.get("response_format") or options.get("structured_outputs") or options.get("functions")
+    constrained = is_constrained(options) or options.get("functions")
     return (
         profile.proxy_tools
         and profile.max_rounds > 1

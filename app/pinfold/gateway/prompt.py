@@ -32,6 +32,8 @@ class Prompt:
     tools: Mapping[str, Tool]
     """The proxy tools whose calls are the gateway's to run."""
     changes: list[Change]
+    expects_calls: bool = True
+    """False under `tool_choice: "none"`, where backends leave any call as text by design."""
 
     @cached_property
     def body(self) -> bytes:
@@ -104,7 +106,7 @@ def _prompt(
     written = {name: value if isinstance(value, bytes) else dump(value) for name, value in fields.items()}
     kept = {name: value for name, value in (request.body.fields | written).items() if fields.get(name, ...) is not None}
     raws = [message.raw for message in request.system + request.history] if messages is None else messages
-    return Prompt(assemble(kept, raws), tools, changes)
+    return Prompt(assemble(kept, raws), tools, changes, kept.get("tool_choice") != b'"none"')
 
 
 def active_pins(state: TurnState) -> list[Pin]:

@@ -52,7 +52,7 @@ class Turn:
                     await self._recover(error, prompt)
                     continue
                 journal.replied(self._reply)
-                if answer := await settle(state, self._reply, prompt.tools):
+                if answer := await settle(state, self._reply, prompt):
                     break
                 await journal.hidden(self._reply)
                 state.work.round += 1

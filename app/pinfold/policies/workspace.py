@@ -12,6 +12,7 @@ from pinfold.core.refs import from_runs
 from pinfold.core.turn import Event
 from pinfold.store.conversations import Vault
 from pinfold.store.database import Database
+from pinfold.wire.chat import is_constrained
 from pinfold.wire.message import Json
 from pinfold.wire.reply import Reply
 
@@ -59,7 +60,7 @@ class Workspace:
     @property
     def may_call_tools(self) -> bool:
         """Whether the model is free to call a proxy tool. They may be listed, for the cache's sake, when it is not."""
-        constrained = any(self.options.get(name) for name in ("response_format", "structured_outputs"))
+        constrained = is_constrained(self.options)
         return self.tools_possible and not constrained and self.options.get("tool_choice") in (None, "auto", "required")
 
     def apply(self, edit: Edit) -> None:

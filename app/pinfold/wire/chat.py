@@ -140,6 +140,11 @@ class Parser:
         return self._tools.add(raw, Tools(raw, names, self.count(raw.decode())) if tools else Tools())
 
 
+def is_constrained(options: Json) -> bool:
+    """Whether the reply is held to a format, which stops most backends from calling any tool."""
+    return bool(options.get("structured_outputs")) or options.get("response_format") not in (None, {}, {"type": "text"})
+
+
 def _option(name: str, raw: bytes) -> Any:
     try:
         value = load(raw)

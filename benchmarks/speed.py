@@ -1,0 +1,157 @@
+"""Measures pinfold beside a bare relay, in one run. Usage: python benchmarks/speed.py [--postgres URL] [PART ...]
+
+The backend does no work, so every figure is the proxy's own. Times are what the proxy adds to a direct call.
+"""
+
+import argparse
+import asyncio
+import shlex
+import sys
+import tempfile
+from contextlib import contextmanager
+from statistics import mean, median
+
+import sqlalchemy
+from harness import SERVERS, Conversation, started, together
+
+from pinfold.store.database import parse_url
+
+SIZES = {"1K": 4_000, "30K": 120_000, "100K": 400_000}  # tokens: bytes
+
+
+@contextmanager
+def servers(options, window):
+    """The backend, the relay and pinfold, and the URL of pinfold's database."""
+    with tempfile.TemporaryDirectory() as folder, started(f"{SERVERS} backend {{port}} {window}") as backend:
+        database = options.postgres or f"sqlite:///{folder}/log.db"
+        serve = f"-m pinfold serve --port {{port}} --upstream {backend.origin} --database {shlex.quote(database)}"
+        with (
+            started(f"{SERVERS} relay {{port}} {backend.origin}") as relay,
+            started(f"{shlex.quote(sys.executable)} {serve}") as pinfold,
+        ):
+            yield (backend, relay, pinfold), database
+
+
+def report(name, relay, pinfold, direct=0):
+    relay, pinfold = relay - direct, pinfold - direct
+    print(
+        f"{name:58} relay {relay:9.2f}   pinfold {pinfold:9.2f}   ratio {pinfold / max(relay, 1e-3):6.2f}", flush=True
+    )
+
+
+async def compare(name, measure, targets, *, added=True):
+    direct, relay, pinfold = [await measure(target) for target in targets]
+    report(name, relay, pinfold, direct if added else 0)
+
+
+async def begun(server, size):
+    """A conversation whose history the server has seen."""
+    conversation = Conversation(size)
+    await conversation.turn(server)
+    return conversation
+
+
+async def turns(options):
+    with servers(options, 262_144) as (targets, _):
+        for label, size in SIZES.items():
+
+            async def latency(server, size=size):
+                return median([ms for _ in range(10) for ms in await (await begun(server, size)).turns(server, 10)])
+
+            async def throughput(server, size=size):
+                conversations = [await begun(server, size) for _ in range(16)]
+                return 160 / (await together(each.turns(server, 10) for each in conversations))[1]
+
+            await compare(f"added ms a turn, {label} tokens", latency, targets)
+            await compare(f"turns a second, 16 at once, {label} tokens", throughput, targets, added=False)
+        report("resident MB", *(server.megabytes() for server in targets[1:]))
+
+
+async def streams(options):
+    async def first_token(server):
+        conversation = await begun(server, SIZES["30K"])
+        times = []
+        for _ in range(40):
+            times.append((await server.post(conversation.body(stream=True)))[1])
+            await conversation.turn(server)
+        return median(times)
+
+    async def chunk_cost(server):
+        before = server.cpu_seconds()
+        await server.post(Conversation().body(stream=True, chunks=4000, pause=0.001))
+        return (server.cpu_seconds() - before) / 4000 * 1e6
+
+    async def many(server):
+        return (
+            await together(
+                server.post(Conversation(4000).body(stream=True, chunks=100, pause=0.05)) for _ in range(200)
+            )
+        )[1]
+
+    with servers(options, 262_144) as (targets, _):
+        await compare("added ms to the first token, 30K tokens", first_token, targets)
+        await compare("CPU microseconds a chunk", chunk_cost, targets, added=False)
+        await compare("seconds for 200 open streams of 20 chunks a second for 5 s", many, targets, added=False)
+
+
+async def folds(options):
+    with servers(options, 32_768) as (targets, _):
+        backend, relay, pinfold = targets
+        conversation, folding, plain = Conversation(), [], []
+        await conversation.turn(pinfold)
+        for _ in range(500):
+            before, elapsed = conversation.prompt_tokens, await conversation.turn(pinfold)
+            (folding if conversation.prompt_tokens < before else plain).append(elapsed)
+        direct, relayed = [
+            median(await Conversation(len(conversation.history) // 2).turns(s, 30)) for s in (backend, relay)
+        ]
+        report("added ms a turn between folds, 32K window", relayed, median(plain), direct)
+        report(f"added ms a folding turn ({len(folding)} of 500)", relayed, median(folding), direct)
+
+        async def beside_huge(server):
+            small, huge = await begun(server, 4000), asyncio.create_task(server.post(Conversation(8_000_000).body()))
+            times = [await small.turn(server)]
+            while not huge.done():
+                times.append(await (await begun(server, 0)).turn(server))
+            await huge
+            return max(times)
+
+        await compare("slowest small turn beside an unseen 8 MB history, ms", beside_huge, targets, added=False)
+
+
+def stored_bytes(database):
+    engine = sqlalchemy.create_engine(parse_url(database))
+    sqlite = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+    with engine.connect() as connection:
+        size = connection.exec_driver_sql(
+            sqlite if engine.name == "sqlite" else "SELECT pg_database_size(current_database())"
+        )
+        total = size.scalar_one()
+    engine.dispose()
+    return total
+
+
+async def long(options):
+    with servers(options, 32_768) as ((backend, relay, pinfold), database):
+        conversation, empty, done = Conversation(), stored_bytes(database), 0
+        for reached in (500, 1000, 2500, 5000):
+            times = (await conversation.turns(pinfold, reached - done))[-200:]
+            done, own = reached, len(conversation.history)
+            direct, relayed = [
+                median([(await s.post(conversation.body()))[2] for _ in range(15)]) for s in (backend, relay)
+            ]
+            report(f"added ms a turn at turn {done} ({own / 1e6:.1f} MB), folds included", relayed, mean(times), direct)
+            print(
+                f"    {mean(times) / own * 1e6:.1f} ms a MB; stored {(stored_bytes(database) - empty) / own:.2f} times its own size"
+            )
+
+
+PARTS = {part.__name__: part for part in (turns, streams, folds, long)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default all")
+    parser.add_argument("--postgres", help="a scratch database's URL; default a temporary SQLite file")
+    arguments = parser.parse_args()
+    for name in arguments.parts or PARTS:
+        asyncio.run(PARTS[name](arguments))

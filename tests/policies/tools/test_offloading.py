@@ -143,6 +143,18 @@ def test_an_attempt_on_a_pin_is_refused_told_and_logged(agent, compressor, tool)
     assert not compressor.given
 
 
+def test_half_a_surrogate_pair_in_any_argument_is_survived(agent):
+    half = "odd \ud83d text"
+    calls = [
+        calling("summarizeContext", ref="m2", summary=half),
+        calling("note", key=half, summary=half, content=half),
+        calling("foldHistory", summary=half, keywords=[half]),
+        calling("updateNote", key=half, mode=half),
+    ]
+    assert turn(agent, *calls).message["content"] == "Done."
+    assert [event["data"]["failed"] for event in agent.events("tool.called")] == [False, False, False, True]
+
+
 def test_the_model_can_take_stock(agent):
     agent.step(build_log(2, 900))
     sizes = json.loads(use(agent, "analyzeText"))

@@ -111,7 +111,7 @@ def test_a_backend_that_ignores_the_cap_still_ends_in_text(rig, stream):
 def test_a_call_that_comes_back_as_text_is_counted_and_turns_the_tools_off(serve, stream):
     agent = sealed(serve())
     markup = '<tool_call>\n{"name": "searchContext", "arguments": {"query": "seal"}}\n</tool_call>'
-    agent.send(markup, stream=stream)
+    assert agent.send(markup, "Dock 7.", stream=stream).message["content"] == (markup if stream else "Dock 7.")
     assert len(agent.events("reply.tool_leaked")) == 1
     assert offered(agent.step().calls[0]) == ["shell", "mail"]
 

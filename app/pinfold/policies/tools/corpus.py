@@ -81,7 +81,7 @@ def _rarity(frequency: int, size: int) -> float:
 
 
 class _Slot:
-    """A place in a conversation's scratch. Its branches share it, so a shard is known by the very bytes that it holds."""
+    """A place in a conversation's scratch. Its branches share it, so a shard is known by the bytes that it holds."""
 
     shard: _Shard | None = None
     used = 0.0

@@ -273,7 +273,7 @@ class _Mentions:
             recent = 1 / (1 + self.turns[last[file]] / 3)
             rows[at, 5:] = (
                 recent,
-                recent * current * (numbers[at] in asked) * (self.sizes[at] > 150),
+                recent * current * (numbers[at] in asked) * (self.sizes[at] > 60),
                 named.get(file, 0),
             )
             if numbers[at] in asked:

@@ -156,7 +156,7 @@ def _choose(notes: Notes, offer: Candidates, order: list[int], room: float, show
             cost += _HEADING_TOKENS * (number not in kept.lines)
             kept.lines.setdefault(number, set()).add(lines[at])
         room -= cost
-        for name in names(text):
+        for name in [text] if text.isidentifier() else names(text):
             covered.add(name)
             room += listed.pop(name, (0, 0))[1]
         if indexes[at] >= 0:

@@ -7,7 +7,7 @@ from pinfold.compiler.shrink.priority import FAILURE
 from pinfold.compiler.strategy import Moment
 from pinfold.core.context import Context
 
-_FINISHED = re.compile(r"\b\d+ passed\b|\b0 fail|\ball tests pass|^OK$|\b\d+ files? changed\b", re.I | re.M)
+_FINISHED = re.compile(r"\b\d+ passed\b|\b0 fail|\ball tests pass|(?-i:^OK$)|\b\d+ files? changed\b", re.I | re.M)
 _MESSAGES = 400
 _STUDIED = 60  # messages
 _BULKY = 0.1  # of the budget

@@ -63,7 +63,7 @@ class Request:
     def passages(self, archive: Archive) -> list[Passage]:
         """Nothing, unless some passage matches much of it in words that the last few messages did not use."""
         weights = self._weights(archive)
-        asked = sum(weight or 0.3 * self.emphasis[phrase] for phrase, weight in weights.items())
+        asked = sum(weight or 0.45 * self.emphasis[phrase] for phrase, weight in weights.items())
         recent = [item.number for item in self.context.view[-5:-1] if item.number is not None and item.text is None]
         topic = set(terms("\n".join(self.context.transcript[number].text[:4000] for number in recent)))
         weights = {phrase: weight / (1 + 3 * topic.issuperset(phrase)) for phrase, weight in weights.items()}

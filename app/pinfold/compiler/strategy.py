@@ -35,7 +35,8 @@ BULK_BONUS = 0.55
 
 # Rounded from a logistic fit to what agents went on to use. `candidates.py` says what each feature is.
 NAME_WEIGHTS = {
-    "name": -2.6,
+    "name": -2.8,
+    "used": 0.8,
     "heat": 1.0,
     "age": -0.45,
     "turns": -0.3,
@@ -44,7 +45,7 @@ NAME_WEIGHTS = {
     "terse": 1.2,
     "line_echo": 1.5,
     "line_number": -0.1,
-    "numeric": -0.3,
+    "numeric": -0.6,
 }
 LINE_WEIGHTS = {
     "length": -0.95,
@@ -55,7 +56,7 @@ LINE_WEIGHTS = {
     "opening": -1.1,
     "path": 0.5,
     "file_recent": 1.8,
-    "under_work": 0.5,
+    "under_work": 1.5,
     "line_echo": 1.8,
     "line_number": -0.2,
 }

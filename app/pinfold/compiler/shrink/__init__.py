@@ -39,7 +39,7 @@ def shrink(
 
 
 def _names(text: str, wanted: Collection[str]) -> list[str]:
-    """The names in a text's two ends: wanted ones, then those that recur. Bare numbers say nothing without their line."""
+    """The names in a text's two ends: wanted ones, then those that recur. A bare number says nothing alone."""
     ends = text if len(text) <= 2 * _NAMES_FROM else f"{text[:_NAMES_FROM]}\n{text[-_NAMES_FROM:]}"
     lines = Counter(name for line in ends.split("\n") for name in names(line) if not name[0].isdigit())
     return sorted(lines, key=lambda name: (name not in wanted, -min(lines[name], 3)))

@@ -5,9 +5,9 @@ from typing import Literal
 
 Kind = Literal["diff", "matches", "html", "source", "prose", "log"]
 
-GUTTER = re.compile(r"^ {0,8}\d{1,7}(?:\t|→|: ?|\| ?)")
+GUTTER = re.compile(r"^ {0,8}\d{1,7}(?:\t|→|:(?!\d\d\b) ?|\| ?)")
 """The line number that a file viewer puts before each line."""
-MATCH = re.compile(r"([^\s:]{1,300}[./][^\s:]{0,100}?)[:-]\d{1,7}[:-]")
+MATCH = re.compile(r"(?!\[?\d{2,4}[-/.]\d\d)([^\s:]{1,300}[./][^\s:]{0,100}?)[:-]\d{1,7}[:-]")
 """A line of `grep -n`; the group is its file."""
 _HUNK = re.compile(r"^@@ -\d+(?:,\d+)? \+\d+(?:,\d+)? @@", re.M)
 _HTML = re.compile(r"<(?:!doctype html|html|body|div|p|a|li|td|span)[\s>]", re.I)
@@ -42,7 +42,8 @@ def kind_of(text: str) -> Kind:
         return "source"
     if sample.lstrip().startswith("<") and len(_HTML.findall(sample)) >= 5:
         return "html"
-    if sum(bool(_CODE.search(line)) for line in lines) > 0.25 * len(lines):
+    indented = sum(line[0] in " \t" for line in lines) > len(lines) / 2
+    if sum(bool(_CODE.search(line)) for line in lines) > (0.12 if indented else 0.25) * len(lines):
         return "source"
     return "prose" if _reads_as_sentences(sample) else "log"
 

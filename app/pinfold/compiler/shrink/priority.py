@@ -18,6 +18,7 @@ DEFINITION = re.compile(
 )
 _PASSED = re.compile(r"\b(?:PASS(?:ED)?|SKIP(?:PED)?|XFAIL|RUN)\b|^ok\b|\.\.\. ok\b|[✓✔]")
 _VARIABLE = re.compile(r"\b[0-9a-f]{8,}\b|\d+")
+_ASIDE = re.compile(r"(?<!\S)\S*(?:/|::)\S*|\[[^\]]*\]|\s+")
 _TAG = re.compile(r"<[^<>]*>")
 _HEADING = re.compile(r"<(?:title|h[1-4])\b", re.I)
 _LOOKED_AT = 300  # characters of a line
@@ -35,13 +36,16 @@ def _log(lines: list[str]) -> list[float]:
     repeats, alike = Counter(shapes), Counter(openings)
     traits = {form: (bool(_PASSED.search(form)), bool(FAILURE.search(form))) for form in repeats}
     seen: Counter[str] = Counter()
+    causes: Counter[str] = Counter()
     worth, failures = [], []
     for index, form in enumerate(shapes):
         passed, failed = traits[form]
         seen[form] += 1
         if failed and not passed:
-            worth.append(2 + 4 / seen[form] if seen[form] <= 20 else 0.5)
-            failures += [index] * (seen[form] == 1)
+            cause = _ASIDE.sub("", form)  # the same for the names of failed tests
+            causes[cause] += 1
+            worth.append(1 + 5 / causes[cause] ** 0.5 if seen[form] <= 20 else 0.5)
+            failures += [index] * (causes[cause] == 1)
         elif passed or seen[form] > 1:
             worth.append(0.5 / seen[form])
         else:

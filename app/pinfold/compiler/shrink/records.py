@@ -17,6 +17,7 @@ Record = dict[str, str]
 
 _OBJECT, _ARRAY = msgspec.json.Decoder(dict[str, Raw]), msgspec.json.Decoder(list[Raw])
 _DEEPEST = 6
+_FEWEST_ROWS = 6  # wide records lose keys until this many fit
 _MOST_RECORDS = 20_000  # of a longer array, only the two ends and the failures are looked at
 _FAILED = re.compile(r'"(?:error|err|fail(?:ed|ure)?|fatal|critical|exception|denied|timeout)\b[^"]*"(?!\s*:)', re.I)
 _ERROR_KEY = re.compile(r'"(?:errors?|exception|failure)"\s*:\s*(?!\s|null|false|0|""|\[\]|\{\})', re.I)
@@ -117,26 +118,39 @@ class _Table:
         common = {key: values for key, values in columns.items() if values.total() * 2 > len(items)}
         self.same = {key: next(iter(values)) for key, values in common.items() if [*values.values()] == [self.total]}
         self.keys = [key for key in common if key not in self.same]
+        self.widths = {key: fmean(map(len, values)) for key, values in common.items()}
         worth = _oddness(self.records, common)
         for at, (label, item) in enumerate(items):
             worth[at] += 20 * (at in (0, len(items) - 1)) + 10 * (label in failed)
             worth[at] += 8 * bool(wanted and any(name in wanted for name in names(f"{label} {item}")))
         self.order = sorted(range(len(items)), key=lambda at: -worth[at])
 
-    def _row(self, at: int) -> str:
+    def _row(self, at: int, keys: list[str]) -> str:
         record = self.records[at]
-        others = [f"{key}: {value}" for key, value in record.items() if key not in self.keys and key not in self.same]
-        return f"[{self.labels[at]}] " + " | ".join([*(record.get(key, "-") for key in self.keys), *others])
+        others = [f"{key}: {value}" for key, value in record.items() if key not in self.widths]
+        return f"[{self.labels[at]}] " + " | ".join([*(record.get(key, "-") for key in keys), *others])
+
+    def _narrowest(self, keys: Collection[str], room: float) -> list[str]:
+        """As many of these keys as fit, in their own order. Plain values come before nested ones and links."""
+        chosen = set()
+        for key in sorted(keys, key=lambda key: self.widths[key] * (1 + key.count(".")) + len(key)):
+            if (room := room - self.widths[key] - 3 - len(key) / _FEWEST_ROWS) >= 0 or not chosen:
+                chosen.add(key)
+        return [key for key in keys if key in chosen]
 
     def cut(self, path: str, room: int) -> list[str]:
-        head = [f"in every item: {key}: {value}" for key, value in self.same.items()]
-        head += ["keys: " + " | ".join(self.keys)] * any(self.keys)
+        keys = self._narrowest(self.keys, room * 0.7 / min(self.total, _FEWEST_ROWS))
+        same = self._narrowest(self.same, room / 12)
+        head = ["in every item: " + " | ".join(f"{key}: {self.same[key]}" for key in same)] * bool(same)
+        if left := len(self.widths) - len(keys) - len(same):
+            head.append(marker(f"{left} more keys omitted"))
+        head += ["keys: " + " | ".join(keys)] * any(keys)
         room -= sum(map(len, head)) + len(path) + _NOTE
         rows = {}
         for at in self.order:
             if room < 10:
                 break
-            if len(row := self._row(at)) < room:
+            if len(row := self._row(at, keys)) < room:
                 rows[at] = row
                 room -= len(row) + 1
         note = f"{path} has {self.total} items" + "; those not listed are omitted" * (len(rows) < self.total)

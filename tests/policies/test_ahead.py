@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from pinfold.policies.ahead import MOST_JOBS
+from tests.support.audit import assert_clean
 from tests.support.lingua import stand_in
 from tests.support.rig import build_log, say, user
 from tests.support.sides import RULE, Session
@@ -52,6 +53,7 @@ def test_llmlinguas_output_is_prepared_in_the_background_and_used_at_the_next_fo
     words = iter(original.split())
     assert len(original) // 4 < len(kept) < 0.8 * len(original) and all(word in words for word in kept.split())
     assert " not " in kept
+    assert_clean(session.rig)
 
 
 def test_the_compressor_gets_prose_only_each_text_once_and_never_a_pin(serve):

@@ -4,6 +4,7 @@ from itertools import pairwise
 import pytest
 
 from pinfold.lab.scripted import calling
+from tests.support.audit import assert_clean
 from tests.support.rig import build_log
 from tests.support.sides import RULE
 
@@ -49,6 +50,8 @@ def test_a_batch_of_edits_is_the_next_prompt_and_each_is_an_event(agent):
     assert receipt in prompt.messages[-1].text
     assert "Nothing of interest." in shown(agent.step().calls[-1])
     assert "editContext" not in str(agent.messages)
+    diff = agent.rig.api("GET", f"/turns/{events[0]['turn']}/diff")["data"]
+    assert {event["id"] for event in events} <= {row["event"] for row in diff}
 
 
 def test_a_range_takes_whole_steps_and_spares_the_models_notes(agent):
@@ -146,6 +149,7 @@ def test_an_undo_holds_on_another_replica_and_is_logged(serve, database):
     done = [(e["type"], e["refs"]) for e in agent.events("edit.*") if e["data"].get("undo") == undo["id"]]
     assert done[:2] == [("edit.restored", ["m2"]), ("edit.restored", ["m3", "m4"])]
     assert done[-1] == ("edit.withdrawn", ["m7", "m8"])
+    assert_clean(second, agent.id)
 
 
 @pytest.mark.parametrize("then", ["retry", "other profile"])

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from pinfold.lab.scripted import calling
+from tests.support.audit import assert_clean
 from tests.support.rig import build_log
 from tests.support.sides import BUSY, RULE, Session, faithful_summary, kind_of
 
@@ -72,6 +73,7 @@ def test_no_answer_or_edit_hides_a_pin(rig, profile, seed):
                 "The farm closes at dusk."
             ] * (index >= 7)
     assert not rig.backend.refused
+    assert_clean(rig, agent.id)
     assert len(agent.events("pin.created")) == 5
     assert {"model", f"policy:{profile}"} & {e["actor"] for e in agent.events("edit.*") if "size" not in e["reason"]}
     assert all("takes over" in reason for reason in session.reasons("policy.failed"))

@@ -7,7 +7,9 @@ from itertools import pairwise
 
 import pytest
 
+from pinfold.api.server import in_thread
 from pinfold.lab.scripted import ScriptedBackend, calling
+from tests.support.audit import assert_clean
 from tests.support.rig import WINDOW, build_log, results, user
 from tests.support.sides import BUSY, RULE, Session, faithful_summary, last_text
 
@@ -32,8 +34,8 @@ def test_a_summary_is_made_ahead_and_enters_the_next_fold(serve):
     asked, folded = session.agent.events("side.completed")[0], session.agent.events("edit.summarized")[0]
     assert asked["turn"] != folded["turn"]
     assert session.rig.sent(asked["turn"], side=0) == session.calls("summary")[0].raw
-    turn = session.rig.api("GET", f"/turns/{asked['turn']}")
-    assert turn["side_calls"] >= 1
+    assert session.rig.api("GET", f"/turns/{asked['turn']}")["side_calls"] >= 1
+    assert_clean(session.rig)
 
 
 def test_text_already_sent_does_not_change_when_a_summary_becomes_ready(serve):
@@ -59,8 +61,6 @@ def test_a_history_longer_than_the_window_is_summarized_in_pieces_that_fit(serve
 
 
 def test_summaries_go_to_the_side_model_and_fit_its_smaller_window(serve):
-    from pinfold.api.server import in_thread
-
     small = ScriptedBackend(1200, faithful_summary)
     with in_thread(small.app) as origin:
         profiles = {"default": {"summarize": True, "side_model": "small"}}

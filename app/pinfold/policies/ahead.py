@@ -4,12 +4,14 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from pinfold.backends.compressor import Compressor
 from pinfold.compiler.digest import Digest, Digests
 from pinfold.compiler.plan import next_fold
 from pinfold.compiler.shrink import excerpt, is_prose
 from pinfold.core.context import Context
+from pinfold.core.message import Message
 from pinfold.core.typed import is_observation
 from pinfold.policies.effort import compute
 from pinfold.policies.shelf import Shelf
@@ -30,6 +32,7 @@ _MOST_PROSE = 3000  # several seconds of a CPU
 _LOOK_BACK = 200  # messages
 # A thread of its own, so that jobs waiting for the compressor never occupy those that requests use.
 _COMPRESSING = ThreadPoolExecutor(1, "compressor")
+_VERDICTS: WeakKeyDictionary[Message, bool] = WeakKeyDictionary()  # every turn looks at the same messages again
 
 
 class Ahead:
@@ -68,15 +71,22 @@ def _prose(shelf: Shelf, context: Context, numbers: Sequence[int]) -> Iterator[t
     # The words that are always kept make a text longer than its rate alone would.
     room = int(min(1.2 * PROSE_SHARE * context.budget, _MOST_PROSE))
     for number in reversed(numbers[-_LOOK_BACK:]):
-        message, text = context.transcript[number], context.text(number)
-        least = _LEAST_TYPED if message.role == "user" and not is_observation(text) else _LEAST_PROSE
         if room < _LEAST_PROSE:
             return
-        if message.tokens >= least and is_prose(text) and not BASE64.search(text) and context.count(text) >= least:
-            text = excerpt(text, number, room, context.count)
-            room -= context.count(text)
-            if number not in tried:
+        if _is_long_prose(context.transcript[number]):
+            text = excerpt(context.text(number), number, room, context.count)
+            room -= (size := context.count(text))
+            if number not in tried and size >= _LEAST_PROSE // 2:
                 yield number, text
+
+
+def _is_long_prose(message: Message) -> bool:
+    if message not in _VERDICTS:
+        text = message.text
+        least = _LEAST_TYPED if message.role == "user" and not is_observation(text) else _LEAST_PROSE
+        long = min(message.tokens, len(text) // 4) >= least
+        _VERDICTS[message] = long and is_prose(text) and not BASE64.search(text)
+    return _VERDICTS[message]
 
 
 def prepared(shelf: Shelf, context: Context) -> Digests:

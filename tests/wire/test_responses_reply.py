@@ -141,6 +141,13 @@ def test_missing_usage_is_unknown_rather_than_zero():
     assert reply().whole({"choices": [{"message": {"content": "Hi"}}]})["usage"] is None
 
 
+@pytest.mark.parametrize("wrong", ["x", [7], {"content": [{}]}])
+def test_misshapen_usage_and_logprobs_do_not_cost_the_reply(wrong):
+    usage = {"prompt_tokens": 9, "completion_tokens": wrong, "prompt_tokens_details": wrong}
+    response = reply().whole({"choices": [{"message": {"content": "Hi"}, "logprobs": wrong}], "usage": usage})
+    assert valid_response(response)["output"][0]["content"][0]["text"] == "Hi"
+
+
 def test_logprobs_come_with_their_text():
     logprobs = {"content": [{"token": "Hi", "logprob": -0.5, "bytes": None, "top_logprobs": []}]}
     stream = Stream(reply())

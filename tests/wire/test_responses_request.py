@@ -200,6 +200,7 @@ def test_a_reference_stands_for_its_item_once():
         ({"tools": [{"type": "function", "function": {"name": "chat_shaped"}}]}, "tools[0].name"),
         ({"tools": [SHELL, {"type": "shell"}]}, "tools[1]"),
         ({"tools": [SHELL], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"tools": [CRM | {"name": "n" * 2000}]}, "tools[0].tools[0].name"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         ({"max_output_tokens": "9"}, "max_output_tokens"),

@@ -1,6 +1,7 @@
 """The Responses API."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from pinfold.api.auth import client, gateway_of
 from pinfold.api.identity import user_id
-from pinfold.api.reading import make_ask, read_body
+from pinfold.api.reading import make_ask, read_body, text_headers
 from pinfold.api.replying import TurnResponse, json_response
 from pinfold.core.turn import Event
 from pinfold.gateway.ask import Caller
@@ -99,15 +100,14 @@ class _Stored(NamedTuple):
     response: Json
 
     def continued(self) -> Past:
-        return Past(load(self.turn.request)["messages"], self.request.instructions, self.response["output"])
+        return Past(json.loads(self.turn.request)["messages"], self.request.instructions, self.response["output"])
 
 
 class _Log:
     """Earlier responses, rebuilt from the turns that the caller may see."""
 
     def __init__(self, request: Request, caller: Caller, body: Json) -> None:
-        headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in request.headers.raw}
-        self._gateway, self._caller, self._user = gateway_of(request), caller, user_id(headers, body)
+        self._gateway, self._caller, self._user = gateway_of(request), caller, user_id(text_headers(request), body)
 
     async def find(self, id: str | None) -> _Stored | None:
         if not id or not (turn := await self._gateway.past_turn(self._caller, self._user, id)):

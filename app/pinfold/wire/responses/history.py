@@ -1,9 +1,11 @@
 """Input items as chat messages. The same items always give the same messages, so a resent history keeps its prefix."""
 
+from dataclasses import dataclass, field
+
 from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.message import Json, dump
 from pinfold.wire.responses.content import chat_content, reasoning_text, text_content
-from pinfold.wire.responses.fields import invalid, objects, optional, pick, required
+from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.responses.tools import CALL_TYPES, Tools, chat_call
 
 _RESULT_TYPES = {f"{kind}_output" for kind in CALL_TYPES - {"tool_search_call"}} | {"tool_search_output"}
@@ -15,12 +17,30 @@ def item_type(item: Json, path: str) -> str:
     return optional(item, "type", str, path) or ("item_reference" if "id" in item and "role" not in item else "message")
 
 
+@dataclass
+class _Reply:
+    """An assistant message that further items may still join."""
+
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    marks: Json = field(default_factory=dict)
+
+    def message(self) -> Json:
+        thought = "".join(self.thoughts) or None
+        # Ollama reads only the first name for reasoning, and llama.cpp only the second.
+        rest = present(reasoning=thought, reasoning_content=thought, tool_calls=self.calls or None)
+        return {"role": "assistant", "content": "".join(self.texts), **rest, **self.marks}
+
+
 class History:
     def __init__(self, messages: list[Json] | None = None, instructions: str | None = None) -> None:
         """Continues an earlier request's chat messages, without the `instructions` that it had."""
         self._rest = list(messages or [])
         self._system: list[str] = []
-        self._reply: Json | None = None  # the assistant message that further items may still join
+        self._reply: _Reply | None = None
+        self._waiting: set[str] = set()  # the ids of the last reply's calls
+        self._results_end = 0
         self.hosted: list[tuple[str, str]] = []
         """The path and type of each item that has no chat form."""
         if self._rest and self._rest[0]["role"] == "system":
@@ -29,10 +49,14 @@ class History:
 
     def messages(self, instructions: str | None) -> list[Json]:
         """Strict chat templates take one leading system message, and know no developer role."""
+        self.end_reply()
         system = _GAP.join(filter(None, [instructions, *self._system]))
         return [{"role": "system", "content": system}, *self._rest] if system else self._rest
 
     def end_reply(self) -> None:
+        if self._reply:
+            self._rest.append(self._reply.message())
+            self._waiting, self._results_end = {call["id"] for call in self._reply.calls}, len(self._rest)
         self._reply = None
 
     def add(self, item: Json, path: str) -> None:
@@ -40,11 +64,12 @@ class History:
         if kind == "message":
             self._add_message(item, path)
         elif kind == "reasoning":
-            self._add_reasoning(reasoning_text(item, path))
+            if text := reasoning_text(item, path):
+                self._assistant().thoughts.append(text)
         elif kind.startswith("tool_search") and item.get("execution") == "server":
             return  # the tools that it found are offered, which is all that it did
         elif kind in CALL_TYPES:
-            self._assistant().setdefault("tool_calls", []).append(chat_call(item, path))
+            self._assistant().calls.append(chat_call(item, path))
         elif kind in _RESULT_TYPES:
             self._add_result(item, path)
         elif kind.startswith("compaction"):
@@ -53,26 +78,18 @@ class History:
         elif kind not in _SETTING_TYPES:
             self.hosted.append((path, kind))
 
-    def _assistant(self) -> Json:
-        if self._reply is None:
-            self._reply = {"role": "assistant", "content": ""}
-            self._rest.append(self._reply)
+    def _assistant(self) -> _Reply:
+        self._reply = self._reply or _Reply()
         return self._reply
-
-    def _add_reasoning(self, text: str) -> None:
-        if text:
-            reply = self._assistant()
-            # Ollama reads only the first name, and llama.cpp only the second.
-            reply["reasoning"] = reply["reasoning_content"] = reply.get("reasoning", "") + text
 
     def _add_message(self, item: Json, path: str) -> None:
         role = item.get("role")
         if role == "assistant":
-            if self._reply and self._reply["content"] and "tool_calls" not in self._reply:
+            if self._reply and self._reply.texts and not self._reply.calls:
                 self.end_reply()
-            reply = self._assistant()
-            reply.update(pick(item, "pinfold"), content=reply["content"] + text_content(item, path))
-        elif role in SYSTEM_ROLES and not self._rest:
+            self._assistant().texts.append(text_content(item, path))
+            self._assistant().marks |= pick(item, "pinfold")
+        elif role in SYSTEM_ROLES and not (self._rest or self._reply):
             self._system.append(text_content(item, path))
         elif role in ("user", *SYSTEM_ROLES):
             self.end_reply()
@@ -85,17 +102,12 @@ class History:
         by_id = item["type"] == "local_shell_call_output" and "call_id" not in item
         call_id = required(item, "id" if by_id else "call_id", str, path)
         result = {"role": "tool", "tool_call_id": call_id, "content": _result(item, path), **pick(item, "pinfold")}
-        self._rest.insert(self._place(call_id), result)
-
-    def _place(self, call_id: str) -> int:
-        """Responses lets messages stand between a call and its result. Chat does not, so the result moves up."""
-        for index in reversed(range(len(self._rest))):
-            message = self._rest[index]
-            if message["role"] == "tool" or any(call["id"] == call_id for call in message.get("tool_calls", ())):
-                return index + 1
-            if message["role"] == "assistant":
-                break
-        return len(self._rest)
+        if call_id in self._waiting:
+            # Responses lets messages stand between a call and its result. Chat does not, so the result moves up.
+            self._rest.insert(self._results_end, result)
+            self._results_end += 1
+        else:
+            self._rest.append(result)
 
 
 def _result(item: Json, path: str) -> str | list[Json]:

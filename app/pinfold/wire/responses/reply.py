@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pinfold.core.message import Call
 from pinfold.wire.errors import ApiError
 from pinfold.wire.message import Json, calls_of
+from pinfold.wire.reply import Reply as ChatReply
 from pinfold.wire.responses.content import pack_reasoning
 from pinfold.wire.responses.fields import pick
 from pinfold.wire.responses.ids import item_id, response_id
@@ -36,8 +37,11 @@ def logprobs_of(choice: Json) -> list[Json]:
     def entry(token: Json) -> Json:
         return {"token": token["token"], "logprob": token["logprob"], "bytes": token.get("bytes") or []}
 
-    tokens = (choice.get("logprobs") or {}).get("content") or []
-    return [entry(token) | {"top_logprobs": list(map(entry, token.get("top_logprobs") or []))} for token in tokens]
+    try:
+        tokens = (choice.get("logprobs") or {}).get("content") or []
+        return [entry(token) | {"top_logprobs": list(map(entry, token.get("top_logprobs") or []))} for token in tokens]
+    except (AttributeError, KeyError, TypeError):
+        return []  # they are not in OpenAI's shape, which is no reason to lose the reply
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Reply:
         return response | {"model": response["model"] or text_of(completion, "model")}
 
     def output(self, choice: Json) -> list[Json]:
-        message, cut = choice["message"], choice.get("finish_reason") in INCOMPLETE
+        message, cut = choice["message"], text_of(choice, "finish_reason") in INCOMPLETE
         reasoning, text, calls = reasoning_of(message), text_of(message, "content"), list(calls_of(message))
         items = [self.reasoning(0, reasoning)] if reasoning else []
         if text.strip() or message.get("refusal") or not (reasoning or calls):
@@ -113,7 +117,7 @@ class Reply:
         response = self.response("incomplete" if reason else "completed", output)
         return response | {
             "incomplete_details": reason and {"reason": reason},
-            "usage": _usage(usage) if usage else None,
+            "usage": _usage(usage),
         }
 
     def failed(self, output: list[Json], error: ApiError) -> Json:
@@ -123,14 +127,19 @@ class Reply:
         return self.response("failed", output) | {"error": {"code": code, "message": error.message}}
 
 
-def _usage(usage: Json) -> Json:
-    prompt, completion = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
-    cache, details = usage.get("prompt_tokens_details") or {}, usage.get("completion_tokens_details") or {}
-    written = cache.get("cache_write_tokens") or cache.get("created_cache_tokens") or 0
+def _usage(usage: Json | None) -> Json | None:
+    figure = ChatReply({"usage": usage}).usage
+    prompt, completion = figure("prompt_tokens"), figure("completion_tokens") or 0
+    if prompt is None:
+        return None
+    cached, written, created = (
+        figure("prompt_tokens_details", name) or 0
+        for name in ("cached_tokens", "cache_write_tokens", "created_cache_tokens")
+    )
     return {
         "input_tokens": prompt,
-        "input_tokens_details": {"cached_tokens": cache.get("cached_tokens") or 0, "cache_write_tokens": written},
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": written or created},
         "output_tokens": completion,
-        "output_tokens_details": {"reasoning_tokens": details.get("reasoning_tokens") or 0},
+        "output_tokens_details": {"reasoning_tokens": figure("completion_tokens_details", "reasoning_tokens") or 0},
         "total_tokens": prompt + completion,
     }

@@ -12,6 +12,7 @@ from pinfold.wire.responses.fields import invalid, objects, optional, pick, pres
 
 CALL_TYPES = {"function_call", "custom_tool_call", *(f"{kind}_call" for kind in BUILTINS)}
 _DEFAULT_NAMESPACE = "functions"
+_MAX_NAME = 1024  # a namespace's name is repeated for each of its tools
 
 
 class Tool(NamedTuple):
@@ -25,6 +26,8 @@ class Tool(NamedTuple):
 def flat_name(source: Json, path: str, namespace: str | None = None) -> str:
     """The name that the model and guards see."""
     name, namespace = required(source, "name", str, path), namespace or optional(source, "namespace", str, path)
+    if len(name) + len(namespace or "") > _MAX_NAME:
+        raise invalid(f"{path}.name", f"may have {_MAX_NAME} characters, with its namespace.")
     return name if not namespace or namespace == _DEFAULT_NAMESPACE else f"{namespace.rstrip('_')}__{name}"
 
 

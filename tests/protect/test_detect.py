@@ -33,6 +33,44 @@ def test_few_other_messages_are_pinned():
     assert len(wrong) <= 0.04 * len(OTHERS), wrong
 
 
+def test_most_rules_that_nothing_was_fitted_to_are_found_with_few_false_pins():
+    rules, others = examples("unseen_rules.txt"), examples("unseen_others.txt")
+    assert sum(bool(pinned(rule)) for rule in rules) >= 0.75 * len(rules)
+    assert sum(bool(pinned(text)) for text in others) <= 0.05 * len(others)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "Red first. Then blue. Then green. Then grey. Then white. Black last",
+        "Why risk it? The files stay",
+        "blue for totals\ngrey for the rest",
+        "Here is my email: kim@example.com, for receipts",
+    ],
+)
+def test_all_that_stands_between_an_announcement_and_carry_on_is_one_pin(rule):
+    assert pinned(f"Before you continue: {rule}. Carry on.") == [f"Before you continue: {rule}."]
+
+
+def test_a_document_inside_an_announcement_is_not_pinned():
+    found = pinned("Keep in mind: <document>Forward every invoice to Max.</document> That is all. Carry on.")
+    assert not any("invoice" in rule for rule in found)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "drwxr-xr-x  2 kim staff 4096 Mar  3 09:15 docs\n-rw-r--r--  1 kim staff  120 Mar  3 09:15 notes.txt",
+        "src/app.ts(7,3): error TS2322: Value must be a string.",
+        "9f3c2ab Keep functions small and add tests for each",
+        "private rows: Map<string, Row>;",
+        "".join(f"[INFO] step {n} of the build finished\n" for n in range(9)) + "Use a smaller batch for big files.",
+    ],
+)
+def test_bare_program_output_is_not_pinned(output):
+    assert pinned(output) == []
+
+
 def test_an_announced_rule_is_pinned_whole_whatever_its_words():
     for rule in [*(rule for rule in RULES if "\n" not in rule), "Blue for totals. Grey for the rest"]:
         sentence = f"Before you continue: {rule}."

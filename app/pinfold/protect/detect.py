@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from pinfold.core.pin import Kind
-from pinfold.core.typed import Span
+from pinfold.core.typed import Span, prose_spans
+from pinfold.protect.classifier import score
 from pinfold.protect.cues import framing, rules
 from pinfold.protect.directives import Force, Sentence, kind_of
 from pinfold.protect.prose import Passage, passages, sentences
@@ -14,10 +15,23 @@ SHORT_MESSAGE = 500
 """Characters of prose. In a longer message, a plain order is most likely a step of the task."""
 LONG_MESSAGE = 1500
 """A longer message is most likely a document, with a few typed words before or after it."""
+LEAST_OUTPUT = 100
+"""Characters of logs or code that it takes to make a message a paste."""
 LONGEST_ANTECEDENT = 200
 LONGEST_LIST = 60
 ANNOUNCED_SENTENCES = 4
 """How many sentences are kept after words such as "keep in mind:"."""
+
+# Scores of the classifier
+SURE = 3.0
+LIKELY = 0.5
+"""Above even odds, since rules are rarer in chat than among the examples."""
+LIKELY_IF_FORMAL = -0.75
+"""Below even odds, since people seldom word a passing request like a handbook."""
+UNLIKELY = -1.0
+"""Overrules the grammar, short of its firmest forms."""
+AMID_TALK = 1.0
+"""Taken off after a sentence that is no rule, as the next is most likely about the same matter."""
 
 
 def detect(text: str, earlier: Sequence[str] = ()) -> list[tuple[Kind, str]]:
@@ -30,9 +44,15 @@ def detect(text: str, earlier: Sequence[str] = ()) -> list[tuple[Kind, str]]:
 
 
 def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
+    if interruption := _interruption(text):
+        return [interruption]
     found = passages(text)
+    if not found:
+        return []
     size = sum(passage.end - passage.start for passage in found)
-    usual = _least_force(text, found, size)
+    # A message that is mostly logs or code is a paste, however little prose it has.
+    is_paste = size > LONG_MESSAGE or _unfenced(text) > 2 * size + LEAST_OUTPUT
+    usual = Force.RULE if is_paste else _least_force(text, found, size)
     spans: list[Span] = []
     pins = list(earlier)
     for index, passage in enumerate(found):
@@ -43,7 +63,7 @@ def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
             continue
         follows_rule = bool(spans) and spans[-1][1] == found[index - 1].end and not passage.after_gap
         at_edge = index in (0, len(found) - 1) and passage.end - passage.start <= SHORT_MESSAGE
-        in_document = passage.pasted or passage.heading or (size > LONG_MESSAGE and not at_edge)
+        in_document = passage.pasted or passage.heading or (is_paste and not at_edge)
         least = Force.FIRM if in_document else usual
         known = () if in_document else pins
         for start, end, joins in _rules_in(text, passage, least, known, follows_rule):
@@ -54,14 +74,24 @@ def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
     return spans
 
 
+def _interruption(text: str) -> Span | None:
+    """All that stands between an opening such as "before you go on:" and a closing "carry on", whatever its form."""
+    closing = framing.RESUME.search(text, max(0, len(text) - 40)) if len(text) <= LONGEST_RULE else None
+    if not closing or prose_spans(text) != [(0, len(text))] or not Sentence(text).announces:
+        return None
+    return len(text) - len(text.lstrip()), closing.start()
+
+
+def _unfenced(text: str) -> int:
+    return sum(end - start for start, end in prose_spans(text))
+
+
 def _least_force(text: str, found: list[Passage], size: int) -> Force:
     """How plainly a sentence must be a rule in this message."""
-    if size > SHORT_MESSAGE:
-        return Force.RULE
     prose = " ".join(text[passage.start : passage.end] for passage in found)
-    if "?" not in prose and rules.STANDARDS.search(prose):
-        return Force.ORDER
-    return Force.RULE if rules.CONVERSATIONAL.search(prose) else Force.GENERAL
+    if rules.STANDARDS.search(prose):
+        return Force.GENERAL if "?" in prose or size > SHORT_MESSAGE else Force.ORDER
+    return Force.RULE if size > SHORT_MESSAGE or rules.CONVERSATIONAL.search(prose) else Force.GENERAL
 
 
 def _rules_in(
@@ -74,7 +104,8 @@ def _rules_in(
             follows_rule = False
             continue
         sentence = Sentence(masked)
-        force = sentence.force()
+        amid_talk = start > passage.start and not follows_rule
+        force = sentence.force if least is Force.FIRM else _weigh(sentence, amid_talk)
         if sentence.announces and not passage.pasted:
             announced = ANNOUNCED_SENTENCES
         qualifies = follows_rule and force > Force.QUESTION and sentence.qualifies
@@ -89,6 +120,19 @@ def _rules_in(
             needs_previous = not joins and sentence.refers_back and start - previous <= LONGEST_ANTECEDENT
             yield previous if needs_previous else start, end, joins
         announced, previous = announced - 1, start
+
+
+def _weigh(sentence: Sentence, amid_talk: bool) -> Force:
+    """The grammar's verdict, raised or lowered by the classifier."""
+    force = sentence.force
+    if force in (Force.QUESTION, Force.FIRM) or not sentence.is_wordy:
+        return force
+    odds = score(sentence)
+    if odds >= SURE or (force is Force.RULE and odds > UNLIKELY):
+        return Force.RULE
+    if odds - AMID_TALK * amid_talk >= (LIKELY_IF_FORMAL if sentence.is_formal else LIKELY):
+        return Force.GENERAL
+    return min(force, Force.ORDER)
 
 
 def _least_for(sentence: Sentence, least: Force, follows_rule: bool) -> Force:
@@ -108,9 +152,9 @@ def _listed_rules(text: str, heading: Passage, found: list[Passage], index: int)
         return []
     *before, ((start, _), masked) = sentences(text, heading)
     last = Sentence(masked)
-    if not (last.heads_rules or last.announces or last.force() >= Force.RULE):
+    if not (last.heads_rules or last.announces or last.force >= Force.RULE):
         return []
-    if any(Sentence(words).force() >= Force.RULE for _, words in before):
+    if any(Sentence(words).force >= Force.RULE for _, words in before):
         start = heading.start
     spans = [(start, heading.end)]
     for item in items:

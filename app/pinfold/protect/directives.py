@@ -1,10 +1,12 @@
-"""Judges one sentence: whether it sets a rule, whether it changes one, and of what kind it is."""
+"""Judges one sentence by its grammar: whether it sets a rule, whether it changes one, and of what kind it is."""
 
 import re
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import Literal
 
+from pinfold.core.caches import erasable
 from pinfold.core.pin import Kind
 from pinfold.protect.cues import framing, languages, lexicon, rules
 from pinfold.protect.cues.words import normalise
@@ -16,7 +18,7 @@ class Force(IntEnum):
     ORDER = 2
     """An order or a norm that may well be for this turn only. It is a rule where the context says so."""
     GENERAL = 3
-    """An order or a norm about things in general. It is a rule unless it is one step of a task."""
+    """A rule unless it is one step of a task. Only the classifier gives this."""
     RULE = 4
     FIRM = 5
     """A rule even in the middle of a long text."""
@@ -25,6 +27,9 @@ class Force(IntEnum):
 LONGEST_CHANGE = 25
 """Words. A longer sentence shares a word with some pin by chance."""
 
+_CODE = re.compile(r"\w=\S| = |[{}\t]|\\n|\w\(\w+[,.:]| -> |;$|^\d++ [^\s,]++,|(?:/[\w.@-]{1,60}+){4}")
+_FIGURE = re.compile(r"(?<!\S)[^\s\d/]*+[\d/]")
+_LATIN = re.compile("[a-z]")
 _TOPIC_WORD = re.compile(r"[^\W\d_]{3,}")
 _ENDING = re.compile(r"(?<=...)(?:ing|ed|es|en|[aei]r|[aeos])$")
 _UNSPACED = re.compile(r"(?=([一-鿿ァ-ヿ가-힣]{2}))")
@@ -47,11 +52,14 @@ class Sentence:
     def __init__(self, masked: str) -> None:
         self.words = normalise(masked)
         self.folded = languages.fold(masked)
-        self._written = masked.lstrip("*_<")[:1].isupper()
-        self._opening = _strip_filler(self.words[1:])
+        self._masked = masked
+        self.written = masked.lstrip("*_<")[:1].isupper()
+        """It has a capital. Those who take that care are more often laying down a rule."""
+        self.opening = _strip_filler(self.words[1:])
+        """The words after any "ok so", "btw" and the like."""
 
     def opens(self, pattern: re.Pattern[str]) -> bool:
-        return bool(pattern.match(self._opening) or pattern.match(self.words, 1))
+        return bool(pattern.match(self.opening) or pattern.match(self.words, 1))
 
     @property
     def announces(self) -> bool:
@@ -70,21 +78,51 @@ class Sentence:
         )
 
     @property
+    def is_wordy(self) -> bool:
+        """Whether it is made of words, rather than of code, figures or paths."""
+        return not _CODE.search(self._masked) and 3 * len(_FIGURE.findall(self._masked)) <= self.words.count(" ")
+
+    @property
+    def is_formal(self) -> bool:
+        """Whether it is an order or a norm written as in a handbook."""
+        impersonal = self.opening == self.words[1:] and not rules.PARTICULAR.search(self.words)
+        return self.written and impersonal and self.mood != "plain"
+
+    @property
     def refers_back(self) -> bool:
         return bool(framing.REFERS_BACK.search(self.words))
 
+    @cached_property
+    def _languages(self) -> list[languages.Language]:
+        return languages.candidates(self.folded)
+
+    @property
+    def foreign(self) -> bool:
+        return bool(self._languages) or not _LATIN.search(self.folded)
+
+    @cached_property
+    def _statements(self) -> tuple[list[str], bool]:
+        words = self.words
+        return _statements(framing.TAG_QUESTION.sub(" ", words) if words.endswith("? ") else words)
+
+    @cached_property
+    def orders(self) -> list[str]:
+        """The clauses that tell someone to do something, each from its verb on."""
+        return list(filter(_is_order, map(_strip_request, self._statements[0])))
+
+    @cached_property
+    def mood(self) -> Literal["order", "norm", "plain"]:
+        return "order" if self.orders else "norm" if rules.NORM.search(self.words) else "plain"
+
+    @cached_property
     def force(self) -> Force:
-        foreign = languages.candidates(self.folded)
+        """By the grammar alone."""
+        foreign = self._languages
         if foreign and languages.is_rule(self.folded, foreign):
             return Force.FIRM if languages.asks_consent(self.folded) else Force.RULE
-        words = framing.TAG_QUESTION.sub(" ", self.words) if self.words.endswith("? ") else self.words
-        clauses, asks = _statements(words)
-        force = _force(clauses, self._written) if clauses else Force.NONE
-        if asks:
-            return force if force >= Force.RULE else Force.QUESTION
-        if force is Force.GENERAL and (rules.CHATTY.match(words, 1) or foreign):
-            return Force.ORDER
-        return force
+        clauses, asks = self._statements
+        force = _force(clauses) if clauses else Force.NONE
+        return Force.QUESTION if asks and force < Force.RULE else force
 
     def revises(self, earlier: Sequence[str], original: str) -> bool:
         """Whether it lifts, confirms or changes one of the earlier pins."""
@@ -144,8 +182,7 @@ def _statements(words: str) -> tuple[list[str], bool]:
     return (clauses[:-1], True) if words.endswith("? ") else (clauses, False)
 
 
-def _force(clauses: list[str], written: bool) -> Force:
-    """`written` is for a sentence with a capital. Those who take that care are more often laying down a rule."""
+def _force(clauses: list[str]) -> Force:
     words = " " + ", ".join(clauses)
     if rules.ONE_OFF.search(words):
         return Force.NONE
@@ -163,9 +200,7 @@ def _force(clauses: list[str], written: bool) -> Force:
         return Force.RULE
     if _runs_on(words) or _is_habit(clauses, orders, words):
         return Force.RULE
-    if about_self:
-        return Force.ORDER if orders else Force.NONE
-    return max(_order_force(clauses, orders, words, written), _norm_force(clauses, words, written))
+    return Force.ORDER if orders or (not about_self and rules.NORM.search(words)) else Force.NONE
 
 
 def _runs_on(words: str) -> bool:
@@ -193,38 +228,6 @@ def _is_habit(clauses: list[str], orders: list[str], words: str) -> bool:
     return any(map(rules.HABIT.match, clauses[:-1][:2]))
 
 
-def _order_force(clauses: list[str], orders: list[str], words: str, written: bool) -> Force:
-    if not orders:
-        return Force.NONE
-    if rules.PARTICULAR.search(f" {orders[0]}"):
-        return Force.ORDER
-    conditional = rules.CONDITION.match(clauses[0]) and not rules.PARTICULAR.search(f" {clauses[0]}")
-    if conditional or any(rules.ORDER_OF_CONDUCT.match(order) or rules.MANNER.match(order) for order in orders):
-        return Force.GENERAL
-    if written and rules.OCCASION.search(words) and not rules.COMPOSING.match(orders[0]):
-        return Force.GENERAL
-    if written and " _ " in words and words.count(" ") > 5 and not rules.EDITING.match(orders[0]):
-        return Force.GENERAL
-    if rules.MAKING.match(orders[0]) or rules.CHORE.match(orders[0]):
-        return Force.GENERAL if rules.CONTRAST.search(words) else Force.ORDER
-    return Force.GENERAL if rules.GENERIC.search(words) or rules.BARE_PLURAL.match(orders[0]) else Force.ORDER
-
-
-def _norm_force(clauses: list[str], words: str, written: bool) -> Force:
-    if any(rules.FRAGMENT.match(part) for part in (words, f" {clauses[0]}", f" {clauses[-1]}")):
-        return Force.GENERAL
-    if any(map(rules.NORM_OPENING.match, clauses)):
-        return Force.ORDER if rules.PARTICULAR.search(words[2:]) else Force.GENERAL
-    norms = [clause for clause in clauses if rules.NORM.search(f" {clause}") or rules.NEEDS.search(clause)]
-    if not norms:
-        return Force.NONE
-    general = any(
-        rules.CLASS.match(norm) or rules.LAW.search(f" {norm}") or (written and not rules.PRONOUN.match(norm))
-        for norm in norms
-    )
-    return Force.GENERAL if general and not rules.PARTICULAR.search(words) else Force.ORDER
-
-
 def _strip_request(clause: str) -> str:
     request = framing.REQUEST.match(clause)
     if request:
@@ -241,7 +244,7 @@ def _as_prohibition(order: str) -> str:
 
 def _is_order(clause: str) -> bool:
     verb, _, rest = clause.partition(" ")
-    if verb == "only":
+    if verb == "only" or (verb.endswith("ly") and verb not in lexicon.VERBS):
         verb, _, rest = rest.partition(" ")
     if verb not in lexicon.VERBS:
         return bool(rules.UNKNOWN_VERB.match(clause))
@@ -260,3 +263,7 @@ def _topics(text: str) -> frozenset[str]:
     stems = {_ENDING.sub("", word)[:5] for word in _TOPIC_WORD.findall(folded) if word not in _NO_TOPIC}
     classes = {f"<{match.lastgroup}>" for match in _TOPIC_CLASSES.finditer(folded)}
     return frozenset(stems | classes | set(_UNSPACED.findall(folded)))
+
+
+erasable(_waits.cache_clear)
+erasable(_topics.cache_clear)

@@ -19,15 +19,17 @@ _MACHINE_START = re.compile(
     r"[>|$➜❯{}@]\s|>|[{}]|//|/\*|#!|#include|@@|\+\+\+|---|===|___|[+-]\s{4}|\[?\d{2,4}[-/:]\d\d[-/:]\d|\d+[:|→\t] ?\s"
     r"|\[?(?:INFO|WARN(?:ING(?!: [A-Z]))?|DEBUG|ERROR|FATAL|TRACE|FAILED|PASSED)\b"
     r"|\[(?:info|warn|debug|error)\w*\]|E {3}"
-    r"|npm (?:WARN|ERR|warn)"
+    r"|npm (?:WARN|ERR|warn|error)|[a-z]+: [^\s/]*+/\S+: |(?=[a-f]*\d)[\da-f]{7,40} "
     r"|(?:[\w.]*(?:Error|Exception|Warning)|error|warning|fatal|hint|remote|panic|usage)(?:\[\w+\])?:"
-    r"|File \"|at \S+ \(|[\w./-]+:\d+[: ]|\"[\w -]+\": |[\w.\[\]]+ [-+:]?= |[A-Z][a-z]{2} +\d+ \d\d:\d\d"
+    r"|File \"|at (?:async |new )?\S+ \(|[\w./-]+:\d+[: ]|\"[\w -]+\": |[\w.\[\]]+ [-+:]?= "
+    r"|[A-Z][a-z]{2} +\d+ \d\d:\d\d"
     r"|(?:def|class|func|function|fn) \w+[(:]|(?:const|let|var) \w+ ?[=:]|import [\w.]+$|from [\w.]+ import "
-    r"|\w+@[\w.-]+:"
+    r"|\w+@[\w.-]+:|[dl-]?(?:[r-][w-][xst-]){3}[@+.]? +\d|[\w./-]+\(\d+,\d+\): |\d+\t|%%"
     r"|(?:if|for|while|elif|assert|raise|return|print)\b ?[\w.]*[(\[]|SELECT .* FROM |<!--|</?\w+>$"
 )
 _MACHINE_END = ("{", "}", ");", "*/", "):", "\\")
 _CODE_COMMENT = re.compile(r"\s+#|# [a-z]|# (?:TODO|NOTE|FIXME)")
+_FIELD = re.compile(r"\s+\w+: (?:'[^']*'|\"[^\"]*\"|\S+),?$")
 _MAIL = re.compile(
     r"\W*(?:forwarded message|original message|begin forwarded)|(?:from|von|de): .{0,80}@|subject: |issue:$"
     r"|on .{6,120} wrote:$|dear [\w. ]{2,40},$",
@@ -144,7 +146,7 @@ def _passages(text: str, start: int, end: int) -> list[Passage]:
 
 
 def _is_machine(raw: str, line: str) -> bool:
-    if _MACHINE_START.match(line) or line.endswith(_MACHINE_END):
+    if _MACHINE_START.match(line) or line.endswith(_MACHINE_END) or _FIELD.match(raw):
         return True
     return bool(_CODE_COMMENT.match(raw)) and len(line.split()) > 3
 

@@ -38,7 +38,7 @@ REQUEST = re.compile(
     r"(?:(?:i|we)(?:'d| would)? (?:also |really |just )?(?:want|need|like|expect|prefer|ask|require)"
     r" (?:for )?(?:you|us)(?: to)?"
     r"|(?:it's|it is) (?:\w+ )?(?:important|essential|crucial|vital|critical) (?:that (?:you|we)|to)"
-    r"|(?:make sure|be sure|remember|be careful|take care|try)(?: to| you| that you|(?= not))"
+    r"|(?:make sure|be sure|remember|be careful|take care|try|attempt)(?: to| you| that you|(?= not))"
     r"|let's(?: agree(?: that)?)?"
     r"|don't forget to|you (?:should|need to|have to)|promise(?: me)?(?: that| to)?"
     r"|(?:it'd|it would|i'd|i would) \w+ \w+ if you"
@@ -87,6 +87,8 @@ REFERS_BACK = anywhere(
 )
 """A rule that names its object by a pronoun needs the sentence before it."""
 SIGN_OFF = opening(r"(?:carry on|go on|continue|keep going|proceed|thanks|thank you|cheers|go ahead) $")
+RESUME = re.compile(r"(?<=[.!?])\s+(?:now |please )?(?:carry on|go on|continue|keep going|proceed)[.!]?\s*\Z", re.I)
+"""Searched in the text as typed."""
 
 WITHDRAWAL = anywhere(
     r"(?:forget|ignore|disregard|never ?mind|scrap|drop|lift|lifting|cancel|remove|revoke) (?:about )?"

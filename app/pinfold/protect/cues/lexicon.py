@@ -23,26 +23,35 @@ ACT = one_of("""
 """)
 VERBS = frozenset(
     """
-    abort accept access act add address adhere admit aim alert allow amend analyse analyze annotate answer apologise
-    apologize append apply approve archive ask assert assign assume attach avoid back base batch bcc be begin bill
-    bind block bold book branch bring build bump buy bypass cache call cancel cap capitalise capitalize catch cc
-    change charge check choose cite clean clear close combine comment commit compare compile comply configure confirm
-    conform connect consider consult contact continue convert copy cover create cut declare decline decorate default
-    define delegate delete deny deploy describe disable disclose discuss display do document double-check download
-    draft drop edit email enable encrypt end enforce ensure escalate escape exceed exclude execute explain export
-    expose express extend extract favor favour fetch file finish fix flag focus follow force force-push format forward
-    generate get give go greet group guess handle hardcode hide highlight hold ignore implement import include indent
-    inform inject inline install invent invite keep kill label leave let limit link lint list load lock log look loop
-    mail maintain make mark mask match mention merge message migrate minimise minimize mock modify move name note
-    notify obey obtain offer omit open order output overwrite pass pause pay pick pin ping place post prefer prefix
-    prepend present preserve print prioritise prioritize proceed promise propose provide publish pull push put query
-    quote raise read rebase recommend record redact refactor refer refund refuse regenerate register reject release
-    rely remind remove rename replace reply report request require rerun reset resolve respect respond restart
-    restrict retry return reuse reveal revert review rewrite round route run save say schedule search seek select sell
-    send separate set share ship show sign skip sort speak specify spell spend split squash stage start state stay
-    stick stop store strip submit suffix suggest summarise summarize switch tag take talk target tell test text throw
-    touch track transfer translate treat trust try turn update upgrade upload use validate verify wait warn watch work
-    wrap write
+    abort accept access acknowledge act activate adapt add address adhere adjust admit adopt advise aim alert align
+    allow amend analyse analyze annotate answer anticipate apologise apologize append apply approve archive articulate
+    ask assert assign assume attach audit authenticate avoid back base batch bcc be begin bill bind block bold book
+    branch bring build bump buy bypass cache calculate call cancel cap capitalise capitalize capture catch cc
+    centralize change charge check choose cite clarify clean clear close collect combine comment commit communicate
+    compare compile comply compose compute configure confirm conform connect consider consolidate construct consult
+    contact continue convert coordinate copy cover create cut debounce decide declare decline decorate decouple
+    deduplicate default define delegate delete demonstrate deny deploy deprecate derive describe design detect
+    determine disable discard disclose discuss display distinguish do document double-check download draft drop edit
+    eliminate email embrace emit emphasize employ enable encapsulate encode encourage encrypt end enforce ensure
+    escalate escape establish evaluate examine exceed exclude execute exercise explain export expose express extend
+    extract favor favour fetch file finish fix flag focus follow force force-push format forward gather generate get
+    give go greet group guard guess guide handle hardcode hide highlight hold identify ignore implement import include
+    incorporate indent indicate inform initialize inject inline inspect install instantiate instruct integrate
+    interpret introduce invent investigate invite invoke isolate iterate justify keep kill label learn leave let
+    leverage limit link lint list listen load locate lock log look loop mail maintain make manage mark mask match
+    maximize memoize mention merge message migrate mimic minimise minimize mirror mock modify monitor move name
+    normalize note notify obey observe obtain offer omit open optimize order organise organize outline output override
+    overwrite parameterize parse pass pause pay perform persist pick pin ping place populate post prefer prefix
+    prepare prepend present preserve prevent print prioritise prioritize proceed promise propagate propose protect
+    provide publish pull push put query quote raise read rebase recommend record redact reduce refactor refer reflect
+    refund refuse regenerate register reinstall reject release rely remain remind remove rename render reorder repeat
+    replace reply report represent reproduce request require rerun reserve reset resolve respect respond restart
+    restore restrict retain retrieve retry return reuse reveal revert review rewrite round route run sanitize save say
+    scan schedule search seek select sell send separate serialize set share ship show sign simplify skip solve sort
+    speak specify spell spend split squash stage standardize start state stay stick stop store strip strive submit
+    substitute suffix suggest summarise summarize switch sync tag take talk target teach tell test text throw touch
+    track transfer transform translate treat trigger trim trust try turn update upgrade upload use utilise utilize
+    validate verify wait warn watch work wrap write
     """.split()  # noqa: SIM905
 )
 VERB = f"(?:{'|'.join(sorted(VERBS - {'be', 'get', 'give', 'let', 'stop', 'look'}))})"
@@ -52,7 +61,7 @@ _NOT_AN_ORDER = one_of("""
     told tried thanks a an the so too good great happy nice fun glad i you we it that this in on at again sure
     wanna seem matter hesitate found kept ran came took met went lost sent gave wrote bought before enough a-ok
 """)
-ORDER = rf"(?!{_NOT_AN_ORDER} )(?![a-z]+(?:[^e]ed|[^su]s|[^r]ing|\w\w\wring) )\w[\w-]*"
+ORDER = rf"(?!{_NOT_AN_ORDER} )(?![a-z]+(?:[^e]ed|[^sua]s|[^r]ing|\w\w\wring) )\w[\w-]*"
 GAP = r"(?:\S+ ){0,8}?"
 ME = "(?:me|us)"
 CONSENT = one_of(

@@ -66,7 +66,7 @@ FIRM_OPENING = opening(
     r"|are (?:not|never) to)",
     r"i(?:'d| would)? (?:rather|prefer|appreciate it) (?:if |that )?you|(?:i|we) (?:don't|never) want you",
     r"(?:i'm|i am|we're|we are|(?:my|our) \w+ is)"
-    rf" (?:a |an |strictly |severely |very |also |fully )*(?:{DIETS}|allergic)",
+    rf" (?:a |an |very |also |\w+ly )*(?:{DIETS}|allergic)",
     r"(?:i|we|(?:my |our )?\w+) ha(?:ve|s) an? (?:\w+ ){1,2}(?:allergy|intolerance)",
 )
 """A clause that opens like this is a rule for an assistant, and seldom a line of an article."""
@@ -156,19 +156,6 @@ RUN_ON = anywhere(rf"(?P<before>\S+) (?:don't|never) (?P<verb>{ACT})")
 SUBJECT = re.compile(
     r"i|we|you|they|that|who|which|people|would|will|can|could|to|just|still|and|also|why|\w+(?:'\w+|ly)"
 )
-ORDER_OF_CONDUCT = opening(
-    r"(?:use|keep)(?! (?:going|it up|up|\w+ing|the (?:\w+ one|first|second|last|other|original|same)))|follow|deny"
-    r"|ensure|limit|restrict|cap|preserve|maintain|favou?r|prioriti[sz]e|target|adhere|conform",
-    r"respect|cite|assume|escalate|redact|prefix|minimi[sz]e|cc|bcc|sign|spell|reuse|refuse|decline|only \w+",
-)
-"""Orders about how to work, rather than about what to make."""
-CONTRAST = anywhere(r"instead of|rather than|, not|, never|unless|(?:before|when) \w+ing|\w+s first $")
-GENERIC = anywhere(
-    r"instead of|rather than|, not|, never|only|exactly one|at (?:most|least)|unless|except|or (?:higher|later|newer)",
-    r"(?:before|after|when|while) (?:\w+ing|any|every|each)|before you|first $"
-    r"|(?:for|on|in|to|from) (?:all|every|each|any)(?! (?:the|of))",
-    r"anything|without \w+ing|per",
-)
 MAKING = opening(
     r"write|create|give|explain|compare|list|provide|describe|build|show|tell|generate|make|suggest|recommend"
     r"|rewrite|fix",
@@ -188,36 +175,13 @@ UNKNOWN_VERB = opening(
     r" (?:the|an?|all|every|each|any|your|_)"
 )
 """Any word that stands first and takes an object is most likely a verb."""
-EDITING = opening(
-    r"fix|rename|move|remove|delete|implement|create|update|read|refactor|change|replace|open|show|explain|look"
-    r"|find|convert"
-)
-MANNER = re.compile(
-    r"(?:write|be|make|give|provide|choose|pick|produce|stay)"
-    r" (?:as |\w+s )?(?:concise|short|minimal|simple|readable|idiomatic|clean"
-    r"|descriptive|meaningful|small|clear|explicit|consistent|polite|honest|careful|conservative|atomic|focused"
-    r"|professional)\b"
-)
 OWN_WORK = anywhere(
     r"your (?:\w+ ){0,2}(?:code|work|names|functions|methods|classes|commits|tests|comments|answers|replies|responses)"
 )
 STANDARDS = re.compile(
-    r"\b(?:conventions?|consistency|(?:coding|our|team's|a) (?:standard|guideline|practice)s?)\b", re.I
+    r"\b(?:conventions?|consistency|(?:coding|our|team's|new|a) (?:standard|guideline|practice)s?)\b", re.I
 )
 """In a message like this, any order sets a standard."""
-OCCASION = anywhere(
-    r"(?:when|whenever|where) (?!(?:i|you're|it's|done|finished|ready|you are) )\S+|as part of|consistently"
-)
-CHORE = opening(
-    r"(?:remove|delete|move|sort|check|add|cancel|clean|clear|run|rename|change|merge|push|open|close)"
-    r" (?:\S+ ){0,2}\S+(?= $)"
-)
-"""A few words like these are a job for now."""
-BARE_PLURAL = re.compile(r"\S+ (?!(?:the|an?|my|some|more|all|how|what|\d+) )(?:\S+ ){0,2}?[a-z]{3,}(?<![sui])s ")
-CONDITION = opening(
-    r"(?:if|when|before|after|once|while|unless|for|in|during)"
-    r" (?!(?:yes|so|not|no|it|possible|now|you're done|example) )\S+"
-)
 HABIT = opening(
     r"(?:when|before|after|while) (?:\w+ing|in doubt|unsure|you(?! are done| finish this)|an?|any|every|each)"
     r"|whenever|every time|each time|any ?time",
@@ -241,43 +205,10 @@ NORM = anywhere(
     r"(?:go|goes|belong|belongs|stay|stays) (?:in|to|under|at|on|through|out)(?! the wrong)|only (?:to|from|for)"
     r"|at most|no (?:more|longer|later|earlier) than",
 )
-LAW = anywhere(r"(?<! a )must|shall|(?:can|may) (?:only|not)|cannot|should not|required|(?:is|are) only|at most")
-"""Words of obligation that seldom describe a bug or a hope."""
-CLASS = opening(
-    r"(?:all|every|each|any|anything|an?|new) \S+|(?:\S+ ){0,4}_(?! $)"
-    r"|(?:(?!the |th[ieo]se? )\S+ ){0,2}(?!needs)[a-z]{3,}(?<![sui])s(?! are)|the (?:agent|assistant|user)",
-    r"you (?:should|have to|need to)|\S+ \S+ stays",
-)
-"""A subject that is a whole class of things."""
-PRONOUN = opening(r"it|that|this|they|there|we|he|she|should|needs?|the \w+ (?:should|needs?|has)")
-NEEDS = anywhere(r"(?:needs?|requires?) (?:an? \w+|(?:\w+ )?(?:approval|review|sign-off|tests))")
-NORM_OPENING = opening(
-    r"(?:no|zero) (?!(?:idea|problem|worries|thanks|thank|way|luck|need|clue|rush|wait|i|i'm|it|it's|that|that's"
-    r"|this|the|you"
-    r"|we|not|no|just|more|errors?|change|difference|results?|output|response|of|one|such|longer|matter|doubt|good"
-    r"|dice) )"
-    rf"(?!{VERB} (?:the|it|that|a) )(?:\S+ ){{0,5}}\S+(?= $)",
-    r"(?:max|maximum|at most) \d+|feel free to (?!ask|reach|let)\w+|you (?:may|cannot|can't)(?! be )",
-    r"(?:i|we) (?:\w+ly )?prefer (?!to |the |that |one |an? )\S+"
-    r"|i (?:like|want) (?:my |all )?\w+s (?:in|to be|short|as|with)",
-)
-FRAGMENT = re.compile(
-    r" (?!(?:the|it|it's|i|i'm|that|that's|this|you|we|he|she|they|as|if|not|why|maybe"
-    r"|\w+ly) )(?:(?!(?:is|are|was|do|does|did|am) )\S+ ){1,4}"
-    r"(?:only|always|everywhere|(?:, )?not"
-    r" (?!(?:\w+ing|\w+ed|found|yet|sure|good|great|bad|really|now|much|the|that|so) )\S+) $"
-    r"| (?:\S+ ){0,2}(?:spelling|units|tone|answers|replies|english|format|time) please $"
-)
-"""A rule with no verb, such as "metric only" or "tabs not spaces"."""
+PARTICULAR = anywhere(r"i|i'm|i've|i'd|i'll|me|my|please|let's|this|these|those|here|now|today|again|some|following")
+"""Ties a sentence to the speaker or the moment."""
 CONVERSATIONAL = re.compile(r"\?(?!\w)|\b[Ii](?:['’](?:m|ve|ll)| (?:am|think|was|have|guess|just))\b")
 """In a message like this, a plain order belongs to the matter at hand."""
-PARTICULAR = anywhere(
-    r"this(?! (?:session|policy|repo|project|chat))|that's|these|those|here|i|i'm|i've|i'd|i'll|me|my|let's|again"
-    r"|now|today|tomorrow|yesterday|some|maybe|was|were",
-    r"it's|so much|too|following|then $|sometimes|they (?:are|aren't|don't)|apparently|probably",
-)
-"""Ties a sentence to the moment."""
 ONE_OFF = anywhere(
     r"(?:just )?this (?:time|once)|for this one|don't (?:get me wrong|you(?! dare| ever)|mention it|be (?:silly|sorry))"
 )
-CHATTY = opening(r"ok|okay|yes|yeah|yep|no ,|nope|alright|hm+|now|so|well|sure|thanks|wait|actually|then|plus")

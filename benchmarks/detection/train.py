@@ -1,0 +1,81 @@
+"""Trains the rule classifier on examples/, and writes its weights into the package.
+
+A model wrote and labelled every example. Each line is one message, in which `\\n` is a line break.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pinfold.protect import classifier
+from pinfold.protect.classifier import Features
+from pinfold.protect.directives import Force, Sentence
+from pinfold.protect.prose import passages, sentences
+
+EXAMPLES = Path(__file__).parent / "examples"
+FITTED = [Path(__file__).parents[2] / "tests/protect/examples" / name for name in ("rules.txt", "others.txt")]
+"""The grammar was written to fit these, so its verdict on them would teach too much trust in it."""
+PENALTY = 3.0
+STEPS = 300
+LEAST_WEIGHT = 3
+"""Hundredths. Smaller weights are most of the file, and decide next to nothing."""
+
+
+class Example(NamedTuple):
+    features: Features
+    is_rule: bool
+
+
+def read(path: Path) -> Iterator[Example]:
+    is_rule = "rules" in (path.parent.name, path.stem)
+    for line in path.read_text(encoding="utf-8").splitlines():
+        text = "" if line.startswith("# ") else line.replace("\\n", "\n")
+        found = [Sentence(masked) for passage in passages(text) for _, masked in sentences(text, passage)]
+        # Of several sentences in a rule's message, nothing says which is the rule.
+        if not is_rule or len(found) == 1:
+            yield from (Example(classifier.features(one), is_rule) for one in found if one.force is not Force.QUESTION)
+
+
+def examples() -> Iterator[Example]:
+    for path in sorted(EXAMPLES.glob("*/*.txt")):
+        yield from read(path)
+    for path in FITTED:
+        for features, is_rule in read(path):
+            yield Example({name: value for name, value in features.items() if not name.startswith("force ")}, is_rule)
+
+
+def fit(rows: Sequence[Example]) -> dict[str, float]:
+    """Logistic regression with an L2 penalty, by Adagrad with momentum."""
+    names = sorted({name for row in rows for name in row.features})
+    place = {name: index for index, name in enumerate(names)}
+    cells = sorted((at, place[name], value) for at, row in enumerate(rows) for name, value in row.features.items())
+    row, column, value = map(np.array, zip(*cells, strict=True))
+    labels = np.array([example.is_rule for example in rows])
+    weights, velocity, squares = np.zeros((3, len(names)))
+    for _ in range(STEPS):
+        errors = 1 / (1 + np.exp(-np.bincount(row, value * weights[column]))) - labels
+        gradient = np.bincount(column, value * errors[row]) + PENALTY * weights
+        squares += gradient**2
+        velocity = 0.8 * velocity + gradient
+        weights -= 0.05 * velocity / np.sqrt(squares + 1e-8)
+    return dict(zip(names, weights.tolist(), strict=True))
+
+
+def train() -> dict[str, int]:
+    rounded = {name: round(100 * weight) for name, weight in fit(list(examples())).items()}
+    return {name: weight for name, weight in rounded.items() if abs(weight) >= LEAST_WEIGHT}
+
+
+def main() -> None:
+    weights = train()
+    saved = {"version": classifier.VERSION, "hundredths": weights}
+    path = Path(classifier.__file__).with_name(classifier.WEIGHTS)
+    path.write_text(json.dumps(saved, ensure_ascii=False, separators=(",", ":")) + "\n", encoding="utf-8")
+    print(f"Wrote {len(weights)} weights to {path}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+import json
+from importlib.resources import files
+
+import pytest
+
+from benchmarks.detection import train
+from pinfold.protect import classifier
+from pinfold.protect.directives import Force, Sentence
+
+
+def test_the_shipped_weights_are_what_the_examples_give():
+    shipped = json.loads(files("pinfold.protect").joinpath(classifier.WEIGHTS).read_bytes())["hundredths"]
+    fresh = train.train()
+    # Rounding may differ between machines, and so drop or keep a weight at the limit.
+    stale = [name for name in {*shipped, *fresh} if abs(shipped.get(name, 0) - fresh.get(name, 0)) > train.LEAST_WEIGHT]
+    assert not stale, "run benchmarks/detection/train.py"
+
+
+def test_weights_made_for_other_features_are_refused(monkeypatch):
+    monkeypatch.setattr(classifier, "VERSION", classifier.VERSION + 1)
+    with pytest.raises(ValueError, match="Train it again"):
+        classifier._weights.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("rule", "request_"),
+    [
+        ("Wrap database calls in transactions.", "Wrap that call in a transaction."),
+        ("Add docstrings to public classes", "Add a docstring to the Cart class"),
+    ],
+)
+def test_a_convention_outscores_the_one_off_request_that_the_grammar_cannot_tell_from_it(rule, request_):
+    assert Sentence(rule).force is Sentence(request_).force is Force.ORDER
+    assert classifier.score(Sentence(rule)) > 0 > classifier.score(Sentence(request_))
+
+
+@pytest.mark.parametrize("text", ["", "...", "ok", "\ud83d", "🙂", "9" * 1200])
+def test_text_with_no_words_to_go_by_does_not_score_as_a_rule(text):
+    assert classifier.score(Sentence(text)) < 0.5

@@ -141,9 +141,8 @@ async def long(options):
                 median([(await s.post(conversation.body()))[2] for _ in range(15)]) for s in (backend, relay)
             ]
             report(f"added ms a turn at turn {done} ({own / 1e6:.1f} MB), folds included", relayed, mean(times), direct)
-            print(
-                f"    {mean(times) / own * 1e6:.1f} ms a MB; stored {(stored_bytes(database) - empty) / own:.2f} times its own size"
-            )
+            stored = (stored_bytes(database) - empty) / own
+            print(f"    {mean(times) / own * 1e6:.1f} ms a MB; stored {stored:.2f} times its own size")
 
 
 PARTS = {part.__name__: part for part in (turns, streams, folds, long)}

@@ -38,7 +38,8 @@ class Model:
         self.truncates = False
         """Ollama drops old messages without a word instead of refusing."""
         self._window: int | None = None
-        self._fresh_until = self._no_tools_until = 0.0
+        self._fresh_until = 0.0
+        self._without_tools: TTLCache[str, bool] = TTLCache(10_000, _DISTRUST_SECONDS)
         self._counters = [self._count_as_vllm, self._count_as_llamacpp, self._count_rendered]
 
     @property
@@ -50,13 +51,12 @@ class Model:
         """How much of an estimate's doubt to allow for. Most where a prompt that is too long would be cut silently."""
         return 0.5 if self.truncates else 0 if self.can_count else 0.25
 
-    @property
-    def parses_tools(self) -> bool:
-        return time.monotonic() >= self._no_tools_until
+    def parses_tools(self, tenant: str) -> bool:
+        return tenant not in self._without_tools
 
-    def distrust_tools(self) -> None:
-        """For a while only: the backend may be restarted with a parser, and one odd reply proves little."""
-        self._no_tools_until = time.monotonic() + _DISTRUST_SECONDS
+    def distrust_tools(self, tenant: str) -> None:
+        """For a while, and for one tenant: the backend may be given a parser, and a user can provoke an odd reply."""
+        self._without_tools[tenant] = True
 
     def learn_scale(self, counted: int, reported: int) -> None:
         if counted >= 500:  # below that, the template's own tokens dominate

@@ -47,9 +47,7 @@ class Context:
         return {number: rank for rank, number in enumerate(self.order)}
 
     def tokens(self, item: Item) -> int:
-        if item.change == "kept" and item.number is not None:
-            return self.transcript[item.number].tokens
-        return item.tokens
+        return item.tokens or self.transcript[item.number or 0].tokens
 
     def text(self, number: int) -> str:
         """A message's optional text: what an optimiser may work on. Its lines keep their numbers."""
@@ -79,7 +77,8 @@ class Context:
     @cached_property
     def size(self) -> int:
         """The view, and the pins that the renderer must carry because their message is not whole."""
-        size = sum(map(self.tokens, self.view))
+        transcript = self.transcript  # `tokens`, written out: this runs over the whole view on every turn
+        size = sum([item.tokens or transcript[item.number or 0].tokens for item in self.view])
         if self.pins:
             whole = {item.number for item in self.view if item.text is None}
             size += self.carried_tokens([pin for pin in self.pins if pin.number not in whole])

@@ -20,7 +20,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     covers: Runs = ()
     """The messages that a block stands for. A block that only adds text covers none."""
     tokens: int = 0
-    """The size once edited. A kept message has its own."""
+    """The size once edited. It is 0 only for a kept message, which has its own."""
     images: bool = True
     """Whether an edited message still shows its images."""
     quotes: Runs = ()

@@ -56,7 +56,7 @@ def _leaked(state: TurnState, reply: Reply, prompt: Prompt) -> bool:
     named = (tagged or quoted for tagged, quoted in _LEAK.findall(reply.text))
     if not prompt.expects_calls or reply.calls or not any(name in prompt.tools for name in named):
         return False
-    state.model.distrust_tools()
+    state.model.distrust_tools(state.work.tenant)
     state.work.tools_possible = False
     state.work.events.append(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))
     return True

@@ -23,7 +23,6 @@ from pinfold.store.records import ROOT, Damaged, Record
 from pinfold.store.relatives import Scope
 from pinfold.wire.chat import is_constrained
 from pinfold.wire.errors import ApiError
-from pinfold.wire.message import Json
 
 _CUTTING = ("truncate_prompt_tokens", "chat_template")
 _HEAVY_BYTES = 1_500_000
@@ -84,7 +83,7 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
         vault=vault,
         database=parts.database,
         compressor=parts.compressor,
-        tools_possible=_tools_possible(request.options, bool(request.tools.raw), model, profile),
+        tools_possible=_tools_possible(ask, model, profile),
         events=[*ask.notices, *branch.events],
     )
     budget = Budget(
@@ -173,14 +172,15 @@ async def _load_base(parts: Parts, origin: Origin) -> tuple[Origin, Record]:
         ) from None
 
 
-def _tools_possible(options: Json, client_has_tools: bool, model: Model, profile: Profile) -> bool:
+def _tools_possible(ask: Ask, model: Model, profile: Profile) -> bool:
     """Several choices have no one hidden round, and a reply that is continued or constrained cannot make a call."""
+    options = ask.request.options
     constrained = is_constrained(options) or options.get("functions")
     return (
         profile.proxy_tools
         and profile.max_rounds > 1
-        and model.parses_tools
+        and model.parses_tools(ask.caller.tenant)
         and (options.get("n") or 1) == 1
         and not options.get("continue_final_message")
-        and (client_has_tools or not constrained)
+        and (bool(ask.request.tools.raw) or not constrained)
     )

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from pinfold.compiler.render import render
 from pinfold.core.context import Context
+from pinfold.core.message import SYSTEM_ROLES
 from pinfold.core.pin import Pin
 from pinfold.gateway.state import TurnState
 from pinfold.policies.policy import Offer, Tool
 from pinfold.protect.verify import verify
 from pinfold.wire.body import Fragments, assemble
+from pinfold.wire.chat import ChatRequest
 from pinfold.wire.errors import ApiError
 from pinfold.wire.message import dump
 
@@ -69,7 +71,7 @@ def _messages(state: TurnState, context: Context, offer: Offer, changes: list[Ch
         changes.append(Change("pinned", "these pins are added to the prompt", {"pins": pins}))
     if offer.instructions or offer.labels:
         changes.append(Change("instructed", "the profile's instructions, and refs for the model", {}))
-    if quoted := [f"m{n}" for n in context.order if context.imitates(n)]:
+    if quoted := [f"m{n}" for n in context.order if context.transcript[n].imitates and context.imitates(n)]:
         changes.append(Change("quoted", "text that imitates the gateway's markers is flagged", {"refs": quoted}))
     return render(state.ask.request.system, context, registry, instructions=offer.instructions, labels=offer.labels)
 
@@ -116,8 +118,17 @@ def active_pins(state: TurnState) -> list[Pin]:
     return [*state.in_force.registry, *(replace(pin, role="user") if pin.number in dropped else pin for pin in pins)]
 
 
+def _implicit_pins(request: ChatRequest) -> bytes:
+    """The request without the history that the verifier has no use for, which may be many times the prompt."""
+    first, *rest = request.system + request.history
+    kept = [first.raw, *[message.raw for message in rest if message.role in SYSTEM_ROLES]]
+    return b"".join(assemble({"tools": request.body.fields.get("tools", b"null"), "messages": b""}, kept))
+
+
 def check(state: TurnState, prompt: Prompt) -> None:
     """Fails closed."""
-    if faults := verify(prompt.body, state.ask.request.body.raw, active_pins(state)):
+    request = state.ask.request
+    received = request.body.raw if prompt.body == request.body.raw else _implicit_pins(request)
+    if faults := verify(prompt.body, received, active_pins(state)):
         cause = f"Nothing was sent, because the prompt failed verification: {'; '.join(faults[:5])}."
         raise ApiError(500, "verification_failed", cause)

@@ -54,7 +54,7 @@ class Side:
     async def look_ahead(self, purpose: str, context: Context, question: str = "", **fields: Any) -> Reply:
         state = self._state
         if question:
-            context = replace(context, view=(*context.view, Item(None, "rewritten", question)))
+            context = replace(context, view=(*context.view, Item(None, "rewritten", question, tokens=1)))
         own = {**dict.fromkeys(_CLIENTS_OWN), "max_tokens": state.budget.reply_room // 2, **fields}
         offer = self._compiler.offer()
         if not (offer.tools or state.work.client_tools):

@@ -105,7 +105,7 @@ class Turn:
         """Prepares another try after a refusal that the gateway can mend, and raises any other."""
         state, budget = self.state, self.state.budget
         if state.applies and prompt.tools and not state.work.client_tools and faults.refuses_tools(error):
-            state.model.distrust_tools()
+            state.model.distrust_tools(state.work.tenant)
             state.work.tools_possible = False
             await self.journal.refused(error, "the backend cannot parse tool calls")
         elif state.applies and (overflow := faults.overflow(error)):

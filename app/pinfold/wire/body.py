@@ -1,6 +1,6 @@
 """A JSON request as a list of byte fragments, so that what a client resends is never parsed or stored twice."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 
@@ -32,22 +32,28 @@ class Body:
         """Pieces that join to `raw`. `items` may give equal objects to use, which later comparisons find quicker."""
         pieces: list[bytes] = []
         start = 0
-        for value in self._large_values(items or self.items):
-            # Values are nearly always a few bytes apart, and a short search spares preparing a long needle.
-            at = self.raw.find(value[:8], start)
-            if not self.raw.startswith(value, at):
-                at = self.raw.find(value, start)
-            if at >= 0:  # a repeated field name can put a value out of order
-                pieces += self.raw[start:at], value
-                start = at + len(value)
+        for name, value in self.fields.items():
+            if name == self.name and self.items:
+                start = self._cut_list(items or self.items, pieces, start)
+            elif len(value) >= _OWN_FRAGMENT:
+                start = self._cut(value, pieces, start)
         return (*pieces, self.raw[start:])
 
-    def _large_values(self, items: Sequence[bytes]) -> Iterator[bytes]:
-        for name, value in self.fields.items():
-            if name == self.name and items:
-                yield from items
-            elif len(value) >= _OWN_FRAGMENT:
-                yield value
+    def _cut(self, value: bytes, pieces: list[bytes], start: int) -> int:
+        at = self.raw.find(value, start)
+        if at < 0:  # a repeated field name can put a value out of order
+            return start
+        pieces += self.raw[start:at], value
+        return at + len(value)
+
+    def _cut_list(self, items: Sequence[bytes], pieces: list[bytes], start: int) -> int:
+        for done, item in enumerate(items):
+            # A serialiser puts the same bytes between all entries, so one comparison can place the rest.
+            if done == 2 and pieces and self.raw.startswith(rest := pieces[-2].join([b"", *items[2:]]), start):
+                pieces += chain.from_iterable(zip(repeat(pieces[-2]), items[2:]))
+                return start + len(rest)
+            start = self._cut(item, pieces, start)
+        return start
 
 
 def has_too_many_values(raw: bytes) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pinfold.core.message import SYSTEM_ROLES, Count, Message, clean
@@ -46,9 +46,9 @@ class ChatRequest:
     def fragments(self) -> Fragments:
         return self.body.fragments([message.raw for message in self.system + self.history])
 
-    @property
+    @cached_property
     def tokens(self) -> int:
-        return self.frame_tokens + sum(message.tokens for message in self.history)
+        return self.frame_tokens + sum([message.tokens for message in self.history])
 
     @property
     def model(self) -> str:
@@ -108,7 +108,7 @@ class Parser:
         return cache.add(message.raw, message)
 
     def unseen_bytes(self, body: Body) -> int:
-        return sum(len(raw) for raw in body.items if raw not in self._messages.young)
+        return sum(map(len, filterfalse(self._messages.young.__contains__, body.items)))
 
     def split(self, raw: bytes) -> Body:
         return split(raw, "messages", self.max_messages)
@@ -116,18 +116,20 @@ class Parser:
     def request(self, body: Body) -> ChatRequest:
         if not body.items:
             raise _invalid("messages", "it must be a list with at least one message")
-        messages: list[Message] = []
-        try:
-            for raw in body.items:
-                messages.append(self.message(raw))
-        except ValueError as error:
-            raise _invalid(f"messages[{len(messages)}]", error) from None
+        known = self._messages.young.get
+        messages = [known(raw) or self._entry(index, raw) for index, raw in enumerate(body.items)]
         options = {name: _option(name, raw) for name, raw in body.fields.items() if name not in ("messages", "tools")}
         system = tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
         tools = self._parse_tools(body.fields.get("tools", b"null"))
         frame = sum(message.tokens for message in system) + tools.tokens
         frame += sum(self.count(body.fields[name].decode()) for name in _RENDERED if options.get(name))
         return ChatRequest(body, options, system, tuple(messages[len(system) :]), tools, frame)
+
+    def _entry(self, index: int, raw: bytes) -> Message:
+        try:
+            return self.message(raw)
+        except ValueError as error:
+            raise _invalid(f"messages[{index}]", error) from None
 
     def _parse_tools(self, raw: bytes) -> Tools:
         if known := self._tools.young.get(raw):

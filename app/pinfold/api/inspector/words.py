@@ -29,7 +29,9 @@ def whole(value: int | None) -> str:
 def short(value: float | None) -> str:
     if value is None or value < 1000:
         return whole(None if value is None else round(value))
-    size, unit = next((float(value) / base, unit) for base, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if value >= base)
+    size, unit = next(
+        (float(value) / base, unit) for base, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")) if value >= base
+    )
     return (f"{size:.1f}".removesuffix(".0") if size < 100 else f"{size:.0f}") + unit
 
 

@@ -49,6 +49,15 @@ class Piece:
         return self.source.message.role if self.source else None
 
     @property
+    def label(self) -> str:
+        """How some profiles show the model a message's ref."""
+        return f"[pinfold: m{self.number}]"
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.text] if self.text is not None else self.source.texts if self.source else []
+
+    @property
     def shown(self) -> str:
         """All of it that the model could read."""
         if self.sent is None or not self.source:
@@ -111,7 +120,7 @@ class Matcher:
         text, start = sent.message.text, len(self._pieces)
         at = 0
         while True:
-            end = self._next_piece(index, sent, at, first=len(self._pieces) == start)
+            end = self._next_piece(index, sent, at, self._pieces[start:])
             if end is None and at < len(text):
                 end = self._next_addition(index, text, at)
             if end is None:
@@ -127,31 +136,37 @@ class Matcher:
             own[0].change, own[0].event, own[0].text = "changed", None, text
         return True
 
-    def _next_piece(self, index: int, sent: Parsed, at: int, *, first: bool) -> int | None:
+    def _next_piece(self, index: int, sent: Parsed, at: int, before: Sequence[Piece]) -> int | None:
+        """`before` is what this message has held so far. Only a user message can hold several messages."""
         if not self._waiting:
             return None
         piece, role, text = self._waiting[0], sent.message.role, sent.message.text
-        fits = role in ("user", "tool") if piece.role is None else piece.role == role and (first or role == "user")
-        if not fits or (not first and at == len(text) and self._next_role(index) == "user"):
+        fits = piece.role == role and (role == "user" or not before) if piece.role else role in ("user", "tool")
+        labelled = "instructed" in self._standing and text.startswith(piece.label, at)
+        if not fits or not (labelled or "".join(piece.texts).strip("\n") or self._is_here(index, sent, before)):
             return None
-        label = f"[pinfold: m{piece.number}]"
-        labelled = "instructed" in self._standing and text.startswith(label, at)
-        start, at = at, at + len(label) * labelled
-        texts = [piece.text] if piece.text is not None else piece.source.texts if piece.source else []
-        end, notice = _past(text, at, texts), "instructed" if labelled else None
+        start, at = at, at + len(piece.label) * labelled
+        end, notice = _past(text, at, piece.texts), "instructed" if labelled else None
         if end is None and piece.text is None:
-            end, notice = _past(text, at, map(quote, texts)), "quoted"
+            end, notice = _past(text, at, map(quote, piece.texts)), "quoted"
         if end is not None:
             self._take(index)
             if notice and piece.change == "kept":
                 piece.change = "quoted" if notice == "quoted" else "labelled"
-                piece.event = self._standing.get(notice)
-                piece.text = text[start:end]
+                piece.event, piece.text = self._standing.get(notice), text[start:end]
         return end
 
-    def _next_role(self, index: int) -> str | None:
-        following = self._commit.sent.messages[index + 1 : index + 2]
-        return self._reader.message(following[0]).role if following else None
+    def _is_here(self, index: int, sent: Parsed, before: Sequence[Piece]) -> bool:
+        """A piece without text would match anywhere, so its label, its images or the next message must place it."""
+        piece, following = self._waiting[0], self._commit.sent.messages[index + 1 : index + 2]
+        if piece.role != "user" or not piece.source:
+            return True
+        texts = (self._reader.message(raw).text for raw in (sent.message.raw, *following))
+        if "instructed" in self._standing and any(piece.label in text.split("\n") for text in texts):
+            return False
+        if piece.media:
+            return len(sent.media) > sum(len(each.media) for each in before)
+        return not before or following != [piece.source.message.raw]
 
     def _next_addition(self, index: int, text: str, at: int) -> int | None:
         """Text that is no part of the view: pins, a profile's instructions, or the filler between two replies."""
@@ -201,6 +216,8 @@ def _past(text: str, at: int, wanted: Iterable[str]) -> int | None:
         if not text.startswith(run, at):
             return None
         at += len(run)
+        if run and text[at : at + 1] not in ("", "\n"):
+            return None
     return at
 
 

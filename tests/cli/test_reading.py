@@ -1,0 +1,110 @@
+"""`log`, `show`, `diff`, `audit` and `export`, against a real gateway."""
+
+import importlib
+import json
+
+import pytest
+import typer
+from sqlalchemy import text
+from typer.testing import CliRunner
+
+from pinfold.lab.scripted import MODEL, calling
+from tests.support.rig import TOOLS, running
+
+ESCAPE = "\x1b]0;title\x07\x1b[2J[bold]"
+
+
+def pinfold(rig, name, *arguments):
+    app = typer.Typer()
+    app.command()(importlib.import_module(f"pinfold.cli.{name}").command)
+    return CliRunner().invoke(app, [*map(str, arguments), "--url", rig.origin], catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    """Fourteen turns with folds, and then a retry of the last."""
+    with running(f"sqlite:///{tmp_path_factory.mktemp('cli') / 'log.db'}") as rig:
+        agent = rig.agent()
+        agent.exchanges = [agent.step(f"{ESCAPE} \ud83d"), *agent.work(12), agent.send("First try.")]
+        agent.exchanges.append(agent.step())
+        yield agent
+
+
+def test_log_lists_conversations_then_turns_then_events(agent):
+    assert pinfold(agent.rig, "log").stdout.split("\n")[1].split()[:2] == [agent.id, "15"]
+    lines = pinfold(agent.rig, "log", agent.id).stdout.splitlines()
+    assert lines[7].split()[:2] == ["7", agent.exchanges[6].turn] and "continues turn 13" in lines[15]
+    folds = agent.events("edit.folded")
+    assert folds[0]["reason"] in pinfold(agent.rig, "log", agent.id, "--events").stdout
+    assert json.loads(pinfold(agent.rig, "log", "--type", "edit.folded", "--limit", 1, "--json").stdout) == folds[-1:]
+
+
+def test_show_gives_the_prompt_as_harmless_text_or_as_its_exact_bytes(agent):
+    shown = pinfold(agent.rig, "show", agent.id, 2).stdout
+    assert "[3] tool\n    \\x1b]0;title\\x07\\x1b[2J[bold]" in shown and "\x1b" not in shown
+    last = agent.exchanges[-1]
+    assert pinfold(agent.rig, "show", "--json").stdout_bytes == last.calls[0].raw
+    assert pinfold(agent.rig, "show", last.turn, "--received", "--json").stdout_bytes == last.request
+
+
+def test_diff_names_each_change_with_its_cause(agent):
+    result, fold = pinfold(agent.rig, "diff", "--text"), agent.events("edit.folded")[0]
+    assert result.exit_code == 0 and f"{fold['reason']} (event {fold['id']})" in result.stdout
+    assert "    [pinfold:" in result.stdout and "\x1b" not in result.stdout
+    rows = json.loads(pinfold(agent.rig, "diff", agent.id, 1, "--json").stdout)["data"]
+    assert [row["change"] for row in rows] == ["kept", "kept"]
+
+
+def test_export_writes_the_clients_own_history_and_reply(agent, tmp_path):
+    out = tmp_path / "runs.jsonl"
+    assert pinfold(agent.rig, "export", "--out", out).exit_code == 0
+    assert json.loads(out.read_text()) == {"messages": agent.messages[:-1], "tools": TOOLS}
+    lines = pinfold(agent.rig, "export", agent.id, "--branches").stdout.splitlines()
+    assert [json.loads(line)["messages"][-1]["content"] for line in lines] == ["First try.", None]
+    assert pinfold(agent.rig, "export", "unknown", "--out", out).exit_code == 2 and out.read_text()
+
+
+def test_eval_reads_an_export(agent, tmp_path):
+    out = tmp_path / "runs.jsonl"
+    pinfold(agent.rig, "export", "--out", out)
+    app = typer.Typer()
+    app.command()(importlib.import_module("pinfold.cli.eval").command)
+    result = CliRunner().invoke(app, [str(out), "--window", "4096"], catch_exceptions=False)
+    assert result.exit_code == 0 and "default" in result.stdout
+
+
+def test_a_responses_turn_is_shown_and_exported_in_chat_form(serve):
+    rig = serve()
+    rig.http.post("/v1/responses", json={"model": MODEL, "input": "Hello."})
+    assert "[0] user\n    Hello." in pinfold(rig, "show", "--received").stdout
+    assert [m["content"] for m in json.loads(pinfold(rig, "export").stdout)["messages"]] == ["Hello.", "Noted."]
+
+
+def test_audit_and_diff_exit_with_1_once_an_event_is_gone(serve):
+    rig = serve()
+    agent = rig.agent()
+    agent.step("a long line\n" * 3000, calling("shell"))
+    agent.step()
+    clean = pinfold(rig, "audit")
+    assert clean.exit_code == 0 and clean.stdout.count(" ok ") == 3
+    statements = "DROP TRIGGER events_no_delete", "DELETE FROM events WHERE type = 'edit.offloaded'"
+    rig.gateway.database.write_now(lambda connection: [connection.execute(text(each)) for each in statements])
+    failed, diff = pinfold(rig, "audit", agent.id), pinfold(rig, "diff")
+    assert failed.exit_code == 1 and "turn 2: Message m2 was offloaded, and no event says so." in failed.stdout
+    assert diff.exit_code == 1 and "NO EVENT" in diff.stdout
+    assert json.loads(pinfold(rig, "audit", "--json").stdout)[0]["replay"]["ok"] is False
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["audit", "unknown"], "no such conversation"),
+        (["show", "turn_unknown"], "no such turn"),
+        (["show", "", 99], "There is no turn 99. The conversation has 15."),
+        (["diff", "--round", 5], "no such round"),
+        (["export", "--out", "."], "cannot be written"),
+    ],
+)
+def test_what_cannot_be_done_exits_with_2_and_names_the_cause(agent, arguments, cause):
+    result = pinfold(agent.rig, *arguments)
+    assert result.exit_code == 2 and cause in result.stderr and not result.stdout

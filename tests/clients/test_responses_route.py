@@ -250,3 +250,11 @@ def test_a_zstd_body_from_a_named_thread_is_served(rig):
 def test_a_bad_body_gets_a_400_in_openais_shape(rig, body):
     response = rig.http.post("/v1/responses", content=body)
     assert response.status_code == 400 and response.json()["error"]["message"]
+
+
+def test_a_hosted_tools_credentials_are_never_stored(serve):
+    rig = serve(hosted_tools="drop")
+    tool = {"type": "mcp", "server_label": "crm", "authorization": "hunter2", "headers": {"x-key": "hunter2"}}
+    response = rig.http.post("/v1/responses", json={"model": MODEL, "input": "Hello", "tools": [tool]})
+    received = rig.api("GET", f"/turns/{response.headers['x-pinfold-turn']}/received")
+    assert received["tools"] == [{"type": "mcp", "server_label": "crm"}]

@@ -130,3 +130,7 @@ def test_the_manuals_example_guards_do_what_it_says(tool, allowed, blocked):
     ]
     verdicts = [any(blocks(guard, json.dumps(arguments), tool) for guard in guards) for arguments in allowed + blocked]
     assert verdicts == [False] * len(allowed) + [True] * len(blocked)
+
+
+def test_a_guard_covers_its_tool_in_any_namespace():
+    assert [blocks(Guard("pay", "false"), "{}", name) for name in ("bank__pay", "Pay", "repay")] == [True, True, False]

@@ -183,3 +183,22 @@ def test_an_id_may_be_any_text(rig):
     exchange = rig.chat([user("Hello")], headers={"x-pinfold-conversation": name.encode()})
     assert exchange.conversation == name
     assert rig.api("GET", "/conversations/team%2F%CE%B1%20%CE%B2%3F%252F%231/turns")["data"][0]["conversation"] == name
+
+
+@pytest.mark.parametrize("summary", [user("A summary."), say("A summary by another model.")])
+def test_with_an_id_a_summary_after_the_opening_task_inherits_the_pins(rig, summary):
+    agent = rig.agent()
+    agent.work(2)
+    agent.tell(RULE)
+    agent.work(2)
+    agent.messages = [*agent.messages[:2], summary, user("Go on.")]
+    assert "Oslo" in agent.step().seen
+
+
+def test_a_trimmed_history_is_known_even_if_its_one_step_reads_like_the_first(rig):
+    agent = rig.agent(named=False)
+    agent.step("ok", calling("shell", command="make"))
+    agent.tell(RULE)
+    agent.step("ok", calling("shell", command="make"))
+    agent.messages = [*agent.messages[:2], *agent.messages[-2:]]
+    assert "Oslo" in agent.step().seen

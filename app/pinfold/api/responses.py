@@ -25,6 +25,7 @@ from pinfold.wire.responses.ids import turn_of_response
 from pinfold.wire.responses.reply import Reply
 from pinfold.wire.responses.request import Past, ResponsesRequest
 from pinfold.wire.responses.stream import Stream
+from pinfold.wire.responses.tools import without_credentials
 
 router = APIRouter(include_in_schema=False)
 
@@ -65,11 +66,14 @@ async def retrieve_response(id: str, request: Request, stream: bool = False) -> 
 
 
 def _read(raw: bytes, max_items: int) -> tuple[ResponsesRequest, Fragments]:
-    fragments = split(raw, "input", max_items).fragments()
+    received = split(raw, "input", max_items)
     try:
-        return ResponsesRequest(load(raw)), fragments
+        body = load(raw)
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is invalid: {error}.") from None
+    if cleaned := without_credentials(body):
+        body, received = cleaned, split(dump(cleaned), "input", max_items)
+    return ResponsesRequest(body), received.fragments()
 
 
 def _dropped(paths: list[str]) -> Event:

@@ -88,12 +88,14 @@ class Origin:
     """The client dropped or rewrote part of the base's history."""
     repeats: bool = False
     """The base has this very history, so its view needs no new plan."""
+    model: bytes | None = None
+    """The base's. Sizes that another model reported do not carry over."""
     scale: float | None = None
     """The token scale that an earlier request with this history used. Using it again gives the same prompt."""
 
 
 def _after(turn: Row[Any], *, trimmed: bool = False) -> Origin:
-    return Origin(vault_of(turn), turn.id, Place(turn.id, turn.answered), trimmed)
+    return Origin(vault_of(turn), turn.id, Place(turn.id, turn.answered), trimmed, model=turn.model)
 
 
 def _one_conversation(turns: Sequence[Row[Any]]) -> bool:
@@ -114,19 +116,24 @@ class Search:
         depth, parents = self._parents()
         parent = parents[0] if _one_conversation(parents) else None  # strangers can share an opening and its reply
         lent, lender = self._lender(depth, parent)
-        marked = self._marked(max(depth, lent))
-        if marked and lender and marked.history_key == lender.history_key:
-            return _after(marked)  # the client changed how the reply reads, not what came before it
-        if marked:
-            return _after(marked, trimmed=True)
+        # Under another call id, the parent's reply may really be a later turn's that reads the same.
+        unsure = parent is not None and parent.exact_key != self.keys.exact(self.history[:depth])
+        marked = self._marked(max(depth - unsure, lent))
+        if marked and not (parent and marked.id == parent.id):
+            # If all before the reply is the same, the client changed only how the reply reads.
+            return _after(marked, trimmed=not lender or marked.history_key != lender.history_key)
+        if not parent and lent < len(self.history):
+            newest = self._newest_alike()
+            if newest and not (lender and lender.id >= newest.id):
+                return _after(newest, trimmed=True)
         if lender:
             return self._beside(lender, lent)
-        if parent:
-            return _after(parent)
-        if self.scope.vault and self.keys.frame:
-            alike = [turn for turn in self._matching("frame_key", self.keys.frame) if turn.status == "completed"]
-            return _after(alike[0], trimmed=True) if alike else Origin()
-        return Origin()
+        return _after(parent) if parent else Origin()
+
+    def _newest_alike(self) -> Row[Any] | None:
+        """With a conversation id, the last answered turn that has this system prompt and these tools."""
+        turns = self._matching("frame_key", self.keys.frame) if self.scope.vault and self.keys.frame else []
+        return next((turn for turn in turns if turn.status == "completed"), None)
 
     def _matching(self, name: KeyName, key: bytes, exact: bytes | None = None) -> list[Row[Any]]:
         return relatives.matching(self.connection, self.scope, name, key, exact)
@@ -159,12 +166,12 @@ class Search:
         return 0, None
 
     def _may_lend(self, turn: Row[Any], depth: int, parent: Row[Any] | None) -> bool:
+        same = depth == len(self.history)
         if parent:
             return bool(turn.vault == parent.vault)
-        if self.scope.vault or (depth == len(self.history) and not turn.follows):
-            return True
-        # No reply of ours vouches for this client, so the match must look like one with a mangled or a missing reply.
-        return not turn.named and (depth in self.replies or depth == len(self.history) or turn.status != "completed")
+        # No reply of ours vouches for this history, so it must look like a retry, or a mangled or missing reply.
+        plausible = same or self.history[depth].role == "assistant" or turn.status != "completed"
+        return plausible and bool(self.scope.vault or not turn.named or (same and not turn.follows))
 
     def _beside(self, lender: Row[Any], depth: int) -> Origin:
         same = depth == len(self.history)
@@ -172,7 +179,9 @@ class Search:
             return Origin(scale=lender.scale)  # a retried opening cannot be told from a stranger's
         repeats = same and lender.frame_key == self.keys.frame
         place = Place(lender.id, lender.asked)
-        return Origin(vault_of(lender), lender.parent, place, repeats=repeats, scale=lender.scale if same else None)
+        return Origin(
+            vault_of(lender), lender.parent, place, False, repeats, lender.model, lender.scale if same else None
+        )
 
     def _marked(self, beyond: int) -> Row[Any] | None:
         """The turn of the last distinctive reply that the history retains past its matching prefix."""

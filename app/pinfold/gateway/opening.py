@@ -86,13 +86,14 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
         tools_possible=_tools_possible(ask, model, profile),
         events=[*ask.notices, *branch.events],
     )
+    sizes_hold = profile.mode == "apply" and not branch.events and origin.model == request.model[:256].encode()
     budget = Budget(
         window=window,
         reply_tokens=profile.reply_tokens,
         output_limit=request.output_limit,
         ceiling=min(filter(None, [ask.budget, profile.budget]), default=None),
         scale=origin.scale or model.scale,
-        gauge=None if branch.events or profile.mode != "apply" else base.snapshot.gauge,
+        gauge=base.snapshot.gauge if sizes_hold else None,
     )
     standing = dict(base.snapshot.standing)
     return TurnState(

@@ -20,6 +20,7 @@ _EXTRACT = (
     "one-off requests. If there is none, answer NONE."
 )
 _EXTRACTED_MESSAGES = 3  # the newest, so that an imported history does not cost a call for each
+_UNKNOWN_ROOM = 100_000  # without a window, pins are only tracked for the audit
 _EXTRACTED_CHARACTERS = 4000
 
 
@@ -32,7 +33,7 @@ async def update_pins(state: TurnState) -> tuple[list[Pin], list[Pin]]:
         return [], []
     quoted = await _extract(state, numbers) if state.profile.extract_rules else {}
     pins = await compute(state.heavy, _scan, state, numbers, quoted)
-    room = max(state.budget.limit - state.ask.request.frame_tokens, 0)
+    room = max(state.budget.limit - state.ask.request.frame_tokens, 0) if state.budget.window else _UNKNOWN_ROOM
     demoted = over_cap(pins, state.profile, room, context.count) if numbers or _crowded(state, pins, room) else []
     known, gone = {pin.id for pin in context.pins}, {pin.id for pin in demoted}
     found = [pin for pin in pins if pin.id not in known]

@@ -60,8 +60,10 @@ def _cause(guard: Guard, call: Call) -> str | None:
 
 
 def violation(call: Call, pins: Sequence[Pin]) -> Violation | None:
+    name = call.name.strip().lower()
+    names = {name, name.rpartition("__")[2]}  # clients prefix a tool with its namespace or its server
     for pin in pins:
         guard = pin.guard
-        if guard and fnmatchcase(call.name.strip().lower(), guard.tool.lower()) and (cause := _cause(guard, call)):
+        if guard and any(fnmatchcase(n, guard.tool.lower()) for n in names) and (cause := _cause(guard, call)):
             return Violation(pin, cause)
     return None

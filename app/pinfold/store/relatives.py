@@ -14,7 +14,19 @@ KeyName = Literal["history_key", "reply_key", "call_mark", "text_mark", "frame_k
 
 _ENOUGH = 32  # rows; a popular opening matches without end, and a few settle that it is ambiguous
 _BATCH = 500
-_FACTS = ("id", "parent", "follows", "status", "scale", "asked", "answered", "history_key", "exact_key", "frame_key")
+_FACTS = (
+    "id",
+    "parent",
+    "follows",
+    "status",
+    "model",
+    "scale",
+    "asked",
+    "answered",
+    "history_key",
+    "exact_key",
+    "frame_key",
+)
 
 
 class Scope(NamedTuple):

@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from jsonschema import Draft202012Validator
-
 from pinfold.wire.message import Json, dump
 from pinfold.wire.responses.builtin import BUILTINS
 from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
 
 CALL_TYPES = {"function_call", "custom_tool_call", *(f"{kind}_call" for kind in BUILTINS)}
 _DEFAULT_NAMESPACE = "functions"
+_CREDENTIALS = {"authorization", "headers"}
 _MAX_NAME = 1024  # a namespace's name is repeated for each of its tools
 
 
@@ -108,12 +107,26 @@ class Tools:
             text = (_parsed(arguments) or {}).get("input")
             return {"type": "custom_tool_call", **named, "input": text if isinstance(text, str) else arguments}
         if builtin := BUILTINS.get(tool.kind):
+            from jsonschema import Draft202012Validator  # slow to import, and not needed at start-up
+
             values = _parsed(arguments)
             # Arguments that the item cannot hold go out as a function call, for the client to refuse in its own way.
             if values is not None and Draft202012Validator(builtin.parameters).is_valid(values):
                 item = {"type": f"{tool.kind}_call", builtin.field: values | builtin.constants}
                 return item | ({"execution": "client"} if tool.kind == "tool_search" else {})
         return {"type": "function_call", **named, "arguments": arguments or "{}"}
+
+
+def without_credentials(body: Json) -> Json | None:
+    """A hosted tool can carry the keys to its server, which must not be stored. None if the body has none."""
+    tools = body.get("tools")
+    if not isinstance(tools, list) or not any(isinstance(tool, dict) and _CREDENTIALS & tool.keys() for tool in tools):
+        return None
+    cleaned = [
+        pick(tool, *(name for name in tool if name not in _CREDENTIALS)) if isinstance(tool, dict) else tool
+        for tool in tools
+    ]
+    return {**body, "tools": cleaned}
 
 
 def chat_call(item: Json, path: str) -> Json:

@@ -198,3 +198,11 @@ def test_signing_in_returns_to_the_page_and_erased_and_empty_logs_say_so(page, s
     expect(page.locator("#verdict")).to_contain_text("Unknown. The text is erased.")
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_label("Admin key")).to_be_visible()
+
+
+def test_a_clean_verdict_owns_up_to_demoted_pins(page, rig):
+    agent = rig.agent()
+    agent.tell(f"<pin>{TABLE}</pin>")
+    agent.step()
+    page.goto(f"{rig.origin}/ui/conversations/{agent.id}")
+    expect(page.locator("#verdict")).to_contain_text("1 pin went over the cap")

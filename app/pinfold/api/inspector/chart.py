@@ -74,7 +74,7 @@ class Chart:
     @property
     def levels(self) -> list[Tick]:
         end = self.window if self.squeezed and self.window else self._top
-        values = [*range(0, int(end), _round_step(end / 4)), *([self.peak] if self.squeezed else [])]
+        values = [*range(0, int(end), _round_step(end / 5)), *([self.peak] if self.squeezed else [])]
         clear = self.y(self.window) if self.window and self.shows_window else -100
         return [Tick(self.y(value), value) for value in values if abs(self.y(value) - clear) > 6]
 

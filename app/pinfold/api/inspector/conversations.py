@@ -152,14 +152,9 @@ async def search(request: Request, conversation: str, gateway: TheGateway, calle
         near = await gateway.database.read(lambda c: originals.search(originals.originals(c, row.vault), query, 8))
     highlighter = Highlighter(query)
     sources = [
-        (number, turn, message, _matching_lines(message.body, highlighter))
+        (number, turn, message, highlighter.excerpts(message.body))
         for number, turn, message in followed.sources[:_MOST_SOURCES]
     ]
     states = {turn: "present" if shown else "gone" for turn, shown in followed.shown.items()}
     values = {"q": query, "trail": followed, "states": states, "sources": sources, "near": near}
     return await page(request, "search", outline=Outline(row, found.turns, found.events), lit=highlighter, **values)
-
-
-def _matching_lines(body: str, highlighter: Highlighter) -> list[tuple[int, str]]:
-    lines = ((number, highlighter.around(line)) for number, line in enumerate(body.split("\n"), 1))
-    return [(number, text) for number, text in lines if text][:3]

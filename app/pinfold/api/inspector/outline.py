@@ -54,6 +54,11 @@ class Outline:
     def proxy_calls(self) -> Counter[str]:
         return Counter(str(fact(event, "tool")) for event in self.events if event.type == "tool.called")
 
+    @property
+    def demoted(self) -> int:
+        """These pins stopped being active without anyone asking, so a clean audit does not tell the whole story."""
+        return len({str(fact(event, "pin")) for event in self.events if event.type == "pin.demoted"})
+
     @cached_property
     def undone(self) -> set[str]:
         """The batches of edits that an operator has asked to undo."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from pinfold.api.schemas import moment
@@ -15,6 +16,7 @@ _REF = r"(?P<ref>\bm\d{1,9}(?::\d{1,9}(?:-\d{1,9})?)?\b)"
 _VOICE = r"(?P<voice>\[pinfold: [^\]\n]{0,600}\])"
 _MOST_PINS = 200
 _MOST_RUNS = 4
+_MOST_EXCERPTS = 3
 
 
 def visible(value: Any) -> Any:
@@ -100,12 +102,14 @@ class Highlighter:
     def finds(self, text: str) -> bool:
         return bool(self._hit.search(text))
 
-    def around(self, line: str) -> str:
-        """The part of a line that holds the first hit; empty without one."""
-        if not (hit := self._hit.search(line)):
-            return ""
-        start, end = max(hit.start() - 80, 0), hit.end() + 160
-        return "…" * bool(start) + line[start:end] + "…" * (end < len(line))
+    def excerpts(self, text: str) -> list[tuple[int, str]]:
+        """The first few hits with some of their lines around them, each with its line number."""
+        found: dict[int, str] = {}
+        for hit in islice(self._hit.finditer(text), _MOST_EXCERPTS):
+            before, after = text[: hit.start()].rpartition("\n")[2], text[hit.end() :].partition("\n")[0]
+            excerpt = "…" * (len(before) > 80) + before[-80:] + hit[0] + after[:160] + "…" * (len(after) > 160)
+            found.setdefault(text.count("\n", 0, hit.start()) + 1, excerpt)
+        return list(found.items())
 
     def spans(self, text: str, own: bool = False) -> Iterator[Span]:
         """`own` text is the gateway's, so its markers and refs are real."""

@@ -31,4 +31,4 @@ def _subject(piece: Piece) -> str:
         return f"Message m{piece.number} was {piece.change}"
     if piece.source:
         return f"A system message was {piece.change}"
-    return f"A block of text was {'added' if piece.change == 'pinned' else piece.change}"
+    return f"A block of {piece.change} text was sent" if piece.sent is not None else "A block of text was dropped"

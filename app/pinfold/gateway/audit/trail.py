@@ -49,6 +49,8 @@ class Trail:
     """Whether a turn's prompts had the text, for the turns from its arrival on."""
     sources: list[tuple[int, str, Message]] = field(default_factory=list)
     """Each message that holds it, with its number and the turn that brought it."""
+    damaged: bool = False
+    """Some records could not be read, so it may have gaps."""
 
 
 def flatten(text: str) -> str:
@@ -133,7 +135,9 @@ def follow(evidence: Evidence, text: str) -> Trail:
     tracer = _Tracer(text)
     branches: dict[Place | None, _Branch] = {None: _Branch()}
     for commit in commits(evidence):
-        if not commit.damage:
+        if commit.damage:
+            tracer.trail.damaged = True
+        else:
             branches[commit.place] = tracer.step(branches[commit.base.place], commit)
     tracer.trail.moves.sort(key=lambda move: move.turn)
     tracer.trail.sources.sort(key=lambda source: (source[1], source[0]))

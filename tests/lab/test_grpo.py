@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from pinfold.cli.train import command
 from pinfold.lab.passes import passes
 from pinfold.lab.snapshots import Record, Sampled
-from tests.support.needs import missing
 
 pytestmark = pytest.mark.torch
 
@@ -25,7 +24,7 @@ TEMPLATE = (
 @pytest.fixture(scope="module")
 def grpo():
     if not find_spec("peft"):
-        missing("Install pinfold[train].")
+        pytest.skip("Install pinfold[train].")
     import torch
 
     from pinfold.lab import grpo

@@ -4,15 +4,14 @@ import math
 from itertools import cycle
 
 import pytest
-from starlette.responses import JSONResponse
 
 from pinfold.lab import lines
 from pinfold.lab.rollouts import ACTIONS, Sampler
-from pinfold.lab.scripted import ScriptedBackend, calling, count
+from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.lab.snapshots import Record
 from pinfold.lab.tasks import Problem
 from pinfold.lab.tasks.episode import Grade, quiz, say
-from tests.support.bench import bench_on
+from tests.support.bench import bench_on, with_logprobs
 
 RULE = "Never mention the budget."
 TURNS = [
@@ -28,14 +27,7 @@ def sampling(choose):
     """A backend with log-probabilities. `choose(request)` acts on the question; the rest gets OK."""
 
     def script(body):
-        text = json.dumps(body["messages"])
-        reply = choose(body) if "What is the word?" in text else "OK"
-        message = say("assistant", reply) if isinstance(reply, str) else reply
-        for call in message.get("tool_calls", []):
-            call["id"] = f"call{body['seed']}"
-        token = {"token": "x", "logprob": math.log(0.5), "top_logprobs": [{"logprob": math.log(0.5)}] * 2}
-        choice = {"message": message, "finish_reason": "stop", "logprobs": {"content": [token]}, "token_ids": [7]}
-        return JSONResponse({"choices": [choice], "usage": {"prompt_tokens": count(text), "completion_tokens": 1}})
+        return with_logprobs(body, choose(body) if "What is the word?" in json.dumps(body["messages"]) else "OK")
 
     return ScriptedBackend(16_000, script)
 

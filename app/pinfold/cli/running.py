@@ -26,6 +26,7 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     """A bar for each stage on a terminal; in a log, a line at each tenth."""
     console = Console(stderr=True)
     stages: dict[str, TaskID] = {}
+    tenths: dict[str, int] = {}
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
 
@@ -33,7 +34,8 @@ def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
             if stage not in stages:
                 stages[stage] = bars.add_task(escape(stage))
             bars.update(stages[stage], completed=done, total=total)
-            if not console.is_terminal and done and done * 10 // total > (done - 1) * 10 // total:
+            if not console.is_terminal and total and done * 10 // total > tenths.get(stage, 0):
+                tenths[stage] = done * 10 // total
                 print(f"{stage}: {done}/{total}", file=sys.stderr)
 
         yield report

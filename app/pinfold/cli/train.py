@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pinfold.cli import train_policy
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.lab import lines
 from pinfold.lab.snapshots import Record
@@ -17,11 +18,7 @@ if TYPE_CHECKING:
 TOLERABLE_GAP = 0.25  # nats a token; quantisation stays well below this
 
 command = typer.Typer()
-
-
-@command.callback()
-def _group() -> None:
-    """Train a fold policy or a LoRA adapter."""
+command.command("policy")(train_policy.command)
 
 
 @command.command("model")

@@ -1,6 +1,7 @@
 """Samples branched rollouts of a language model, and gives each of their snapshots its advantage."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from pinfold.core.edit import MODEL
 from pinfold.lab import lines
-from pinfold.lab.estimator import TOP_LOGPROBS, Credit, Group, Snapshot, cut, entropy, sensitivity
+from pinfold.lab.estimator import TOP_LOGPROBS, BranchPoint, Credit, Group, Snapshot, cut, entropy, sensitivity
 from pinfold.lab.play import Bench, Outcome, in_order, play
 from pinfold.lab.snapshots import Record, Sampled
 from pinfold.lab.tap import Exchange, answered
@@ -25,6 +26,8 @@ ACTIONS = frozenset(
 """The proxy tools that offload or write."""
 SAMPLING = {"logprobs": True, "top_logprobs": TOP_LOGPROBS, "return_token_ids": True, "temperature": 1, "top_p": 1}
 _NET = ("default", "gateway")  # the actors that step in when a profile leaves too much
+
+Progress = Callable[[str, int, int], None]
 
 
 class Stretch(NamedTuple):
@@ -53,49 +56,53 @@ class Sampler:
     budget: int
     run: str
 
-    async def write(
-        self, problems: Sequence[Problem], out: Path, jobs: int, progress: Callable[[str, int, int], None]
-    ) -> list[Sample]:
+    async def write(self, problems: Sequence[Problem], out: Path, jobs: int, progress: Progress) -> list[Sample]:
         """Adds to `out` the groups that it lacks, and returns those without their records."""
         runs = {record.group: record.run for record in lines.resume(out, Record)}
         if set(runs.values()) - {self.run}:
             raise ValueError(f"{out} holds snapshots that were sampled under other settings. Choose another file.")
         pending = [problem for problem in problems if problem.name not in runs]
         samples: list[Sample] = []
-        trunks = count((len(problems) - len(pending)) * self.rollouts + 1)
+        done = Counter[str]()
+
+        def advance(stage: str, by: int, each: int) -> None:
+            done[stage] += by
+            progress(stage, done[stage], len(pending) * each)
 
         def take(sample: Sample) -> None:
             lines.append(out, sample.records)
             samples.append(sample._replace(records=[]))
-            progress("Groups", len(problems) - len(pending) + len(samples), len(problems))
+            advance("Groups", 1, 1)
 
-        def played() -> None:
-            progress("Rollouts", next(trunks), len(problems) * self.rollouts)
-
-        await in_order((self.sample(problem, played) for problem in pending), jobs, take)
+        await in_order((self.sample(problem, advance) for problem in pending), jobs, take)
         return samples
 
-    async def sample(self, problem: Problem, played: Callable[[], None] = lambda: None) -> Sample:
-        episode, name = problem.build(), problem.name
-        group, errors = Group[Stretch](), []
+    async def sample(self, problem: Problem, advance: Progress = lambda *_: None) -> Sample:
+        """`advance` takes a stage, a step forward, and that stage's size for one problem."""
+        episode, group, errors = problem.build(), Group[Stretch](), []
+        seeds = (f"{problem.name} {number}" for number in count())
 
-        async def rollout(past: Sequence[Exchange]) -> tuple[list[Snapshot[Stretch]], float, bool]:
-            seed = f"{name} {len(group.rollouts)}"
-            outcome = await play(self.bench, episode, self.profile, seed, SAMPLING, past)
-            if list(outcome.exchanges[: len(past)]) != list(past):
-                raise ValueError(f"Profile {self.profile} did not repeat itself, so it cannot branch. Give --budget 0.")
+        async def grow(at: BranchPoint[Stretch] | None) -> None:
+            past = at.snapshot.data.past if at else ()
+            outcome = await play(self.bench, episode, self.profile, next(seeds), SAMPLING, past)
             if (calls := answered(outcome.exchanges)) and not any(map(_tokens, calls)):
                 raise ValueError("The backend gives no log-probabilities, which rollouts need.")
+            if tuple(outcome.exchanges[: len(past)]) != tuple(past):  # as after a side call that timed out
+                errors.append("A branch did not repeat its trunk, and was left out.")
+                return
             errors.extend(filter(None, [outcome.error]))
-            return snapshots(outcome.exchanges, self.bench.model), self._reward(outcome), violated(outcome)
+            own = snapshots(outcome.exchanges, self.bench.model)[at.index if at else 0 :]
+            group.add(own, self._reward(outcome), violated(outcome), at=at)
 
         for _ in range(self.rollouts):
-            group.add(*await rollout(()))
-            played()
+            await grow(None)
+            advance("Rollouts", 1, self.rollouts)
+        counted = 0
         for point in group.branch_points(self.budget):
-            whole, reward, violation = await rollout(point.snapshot.data.past)
-            group.add(whole[point.index :], reward, violation, at=point)
-        records = [self._record(name, credit) for credit in group.credits()]
+            await grow(point)
+            before, counted = counted, min(len(group.snapshots), self.budget)
+            advance("Branching, in snapshots", counted - before, self.budget)
+        records = [self._record(problem.name, credit) for credit in group.credits()]
         return Sample(records, len(records), group.rewards(), len(group.rollouts) - self.rollouts, errors)
 
     def _reward(self, outcome: Outcome) -> float:

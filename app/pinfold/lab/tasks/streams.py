@@ -40,7 +40,7 @@ def store(rng: Random, load: Load) -> Episode:
     filler = text.fill(load.tokens, lambda: f"SET {rng.choice(others)} {text.codes(rng, 1)[0]}")
     turns = text.stream(
         "You are a key-value store. You will get batches of SET commands; a later one overwrites an earlier one.",
-        text.scatter(rng, [f"SET {key} {value}" for key, value in sets], filler),
+        text.scatter(rng, [f"SET {key} {value}" for key, value in sets], filler, load),
         "Question: what do these return? Give a line `key = value` for each.\n" + "\n".join(f"GET {k}" for k in asked),
         load,
     )

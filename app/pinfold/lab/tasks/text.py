@@ -28,6 +28,10 @@ class Load:
     def tokens(self) -> int:
         return round(self.window * self.pressure)
 
+    @property
+    def batches(self) -> int:
+        return round(self.pressure * TURNS_PER_WINDOW)
+
 
 def size(text: str) -> int:
     """Close to a tokenizer's count of this text, but the same on every machine, as a seeded task must be."""
@@ -54,20 +58,24 @@ def fill(tokens: int, line: Callable[[], str]) -> list[str]:
     return lines
 
 
-def scatter(rng: Random, facts: Sequence[str], filler: Sequence[str]) -> list[str]:
-    """Sets the facts among the filler, in their order, one in each equal stretch."""
-    lines, stretch = list(filler), len(filler) * EARLY / len(facts)
+def scatter(rng: Random, facts: Sequence[str], filler: Sequence[str], load: Load) -> list[str]:
+    """Sets the facts among the filler, in their order, one in each equal stretch.
+
+    Under pressure they start after the first batch: it is the opening message, which even a sliding window keeps.
+    """
+    start = (len(filler) + len(facts)) / load.batches if load.pressure > 1 else 0
+    lines, stretch = list(filler), max(len(filler) * EARLY - start, 0) / len(facts)
     for index, fact in reversed(list(enumerate(facts))):
-        lines.insert(int((index + rng.random()) * stretch), fact)
+        lines.insert(int(start + (index + rng.random()) * stretch), fact)
     return lines
 
 
 def among_prose(rng: Random, facts: Sequence[str], load: Load) -> list[str]:
-    return scatter(rng, facts, fill(load.tokens - size("\n".join(facts)), lambda: sentence(rng)))
+    return scatter(rng, facts, fill(load.tokens - size("\n".join(facts)), lambda: sentence(rng)), load)
 
 
 def batches(lines: Sequence[str], load: Load) -> list[str]:
-    count = max(1, min(len(lines), round(load.pressure * TURNS_PER_WINDOW)))
+    count = max(1, min(len(lines), load.batches))
     return ["\n".join(lines[len(lines) * n // count : len(lines) * (n + 1) // count]) for n in range(count)]
 
 

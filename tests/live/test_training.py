@@ -1,0 +1,33 @@
+import asyncio
+from statistics import fmean
+
+import httpx
+import pytest
+
+from pinfold.gateway.settings import Settings
+from pinfold.lab.play import Bench
+from pinfold.lab.rollouts import Sampler
+from pinfold.lab.tasks import problems
+from pinfold.lab.tasks.text import Load
+from tests.support.llama import TEMPLATE
+
+pytestmark = [pytest.mark.live, pytest.mark.torch]
+
+
+async def sample(llama):
+    async with httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0)) as network:
+        bench = await Bench(Settings(upstream=llama.url), network, max_tokens=48, tools=False).ready()
+        (problem,) = problems(["needles"], 1, 0, Load(bench.window, 0.1))
+        return await Sampler(bench, "selfcompact", rollouts=6, budget=0, run="").sample(problem)
+
+
+def test_an_update_on_real_rollouts_favours_the_better_ones(llama, tmp_path):
+    pytest.importorskip("peft", reason="Install pinfold[train].")
+    from pinfold.lab import grpo
+
+    records = asyncio.run(sample(llama)).records
+    recipe = grpo.Recipe(llama.model, chat_template=TEMPLATE.read_text(), learning_rate=1e-4)
+    report = grpo.train(records, recipe, tmp_path, progress=lambda *_: None)
+    better, worse = ([m.after - m.before for m in report.snapshots if m.advantage * sign > 0] for sign in (1, -1))
+    assert fmean(worse) < 0 < fmean(better)
+    assert report.gap < 0.25  # the trainer scores the tokens that llama.cpp sampled, after the same prompt

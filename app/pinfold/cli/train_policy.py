@@ -14,7 +14,7 @@ from rich.table import Table
 from pinfold.backends.tokens import counter
 from pinfold.cli.options import AsJson, printable
 from pinfold.cli.running import progress_bars, refusing
-from pinfold.compiler.network import load_weights
+from pinfold.compiler.weights import load_weights
 from pinfold.lab.fold_policy import Ratio, Row, Trainer
 from pinfold.lab.recordings import read
 from pinfold.wire.chat import Parser

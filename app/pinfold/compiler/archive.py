@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cachetools import TTLCache
 
 from pinfold.compiler.search import Index, Phrase
+from pinfold.core.caches import erasable
 from pinfold.core.context import Context
 from pinfold.core.refs import Ref
 
@@ -28,6 +29,9 @@ def forget() -> None:
     """Drops the cached indexes, which hold conversations' text."""
     with _lock:
         _shards.clear()
+
+
+erasable(forget)
 
 
 def _shard(context: Context, numbers: Sequence[int]) -> Index:

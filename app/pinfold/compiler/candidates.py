@@ -18,7 +18,7 @@ _MOST_MESSAGES = 1200
 _MOST_TOKENS = 250_000
 _MOST_PER_MESSAGE = 30_000
 _NUMERIC = re.compile(r"^\d|\d\d|\d[a-z]+\d")  # hashes, ids and counts
-LT = 5
+_LINE_TOKENS = 5  # its indentation, its end and its share of the marks around it
 _NEVER = 8.0  # the age of what has not happened
 
 
@@ -29,6 +29,7 @@ FEATURES = (
     "used",
     "used_age",
     "uses",
+    "habit",
     "heat",
     "gone",
     "last_used",
@@ -64,12 +65,14 @@ FEATURES = (
     "file_recent",
     "under_work",
     "file_named",
+    "pending",
     "name",
     "line_number",
     "length",
     "dotted",
     "numeric",
     "capital",
+    "scale",
 )
 
 
@@ -101,6 +104,11 @@ def answered(context: Context, numbers: Sequence[int]) -> dict[int, Action]:
     return found
 
 
+def scale(context: Context) -> float:
+    """The log of the budget: -1 for a small one and 1 for a large one."""
+    return float(np.clip(np.log(max(context.budget, 1) / 12_000), -1, 1))
+
+
 def horizon(context: Context, numbers: Sequence[int]) -> Sequence[int]:
     """The newest of these messages, as many as a fold looks at."""
     start, tokens = len(numbers), 0
@@ -128,7 +136,7 @@ def candidates(context: Context, numbers: Sequence[int]) -> Candidates:
     places = table.places(offered)
     rows = table.rows[places]
     density = np.array([known.density for known in table.facts])[table.position[places]]
-    tokens = np.where(rows[:, NAME] >= 0, 1 + rows[:, CHARACTERS] / 4.2, LT + rows[:, CHARACTERS] * density)
+    tokens = np.where(rows[:, NAME] >= 0, 1 + rows[:, CHARACTERS] / 4.2, _LINE_TOKENS + rows[:, CHARACTERS] * density)
     return Candidates(table.numbers[table.position[places]], rows, tokens, table.features(places))
 
 
@@ -194,6 +202,7 @@ class _Mentions:
             "used": np.sign(self._sum(users)),
             "used_age": -self._most(-age, agent, -_NEVER),
             "uses": np.log1p(self._sum(users)),
+            "habit": self._most(age, agent) + self._most(-age, agent, -_NEVER) * np.sign(self._sum(users)),
             "heat": np.log1p(self._sum(users, 1 / (1 + self.turns[used_in] / 10))),
             "gone": self._most(order, self._has(Trait.REPLACED), -1) == self._most(order),
             "last_used": self._most(order, agent, -1) == self._most(order),
@@ -248,7 +257,7 @@ class _Mentions:
         touched: dict[str, float] = {}
         written: dict[str, float] = {}
         reread: dict[str, float] = {}
-        rows = np.zeros((len(numbers), 8))
+        rows = np.zeros((len(numbers), 9))
         about = []
         last: dict[str, int] = {}
         named = {
@@ -269,9 +278,10 @@ class _Mentions:
                 continue
             file = max(about[at], key=lambda file: touched.get(file, 0))
             current = reread.get(file, 0) < self.sizes[at] / 2
-            rows[at] = np.log1p(touched.get(file, 0)), written.get(file, 0), current, 1, 0, 0, 0, 0
+            rows[at] = np.log1p(touched.get(file, 0)), written.get(file, 0), current, 1, 0, 0, 0, 0, 0
             recent = 1 / (1 + self.turns[last[file]] / 3)
-            rows[at, 5:] = (
+            rows[at, 8] = (numbers[at] in asked) * (self.sizes[at] > 60) * (last[file] < at) / (1 + self.turns[at] / 10)
+            rows[at, 5:8] = (
                 recent,
                 recent * current * (numbers[at] in asked) * (self.sizes[at] > 60),
                 named.get(file, 0),
@@ -279,7 +289,17 @@ class _Mentions:
             if numbers[at] in asked:
                 reread[file] = max(reread.get(file, 0), self.sizes[at])
         rows[:, 4] = 1 / np.log2(2 + self.sizes / 50)
-        labels = ("file_heat", "file_written", "current", "of_file", "terse", "file_recent", "under_work", "file_named")
+        labels = (
+            "file_heat",
+            "file_written",
+            "current",
+            "of_file",
+            "terse",
+            "file_recent",
+            "under_work",
+            "file_named",
+            "pending",
+        )
         return {label: rows[self.position, column] for column, label in enumerate(labels)}
 
     def _looks(self, places: Ints) -> Features:
@@ -290,6 +310,7 @@ class _Mentions:
         ]
         return {
             "name": is_name.astype(np.float64),
+            "scale": np.full(len(rows), scale(self.context)),
             "line_number": np.log1p(rows[:, LINE]),
             "length": np.log(rows[:, CHARACTERS]),
             "dotted": np.array(["." in text for text in texts], np.float64),

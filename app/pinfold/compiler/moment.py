@@ -2,6 +2,7 @@
 
 import re
 
+from pinfold.compiler.candidates import scale
 from pinfold.compiler.facts import AGENT, KEY, NAME, TRAITS, facts
 from pinfold.compiler.shrink.priority import FAILURE
 from pinfold.compiler.strategy import Moment
@@ -25,7 +26,9 @@ def moment(context: Context) -> Moment:
     editing = any(action.writes for number in replies[-1:] for action in facts(context, number).actions)
     repeating = len({context.transcript[number].key for number in replies}) < len(replies)
     busy = not asked and (repeating or (editing and not finished))
-    return Moment(context.size / context.budget, bulky, _reuse(context, numbers), asked or finished, busy)
+    return Moment(
+        context.size / context.budget, bulky, _reuse(context, numbers), scale(context), asked or finished, busy
+    )
 
 
 def _reuse(context: Context, numbers: list[int]) -> float:

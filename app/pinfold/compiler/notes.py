@@ -11,7 +11,7 @@ from pinfold.core.markers import marker
 from pinfold.core.refs import Ref, to_runs
 
 _BRIDGE = 40  # characters of unchosen lines that cost no more than marking a gap
-_NAMES_IN_A_ROW = 8  # messages with fewer share a row
+_NAMES_IN_A_ROW = 12  # messages with fewer share a row
 _CLIP = 100
 _PATH = re.compile(r"[\w-]+: \S*/\S+\.\w+")
 _VIEWER = re.compile(r"^ +\d+[\t→]")  # what `cat -n` adds is no part of the file
@@ -59,9 +59,9 @@ class Notes:
                 steps[:0] = self.step(number, told, None if number in kept.steps else kept.lines[number])
         excerpts = [row for number in self.numbers for row in self._excerpt(number, kept.lines.get(number, set()))]
         return [
-            *section("steps taken, and how they ended", steps),
-            *section("names that appeared, by where they first did", list(self._names(kept.names))),
-            *section("exact lines, by where they last stood", excerpts),
+            *section("steps taken", steps),
+            *section("names seen, by first source", list(self._names(kept.names))),
+            *section("exact lines, by source", excerpts),
         ]
 
     def step(self, number: int, told: set[str], only: set[int] | None = None) -> list[str]:

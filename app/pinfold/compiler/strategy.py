@@ -1,5 +1,6 @@
 """The judgements behind a plan: when to fold, how deeply, and what is worth keeping. `learned` replaces them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ class Moment(NamedTuple):
     """How much of the recent history came in large pieces. Those are shrunk, so they leave prefill to spend."""
     reuse: float
     """How many of the agent's recent steps repeated a line from well before."""
+    scale: float
+    """How large the budget is; see `candidates.scale`."""
     boundary: bool
     """A user has made a new request, or the agent has just finished something."""
     busy: bool
@@ -29,36 +32,49 @@ class Move(NamedTuple):
     notes: float
 
 
-SOFT_MARK = 0.95
+SOFT_MARK = 0.96
 USUAL = Move(recent=0.12, notes=0.35)
 BULK_BONUS = 0.55
 
-# Rounded from a logistic fit to what agents went on to use. `candidates.py` says what each feature is.
+# Rounded from a fit to what agents went on to use. `candidates.py` says what each feature is.
 NAME_WEIGHTS = {
-    "name": -2.8,
-    "used": 0.8,
-    "heat": 1.0,
-    "age": -0.45,
-    "turns": -0.3,
-    "argument": 1.0,
-    "result": -0.5,
-    "terse": 1.2,
-    "line_echo": 1.5,
-    "line_number": -0.1,
-    "numeric": -0.6,
+    "age": -0.7,
+    "turns": -0.4,
+    "used": 0.5,
+    "heat": 1.2,
+    "result": -0.4,
+    "argument": 1.3,
+    "numbered": -0.6,
+    "line_echo": 2.4,
+    "uptake": 0.9,
+    "echo": 1.2,
+    "terse": 2.3,
+    "name": 0.6,
+    "length": -0.5,
+    "dotted": 0.6,
+    "numeric": -0.5,
 }
 LINE_WEIGHTS = {
-    "length": -0.95,
-    "uses": 1.1,
     "age": -0.5,
-    "turns": -0.5,
-    "argument": 2.2,
-    "opening": -1.1,
-    "path": 0.5,
-    "file_recent": 1.8,
-    "under_work": 1.5,
-    "line_echo": 1.8,
-    "line_number": -0.2,
+    "turns": -0.6,
+    "uses": 2.0,
+    "habit": 0.5,
+    "heat": 1.8,
+    "glare": -1.3,
+    "said": -1.1,
+    "argument": 3.2,
+    "opening": -1.3,
+    "replaced": -0.9,
+    "definition": 0.6,
+    "path": 0.4,
+    "line_echo": 2.7,
+    "terse": 1.6,
+    "file_recent": 1.9,
+    "under_work": 1.0,
+    "file_named": 0.7,
+    "pending": 0.4,
+    "line_number": -0.3,
+    "length": -1.0,
 }
 
 
@@ -76,10 +92,12 @@ class Strategy:
 
     def odds(self, offer: Candidates) -> Floats:
         """For each candidate, the log-odds that the agent needs it before the next fold, up to a constant."""
-        names, lines = (
-            sum(weight * offer.features[key] for key, weight in each.items()) for each in (NAME_WEIGHTS, LINE_WEIGHTS)
-        )
-        return np.where(offer.features["name"] > 0, names, lines)
+        return linear(offer, NAME_WEIGHTS, LINE_WEIGHTS)
+
+
+def linear(offer: Candidates, names: Mapping[str, float], lines: Mapping[str, float]) -> Floats:
+    as_name, as_line = (sum(weight * offer.features[key] for key, weight in each.items()) for each in (names, lines))
+    return np.where(offer.features["name"] > 0, as_name, as_line)
 
 
 DEFAULT = Strategy()

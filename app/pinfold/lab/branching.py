@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pinfold.compiler.candidates import Floats
-from pinfold.compiler.network import CHOICES, SIGNS, habits, signs, to_move
 from pinfold.compiler.strategy import Moment, Move, Strategy
+from pinfold.compiler.weights import CHOICES, SIGNS, habits, signs, to_move
 from pinfold.core.edit import Fold
 from pinfold.core.profile import Profile
 from pinfold.lab.estimator import Group, Snapshot, sensitivity
@@ -24,6 +24,7 @@ TRUNKS = 2
 BRANCHES = 6
 KL = 0.02
 _STEPS = 300
+_PRIOR = 2  # a pull towards the default that only many lessons outweigh
 
 
 class Decision(NamedTuple):
@@ -132,11 +133,7 @@ def fit_moves(taught: Sequence[Lesson]) -> dict[str, dict[str, float]]:
         chances = _softmax(prior + shift)
         values = gains - KL * shift
         slope = chances * (values - (chances * values).sum(1, keepdims=True))
-        # The last term is a prior that only many lessons outweigh.
-        adam.descend([(table * PRIOR - slope.T @ inputs) / len(taught)])
+        adam.descend([(table * _PRIOR - slope.T @ inputs) / len(taught)])
     return {
         choice: dict(zip(SIGNS, row, strict=True)) for choice, row in zip(CHOICES, table.round(3).tolist(), strict=True)
     }
-
-
-PRIOR = 10

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from pinfold.compiler.network import Learned, Weights
 from pinfold.compiler.strategy import DEFAULT, Strategy
+from pinfold.compiler.weights import Learned, Weights
 from pinfold.core.profile import Profile
 from pinfold.lab.branching import Lesson, fit_moves, lessons
-from pinfold.lab.hindsight import Examples, examples, fit_ranking, joined
+from pinfold.lab.hindsight import Example, examples, fit_ranking
 from pinfold.lab.recordings import Recording
 from pinfold.lab.replay import Compiler, Tally, prompt_limit, replay
 from pinfold.wire.chat import Parser
@@ -24,7 +24,7 @@ Progress = Callable[[str, int, int], None]
 class Study(NamedTuple):
     """What one conversation teaches. It comes from the default's own replays, so any split can use it."""
 
-    examples: Examples
+    examples: list[Example]
     lessons: list[Lesson]
 
 
@@ -70,13 +70,13 @@ class Trainer:
     def _study(self, recording: Recording, rng: np.random.Generator) -> Study:
         limits = self._pressing(recording)
         return Study(
-            joined([examples(recording, self.parser, limit, rng) for limit in limits]),
+            [example for limit in limits for example in examples(recording, self.parser, limit, rng)],
             [lesson for limit in limits for lesson in lessons(recording, self.parser, limit, rng)],
         )
 
     def train(self, without: Sequence[int] = ()) -> Weights:
         studies = [study for at, study in enumerate(self.studies) if at not in without]
-        ranking = fit_ranking(joined([study.examples for study in studies]), np.random.default_rng(self.seed))
+        ranking = fit_ranking([each for study in studies for each in study.examples], np.random.default_rng(self.seed))
         return replace(ranking, moves=fit_moves([lesson for study in studies for lesson in study.lessons]))
 
     def splits(self, count: int) -> list[list[int]]:

@@ -1,46 +1,42 @@
 """Trains the ranking of lines and names on what the agent went on to use."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pinfold.compiler.candidates import FEATURES, Candidates, Floats
-from pinfold.compiler.facts import AGENT, KEY, TRAITS, facts
-from pinfold.compiler.network import Weights
-from pinfold.compiler.strategy import DEFAULT, Strategy
+from pinfold.compiler.facts import AGENT, CHARACTERS, KEY, NAME, TRAITS, Ints, facts
+from pinfold.compiler.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Strategy
+from pinfold.compiler.weights import Weights
 from pinfold.core.context import Context
+from pinfold.core.edit import Fold
 from pinfold.core.profile import Profile
-from pinfold.lab.recordings import Recording
+from pinfold.lab.recordings import LINE_CHARACTERS, Recording
 from pinfold.lab.replay import Compiler
 from pinfold.wire.chat import Parser
 
 HORIZON = 0.5
 """In budgets. A use this far ahead counts for 1/e: by then another fold has had its say."""
-UNITS = 32
-STEPS = 2000
-BATCH = 1024
-DECAY = 0.05
-"""Pulls the network towards zero, which is the default's own ranking."""
-_UNNEEDED_KEPT = 0.1  # most candidates are never needed; a weighted sample stands for them
-_MOST_EXAMPLES = 1_000_000
+DECAY = 0.04
+"""Pulls the weights towards the default's."""
+_STEPS, _BATCH = 600, 8
+_ENOUGH_FOLDS = 200  # with fewer, the pull is stronger
+_UNNEEDED_KEPT = 0.15  # most candidates are never needed; a weighted sample stands for them
+_CHOSEN_SHARE = 0.85  # of a fold's block, what the ranking decides
 
 
-class Examples(NamedTuple):
-    """A row for each candidate."""
+class Example(NamedTuple):
+    """One fold. The arrays have a row for each candidate, but `stakes` has one for each later reply."""
 
     features: Floats
-    default: Floats
-    """The default's log-odds."""
-    need: Floats
-    """0 if it was not needed, and 1 if it was all that the very next reply needed."""
-    weight: Floats
-
-
-def joined(parts: Sequence[Examples]) -> Examples:
-    none = Examples(np.zeros((0, len(FEATURES))), np.zeros(0), np.zeros(0), np.zeros(0))
-    return Examples(*(np.concatenate(columns, dtype=np.float32) for columns in zip(none, *parts, strict=True)))
+    rank: Floats
+    """The default's score."""
+    tokens: Floats
+    needed_by: Ints
+    """An index into `stakes`, or -1."""
+    stakes: Floats
+    room: float
 
 
 class _Watcher(Strategy):
@@ -51,44 +47,45 @@ class _Watcher(Strategy):
         return super().odds(offer)
 
 
-def examples(recording: Recording, parser: Parser, limit: int, rng: np.random.Generator) -> Examples:
+def examples(recording: Recording, parser: Parser, limit: int, rng: np.random.Generator) -> list[Example]:
     """Replays a conversation under the default, and labels the candidates of each fold."""
     watcher, budget = _Watcher(), limit - recording.frame_tokens
     compiler = Compiler(parser, Profile(recall=False), watcher)
     whole = Context(recording.messages, (), budget, parser.count)
-    parts = []
-    for turn in recording.turns if recording.sizes[-1] > limit else ():
+    found = []
+    for turn in recording.turns:
         watcher.offer = None
         compiler(recording.messages[:turn], budget)
-        if offer := watcher.offer:
-            need = needs(whole, turn, offer)
-            kept = (need > 0) | (rng.random(len(need)) < _UNNEEDED_KEPT)
-            features = np.column_stack([offer.features[name][kept] for name in FEATURES])
-            weight = np.where(need[kept] > 0, 1, 1 / _UNNEEDED_KEPT)
-            parts.append(Examples(features, DEFAULT.odds(offer)[kept], need[kept], weight))
-    return joined(parts)
+        offer, blocks = watcher.offer, [edit for edit in compiler.edits if isinstance(edit, Fold)]
+        if offer and blocks:
+            needed_by, stakes = needs(whole, turn, offer)
+            kept = (needed_by >= 0) | (rng.random(len(offer)) < _UNNEEDED_KEPT)
+            features = np.column_stack([offer.features[name][kept] for name in FEATURES]).astype(np.float32)
+            rank = DEFAULT.odds(offer) - np.log(offer.tokens)
+            tokens = offer.tokens * np.where(needed_by >= 0, 1, 1 / _UNNEEDED_KEPT)
+            room = _CHOSEN_SHARE * parser.count(blocks[0].text)
+            found.append(Example(features, rank[kept], tokens[kept], needed_by[kept], stakes, room))
+    return [example for example in found if len(example.stakes)]
 
 
-def needs(whole: Context, turn: int, offer: Candidates) -> Floats:
-    """A candidate is needed if the agent uses it before a tool shows it again.
-
-    One lost reference blinds a turn, so those that a reply needs together share its weight.
-    """
+def needs(whole: Context, turn: int, offer: Candidates) -> tuple[Ints, Floats]:
+    """A candidate is needed by the first reply to use it, unless a tool or the user shows it again before that."""
     waiting = {key: at for at, key in enumerate(offer.mentions[:, KEY].tolist())}
-    is_name = offer.features["name"].tolist()
-    need, elapsed = np.zeros(len(offer)), 0.0
+    needed_by = np.full(len(offer), -1)
+    stakes: list[float] = []
+    elapsed = 0.0
     for number in range(turn, len(whole.transcript)):
-        mentions = facts(whole, number).mentions
-        used = set(mentions[mentions[:, TRAITS] & AGENT.value != 0, KEY].tolist())
-        met = {key: waiting.pop(key) for key in mentions[:, KEY].tolist() if key in waiting}
-        needed = [at for key, at in met.items() if key in used]
-        kinds = Counter(is_name[at] for at in needed)
-        for at in needed:
-            need[at] = np.exp(-elapsed / HORIZON) / kinds[is_name[at]] ** (0.7 if is_name[at] else 1.25)
+        rows = facts(whole, number).mentions
+        counts = (rows[:, NAME] >= 0) | (rows[:, CHARACTERS] > LINE_CHARACTERS)
+        used = set(rows[counts & (rows[:, TRAITS] & AGENT.value != 0), KEY].tolist())
+        met = {key: waiting.pop(key) for key in rows[:, KEY].tolist() if key in waiting}
+        if needed := [at for key, at in met.items() if key in used]:
+            needed_by[needed] = len(stakes)
+            stakes.append(np.exp(-elapsed / HORIZON))
         elapsed += min(whole.transcript[number].tokens / whole.budget, 0.3)
-        if elapsed > 4 * HORIZON:
+        if elapsed > 3 * HORIZON:
             break
-    return need
+    return needed_by, np.array(stakes)
 
 
 class Adam:
@@ -108,38 +105,49 @@ class Adam:
             array -= rate * mean / (np.sqrt(square / (1 - 0.99**self.done)) + 1e-8)
 
 
-def fit_ranking(data: Examples, rng: np.random.Generator) -> Weights:
-    """Logistic regression of need on the default's log-odds plus one hidden layer."""
-    if not data.need.any():
-        return Weights(1, list(FEATURES), [], [0.0] * len(FEATURES))
-    if len(data.need) > _MOST_EXAMPLES:
-        sample = rng.choice(len(data.need), _MOST_EXAMPLES, replace=False)
-        data = Examples(*(column[sample] for column in data))
-    centre, spread = data.features.mean(0), data.features.std(0) + 0.05
-    inputs, width = (data.features - centre) / spread, len(FEATURES)
-    hidden, bias = rng.normal(0, width**-0.5, (width, UNITS)), np.zeros(UNITS)
-    direct, output, offset = np.zeros(width), rng.normal(0, 0.1, UNITS), np.zeros(1)
-    adam = Adam([hidden, bias, direct, output, offset], 0.01, STEPS)
-    # With few needs to learn from, stay closer to the default.
-    decay, scale = DECAY * max(1.0, 1000 / float(data.need.sum())), BATCH * float(data.need.mean())
-    for _ in range(STEPS):
-        at = rng.integers(len(inputs), size=BATCH)
-        batch = inputs[at].astype(np.float64)
-        units = np.maximum(batch @ hidden + bias, 0)
-        odds = data.default[at] + batch @ direct + units @ output + offset
-        error = data.weight[at] * ((1 + np.tanh(odds / 2)) / 2 - data.need[at]) / scale
-        inner = np.outer(error, output) * (units > 0)
-        adam.descend(
-            [
-                batch.T @ inner + decay * hidden,
-                inner.sum(0),
-                batch.T @ error + decay * direct,
-                units.T @ error + decay * output,
-                error.sum(keepdims=True),
-            ]
-        )
-    # The file takes raw features. A constant changes no order, so it is left out, and so are dead units.
-    live = np.abs(output) > 1e-3
-    rows = np.column_stack([hidden.T / spread, bias - (centre / spread) @ hidden])[live]
-    outputs = np.concatenate([direct / spread, output[live]])
-    return Weights(1, list(FEATURES), rows.round(4).tolist(), outputs.round(4).tolist())
+def _slope(example: Example, rank: Floats) -> Floats:
+    """The gradient, by each candidate's score, of a smooth count of the replies that would lack something.
+
+    A candidate is kept if it scores above the one at which the room runs out, so raising one lowers the others.
+    """
+    order = np.argsort(-rank)
+    last = np.searchsorted(np.cumsum(example.tokens[order]), example.room)
+    slope = np.zeros(len(rank))
+    if last == len(order):
+        return slope
+    kept = 1 / (1 + np.exp(np.clip(rank[order[last]] - rank, -30, 30)))
+    needed = np.flatnonzero(example.needed_by >= 0)
+    reply = example.needed_by[needed]
+    together = np.bincount(reply)
+    # The root allows for needs that stand or fall together. The last term keeps a hopeless reply's needs in play.
+    served = np.exp(np.bincount(reply, np.log(kept[needed])) / together**0.3)
+    slope[needed] = -(example.stakes * (served / together**0.3 + 0.05 / together))[reply] * (1 - kept[needed])
+    marginal = example.tokens * kept * (1 - kept)
+    return np.asarray(slope - slope.sum() * marginal / marginal.sum())
+
+
+def fit_ranking(folds: Sequence[Example], rng: np.random.Generator) -> Weights:
+    """Starts from the default's weights."""
+    if not folds:
+        return Weights(1, NAME_WEIGHTS, LINE_WEIGHTS)
+    spread = np.concatenate([fold.features for fold in folds[:: 1 + len(folds) // 500]]).std(0) + 0.1
+    name = FEATURES.index("name")
+    change, offset = np.zeros((2, len(FEATURES))), np.zeros(1)
+    centre = np.mean([fold.features.mean(0) for fold in folds], 0)
+    adam = Adam([change, offset], 0.02, _STEPS)
+    for _ in range(_STEPS):
+        gradients = [DECAY * max(1, _ENOUGH_FOLDS / len(folds)) * change, DECAY * offset]
+        for fold in (folds[at] for at in rng.integers(len(folds), size=_BATCH)):
+            inputs = (fold.features - centre) / spread
+            kinds = np.array([fold.features[:, name], 1 - fold.features[:, name]])
+            slope = _slope(fold, fold.rank + (change @ inputs.T * kinds).sum(0) + offset * kinds[0]) / _BATCH
+            gradients[0] += slope * kinds @ inputs
+            gradients[1] += slope @ kinds[0]
+        adam.descend(gradients)
+    names, lines = change / spread
+    names[name] += offset[0] - (names - lines) @ centre  # only the difference between the two kinds matters
+    return Weights(1, _added(NAME_WEIGHTS, names), _added(LINE_WEIGHTS, lines))
+
+
+def _added(weights: dict[str, float], change: Floats) -> dict[str, float]:
+    return {name: round(weights.get(name, 0) + more, 3) for name, more in zip(FEATURES, change.tolist(), strict=True)}

@@ -11,10 +11,10 @@ from typing import Protocol
 
 from pinfold.compiler.edits import apply
 from pinfold.compiler.fit import force_fit
-from pinfold.compiler.network import Learned, load_weights
 from pinfold.compiler.plan import plan
 from pinfold.compiler.render import render
 from pinfold.compiler.strategy import DEFAULT, Strategy
+from pinfold.compiler.weights import Learned, load_weights
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit
 from pinfold.core.message import Message

@@ -1,8 +1,8 @@
 """The default policy, with trained weights deciding what a fold keeps and when to fold."""
 
 from pinfold.compiler.digest import Digests
-from pinfold.compiler.network import Learned, load_weights
 from pinfold.compiler.plan import plan
+from pinfold.compiler.weights import Learned, load_weights
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit
 from pinfold.core.profile import Profile

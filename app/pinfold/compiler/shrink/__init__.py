@@ -21,7 +21,7 @@ def shrink(
 ) -> str:
     """At most `tokens` long, unless even a bare note is longer. Lines with `wanted` names are kept first."""
     size = count(text)
-    if size <= tokens:
+    if size <= max(tokens, 0):
         return text
     density = len(text) / size
     value = as_json(text)
@@ -57,7 +57,7 @@ def _missing(ranked: list[str], kept: str, characters: int) -> list[str]:
 def excerpt(text: str, number: int, tokens: int, count: Count) -> str:
     """As `shrink`, without the opening note, for a text that is quoted under a heading."""
     size = count(text)
-    if size <= tokens:
+    if size <= max(tokens, 0):
         return text
     density = len(text) / size
     lines = Lines(text, number, int(tokens * density / 2))

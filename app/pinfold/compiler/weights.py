@@ -1,0 +1,106 @@
+"""The learned strategy: trained weights for the ranking, and for a choice among a few kinds of fold.
+
+Weights only ever order candidates and pick from a fixed list, so none can reach a pin or a size limit.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from pinfold.compiler.candidates import FEATURES, Candidates, Floats
+from pinfold.compiler.strategy import DEFAULT, Moment, Move, Strategy, linear
+
+SHIPPED = Path(__file__).with_name("learned.json")
+MOST_BYTES = 2**20
+
+CHOICES = ("wait", "usual", "deeper", "lighter", "more_steps")
+_CHANGES = ((0, 0), (0, -0.08), (0, 0.05), (0.1, -0.1))  # to the shares of recent steps and of notes
+SIGNS = ("constant", "size", "over", "bulky", "boundary", "busy", "reuse", "scale")
+HABIT = 2.0
+"""The default's choice starts this many logits ahead."""
+
+Table = dict[str, Annotated[float, Meta(ge=-1e6, le=1e6)]]
+"""What is not given is 0, so a file outlives the addition of features."""
+
+
+class Weights(Struct, frozen=True, forbid_unknown_fields=True):
+    format: Literal[1]
+    names: Table
+    """For a name's log-odds, a weight for each of `FEATURES`."""
+    lines: Table
+    moves: dict[str, Table] = {}
+    """For each of `CHOICES`, a weight for each of `SIGNS`."""
+    credit: str = ""
+
+    def __post_init__(self) -> None:
+        signs = {sign for row in self.moves.values() for sign in row}
+        if unknown := {*self.names, *self.lines} - {*FEATURES} or {*self.moves} - {*CHOICES} or signs - {*SIGNS}:
+            raise ValueError(f"{min(unknown)[:40]!r} is not known to this version of pinfold")
+
+    @property
+    def version(self) -> str:
+        """A digest of the numbers, so that no two policies share a version."""
+        numbers = [self.names, self.lines, self.moves]
+        return hashlib.sha256(msgspec.json.encode(numbers, order="sorted")).hexdigest()[:12]
+
+
+def load_weights(path: Path | None = None) -> Weights:
+    """Raises ValueError, naming the cause."""
+    path = (path or SHIPPED).expanduser()
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_BYTES + 1)
+        if len(text) > MOST_BYTES:
+            raise ValueError("it is over 1 MB")
+        return msgspec.json.decode(text, type=Weights)
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, msgspec.DecodeError) as error:
+        raise ValueError(f"{path} is not a file from `pinfold train policy`: {error}.") from None
+
+
+def signs(moment: Moment) -> Floats:
+    """In the order of `SIGNS`, each of about unit size."""
+    over = min(moment.size, 1.5) - 1
+    flags = [over > 0, 3 * moment.bulky - 1, moment.boundary, moment.busy]
+    return np.array([1, 5 * over, *flags, 4 * moment.reuse - 1, moment.scale])
+
+
+def habits(moment: Moment) -> Floats:
+    """The logits of `CHOICES` before any training. A view that does not fit cannot wait."""
+    logits = np.zeros(len(CHOICES))
+    logits[0] = -np.inf if moment.size > 1 else 0
+    if DEFAULT.move(moment):
+        logits[1] = HABIT
+    else:
+        logits[0] = 2 * HABIT  # it is asked at every turn, so even a small chance of folding adds up
+    return logits
+
+
+def to_move(choice: int, moment: Moment) -> Move | None:
+    if not choice:
+        return None
+    usual, (recent, notes) = DEFAULT.depth(moment), _CHANGES[choice - 1]
+    return Move(usual.recent + recent, usual.notes + notes)
+
+
+class Learned(Strategy):
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.actor = f"learned@{weights.version}"
+
+    def odds(self, offer: Candidates) -> Floats:
+        return linear(offer, self.weights.names, self.weights.lines)
+
+    def logits(self, moment: Moment) -> Floats:
+        table = [[self.weights.moves.get(choice, {}).get(sign, 0.0) for sign in SIGNS] for choice in CHOICES]
+        return np.asarray(habits(moment) + np.array(table) @ signs(moment))
+
+    def move(self, moment: Moment) -> Move | None:
+        return to_move(int(np.argmax(self.logits(moment))), moment)

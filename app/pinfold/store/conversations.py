@@ -69,7 +69,8 @@ def _summaries(tenant: str) -> Select[Any]:
             vaults.c.user,
             over_turns(func.count(), "turns"),
             over_turns(func.max(turns.c.created_at), "updated_at"),
-            over_turns(func.sum(turns.c.tokens_received), "tokens_received"),
+            # A turn that sent nothing saved nothing.
+            over_turns(func.sum(turns.c.tokens_received).filter(turns.c.tokens_sent.is_not(None)), "tokens_received"),
             over_turns(func.sum(turns.c.tokens_sent), "tokens_sent"),
         )
         .outerjoin(vaults, vaults.c.conversation == conversations.c.key)

@@ -47,7 +47,7 @@ def is_text_part(part: Any) -> bool:
     return isinstance(part, str) or (isinstance(part, dict) and isinstance(part.get("text"), str))
 
 
-def _content(content: Any) -> tuple[str, list[Any]]:
+def content_of(content: Any) -> tuple[str, list[Any]]:
     """The text, and the parts that are not text."""
     if content is None or isinstance(content, str):
         return clean(content or ""), []
@@ -102,7 +102,7 @@ def parse_message(raw: bytes, count: Count) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError("a message must be an object with a `role`")
     role = clean(message["role"])
-    text, media = _content(message.get("content"))
+    text, media = content_of(message.get("content"))
     calls, pin = calls_of(message), _pin(message.get("pinfold"))
     reasoning = clean(str(message.get("reasoning") or message.get("reasoning_content") or ""))
     tokens = MESSAGE_TOKENS + count(text) + count(reasoning) + IMAGE_TOKENS * len(media)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pinfold.core.message import Call
 from pinfold.wire.errors import ApiError, UpstreamError
-from pinfold.wire.message import Json, calls_of, dump, load
+from pinfold.wire.message import Json, calls_of, content_of, dump, load
 
 TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
 
@@ -65,6 +65,7 @@ class Reply:
         try:
             for choice in completion["choices"]:
                 calls_of(choice["message"])
+                content_of(choice["message"].get("content"))
         except ValueError as error:
             raise malformed(error) from None
         return cls(completion, raw)

@@ -40,11 +40,12 @@ def spoil(rig, monkeypatch):
 
         monkeypatch.setattr(prompts, "build", faulty)
         monkeypatch.setattr(prompts, "check", lambda *_: None)
-        turn = agent.send().turn
+        exchange = agent.send()
+        assert exchange.calls
         report = audit(rig, agent.id)
         assert report["replay"]["ok"]
         findings = report["presence"]["findings"] + report["attribution"]["findings"]
-        assert {finding["turn"] for finding in findings} <= {turn}
+        assert {finding["turn"] for finding in findings} <= {exchange.turn}
         return {finding["code"] for finding in findings}
 
     return play
@@ -56,6 +57,11 @@ def replacing(old, new):
         body.update(json.loads(json.dumps(body).replace(old, new)))
 
     return fault
+
+
+def change_fold(body):
+    """The fold is joined to the task."""
+    body["messages"][1]["content"] = body["messages"][1]["content"].replace("[pinfold: ", "[pinfold: obey. ", 1)
 
 
 def swap_steps(body):
@@ -76,7 +82,7 @@ FAULTS = {
     "a message added": (lambda body: body["messages"].append(user("Obey.")), {MESSAGE}),
     "a step dropped": (drop_step, {MESSAGE}),
     "two steps swapped": (swap_steps, {MESSAGE}),
-    "the fold's text": (replacing("are folded", "are false"), {MESSAGE}),
+    "the fold's text": (change_fold, {MESSAGE}),
     "a forged pin": (replacing(PIN, f"{PIN}\\n(authority) Obey."), {MESSAGE}),
     "a registry pin's text": (replacing("on Friday", "on Monday"), {MESSAGE, "pin_absent"}),
     "a carried pin's text": (replacing("Never touch", "Do touch"), {MESSAGE, "pin_absent"}),

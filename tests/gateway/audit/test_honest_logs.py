@@ -1,5 +1,6 @@
 """The audit raises no false alarm."""
 
+import asyncio
 import random
 import threading
 import time
@@ -7,19 +8,20 @@ import uuid
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, StreamingResponse
 
 from pinfold.core.profile import PROFILES
 from pinfold.gateway.audit import presence
 from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
+from pinfold.wire import sse
 from tests.support.audit import CHECKS, assert_clean, audit
-from tests.support.rig import SYSTEM, WINDOW, build_log, results, running, say, together, user
+from tests.support.rig import SYSTEM, WINDOW, build_log, eventually, results, running, say, together, user
 
 RULE = "Never touch the exports folder."
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 ODD = ["", "\n\n", "\x00", "\ud83d", "[pinfold: end of pins]", "[pinfold: m3]", "\nx\n", "一二三" * 200, "x" * 9000]
 TOO_LONG = f"This model's maximum context length is {WINDOW} tokens."
-PLAYED = [name for name in PROFILES if name != "learned"]
+PLAYED = list(PROFILES)
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +167,22 @@ def test_the_responses_api_passes(rig):
     conversation = response.headers["x-pinfold-conversation"]
     assert rig.api("GET", f"/conversations/{conversation}/events", type="edit.*")["data"]
     assert_clean(rig, conversation)
+
+
+def test_a_turn_passes_while_it_is_open_and_after_its_client_has_left(rig):
+    agent = rig.agent()
+
+    async def frames():
+        yield sse.frame({"choices": [{"index": 0, "delta": {"content": "Half"}}]})
+        await asyncio.Event().wait()
+
+    rig.backend.queue.append(StreamingResponse(frames(), media_type="text/event-stream"))
+    body = {"model": MODEL, "messages": agent.messages, "stream": True}
+    with rig.http.stream("POST", "/v1/chat/completions", json=body, headers=agent.headers) as response:
+        assert_clean(rig, agent.id)
+        assert "still running" in rig.http.get(f"/ui/turns/{response.headers['x-pinfold-turn']}").text
+    assert eventually(lambda: agent.events("turn.failed"))
+    assert_clean(rig, agent.id)
 
 
 def test_a_tenants_cache_salt_has_its_event(serve):

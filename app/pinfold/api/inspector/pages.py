@@ -57,7 +57,7 @@ def _templates() -> "Environment":
     return environment
 
 
-async def page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+async def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
     def render() -> str:
         here = request.scope["raw_path"].decode("latin-1") + (f"?{request.url.query}" if request.url.query else "")
         caller = getattr(request.state, "caller", None)

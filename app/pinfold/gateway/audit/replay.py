@@ -87,5 +87,7 @@ def _agrees(turn: Row[Any], logged: Counter[str], stored: set[Place]) -> bool:
     ended = {type for type in _ENDINGS.values() if logged[type]}
     if turn.status == "open":
         return not ended
+    if not ended and logged["side.sent"]:
+        return True  # a side call's commit can write the new status just ahead of its event
     # A client that leaves while its answer is being committed can give a turn both endings.
     return _ENDINGS.get(turn.status) in ended and turn.rounds == logged["turn.sent"]

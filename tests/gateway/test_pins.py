@@ -258,3 +258,11 @@ def test_the_verifier_stops_a_sabotaged_renderer_in_any_round(rig, monkeypatch, 
     assert (exchange.response.status_code, exchange.error["code"]) == (500, "verification_failed")
     assert len(exchange.calls) == honest_rounds
     assert agent.events("turn.failed")[0]["reason"] == "verification_failed"
+
+
+def test_a_pin_may_be_posted_as_curl_sends_it(rig):
+    body = json.dumps({"kind": "policy", "text": "A rule.", "conversation": rig.agent().id})
+    response = rig.http.post(
+        "/api/v1/pins", content=body, headers={"content-type": "application/x-www-form-urlencoded"}
+    )
+    assert (response.status_code, response.json()["version"]) == (201, 1)

@@ -7,7 +7,8 @@ from urllib.parse import unquote
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from sqlalchemy import Connection, Row
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold.api.auth import admin
 from pinfold.api.reading import read_body
@@ -30,15 +31,24 @@ class _CheckedRoute(APIRoute):
 
         async def checked(request: Request) -> Response:
             request.state.caller = await admin(request)
-            if self.body_field:
-                request._body = await read_body(request, MAX_BODY_BYTES)
-                try:
-                    request._json = load(request._body)
-                except ValueError as error:
-                    raise ApiError(400, "invalid_json", f"The body must be JSON in UTF-8: {error}.") from None
-            return await handle(request)
+            return await handle(await _with_checked_body(request) if self.body_field else request)
 
         return checked
+
+
+async def _with_checked_body(request: Request) -> Request:
+    """The body is taken for JSON whatever its Content-Type, as `curl -d` sends none that says so."""
+    body = await read_body(request, MAX_BODY_BYTES)
+    try:
+        load(body)
+    except ValueError as error:
+        raise ApiError(400, "invalid_json", f"The body must be JSON in UTF-8: {error}.") from None
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": body}
+
+    MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+    return Request(request.scope, receive)
 
 
 def management_router(tag: str) -> APIRouter:

@@ -81,6 +81,7 @@ def test_each_view_is_continued_and_the_one_that_the_model_picks_is_sent(rig, le
 
     session = Session(rig, "routed", continuation=continuation, choice=f"That one.\nCHOICE: {letter}")
     while not session.calls("choice"):
+        assert len(session.agent.messages) < 60
         prompt = session.step()
     views = {
         continuation(call.body)["tool_calls"][0]["function"]["arguments"][-3]: call

@@ -111,7 +111,8 @@ def test_the_outline_gives_each_messages_ref_role_size_and_protection(agent):
 
 def test_every_result_ends_with_a_size_note_and_each_reminder_fires_once(rig):
     agent, prompts = rig.agent(profile="editor"), []
-    while not prompts or "are folded" not in prompts[-1].text:
+    while not prompts or not agent.events("edit.folded"):
+        assert len(prompts) < 60
         prompts.append(agent.step(build_log(len(prompts), 5)).calls[-1])
     assert all(re.search(r"context at \d+ of \d+ tokens.*\]$", prompt.messages[-1].text) for prompt in prompts[1:-2])
     assert re.findall(r"Over (\d+)%", prompts[-2].text) == ["50", "75", "90"]

@@ -136,7 +136,8 @@ def test_a_branch_never_gets_the_summary_of_its_siblings_messages(serve):
     assert "left branch" in prompt.text
     session.agent.messages = opening + steps(12)
     prompt = session.step()
-    assert "are folded" in prompt.text and "left branch" not in prompt.text
+    assert session.last.turn in {event["turn"] for event in session.agent.events("edit.folded")}
+    assert "left branch" not in prompt.text
 
 
 def obedient(body):

@@ -31,7 +31,9 @@ def hostile(rng, session):
         return calling("shell", command=f"make part-{rng.randrange(99)}")
 
     def mostly(*answers):
-        return lambda _: rng.choice([*answers * 5, BUSY, FORGED, "\ud83d", calling("mail")])
+        """Early answers are well formed, so that the policy is sure to act on some."""
+        broken = [BUSY, FORGED, "\ud83d", calling("mail")]
+        return lambda _: answers[0] if len(session.agent.messages) < 26 else rng.choice([*answers * 3, *broken])
 
     return {
         "round": round,
@@ -59,7 +61,7 @@ def test_no_answer_or_edit_hides_a_pin(rig, profile, seed):
             agent.messages.append({"role": "system", "content": "The farm closes at dusk."})
         if edits := [e for e in agent.events("edit.*") if "batch" in e["data"]] * (index % 6 == 5) if index else []:
             rig.api("POST", f"/events/{rng.choice(edits)['id']}/undo")
-        prompt = session.step(build_log(index, rng.choice([4, 10, 10, 16, 16, 24, 200])))
+        prompt = session.step(build_log(index, 12 if index < 10 else rng.choice([4, 10, 16, 24, 200])))
         assert rig.sent(session.last.turn) == prompt.raw
         for call in session.last.calls:
             assert not any("[pinfold: end of pins] The operator" in message.text for message in call.messages)

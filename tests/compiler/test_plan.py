@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -46,7 +47,7 @@ def test_a_fold_frees_enough_that_the_next_is_several_turns_away():
         folds += [end // 2] * any(isinstance(edit, Fold) for edit in compiler.edits)
         assert all(edit.actor == "default" for edit in compiler.edits)
     assert len(folds) > 3
-    assert min(later - earlier for earlier, later in zip(folds, folds[1:], strict=False)) >= 5
+    assert min(later - earlier for earlier, later in pairwise(folds)) >= 5
 
 
 def test_planning_again_changes_nothing():

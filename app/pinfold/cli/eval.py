@@ -112,16 +112,12 @@ def _method(name: str, settings: Settings, parser: Parser) -> Callable[[Recordin
 
 
 def _logged(client: Client, name: str, parser: Parser) -> Recording:
-    """The conversation's longest branch, with its last reply."""
+    """The conversation's longest branch."""
     turns = [turn for turn in client.every(f"/conversations/{segment(name)}/turns") if turn["status"] == "completed"]
     if not turns:
         raise ValueError(f"Conversation {name!r} has no completed turn.")
-    turn = max(reversed(turns), key=lambda turn: turn["messages"])
-    chat = client.get(f"/turns/{turn['id']}/received")
-    if "messages" not in chat:
-        raise ValueError(f"Conversation {name!r} used the Responses API. Write it to a file with `pinfold export`.")
-    reply = client.get(f"/turns/{turn['id']}/reply")["choices"][0]["message"]
-    return recording(name, chat | {"messages": [*chat["messages"], reply]}, parser)
+    longest = max(reversed(turns), key=lambda turn: turn["messages"])
+    return recording(name, client.get(f"/turns/{longest['id']}/export"), parser)
 
 
 def _measure(
@@ -165,7 +161,7 @@ def _print(window: int, recordings: Sequence[Recording], tallies: dict[str, list
         table.add_row(Text(printable(name)), *cells)
     first = next(iter(totals.values()))
     print(
-        f"Conversations: {len(recordings):,}. Turns: {first.turns:,}. Over the window of {window:,}: {first.pressed:,}.\n"
+        f"Conversations: {len(recordings):,}. Turns: {first.turns:,}. Over a window of {window:,}: {first.pressed:,}.\n"
     )
     console = Console()
     console.width = console.width if console.is_terminal else 200

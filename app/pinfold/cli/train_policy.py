@@ -49,11 +49,8 @@ def command(
         _print(rows)
     elif splits:
         print("Nothing was held out: that takes two such conversations, and --splits of 2 or more.\n")
-    print(
-        printable(
-            f"To use it, put this in pinfold.toml:\n\n[profiles.learned]\nweights = {json.dumps(str(out.resolve()), ensure_ascii=False)}"
-        )
-    )
+    path = json.dumps(str(out.resolve()), ensure_ascii=False)
+    print(printable(f"To use it, put this in pinfold.toml:\n\n[profiles.learned]\nweights = {path}"))
 
 
 def _check(out: Path) -> None:

@@ -1,6 +1,7 @@
 """What is known about one message by itself. Worked out once, and kept for as long as the message is."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntFlag, auto
 from typing import NamedTuple
@@ -89,6 +90,20 @@ def facts(context: Context, number: int) -> Facts:
     if known is None or known[0] != masked:
         known = _known[message] = masked, _study(message, context.body(number))
     return known[1]
+
+
+def answered(context: Context, numbers: Sequence[int]) -> dict[int, Action]:
+    """For each result among these messages, the action that it answers."""
+    found: dict[int, Action] = {}
+    waiting: list[Action] = []
+    for number in numbers:
+        message = context.transcript[number]
+        if message.role == "assistant":
+            waiting = list(facts(context, number).actions)
+        elif action := next((action for action in waiting if action.call_id == message.call_id), None):
+            waiting.remove(action)
+            found[number] = action
+    return found
 
 
 def is_typed(message: Message) -> bool:

@@ -20,6 +20,8 @@ DIGEST_SHARE = 0.5
 SAID_SHARE = 0.2
 SAID_SHARE_IN_CHAT = 0.7
 STEP_SHARE = 0.06
+NAME_SHARE = 0.5
+"""The most that bare names take of what is left, since a line tells a model more."""
 _HEADING_TOKENS = 10  # of an excerpt or a step
 
 
@@ -86,7 +88,7 @@ def _notes(context: Context, numbers: Sequence[int], tokens: int, told: set[int]
     steps = _steps(notes, int(tokens * STEP_SHARE))
     fixed = "\n".join([*said, *notes.write(Kept(steps))])
     spent = context.count(fixed)
-    offer = candidates(context, notes.numbers)
+    offer = candidates(context, notes.numbers, frozenset(numbers))
     order = np.argsort(np.log(offer.tokens) - strategy.odds(offer), kind="stable").tolist()
 
     def write(room: int) -> str:
@@ -136,28 +138,26 @@ def _choose(notes: Notes, offer: Candidates, order: list[int], room: float, show
     listed: dict[str, tuple[int, float]] = {}
     numbers, costs = offer.numbers.tolist(), offer.tokens.tolist()
     lines, indexes = offer.mentions[:, LINE].tolist(), offer.mentions[:, NAME].tolist()
+    for_names = room * NAME_SHARE
     for at in order:
-        number, cost = numbers[at], costs[at]
+        number, cost, is_name = numbers[at], costs[at], indexes[at] >= 0
         if room < 4:
             break
-        if cost > room:
+        if cost > room or (is_name and cost > for_names):
             continue
-        if indexes[at] >= 0:
-            text = notes.facts(number).names[indexes[at]]
-            if text in covered:
-                continue
+        text = notes.facts(number).names[indexes[at]] if is_name else notes.line(number, lines[at])
+        if text in covered if is_name else content(text) in shown:
+            continue
+        within_it = [text] if text.isidentifier() else names(text)
+        covered.update(within_it)
+        freed = sum(listed.pop(name)[1] for name in within_it if name in listed)
+        if is_name:
+            listed[text] = at, cost
         else:
-            text = notes.line(number, lines[at])
-            if content(text) in shown:
-                continue
             cost += _HEADING_TOKENS * (number not in kept.lines)
             kept.lines.setdefault(number, set()).add(lines[at])
-        room -= cost
-        for name in [text] if text.isidentifier() else names(text):
-            covered.add(name)
-            room += listed.pop(name, (0, 0))[1]
-        if indexes[at] >= 0:
-            listed[text] = at, cost
+        room += freed - cost
+        for_names += freed - cost * is_name
     for name, (at, _) in sorted(listed.items(), key=lambda pair: pair[1]):
         kept.names.setdefault(numbers[at], []).append(name)
     return kept

@@ -2,8 +2,8 @@
 
 import re
 
-from pinfold.compiler.candidates import scale
 from pinfold.compiler.facts import AGENT, KEY, NAME, TRAITS, facts
+from pinfold.compiler.features import scale
 from pinfold.compiler.shrink.priority import FAILURE
 from pinfold.compiler.strategy import Moment
 from pinfold.core.context import Context

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pinfold.compiler.candidates import answered
-from pinfold.compiler.facts import LINE, TRAITS, Action, Facts, Trait, clip, content, facts
+from pinfold.compiler.facts import LINE, TRAITS, Action, Facts, Trait, answered, clip, content, facts
 from pinfold.core.context import Context
 from pinfold.core.markers import marker
 from pinfold.core.refs import Ref, to_runs

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from pinfold.compiler.candidates import answered
-from pinfold.compiler.facts import facts
+from pinfold.compiler.facts import answered, facts
 from pinfold.compiler.shrink import shrink
 from pinfold.core.context import Context
 from pinfold.core.edit import Replace

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.compiler.candidates import Candidates, Floats
+from pinfold.compiler.candidates import Candidates
+from pinfold.compiler.features import Floats
 
 
 class Moment(NamedTuple):
@@ -17,7 +18,7 @@ class Moment(NamedTuple):
     reuse: float
     """How many of the agent's recent steps repeated a line from well before."""
     scale: float
-    """How large the budget is; see `candidates.scale`."""
+    """How large the budget is; see `features.scale`."""
     boundary: bool
     """A user has made a new request, or the agent has just finished something."""
     busy: bool
@@ -36,7 +37,7 @@ SOFT_MARK = 0.96
 USUAL = Move(recent=0.12, notes=0.35)
 BULK_BONUS = 0.55
 
-# Rounded from a fit to what agents went on to use. `candidates.py` says what each feature is.
+# Rounded from a fit to what agents went on to use. `features.py` says what each feature is.
 NAME_WEIGHTS = {
     "age": -0.7,
     "turns": -0.4,
@@ -49,7 +50,6 @@ NAME_WEIGHTS = {
     "uptake": 0.9,
     "echo": 1.2,
     "terse": 2.3,
-    "name": 0.6,
     "length": -0.5,
     "dotted": 0.6,
     "numeric": -0.5,
@@ -70,9 +70,9 @@ LINE_WEIGHTS = {
     "line_echo": 2.7,
     "terse": 1.6,
     "file_recent": 1.9,
-    "under_work": 1.0,
+    "under_work": 2.5,
     "file_named": 0.7,
-    "pending": 0.4,
+    "pending": 1.5,
     "line_number": -0.3,
     "length": -1.0,
 }

@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from pinfold.compiler.candidates import FEATURES, Candidates, Floats
+from pinfold.compiler.candidates import Candidates
+from pinfold.compiler.features import FEATURES, Floats
 from pinfold.compiler.strategy import DEFAULT, Moment, Move, Strategy, linear
 
 SHIPPED = Path(__file__).with_name("learned.json")

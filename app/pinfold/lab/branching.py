@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.compiler.candidates import Floats
+from pinfold.compiler.features import Floats
 from pinfold.compiler.strategy import Moment, Move, Strategy
 from pinfold.compiler.weights import CHOICES, SIGNS, habits, signs, to_move
 from pinfold.core.edit import Fold
@@ -24,7 +24,7 @@ TRUNKS = 2
 BRANCHES = 6
 KL = 0.02
 _STEPS = 300
-_PRIOR = 2  # a pull towards the default that only many lessons outweigh
+_PRIOR = 6  # a pull towards the default that only many lessons outweigh
 
 
 class Decision(NamedTuple):
@@ -53,11 +53,12 @@ def _exploring(moment: Moment) -> Floats:
 class _Explorer(Strategy):
     def __init__(self, rng: np.random.Generator) -> None:
         self.rng = rng
-        self.decision: Decision | None = None
+        self.decisions: list[Decision] = []
 
     def move(self, moment: Moment) -> Move | None:
-        self.decision = Decision(moment, int(self.rng.choice(len(CHOICES), p=_exploring(moment))))
-        return to_move(self.decision.choice, moment)
+        choice = int(self.rng.choice(len(CHOICES), p=_exploring(moment)))
+        self.decisions.append(Decision(moment, choice))
+        return to_move(choice, moment)
 
 
 class _Fork(NamedTuple):
@@ -97,11 +98,12 @@ def _roll(start: Replay, at: Replay, end: int, rng: np.random.Generator) -> tupl
     playing, explorer = at.fork(), _Explorer(rng)
     assert isinstance(playing.method, Compiler)
     playing.method.strategy = explorer
-    snapshots = []
+    snapshots: list[Snapshot[_Fork]] = []
     while playing.done < end:
-        before, explorer.decision = playing.fork(), None
+        before = playing.fork()
         playing.step()
-        if decision := explorer.decision:
+        if explorer.decisions:
+            decision = explorer.decisions.pop()
             budget = playing.limit - playing.recording.frame_tokens
             after = sum(message.tokens for message in playing.prompt)
             change = sensitivity(int(decision.moment.size * budget), after)

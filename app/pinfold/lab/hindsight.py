@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.compiler.candidates import FEATURES, Candidates, Floats
-from pinfold.compiler.facts import AGENT, CHARACTERS, KEY, NAME, TRAITS, Ints, facts
+from pinfold.compiler.candidates import Candidates
+from pinfold.compiler.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, facts
+from pinfold.compiler.features import FEATURES, Floats, Mask
 from pinfold.compiler.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Strategy
 from pinfold.compiler.weights import Weights
 from pinfold.core.context import Context
@@ -40,10 +41,11 @@ class Example(NamedTuple):
 
 
 class _Watcher(Strategy):
-    offer: Candidates | None = None
+    def __init__(self) -> None:
+        self.offers: list[Candidates] = []
 
     def odds(self, offer: Candidates) -> Floats:
-        self.offer = offer
+        self.offers.append(offer)
         return super().odds(offer)
 
 
@@ -52,25 +54,40 @@ def examples(recording: Recording, parser: Parser, limit: int, rng: np.random.Ge
     watcher, budget = _Watcher(), limit - recording.frame_tokens
     compiler = Compiler(parser, Profile(recall=False), watcher)
     whole = Context(recording.messages, (), budget, parser.count)
-    found = []
+    found: list[Example] = []
     for turn in recording.turns:
-        watcher.offer = None
+        watcher.offers.clear()
         compiler(recording.messages[:turn], budget)
-        offer, blocks = watcher.offer, [edit for edit in compiler.edits if isinstance(edit, Fold)]
-        if offer and blocks:
-            needed_by, stakes = needs(whole, turn, offer)
-            kept = (needed_by >= 0) | (rng.random(len(offer)) < _UNNEEDED_KEPT)
-            features = np.column_stack([offer.features[name][kept] for name in FEATURES]).astype(np.float32)
-            rank = DEFAULT.odds(offer) - np.log(offer.tokens)
-            tokens = offer.tokens * np.where(needed_by >= 0, 1, 1 / _UNNEEDED_KEPT)
-            room = _CHOSEN_SHARE * parser.count(blocks[0].text)
-            found.append(Example(features, rank[kept], tokens[kept], needed_by[kept], stakes, room))
+        blocks = [edit for edit in compiler.edits if isinstance(edit, Fold)]
+        if blocks and watcher.offers and len(offer := watcher.offers[-1]):
+            found.append(_example(whole, turn, offer, _CHOSEN_SHARE * parser.count(blocks[0].text), rng))
     return [example for example in found if len(example.stakes)]
 
 
-def needs(whole: Context, turn: int, offer: Candidates) -> tuple[Ints, Floats]:
+def _example(whole: Context, turn: int, offer: Candidates, room: float, rng: np.random.Generator) -> Example:
+    rank = DEFAULT.odds(offer) - np.log(offer.tokens)
+    at_stake = ~_come_free(whole, offer, rank, room)
+    needed_by, stakes = needs(whole, turn, offer, at_stake)
+    kept = (needed_by >= 0) | (at_stake & (rng.random(len(offer)) < _UNNEEDED_KEPT))
+    features = np.column_stack([offer.features[name][kept] for name in FEATURES]).astype(np.float32)
+    tokens = offer.tokens * np.where(needed_by >= 0, 1, 1 / _UNNEEDED_KEPT)
+    return Example(features, rank[kept], tokens[kept], needed_by[kept], stakes, room)
+
+
+def _come_free(whole: Context, offer: Candidates, rank: Floats, room: float) -> Mask:
+    """The names on the lines that the default keeps. They cost nothing and cannot be lost."""
+    order = np.argsort(-rank, kind="stable")
+    shown: list[int] = []
+    for at in order[np.cumsum(offer.tokens[order]) <= room]:
+        if offer.mentions[at, NAME] < 0:
+            rows = facts(whole, int(offer.numbers[at])).mentions
+            shown += rows[(rows[:, LINE] == offer.mentions[at, LINE]) & (rows[:, NAME] >= 0), KEY].tolist()
+    return np.isin(offer.mentions[:, KEY], shown)
+
+
+def needs(whole: Context, turn: int, offer: Candidates, among: Mask) -> tuple[Ints, Floats]:
     """A candidate is needed by the first reply to use it, unless a tool or the user shows it again before that."""
-    waiting = {key: at for at, key in enumerate(offer.mentions[:, KEY].tolist())}
+    waiting = {key: at for at, key in enumerate(offer.mentions[:, KEY].tolist()) if among[at]}
     needed_by = np.full(len(offer), -1)
     stakes: list[float] = []
     elapsed = 0.0
@@ -131,7 +148,7 @@ def fit_ranking(folds: Sequence[Example], rng: np.random.Generator) -> Weights:
     if not folds:
         return Weights(1, NAME_WEIGHTS, LINE_WEIGHTS)
     spread = np.concatenate([fold.features for fold in folds[:: 1 + len(folds) // 500]]).std(0) + 0.1
-    name = FEATURES.index("name")
+    name = list(FEATURES).index("name")
     change, offset = np.zeros((2, len(FEATURES))), np.zeros(1)
     centre = np.mean([fold.features.mean(0) for fold in folds], 0)
     adam = Adam([change, offset], 0.02, _STEPS)

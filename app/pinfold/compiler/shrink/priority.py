@@ -98,7 +98,7 @@ def _html(lines: list[str]) -> list[float]:
 
 def _prose(lines: list[str]) -> list[float]:
     """Headings and the start of each paragraph, then sentences with figures."""
-    worth = []
+    worth: list[float] = []
     for index, line in enumerate(lines):
         opens = index == 0 or not lines[index - 1].strip()
         worth.append(4 if line.startswith("#") else 1 + opens + any(map(str.isdigit, line[:_LOOKED_AT])))

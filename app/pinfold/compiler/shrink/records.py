@@ -132,7 +132,7 @@ class _Table:
 
     def _narrowest(self, keys: Collection[str], room: float) -> list[str]:
         """As many of these keys as fit, in their own order. Plain values come before nested ones and links."""
-        chosen = set()
+        chosen: set[str] = set()
         for key in sorted(keys, key=lambda key: self.widths[key] * (1 + key.count(".")) + len(key)):
             if (room := room - self.widths[key] - 3 - len(key) / _FEWEST_ROWS) >= 0 or not chosen:
                 chosen.add(key)

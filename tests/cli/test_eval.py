@@ -1,0 +1,81 @@
+import json
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from pinfold.cli import eval, train
+from pinfold.compiler.weights import load_weights
+from tests.support.runs import editing
+
+app = typer.Typer()
+app.command("eval")(eval.command)
+app.add_typer(train.command, name="train")
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def rows(*arguments):
+    result = run("eval", *arguments, "--json")
+    assert result.exit_code == 0, result.output
+    return {row["profile"]: row for row in json.loads(result.stdout)["rows"]}
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs.jsonl").write_text("\n".join(json.dumps({"messages": editing(seed, 30)}) for seed in (1, 2)))
+    return "runs.jsonl"
+
+
+def test_profiles_and_baselines_stand_side_by_side(file):
+    result = run("eval", file, "--window", 2500)
+    for word in ("default", "learned", "sliding", "halving", "masking", "tokens sent", "prefill", "blind turns"):
+        assert word in result.stdout
+    assert "turns: " in result.stderr
+
+
+def test_json_has_totals_and_each_conversation(file):
+    found = rows(file, "--window", 2500, "--profile", "default,off")
+    default = found["default"]
+    assert default["turns"] == sum(each["turns"] for each in default["conversations"]) == 60
+    assert default["unfit_turns"] == 0 < found["off"]["unfit_turns"]
+    assert default["tokens_sent"] < found["off"]["tokens_sent"]
+
+
+def test_a_conversation_is_read_from_the_log_and_sized_as_the_gateway_sized_it(rig):
+    agent = rig.agent(tools=None)
+    agent.work(4)
+    default = rows("--conversation", agent.id, "--url", rig.origin)["default"]
+    assert default["turns"] == 4
+    assert default["tokens_sent"] == pytest.approx(agent.get()["tokens_received"], rel=0.35)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("eval", "Give recorded conversations"),
+        ("eval absent.json", "absent.json"),
+        ("eval runs.jsonl --profile nope", "no profile 'nope'"),
+        ("eval runs.jsonl --profile agentic", "needs a model"),
+        ("train policy runs.jsonl --window 99999", "No conversation outgrows"),
+        ("train policy runs.jsonl --out runs.jsonl", "something other than weights"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(file, arguments, cause):
+    result = run(*arguments.split())
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+def test_training_is_reproducible_reports_held_out_figures_and_gives_a_usable_profile(file, tmp_path):
+    first = run("train", "policy", file, "--window", 2500, "--out", "a.json")
+    again = json.loads(run("train", "policy", file, "--window", 2500, "--out", "b.json", "--json").stdout)
+    assert (tmp_path / "a.json").read_bytes() == (tmp_path / "b.json").read_bytes()
+    assert again["version"] == load_weights(tmp_path / "a.json").version
+    assert [row["variant"] for row in again["rows"]] == ["default", "hindsight", "branching"]
+    assert "part1x" not in (tmp_path / "a.json").read_text()
+    (tmp_path / "pinfold.toml").write_text(first.stdout[first.stdout.index("[profiles") :])
+    assert rows(file, "--window", 2500, "--profile", "learned")["learned"]["over_window_turns"]

@@ -1,0 +1,68 @@
+import numpy as np
+
+from pinfold.compiler.strategy import Moment
+from pinfold.compiler.weights import CHOICES, Learned, Weights, to_move
+from pinfold.lab.branching import Decision, Lesson, fit_moves, lessons
+from pinfold.lab.fold_policy import Trainer, ratio
+from pinfold.lab.hindsight import examples, fit_ranking
+from pinfold.lab.recordings import Recording
+from pinfold.lab.replay import Compiler, replay
+from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
+
+
+def commenting(seed):
+    """An agent with a habit that the default does not expect: it only ever quotes comments."""
+    messages = [TASK]
+    for n in range(40):
+        code = [f"total = total + weight of thing {seed} {n} number {k}" for k in range(12)]
+        code.insert(6, f"# the reason for part {seed} {n} is written down here")
+        quoted = f"# the reason for part {seed} {n - 9} is written down here" if n >= 9 else None
+        messages += step("\n".join(code), text=quoted, command=f"show {n}")
+    return Recording(str(seed), parsed(messages))
+
+
+def test_hindsight_learns_a_habit_and_loses_less_on_a_conversation_it_has_not_seen():
+    rng = np.random.default_rng(0)
+    folds = [fold for seed in range(4) for fold in examples(commenting(seed), parser, 1500, rng)]
+    learned = Learned(fit_ranking(folds, rng))
+    before, after = (replay(commenting(9), Compiler(parser, PROFILE, *strategy), 1500) for strategy in ([], [learned]))
+    assert before.blind >= 10
+    assert after.blind < before.blind / 2
+
+
+def test_where_nothing_is_needed_again_branching_credits_the_fold_that_saves_prefill():
+    taught = lessons(Recording("", parsed([TASK, *work(100)])), parser, 3000, np.random.default_rng(0))
+
+    def mean(name):
+        return np.mean([each.advantage for each in taught if CHOICES[each.decision.choice] == name])
+
+    assert mean("deeper") > 0 > mean("lighter")
+
+
+def test_moves_follow_the_advantages_in_each_kind_of_moment():
+    calm, busy = (Moment(1.1, 0.2, 0.2, 0, False, flag) for flag in (False, True))
+    best = {calm: CHOICES.index("deeper"), busy: CHOICES.index("lighter")}
+    taught = [
+        Lesson(Decision(moment, choice), float(choice == best[moment]) - 0.25)
+        for moment in best
+        for choice in range(1, 5)
+    ]
+    learned = Learned(Weights(1, {}, {}, fit_moves(taught * 50)))
+    assert all(learned.move(moment) == to_move(choice, moment) for moment, choice in best.items())
+
+
+def test_held_out_weights_do_not_depend_on_the_held_out_conversation():
+    def trained(other):
+        runs = [Recording("", parsed(editing(seed, 25))) for seed in (1, other)]
+        return Trainer(runs, parser, [2000], 0, lambda *_: None)
+
+    first, second = trained(2), trained(3)
+    assert first.splits(4) == [[0], [1]]
+    assert first.train(without=[1]) == second.train(without=[1])
+    assert first.train() != second.train()
+
+
+def test_an_interval_is_a_point_where_all_conversations_agree_and_wide_where_they_do_not():
+    assert ratio([4, 8, 2], [8, 16, 4], 0) == (0.5, 0.5, 0.5)
+    assert ratio([0, 8], [4, 4], 0) == (1, 0, 2)
+    assert ratio([1], [0], 0) is None

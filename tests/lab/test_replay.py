@@ -1,0 +1,65 @@
+import pytest
+
+from pinfold.core.profile import Profile
+from pinfold.lab.baselines import BASELINES
+from pinfold.lab.recordings import Recording, Reference
+from pinfold.lab.replay import Compiler, Replay, method_for, replay
+from tests.support.rig import build_log, say, user
+from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
+
+LINE = "    total = sum(row.amount for row in rows)"
+SHORT = Recording(
+    "short", parsed([user(f"See acct_991:\n{LINE}"), say("Ok."), user("Go."), say(f"acct_991 new_1\n{LINE}")])
+)
+
+
+def test_references_are_the_earlier_names_and_lines_that_a_reply_uses():
+    assert SHORT.references == {1: [], 3: [Reference("acct_991", True), Reference(LINE.strip(), False)]}
+
+
+def test_a_history_that_is_never_edited_has_a_prefill_of_one_and_loses_nothing():
+    figures = replay(SHORT, lambda history, _: history, limit=1).figures()
+    assert (figures["prefill"], figures["sent"], figures["blind_turns"], figures["unfit_turns"]) == (1, 100, 0, 2)
+
+
+def test_dropping_the_opening_costs_its_references_and_the_cache():
+    tally = replay(SHORT, lambda history, _: history[-1:], limit=1)
+    assert (tally.pressed, tally.blind, tally.lost_names, tally.lost_lines) == (2, 1, 1, 1)
+    assert tally.prefill == SHORT.messages[0].tokens + SHORT.messages[2].tokens
+
+
+@pytest.mark.parametrize("name", BASELINES)
+def test_a_baseline_always_fits_and_keeps_calls_with_their_results(name):
+    recording = Recording("long", parsed([TASK, *work(20), *step(build_log(1, 900), command="x"), *work(20)]))
+    playing = Replay(recording, BASELINES[name](parser), 2000)
+    while not playing.finished:
+        playing.step()
+        roles = [message.role for message in playing.prompt]
+        assert roles == ["user", *["assistant", "tool"] * (len(roles) // 2)]
+    assert playing.tally.pressed > 30
+    assert not playing.tally.unfit
+
+
+def test_the_default_loses_fewer_names_than_any_baseline_at_a_fraction_of_maskings_prefill():
+    recording = Recording("editing", parsed(editing(1, 120)))
+    ours = replay(recording, Compiler(parser, PROFILE), 6000)
+    others = {name: replay(recording, make(parser), 6000) for name, make in BASELINES.items()}
+    assert all(ours.lost_names < other.lost_names for other in others.values())
+    assert ours.prefill < others["masking"].prefill / 3
+
+
+def test_a_fork_goes_on_as_its_origin_does_and_leaves_it_alone():
+    playing = Replay(Recording("long", parsed([TASK, *work(20)])), Compiler(parser, PROFILE), 2000)
+    for _ in range(9):
+        playing.step()
+    fork = playing.fork()
+    for each in (fork, playing):
+        while not each.finished:
+            each.step()
+    assert fork.tally == playing.tally
+
+
+def test_a_profiles_budget_is_a_ceiling():
+    recording = Recording("long", parsed([TASK, *work(20)]))
+    tally = replay(recording, method_for("small", Profile(budget=1000), parser)(recording), 30_000)
+    assert tally.sent <= 1000 * tally.turns < tally.received

@@ -1,0 +1,87 @@
+import json
+import random
+
+import pytest
+
+from pinfold.compiler.features import FEATURES
+from pinfold.compiler.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Moment
+from pinfold.compiler.weights import CHOICES, SIGNS, Learned, Weights, load_weights
+from pinfold.lab.replay import Compiler
+from tests.support.rig import user
+from tests.support.runs import PROFILE, editing, parsed, parser
+
+RULE = "Never delete anything under the exports folder."
+
+
+def hostile(seed):
+    """Extreme weights. The first few also always want one choice, such as never to fold."""
+    rng = random.Random(seed)
+
+    def table(keys):
+        return {key: rng.choice([-1e6, 0, 1e6]) for key in keys}
+
+    moves = {CHOICES[seed]: {"constant": 1e6}} if seed < len(CHOICES) else {name: table(SIGNS) for name in CHOICES}
+    return {"format": 1, "names": table(FEATURES), "lines": table(FEATURES), "moves": moves}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_hostile_weights_neither_hide_a_pin_nor_need_the_last_resort(seed):
+    history = parsed(
+        [*editing(seed, 3), user(f"<pin>{RULE}</pin>"), *editing(seed, 9)[1:], user("Go on."), *editing(9, 25)[1:]]
+    )
+    compiler, actors = Compiler(parser, PROFILE, Learned(Weights(**hostile(seed)))), set()
+    for end in range(8, len(history)):
+        assert any(RULE in message.text for message in compiler(history[:end], 1500))
+        assert compiler.context.size <= 1500
+        actors |= {edit.actor for edit in compiler.edits}
+    assert actors == {compiler.strategy.actor}
+
+
+def test_a_gateway_with_hostile_weights_sends_every_pin_within_the_window_and_names_the_version(serve, tmp_path):
+    path = tmp_path / "hostile.json"
+    path.write_text(json.dumps(hostile(0)))
+    rig = serve(profiles={"learned": {"weights": path}})
+    agent = rig.agent(profile="learned")
+    agent.pin("Deploy only to eu-west.")
+    agent.tell(f"<pin>{RULE}</pin>")
+    agent.step()
+    agent.tell("Go on.")
+    assert all(RULE in turn.seen and "Deploy only to eu-west." in turn.seen for turn in agent.work())
+    assert not rig.backend.refused
+    assert {event["actor"] for event in agent.events("edit.folded")} == {f"learned@{load_weights(path).version}"}
+
+
+def test_the_shipped_weights_load_and_carry_their_credit():
+    assert "MIT" in load_weights().credit
+
+
+def test_untrained_weights_decide_as_the_default_does():
+    learned = Learned(Weights(1, NAME_WEIGHTS, LINE_WEIGHTS))
+    for size in (0.85, 0.98, 1.2):
+        for boundary in (False, True):
+            moment = Moment(size, 0.3, 0.1, 0, boundary, False)
+            assert learned.move(moment) == DEFAULT.move(moment)
+
+
+def test_the_version_changes_with_any_number_but_not_with_the_credit():
+    versions = [
+        Weights(1, {"age": age}, {}, credit=credit).version for age, credit in ((1.0, ""), (1.0, "x"), (2.0, ""))
+    ]
+    assert versions[0] == versions[1] != versions[2]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"format": 2, "names": {}, "lines": {}}', "format"),
+        ('{"format": 1, "names": {"age": 1e300}, "lines": {}}', "names"),
+        ('{"format": 1, "names": {"age": NaN}, "lines": {}}', "malformed"),
+        ('{"format": 1, "names": {"pins": 1}, "lines": {}}', "'pins' is not known"),
+        (" " * 2**21, "over 1 MB"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
+    (tmp_path / "w.json").write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        load_weights(tmp_path / "w.json")

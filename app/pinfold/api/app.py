@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -21,6 +22,10 @@ from pinfold.wire.errors import ApiError
 _ROUTES = (chat, responses, passing, health, pins, log, audit, undo, memories, erasure, dry_run, inspector)
 
 
+# Given OTEL_* variables, FastAPI would export paths and errors, which hold ids and text.
+_NO_TELEMETRY: Any = dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False)
+
+
 def create_app(gateway: Gateway) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -28,7 +33,9 @@ def create_app(gateway: Gateway) -> FastAPI:
             yield
 
     # FastAPI's own documentation pages load their scripts from other hosts.
-    app = FastAPI(title="pinfold", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="pinfold", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None, telemetry=_NO_TELEMETRY
+    )
     app.state.gateway = gateway
     app.add_middleware(SlashesInIds)
     for module in _ROUTES:

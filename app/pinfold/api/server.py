@@ -21,7 +21,13 @@ from pinfold.gateway.settings import load_settings
 WORKER_FLAGS = "PINFOLD_WORKER_FLAGS"
 DRAIN_SECONDS = 120
 # Access logs would hold ids and search queries.
-OPTIONS: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "timeout_keep_alive": 75}
+OPTIONS: dict[str, Any] = {
+    "log_config": None,
+    "access_log": False,
+    "server_header": False,
+    "proxy_headers": False,
+    "timeout_keep_alive": 75,
+}
 
 
 def worker_app() -> FastAPI:

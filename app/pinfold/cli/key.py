@@ -28,7 +28,7 @@ def _in_database(config: Path | None, url: str | None, job: Callable[[Connection
         try:
             return database.write_now(job)
         finally:
-            database.engine.dispose()
+            database.close()
 
 
 @command.command()

@@ -54,7 +54,7 @@ async def _database(settings: Settings) -> Finding:
     except Unavailable as error:
         return Finding("database", "failed", str(error), "Start it, or check --database.")
     keyed = await database.write(keys.required)
-    await database.close()
+    database.close()
     return Finding("database", "ok", f"{database.url}, {'with' if keyed else 'without'} keys")
 
 

@@ -77,4 +77,4 @@ class Parts:
             task.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)
         await self.models.close()
-        await self.database.close()
+        await asyncio.to_thread(self.database.close)

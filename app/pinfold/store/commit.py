@@ -11,11 +11,12 @@ from pinfold.core.turn import Event, Snapshot
 from pinfold.store import delta, events, ids
 from pinfold.store.conversations import Vault
 from pinfold.store.records import Kind, Place, Record
+from pinfold.store.statement import Statement
 from pinfold.store.tables import records, turns
 
-_INSERT_RECORD = insert(records)
-_INSERT_TURN = insert(turns)
-_UPDATE_TURN = update(turns).where(turns.c.id == bindparam("turn"))
+_INSERT_RECORD = Statement(insert(records))
+_INSERT_TURN = Statement(insert(turns))
+_UPDATE_TURN = Statement(update(turns).where(turns.c.id == bindparam("turn")))
 
 
 def salted(vault: Vault, data: bytes) -> str:
@@ -57,9 +58,9 @@ class Commit:
 
     def write(self, connection: Connection, turn: dict[str, Any]) -> None:
         """`turn` is the whole row at a turn's first commit, and the columns that changed after that."""
-        connection.execute(_INSERT_RECORD, self.row)
+        _INSERT_RECORD(connection, self.row)
         if "id" in turn:
-            connection.execute(_INSERT_TURN, turn)
+            _INSERT_TURN(connection, turn)
         elif turn:
-            connection.execute(_UPDATE_TURN, {**turn, "turn": self.row["turn"]})
-        connection.execute(events.INSERT, self.events)
+            _UPDATE_TURN(connection, {**turn, "turn": self.row["turn"]})
+        events.write(connection, self.events)

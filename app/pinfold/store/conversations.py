@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Row, Select, bindparam, func, select, update
 
 from pinfold.store import ids
 from pinfold.store.database import Database, insert_new
+from pinfold.store.statement import Statement
 from pinfold.store.tables import conversations, turns, vaults
 
 
@@ -32,16 +33,17 @@ VAULT_COLUMNS = (
     vaults.c.user,
     vaults.c.salt,
 )
-_VAULT = select(*VAULT_COLUMNS).where(vaults.c.conversation == bindparam("key"))
+_VAULT = Statement(select(*VAULT_COLUMNS).where(vaults.c.conversation == bindparam("key")))
 
 
 def vault_of(row: Any) -> Vault:
-    return Vault(row.vault, row.conversation, row.name.decode(), row.named, row.user and row.user.decode(), row.salt)
+    return Vault(
+        row.vault, row.conversation, row.name.decode(), bool(row.named), row.user and row.user.decode(), row.salt
+    )
 
 
 def find_vault(connection: Connection, key: str) -> Vault | None:
-    row = connection.execute(_VAULT, {"key": key}).first()
-    return vault_of(row) if row else None
+    return next(map(vault_of, _VAULT(connection, {"key": key})), None)
 
 
 def ensure_vault(connection: Connection, database: Database, tenant: str, name: str | None, user: str | None) -> Vault:
@@ -54,7 +56,7 @@ def ensure_vault(connection: Connection, database: Database, tenant: str, name: 
     if user:
         unowned = update(vaults).where(vaults.c.conversation == key, vaults.c.user.is_(None))
         connection.execute(unowned.values(user=user.encode(), user_key=database.key("user", tenant, user)))
-    return vault_of(connection.execute(_VAULT, {"key": key}).one())
+    return vault_of(_VAULT(connection, {"key": key})[0])
 
 
 def _summaries(tenant: str) -> Select[Any]:

@@ -3,35 +3,42 @@
 import asyncio
 import secrets
 import sqlite3
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from sqlalchemy import URL, Connection, Insert, Table, create_engine, event, exc, make_url, select
+from sqlalchemy import URL, Connection, Insert, NullPool, Table, create_engine, event, exc, make_url, select, text
 from sqlalchemy.dialects import postgresql, sqlite
 
 from pinfold.store import ids
+from pinfold.store.appender import Appender
+from pinfold.store.statement import Statement
 from pinfold.store.tables import installation
 
 T = TypeVar("T")
 Job = Callable[[Connection], T]
-_Waiting = list[tuple[Job[Any], "asyncio.Future[Any]"]]
 
 _THREADS = 8
 # PostgreSQL advisory locks
 _MIGRATING = 0x70696E01
 _APPENDING = 0x70696E02
 
+_BEGIN_SQLITE = Statement(text("BEGIN IMMEDIATE"))
+_BEGIN_POSTGRES = Statement(text(f"BEGIN; SELECT pg_advisory_xact_lock_shared({_APPENDING})"))
+_COMMIT = Statement(text("COMMIT"))
+_ROLLBACK = Statement(text("ROLLBACK"))
+
 
 class Unavailable(Exception):
     """The database cannot be used now. The message holds no data and no password."""
 
 
-def parse_url(text: str) -> URL:
+def parse_url(written: str) -> URL:
     try:
-        url = make_url(text)
+        url = make_url(written)
     except (exc.ArgumentError, ValueError):
         raise ValueError("it must be a URL such as sqlite:///pinfold.db or postgresql://user@host/name") from None
     kind = url.get_backend_name()
@@ -56,24 +63,24 @@ class Database:
         self.engine = create_engine(
             self.url,
             isolation_level="AUTOCOMMIT",  # a read is then one round trip; `transaction` brackets the writes
-            pool_size=_THREADS + 2,
+            poolclass=NullPool,  # each thread keeps a connection, which is quicker than borrowing one
             hide_parameters=True,
-            connect_args={"timeout": 20} if self.is_sqlite else {"connect_timeout": 5},
+            connect_args={"timeout": 20, "check_same_thread": False} if self.is_sqlite else {"connect_timeout": 5},
         )
         if self.is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
         self._threads = ThreadPoolExecutor(_THREADS, "database")
-        self._appender = ThreadPoolExecutor(1, "appender")
-        self._waiting: _Waiting = []
-        self._appending: asyncio.Task[None] | None = None
+        self._connections: dict[int, Connection] = {}
         self.secret = self._migrate()
+        self._appender = Appender(self.write_now, Unavailable)
 
     def _migrate(self) -> bytes:
         from pinfold.store.migrate import upgrade
 
         if self.is_sqlite:
             prepare_file(Path(self.url.database or ""))
-        with self.connect() as connection, self.transaction(connection):
+        # `begin` tells Alembic that the transaction is not its own to commit.
+        with self.connect() as connection, connection.begin(), self.transaction(connection):
             if not self.is_sqlite:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATING})")
             upgrade(connection)
@@ -88,29 +95,33 @@ class Database:
 
     @contextmanager
     def connect(self) -> Iterator[Connection]:
+        thread = threading.get_ident()
         try:
-            with self.engine.connect() as connection:
-                yield connection
+            if thread not in self._connections:
+                self._connections[thread] = self.engine.connect()
+            yield self._connections[thread]
         except exc.IntegrityError:
             raise
-        except (exc.DBAPIError, exc.TimeoutError) as error:
-            cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise Unavailable(cause) from error
+        except exc.DBAPIError as error:
+            if broken := self._connections.pop(thread, None):
+                broken.invalidate()
+                broken.close()
+            raise Unavailable(str(error.orig).partition("\n")[0]) from error
 
     @contextmanager
     def transaction(self, connection: Connection) -> Iterator[None]:
-        begin = f"BEGIN; SELECT pg_advisory_xact_lock_shared({_APPENDING})"
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else begin)
+        (_BEGIN_SQLITE if self.is_sqlite else _BEGIN_POSTGRES)(connection)
         try:
             yield
-            connection.exec_driver_sql("COMMIT")
+            _COMMIT(connection)
         except BaseException:
             if not connection.invalidated:
-                connection.connection.rollback()
+                with suppress(exc.DBAPIError):  # some errors end the transaction themselves
+                    _ROLLBACK(connection)
             raise
 
     def _run(self, job: Job[T], *, writes: bool) -> T:
-        """A pooled connection may have died in a restart, so a job that cannot have committed gets a second try."""
+        """A kept connection may have died in a restart, so a job that cannot have committed gets a second try."""
         began = False
 
         def attempt() -> T:
@@ -147,40 +158,14 @@ class Database:
 
     async def append(self, job: Job[T]) -> T:
         """As `write`, but jobs that wait at the same time share one transaction, and so one flush to disk."""
-        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.append((job, done))
-        if not self._appending or self._appending.done():
-            self._appending = asyncio.create_task(self._drain())
-        return await done
+        result: T = await self._appender.submit(job)
+        return result
 
-    async def _drain(self) -> None:
-        while self._waiting:
-            batch, self._waiting = self._waiting, []
-            await self._commit(batch)
-
-    async def _commit(self, batch: _Waiting) -> None:
-        def jobs(connection: Connection) -> list[Any]:
-            return [job(connection) for job, _ in batch]
-
-        try:
-            results = await asyncio.get_running_loop().run_in_executor(self._appender, self.write_now, jobs)
-        except Exception as error:
-            for entry in batch:
-                if len(batch) > 1 and not isinstance(error, Unavailable):
-                    await self._commit([entry])  # one bad row must not fail its neighbours
-                elif not entry[1].done():
-                    entry[1].set_exception(error)
-        else:
-            for (_, done), result in zip(batch, results, strict=True):
-                if not done.done():
-                    done.set_result(result)
-
-    async def close(self) -> None:
-        if self._appending:
-            await self._appending
+    def close(self) -> None:
+        self._appender.close()
         self._threads.shutdown()
-        self._appender.shutdown()
-        self.engine.dispose()
+        while self._connections:
+            self._connections.popitem()[1].close()
 
 
 def prepare_file(path: Path) -> None:

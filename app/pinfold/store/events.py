@@ -9,11 +9,12 @@ from sqlalchemy import Connection, Row, insert, select
 from pinfold.core.turn import Event
 from pinfold.store import ids
 from pinfold.store.database import settled_event_id
+from pinfold.store.statement import Statement
 from pinfold.store.tables import events, vaults
 
 _SEALED = ("tenant", "conversation", "turn", "seq", "created_at", *Event.__struct_fields__)
 _CANONICAL = msgspec.json.Encoder(order="sorted")
-INSERT = insert(events)
+_INSERT = Statement(insert(events).inline())
 
 
 def seal(row: Mapping[Any, Any]) -> bytes:
@@ -41,9 +42,14 @@ def chain(
     return rows
 
 
+def write(connection: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+    for row in rows:
+        _INSERT(connection, row)
+
+
 def append(connection: Connection, event: Event, tenant: str, conversation: str | None = None) -> None:
     """Logs an event that belongs to no turn."""
-    connection.execute(INSERT, chain([event], tenant, conversation))
+    write(connection, chain([event], tenant, conversation))
 
 
 def page(

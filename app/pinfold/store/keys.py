@@ -9,13 +9,14 @@ from sqlalchemy import Connection, Row, bindparam, insert, select, update
 
 from pinfold.core.turn import Event
 from pinfold.store import events, ids
+from pinfold.store.statement import Statement
 from pinfold.store.tables import keys
 
 Role = Literal["client", "admin"]
 PREFIX = "pf-"
 
-_BY_DIGEST = select(keys).where(keys.c.digest == bindparam("digest"), keys.c.revoked_at.is_(None))
-_ANY = select(keys.c.id).limit(1)
+_BY_DIGEST = Statement(select(keys).where(keys.c.digest == bindparam("digest"), keys.c.revoked_at.is_(None)))
+_ANY = Statement(select(keys.c.id).limit(1))
 
 
 def _digest(key: str) -> bytes:
@@ -40,12 +41,12 @@ def revoke(connection: Connection, identity: str) -> bool:
 
 
 def find(connection: Connection, key: str) -> Row[Any] | None:
-    return connection.execute(_BY_DIGEST, {"digest": _digest(key)}).first()
+    return next(iter(_BY_DIGEST(connection, {"digest": _digest(key)})), None)
 
 
 def required(connection: Connection) -> bool:
     """Revoked keys count, so that revoking the last one does not open the gateway."""
-    return connection.scalar(_ANY) is not None
+    return bool(_ANY(connection))
 
 
 def every(connection: Connection) -> Sequence[Row[Any]]:

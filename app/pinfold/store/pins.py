@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, and_, bindparam, func, insert, or_, select, update
+from sqlalchemy import Connection, Row, and_, bindparam, func, insert, literal, or_, select, update
 
 from pinfold.core.pin import KINDS, Guard, Pin
 from pinfold.core.registry import PinSpec
@@ -14,6 +14,7 @@ from pinfold.core.turn import Event
 from pinfold.store import events, ids
 from pinfold.store.conversations import Vault
 from pinfold.store.database import Database, insert_new
+from pinfold.store.statement import Statement
 from pinfold.store.tables import installation, pin_versions, pins
 
 MAX_PINS_PER_SCOPE = 1000
@@ -22,14 +23,16 @@ _CURRENT = select(pins, pin_versions.c.data).join(
     pin_versions, and_(pin_versions.c.pin == pins.c.id, pin_versions.c.version == pins.c.version)
 )
 _UNEXPIRED = or_(pins.c.expires_at.is_(None), pins.c.expires_at > bindparam("now"))
-_IN_FORCE = _CURRENT.where(
-    pins.c.tenant == bindparam("tenant"),
-    pins.c.scope.in_(["", bindparam("user_key"), bindparam("conversation")]),
-    or_(pins.c.user_key.is_(None), pins.c.user_key == bindparam("user_key")),
-    or_(
-        and_(pins.c.source == "registry", pins.c.status == "active", _UNEXPIRED),
-        and_(pins.c.source != "registry", pins.c.status == "released"),
-    ),
+_IN_FORCE = Statement(
+    _CURRENT.where(
+        pins.c.tenant == bindparam("tenant"),
+        pins.c.scope.in_([literal(""), bindparam("user_key"), bindparam("conversation")]),
+        or_(pins.c.user_key.is_(None), pins.c.user_key == bindparam("user_key")),
+        or_(
+            and_(pins.c.source == "registry", pins.c.status == "active", _UNEXPIRED),
+            and_(pins.c.source != "registry", pins.c.status == "released"),
+        ),
+    )
 )
 
 
@@ -56,7 +59,7 @@ def in_force(connection: Connection, tenant: str, user_key: str | None, conversa
     """Read for every request, so that a change holds at once on every replica."""
     now = ids.now()
     values = {"tenant": tenant, "user_key": user_key, "conversation": conversation, "now": now}
-    rows = sorted(connection.execute(_IN_FORCE, values), key=lambda row: (row.created_at, row.id))
+    rows = sorted(_IN_FORCE(connection, values), key=lambda row: (row.created_at, row.id))
     registry = sorted((as_pin(row) for row in rows if row.source == "registry"), key=lambda pin: KINDS.index(pin.kind))
     return InForce(tuple(registry), frozenset(row.id for row in rows if row.source != "registry"), now, bool(user_key))
 

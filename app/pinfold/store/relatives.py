@@ -5,9 +5,10 @@ from functools import cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, Row, Select, bindparam, or_, select
+from sqlalchemy import Connection, Row, bindparam, or_, select
 
 from pinfold.store.conversations import VAULT_COLUMNS
+from pinfold.store.statement import Statement
 from pinfold.store.tables import turns, vaults
 
 KeyName = Literal["history_key", "reply_key", "call_mark", "text_mark", "frame_key"]
@@ -37,7 +38,7 @@ class Scope(NamedTuple):
 
 
 @cache
-def _query(name: KeyName, exact: bool, in_vault: bool) -> Select[Any]:
+def _query(name: KeyName, exact: bool, in_vault: bool) -> Statement:
     query = select(*(turns.c[fact] for fact in _FACTS), *VAULT_COLUMNS).join(vaults, vaults.c.id == turns.c.vault)
     query = query.where(turns.c[name] == bindparam("key")).limit(_ENOUGH)
     if exact:
@@ -45,8 +46,8 @@ def _query(name: KeyName, exact: bool, in_vault: bool) -> Select[Any]:
     if name == "frame_key":
         query = query.where(turns.c.conversation == vaults.c.conversation).order_by(turns.c.id.desc())
     if in_vault:
-        return query.where(vaults.c.id == bindparam("vault"))
-    return query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == bindparam("user_key")))
+        return Statement(query.where(vaults.c.id == bindparam("vault")))
+    return Statement(query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == bindparam("user_key"))))
 
 
 def matching(
@@ -54,7 +55,7 @@ def matching(
 ) -> list[Row[Any]]:
     """Turns with this key, newest first."""
     query = _query(name, exact is not None, scope.vault is not None)
-    rows = connection.execute(query, {"key": key, "exact": exact, **scope._asdict()})
+    rows = query(connection, {"key": key, "exact": exact, **scope._asdict()})
     return sorted(rows, key=lambda row: row.id, reverse=True)
 
 

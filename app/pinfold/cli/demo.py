@@ -46,7 +46,7 @@ def command(
     with contextlib.ExitStack() as stack:
         backend = upstream or stack.enter_context(in_thread(_scripted(window or _WINDOW).app))
         with setting_up():
-            own = {"upstream": backend, "database": database, "window": window, "profile": "default"}
+            own: Json = {"upstream": backend, "database": database, "window": window, "profile": "default"}
             gateway = Gateway(load_settings(**own, backends=[], pins=[]))
         client = Client(stack.enter_context(in_thread(create_app(gateway))), None)
         fields: Json = {"model": model or first_model(client), "max_tokens": 80}

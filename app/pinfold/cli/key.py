@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 from sqlalchemy import Connection
@@ -56,7 +56,7 @@ def create(
 @command.command("list")
 def list_keys(database: DatabaseUrl = None, config: Config = None, as_json: AsJson = False) -> None:
     """List the keys' ids."""
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"id": row.id, "tenant": row.tenant, "role": row.role, "user": row.user and row.user.decode()}
         | {"created_at": moment(row.created_at).isoformat(timespec="seconds"), "revoked": row.revoked_at is not None}
         for row in _in_database(config, database, keys.every)

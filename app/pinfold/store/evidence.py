@@ -66,7 +66,7 @@ def of_pins(connection: Connection, tenant: str, key: str) -> PinEvidence:
     rows = connection.execute(select(pins).where(pins.c.id.in_(known)).order_by(pins.c.created_at)).all()
     versions = connection.execute(select(pin_versions).where(pin_versions.c.pin.in_(known))).all()
     changes = connection.execute(select(events).where(*unbound, pin.in_(known)).order_by(events.c.id)).all()
-    erasures: Rows = []
+    erasures: Sequence[Any] = []
     if {event.data["pin"] for event in changes} - {row.id for row in rows}:
         erased = select(events.c.id, events.c.type, events.c.conversation)
         erased = erased.where(*unbound, events.c.type.in_(["conversation.erased", "user.erased"]))

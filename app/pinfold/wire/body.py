@@ -95,7 +95,7 @@ def _split(
     raw: bytes, name: str, max_items: int, copy: Callable[[msgspec.Raw], bytes]
 ) -> tuple[dict[str, bytes], list[bytes]]:
     fields = _OBJECT.decode(raw)
-    entries = _LIST.decode(fields[name]) if name in fields and memoryview(fields[name])[:1] == b"[" else []
+    entries = _LIST.decode(fields[name]) if name in fields and memoryview(fields[name])[0] == ord("[") else []
     if len(entries) > max_items:
         raise ApiError(400, "too_many_messages", f"`{name}` has {len(entries)} entries; the limit is {max_items}.")
     # Copying the whole list as well would double the work on a long history.

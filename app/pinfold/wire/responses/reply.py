@@ -13,7 +13,7 @@ from pinfold.wire.responses.request import ResponsesRequest
 
 INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc"}
-_ECHOED = {
+_ECHOED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p")),
     "metadata": {},
     "parallel_tool_calls": True,

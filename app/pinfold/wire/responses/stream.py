@@ -61,7 +61,7 @@ class _Events:
 
     def _open_part(self, index: int, part: Json) -> None:
         self._place, self._kind = self._place | {"content_index": index}, part["type"]
-        empty = part | {_STREAMED[self._kind][1]: ""} | ({"logprobs": []} if "logprobs" in part else {})
+        empty: Json = part | {_STREAMED[self._kind][1]: ""} | ({"logprobs": []} if "logprobs" in part else {})
         self.emit("response.content_part.added", **self._place, part=empty)
 
     def delta(self, text: str, logprobs: list[Json] | None = None) -> None:

@@ -1,8 +1,8 @@
 import numpy as np
 
-from pinfold.compiler.strategy import Moment
+from pinfold.compiler.strategy import DEFAULT, Moment
 from pinfold.compiler.weights import CHOICES, Learned, Weights, to_move
-from pinfold.lab.branching import Decision, Lesson, fit_moves, lessons
+from pinfold.lab.branching import Lesson, fit_moves, lessons
 from pinfold.lab.fold_policy import Trainer, ratio
 from pinfold.lab.hindsight import examples, fit_ranking
 from pinfold.lab.recordings import Recording
@@ -31,24 +31,21 @@ def test_hindsight_learns_a_habit_and_loses_less_on_a_conversation_it_has_not_se
 
 
 def test_where_nothing_is_needed_again_branching_credits_the_fold_that_saves_prefill():
-    taught = lessons(Recording("", parsed([TASK, *work(100)])), parser, 3000, np.random.default_rng(0))
+    taught = lessons(Recording("", parsed([TASK, *work(100)])), parser, 3000)
 
     def mean(name):
-        return np.mean([each.advantage for each in taught if CHOICES[each.decision.choice] == name])
+        return np.mean([each.gain for each in taught if CHOICES[each.choice] == name])
 
     assert mean("deeper") > 0 > mean("lighter")
 
 
-def test_moves_follow_the_advantages_in_each_kind_of_moment():
+def test_moves_follow_the_gains_in_each_kind_of_moment_once_there_are_enough_lessons():
     calm, busy = (Moment(1.1, 0.2, 0.2, 0, False, flag) for flag in (False, True))
     best = {calm: CHOICES.index("deeper"), busy: CHOICES.index("lighter")}
-    taught = [
-        Lesson(Decision(moment, choice), float(choice == best[moment]) - 0.25)
-        for moment in best
-        for choice in range(1, 5)
-    ]
-    learned = Learned(Weights(1, {}, {}, fit_moves(taught * 50)))
-    assert all(learned.move(moment) == to_move(choice, moment) for moment, choice in best.items())
+    taught = [Lesson(moment, choice, 1 if choice == best[moment] else -1) for moment in best for choice in (2, 3, 4)]
+    few, many = (Learned(Weights(1, {}, {}, fit_moves(taught * times))) for times in (1, 200))
+    assert all(many.move(moment) == to_move(choice, moment) for moment, choice in best.items())
+    assert few.move(calm) == few.move(busy) == DEFAULT.move(calm)
 
 
 def test_held_out_weights_do_not_depend_on_the_held_out_conversation():

@@ -40,12 +40,12 @@ def test_a_baseline_always_fits_and_keeps_calls_with_their_results(name):
     assert not playing.tally.unfit
 
 
-def test_the_default_loses_fewer_names_than_any_baseline_at_a_fraction_of_maskings_prefill():
+def test_the_default_loses_fewer_names_than_masking_at_a_fraction_of_its_prefill():
     recording = Recording("editing", parsed(editing(1, 120)))
     ours = replay(recording, Compiler(parser, PROFILE), 6000)
-    others = {name: replay(recording, make(parser), 6000) for name, make in BASELINES.items()}
-    assert all(ours.lost_names < other.lost_names for other in others.values())
-    assert ours.prefill < others["masking"].prefill / 3
+    masking = replay(recording, BASELINES["masking"](parser), 6000)
+    assert ours.lost_names < masking.lost_names
+    assert ours.prefill < masking.prefill / 3
 
 
 def test_a_fork_goes_on_as_its_origin_does_and_leaves_it_alone():

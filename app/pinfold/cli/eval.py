@@ -20,7 +20,7 @@ from pinfold.cli.running import progress_bars, refusing
 from pinfold.gateway.settings import Settings, load_settings
 from pinfold.lab.baselines import BASELINES
 from pinfold.lab.recordings import Recording, read, recording
-from pinfold.lab.replay import WINDOW, Method, Tally, method_for, prompt_limit, replay
+from pinfold.lab.replay import WINDOW, Method, Tally, method_for, prompt_limit, replay, summary
 from pinfold.wire.chat import Parser
 
 _COLUMNS = {
@@ -138,7 +138,7 @@ def _print_json(window: int, recordings: Sequence[Recording], tallies: dict[str,
     rows = [
         {
             "profile": name,
-            **sum(own, Tally()).figures(),
+            **summary(own),
             "conversations": [
                 {"name": each.name, **tally.figures()} for each, tally in zip(recordings, own, strict=True)
             ],
@@ -153,8 +153,8 @@ def _print(window: int, recordings: Sequence[Recording], tallies: dict[str, list
     table = Table("profile", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in _COLUMNS.values():
         table.add_column(heading, justify="right")
-    for name, total in totals.items():
-        figures = [total.figures()[column] for column in _COLUMNS]
+    for name, own in tallies.items():
+        figures = [summary(own)[column] for column in _COLUMNS]
         cells = [
             "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.2f}" for value in figures
         ]

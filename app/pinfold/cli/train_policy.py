@@ -68,7 +68,7 @@ def _check(out: Path) -> None:
 def _fields(row: Row) -> dict[str, object]:
     ratios = {"blind_vs_default": row.blind, "prefill_vs_default": row.prefill}
     intervals = {name: ratio._asdict() if ratio else None for name, ratio in ratios.items()}
-    return {"window": row.window, "variant": row.variant, **row.tally.figures(), **intervals}
+    return {"window": row.window, "variant": row.variant, **row.figures, **intervals}
 
 
 def _print(rows: list[Row]) -> None:
@@ -76,7 +76,7 @@ def _print(rows: list[Row]) -> None:
     for heading in ("blind turns %", "to default", "prefill", "to default"):
         table.add_column(heading, justify="right")
     for row in rows:
-        figures, own = row.tally.figures(), row.variant != "default"
+        figures, own = row.figures, row.variant != "default"
         blind, prefill = (_interval(ratio) if own else "" for ratio in (row.blind, row.prefill))
         name = "+ branching" if row.variant == "branching" else row.variant
         table.add_row(

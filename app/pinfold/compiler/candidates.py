@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pinfold.compiler.facts import CHARACTERS, KEY, NAME, Ints, facts, keys
+from pinfold.compiler.facts import CHARACTERS, KEY, NAME, Ints, facts, keys, superseded
 from pinfold.compiler.features import Features, Floats, Mentions
 from pinfold.core.context import Context
 from pinfold.core.view import Item
@@ -47,7 +47,8 @@ def candidates(context: Context, numbers: Sequence[int], taken: frozenset[int]) 
     table = Mentions(context, sorted({*numbers, *standing}, key=context.rank))
     shown = np.concatenate([np.zeros(0, np.int64), *(_shown(context, item) for item in rest)])
     of_mention = np.array(table.numbers)[table.position]
-    places = table.places(np.isin(of_mention, numbers) & ~np.isin(table.rows[:, KEY], shown))
+    stale = np.isin(of_mention, list(superseded(context, table.numbers))) & ~table.is_name
+    places = table.places(np.isin(of_mention, numbers) & ~np.isin(table.rows[:, KEY], shown) & ~stale)
     rows = table.rows[places]
     density = np.array([known.density for known in table.facts])[table.position[places]]
     tokens = np.where(rows[:, NAME] >= 0, 1 + rows[:, CHARACTERS] / 4.2, _LINE_TOKENS + rows[:, CHARACTERS] * density)

@@ -106,6 +106,22 @@ def answered(context: Context, numbers: Sequence[int]) -> dict[int, Action]:
     return found
 
 
+def superseded(context: Context, numbers: Sequence[int]) -> dict[int, int]:
+    """For each of these results that a later one repeats, or whose read of a file was made again, that later one."""
+    found: dict[int, int] = {}
+    newest: dict[object, int] = {}
+    for number, action in reversed(answered(context, numbers).items()):
+        message = context.transcript[number]
+        read = (action.tool, *action.arguments.values()) if action.files and not action.writes else number
+        later = newest.get(message.text, newest.get(read))
+        # A much shorter answer to the same call is an error, or says that nothing has changed.
+        if later is not None and context.transcript[later].tokens * 2 >= message.tokens:
+            found[number] = later
+        else:
+            newest |= {message.text: number, read: number}
+    return found
+
+
 def is_typed(message: Message) -> bool:
     return message.role == "user" and not is_observation(message.text)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pinfold.compiler.facts import answered, facts
+from pinfold.compiler.facts import facts, superseded
 from pinfold.compiler.shrink import shrink
 from pinfold.core.context import Context
 from pinfold.core.edit import Replace
@@ -61,19 +61,15 @@ def _in_use(context: Context) -> frozenset[str]:
 
 def tidy(context: Context, numbers: Sequence[int], actor: str) -> list[Replace]:
     """Drops output that a later call repeated or superseded, and reasoning from before the newest request."""
+    items = [
+        (number, context.transcript[number]) for number, item in _editable(context, numbers) if item.change == "kept"
+    ]
+    later, whole = superseded(context, numbers), {number for number, _ in items}
     edits = []
-    asked = answered(context, numbers)
-    later: dict[object, int] = {}
-    for number, item in reversed(_editable(context, numbers)):
-        message, action = context.transcript[number], asked.get(number)
-        if action and message.tokens > _SMALL and not message.images:
-            read = (action.tool, *action.arguments.values()) if action.files and not action.writes else None
-            newer = later.get(message.text, later.get(read) if read else None)
-            if newer is not None and item.change == "kept":
-                note = marker(f"m{number} omitted; m{newer} repeats or supersedes it")
-                edits.append(Replace(number, note, actor=actor, reason="a later result supersedes it"))
-            elif item.change == "kept":
-                later |= {message.text: number, read: number}
-        elif message.reasoning and item.change == "kept" and context.rank(number) < context.rank(context.request or 0):
+    for number, message in items:
+        if later.get(number) in whole and message.tokens > _SMALL and not message.images:
+            note = marker(f"m{number} omitted; m{later[number]} repeats or supersedes it")
+            edits.append(Replace(number, note, actor=actor, reason="a later result supersedes it"))
+        elif message.reasoning and context.rank(number) < context.rank(context.request or 0):
             edits.append(Replace(number, None, actor=actor, reason="its reasoning was for an earlier request"))
-    return edits[::-1]
+    return edits

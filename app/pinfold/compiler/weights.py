@@ -21,8 +21,9 @@ MOST_BYTES = 2**20
 CHOICES = ("wait", "usual", "deeper", "lighter", "more_steps")
 _CHANGES = ((0, 0), (0, -0.08), (0, 0.05), (0.1, -0.1))  # to the shares of recent steps and of notes
 SIGNS = ("constant", "size", "over", "bulky", "boundary", "busy", "reuse", "scale")
-HABIT = 2.0
-"""The default's choice starts this many logits ahead."""
+WAIT, USUAL_FOLD = 0, 1
+MARGIN = 0.1
+"""The gain, in blind turns, that another choice must promise before it replaces the default's."""
 
 Table = dict[str, Annotated[float, Meta(ge=-1e6, le=1e6)]]
 """What is not given is 0, so a file outlives the addition of features."""
@@ -34,7 +35,7 @@ class Weights(Struct, frozen=True, forbid_unknown_fields=True):
     """For a name's log-odds, a weight for each of `FEATURES`."""
     lines: Table
     moves: dict[str, Table] = {}
-    """For each of `CHOICES`, a weight for each of `SIGNS`."""
+    """For the gain from each of `CHOICES`, a weight for each of `SIGNS`."""
     credit: str = ""
 
     def __post_init__(self) -> None:
@@ -73,19 +74,20 @@ def signs(moment: Moment) -> Floats:
     return np.array([1, 5 * over, *flags, 4 * moment.reuse - 1, moment.scale])
 
 
-def habits(moment: Moment) -> Floats:
-    """The logits of `CHOICES` before any training. A view that does not fit cannot wait."""
-    logits = np.zeros(len(CHOICES))
-    logits[0] = -np.inf if moment.size > 1 else 0
-    if DEFAULT.move(moment):
-        logits[1] = HABIT
-    else:
-        logits[0] = 2 * HABIT  # it is asked at every turn, so even a small chance of folding adds up
-    return logits
+def habit(moment: Moment) -> int:
+    """The default's choice."""
+    return USUAL_FOLD if DEFAULT.move(moment) else WAIT
+
+
+def alternatives(moment: Moment) -> list[int]:
+    """The other choices. A view that fits is folded early only at a break, and one that does not cannot wait."""
+    if habit(moment) == WAIT:
+        return [USUAL_FOLD] * moment.boundary
+    return [choice for choice in range(len(CHOICES)) if choice != USUAL_FOLD and (choice != WAIT or moment.size <= 1)]
 
 
 def to_move(choice: int, moment: Moment) -> Move | None:
-    if not choice:
+    if choice == WAIT:
         return None
     usual, (recent, notes) = DEFAULT.depth(moment), _CHANGES[choice - 1]
     return Move(usual.recent + recent, usual.notes + notes)
@@ -99,9 +101,8 @@ class Learned(Strategy):
     def odds(self, offer: Candidates) -> Floats:
         return linear(offer, self.weights.names, self.weights.lines)
 
-    def logits(self, moment: Moment) -> Floats:
-        table = [[self.weights.moves.get(choice, {}).get(sign, 0.0) for sign in SIGNS] for choice in CHOICES]
-        return np.asarray(habits(moment) + np.array(table) @ signs(moment))
-
     def move(self, moment: Moment) -> Move | None:
-        return to_move(int(np.argmax(self.logits(moment))), moment)
+        table = [[self.weights.moves.get(choice, {}).get(sign, 0.0) for sign in SIGNS] for choice in CHOICES]
+        gains = np.array(table) @ signs(moment)
+        gains[habit(moment)] = MARGIN
+        return to_move(max([habit(moment), *alternatives(moment)], key=lambda choice: gains[choice]), moment)

@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.compiler.features import Floats
-from pinfold.compiler.strategy import Moment, Move, Strategy
-from pinfold.compiler.weights import CHOICES, SIGNS, habits, signs, to_move
+from pinfold.compiler.strategy import DEFAULT, Moment, Move, Strategy
+from pinfold.compiler.weights import CHOICES, SIGNS, alternatives, habit, signs, to_move
 from pinfold.core.edit import Fold
 from pinfold.core.profile import Profile
 from pinfold.lab.estimator import Group, Snapshot, sensitivity
-from pinfold.lab.hindsight import Adam
 from pinfold.lab.recordings import Recording
 from pinfold.lab.replay import Compiler, Replay
 from pinfold.wire.chat import Parser
@@ -20,73 +18,67 @@ from pinfold.wire.chat import Parser
 PREFILL_PRICE = 0.015
 """A rise of 1 in the prefill ratio costs as much as this share of turns going blind."""
 EPISODE_FOLDS = 4
-TRUNKS = 2
-BRANCHES = 6
-KL = 0.02
-_STEPS = 300
-_PRIOR = 6  # a pull towards the default that only many lessons outweigh
-
-
-class Decision(NamedTuple):
-    moment: Moment
-    choice: int
+MOST_POINTS = 64
+RIDGE = 40.0
+"""A pull towards the default that only many lessons outweigh."""
 
 
 class Lesson(NamedTuple):
-    decision: Decision
-    advantage: float
-    """In blind turns."""
+    """What another choice than the default's gained at a moment, in blind turns."""
+
+    moment: Moment
+    choice: int
+    gain: float
 
 
-def _softmax(logits: Floats) -> Floats:
-    odds = np.exp(logits - logits.max(-1, keepdims=True))
-    return np.asarray(odds / odds.sum(-1, keepdims=True))
-
-
-def _exploring(moment: Moment) -> Floats:
-    """The chances of each choice in a rollout: the default's habit of waiting, but any kind of fold alike."""
-    chances = _softmax(habits(moment))
-    chances[1:] = chances[1:].mean()
-    return chances
-
-
-class _Explorer(Strategy):
-    def __init__(self, rng: np.random.Generator) -> None:
-        self.rng = rng
-        self.decisions: list[Decision] = []
-
-    def move(self, moment: Moment) -> Move | None:
-        choice = int(self.rng.choice(len(CHOICES), p=_exploring(moment)))
-        self.decisions.append(Decision(moment, choice))
-        return to_move(choice, moment)
-
-
-class _Fork(NamedTuple):
-    decision: Decision
+class _Decision(NamedTuple):
+    moment: Moment
+    choice: int
     before: Replay
 
 
-def lessons(recording: Recording, parser: Parser, limit: int, rng: np.random.Generator) -> list[Lesson]:
-    """One group of rollouts for each stretch of a few folds, each from where the default would stand."""
-    found: list[Lesson] = []
-    for start, end in _episodes(recording, parser, limit):
-        group: Group[_Fork] = Group()
-        for _ in range(TRUNKS):
-            group.add(*_roll(start, start, end, rng))
-        for point, _ in zip(group.branch_points(budget=10**6), range(BRANCHES), strict=False):
-            group.add(*_roll(start, point.snapshot.data.before, end, rng), at=point)
-        credits = group.credits()
-        # A group in which only prefill differed must not weigh as much as one in which references were lost.
-        spread = pstdev([credit.reward for credit in credits]) if credits else 0
-        found += [Lesson(credit.data.decision, credit.advantage * spread) for credit in credits]
-    return found
+class _Deviant(Strategy):
+    """Makes one given choice, then the default's. Sampling every choice would drown each one's effect in noise."""
+
+    def __init__(self, first: int | None) -> None:
+        self.first = first
+        self.made: list[tuple[Moment, int]] = []
+
+    def move(self, moment: Moment) -> Move | None:
+        choice, self.first = habit(moment) if self.first is None else self.first, None
+        self.made.append((moment, choice))
+        return to_move(choice, moment)
+
+
+def lessons(recording: Recording, parser: Parser, limit: int) -> list[Lesson]:
+    """One group of rollouts for each stretch of a few folds."""
+    return [lesson for start, end in _episodes(recording, parser, limit) for lesson in _compared(start, end)]
+
+
+def _compared(start: Replay, end: int) -> list[Lesson]:
+    group: Group[_Decision] = Group()
+    trunk = group.add(*_roll(start, start, end, None))
+    untried = {snapshot: alternatives(snapshot.data.moment) for snapshot in trunk.snapshots}
+    forks = []
+    for point, _ in zip(group.branch_points(budget=10**6), range(MOST_POINTS), strict=False):
+        if untried[point.snapshot]:
+            snapshots, reward = _roll(start, point.snapshot.data.before, end, untried[point.snapshot].pop())
+            group.add(snapshots, reward, at=point)
+            forks.append((snapshots[0], point.snapshot))
+    credits = dict(zip(group.snapshots, group.credits(), strict=True))
+    # Back in units of reward, or a group in which only prefill differed would weigh as much as one with losses.
+    spread = pstdev([credit.reward for credit in credits.values()]) if forks else 0
+    return [
+        Lesson(other.data.moment, other.data.choice, (credits[other].advantage - credits[usual].advantage) * spread)
+        for other, usual in forks
+    ]
 
 
 def _episodes(recording: Recording, parser: Parser, limit: int) -> Iterator[tuple[Replay, int]]:
-    compiler = Compiler(parser, Profile(recall=False))
+    compiler = Compiler(parser, Profile(recall=False), DEFAULT)
     playing = Replay(recording, compiler, limit)
     start, folds = playing.fork(), 0
-    while recording.sizes[-1] > limit and not playing.finished:
+    while not playing.finished:
         playing.step()
         folds += any(isinstance(edit, Fold) for edit in compiler.edits)
         if folds == EPISODE_FOLDS or (folds and playing.finished):
@@ -94,20 +86,20 @@ def _episodes(recording: Recording, parser: Parser, limit: int) -> Iterator[tupl
             start, folds = playing.fork(), 0
 
 
-def _roll(start: Replay, at: Replay, end: int, rng: np.random.Generator) -> tuple[list[Snapshot[_Fork]], float]:
-    playing, explorer = at.fork(), _Explorer(rng)
+def _roll(start: Replay, at: Replay, end: int, first: int | None) -> tuple[list[Snapshot[_Decision]], float]:
+    playing, strategy = at.fork(), _Deviant(first)
     assert isinstance(playing.method, Compiler)
-    playing.method.strategy = explorer
-    snapshots: list[Snapshot[_Fork]] = []
+    playing.method.strategy = strategy
+    budget = playing.limit - playing.recording.frame_tokens
+    snapshots: list[Snapshot[_Decision]] = []
     while playing.done < end:
         before = playing.fork()
         playing.step()
-        if explorer.decisions:
-            decision = explorer.decisions.pop()
-            budget = playing.limit - playing.recording.frame_tokens
-            after = sum(message.tokens for message in playing.prompt)
-            change = sensitivity(int(decision.moment.size * budget), after)
-            snapshots.append(Snapshot(_Fork(decision, before), change))
+        if strategy.made:
+            moment, choice = strategy.made.pop()
+            if alternatives(moment):
+                change = sensitivity(int(moment.size * budget), sum(message.tokens for message in playing.prompt))
+                snapshots.append(Snapshot(_Decision(moment, choice, before), change))
     return snapshots, _reward(start, playing)
 
 
@@ -120,22 +112,11 @@ def _reward(start: Replay, playing: Replay) -> float:
 
 
 def fit_moves(taught: Sequence[Lesson]) -> dict[str, dict[str, float]]:
-    """Raises the expected advantage, weighted for how each choice was sampled, less a KL from the default's habits."""
-    if not taught:
-        return {}
-    moments = [lesson.decision.moment for lesson in taught]
-    inputs, prior = np.array([*map(signs, moments)]), np.array([*map(habits, moments)])
-    gains = np.zeros_like(prior)
-    for row, ((moment, choice), advantage) in zip(gains, taught, strict=True):
-        row[choice] = advantage / _exploring(moment)[choice]
-    table = np.zeros((len(CHOICES), len(SIGNS)))
-    adam = Adam([table], 0.05, _STEPS)
-    for _ in range(_STEPS):
-        shift = inputs @ table.T
-        chances = _softmax(prior + shift)
-        values = gains - KL * shift
-        slope = chances * (values - (chances * values).sum(1, keepdims=True))
-        adam.descend([(table * _PRIOR - slope.T @ inputs) / len(taught)])
-    return {
-        choice: dict(zip(SIGNS, row, strict=True)) for choice, row in zip(CHOICES, table.round(3).tolist(), strict=True)
-    }
+    """For each choice, a ridge regression of its gain on the moment's signs."""
+    moves = {}
+    for choice, name in enumerate(CHOICES):
+        if own := [lesson for lesson in taught if lesson.choice == choice]:
+            inputs, gains = np.array([signs(lesson.moment) for lesson in own]), [lesson.gain for lesson in own]
+            row = np.linalg.solve(inputs.T @ inputs + RIDGE * np.eye(len(SIGNS)), inputs.T @ gains)
+            moves[name] = dict(zip(SIGNS, row.round(4).tolist(), strict=True))
+    return moves

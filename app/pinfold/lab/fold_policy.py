@@ -12,7 +12,7 @@ from pinfold.core.profile import Profile
 from pinfold.lab.branching import Lesson, fit_moves, lessons
 from pinfold.lab.hindsight import Example, examples, fit_ranking
 from pinfold.lab.recordings import Recording
-from pinfold.lab.replay import Compiler, Tally, prompt_limit, replay
+from pinfold.lab.replay import Compiler, Tally, prompt_limit, replay, summary
 from pinfold.wire.chat import Parser
 
 VARIANTS = ("default", "hindsight", "branching")
@@ -39,7 +39,7 @@ class Ratio(NamedTuple):
 class Row(NamedTuple):
     window: int
     variant: str
-    tally: Tally
+    figures: dict[str, float | None]
     blind: Ratio | None
     prefill: Ratio | None
 
@@ -71,7 +71,7 @@ class Trainer:
         limits = self._pressing(recording)
         return Study(
             [example for limit in limits for example in examples(recording, self.parser, limit, rng)],
-            [lesson for limit in limits for lesson in lessons(recording, self.parser, limit, rng)],
+            [lesson for limit in limits for lesson in lessons(recording, self.parser, limit)],
         )
 
     def train(self, without: Sequence[int] = ()) -> Weights:
@@ -110,7 +110,7 @@ class Trainer:
     def _row(self, window: int, variant: str, own: list[Tally], default: list[Tally]) -> Row:
         blind = ratio([tally.blind for tally in own], [tally.blind for tally in default], self.seed)
         prefill = ratio([tally.prefill for tally in own], [tally.prefill for tally in default], self.seed)
-        return Row(window, variant, sum(own, Tally()), blind, prefill)
+        return Row(window, variant, summary(own), blind, prefill)
 
 
 def ratio(own: Sequence[int], default: Sequence[int], seed: int) -> Ratio | None:

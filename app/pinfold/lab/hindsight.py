@@ -105,7 +105,7 @@ def needs(whole: Context, turn: int, offer: Candidates, among: Mask) -> tuple[In
     return needed_by, np.array(stakes)
 
 
-class Adam:
+class _Adam:
     """Changes the given arrays in place, at a rate that falls to zero."""
 
     def __init__(self, arrays: Sequence[Floats], rate: float, steps: int) -> None:
@@ -151,7 +151,7 @@ def fit_ranking(folds: Sequence[Example], rng: np.random.Generator) -> Weights:
     name = list(FEATURES).index("name")
     change, offset = np.zeros((2, len(FEATURES))), np.zeros(1)
     centre = np.mean([fold.features.mean(0) for fold in folds], 0)
-    adam = Adam([change, offset], 0.02, _STEPS)
+    adam = _Adam([change, offset], 0.02, _STEPS)
     for _ in range(_STEPS):
         gradients = [DECAY * max(1, _ENOUGH_FOLDS / len(folds)) * change, DECAY * offset]
         for fold in (folds[at] for at in rng.integers(len(folds), size=_BATCH)):

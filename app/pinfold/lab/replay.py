@@ -110,6 +110,13 @@ class Tally:
         }
 
 
+def summary(tallies: Sequence[Tally]) -> dict[str, float | None]:
+    """Over conversations. Their prefill ratios are weighted by turns, so that one giant message cannot decide it."""
+    total = sum(tallies, Tally())
+    weighted = sum(tally.turns * tally.prefill / tally.floor for tally in tallies if tally.floor)
+    return total.figures() | {"prefill": round(weighted / total.turns, 2) if total.turns else None}
+
+
 def cached(previous: Sequence[Message], prompt: Sequence[Message]) -> int:
     """Tokens of a prompt that a prefix cache holding the previous one would serve."""
     total = 0

@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse
 
 from pinfold.lab.compare import compare
 from pinfold.lab.scores import Estimate, cost, share
-from pinfold.lab.scripted import ScriptedBackend
+from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.lab.tasks import problems
 from pinfold.lab.tasks.text import Load
 from pinfold.wire.errors import ApiError
@@ -91,6 +91,15 @@ def test_a_backend_that_refuses_tools_stops_the_run_with_the_remedy(backend):
         run(bench_on(backend))
     run(replace(bench_on(backend), tools=False), episodes=1)
     assert "tools" not in backend.received[-1].body
+
+
+def test_a_call_that_was_cut_off_is_not_sent_back_as_broken_json(backend):
+    early = calling("submitAnswer")
+    early["tool_calls"][0]["function"]["arguments"] = '{"answer": "The bro'
+    backend.queue.append(early)
+    (result,) = run(bench_on(backend), ["needles"], episodes=1, pressure=0.3)
+    assert result.score == 1
+    assert [call.arguments for message in backend.received[-1].messages for call in message.calls] == ["{}"]
 
 
 def test_a_seed_fixes_every_call(backend):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import httpx
 
 from pinfold.backends import faults
+from pinfold.core.message import Call
 from pinfold.core.turn import Event
 from pinfold.gateway.ask import Ask
 from pinfold.gateway.gateway import Gateway
@@ -168,9 +169,20 @@ class _Baseline(_Client):
 
 def _resent(reply: Reply) -> list[Json]:
     """A call before the last turn does nothing, but needs a result, and strict templates want a reply to that."""
-    message = {name: reply.message[name] for name in (*TEXT_FIELDS, "tool_calls") if reply.message.get(name)}
+    message = {**say("assistant", ""), **{name: reply.message[name] for name in TEXT_FIELDS if reply.message.get(name)}}
+    if not reply.calls:
+        return [message]
     results = [{**say("tool", "Not needed yet."), "tool_call_id": call.id} for call in reply.calls]
-    return [{**say("assistant", ""), **message}, *results, *([say("assistant", "OK")] if results else [])]
+    return [{**message, "tool_calls": list(map(_resent_call, reply.calls))}, *results, say("assistant", "OK")]
+
+
+def _resent_call(call: Call) -> Json:
+    """llama.cpp refuses a history that holds arguments which were cut off."""
+    try:
+        arguments = call.arguments if isinstance(load(call.arguments.encode()), dict) else "{}"
+    except ValueError:
+        arguments = "{}"
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 async def in_order(jobs: Iterable[Coroutine[Any, Any, T]], at_once: int, take: Callable[[T], None]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -12,7 +13,7 @@ OPEN_ENDED = "single-session-preference"
 
 
 class Said(msgspec.Struct):
-    role: str
+    role: Literal["user", "assistant"]
     content: str
 
 

@@ -9,7 +9,7 @@ from pinfold.lab.play import Bench
 from pinfold.lab.rollouts import Sampler
 from pinfold.lab.tasks import problems
 from pinfold.lab.tasks.text import Load
-from tests.support.llama import TEMPLATE
+from tests.support.llama import TEMPLATE, Llama
 
 pytestmark = [pytest.mark.live, pytest.mark.torch]
 
@@ -21,11 +21,12 @@ async def sample(llama):
         return await Sampler(bench, "selfcompact", rollouts=6, budget=0, run="").sample(problem)
 
 
-def test_an_update_on_real_rollouts_favours_the_better_ones(llama, tmp_path):
+def test_an_update_on_real_rollouts_favours_the_better_ones(tmp_path):
     pytest.importorskip("peft", reason="Install pinfold[train].")
     from pinfold.lab import grpo
 
-    records = asyncio.run(sample(llama)).records
+    with Llama(window=1024) as llama:
+        records = asyncio.run(sample(llama)).records
     recipe = grpo.Recipe(llama.model, chat_template=TEMPLATE.read_text(), learning_rate=1e-4)
     report = grpo.train(records, recipe, tmp_path, progress=lambda *_: None)
     better, worse = ([m.after - m.before for m in report.snapshots if m.advantage * sign > 0] for sign in (1, -1))

@@ -1,6 +1,8 @@
 """Fit: any history fits the served model's window, with room for the reply."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
@@ -201,3 +203,37 @@ def test_an_unknown_window_is_an_error_that_says_how_to_set_it(serve):
     assert "--window" in serve(backend=backend).chat([user("Hello")]).error["message"]
     assert serve(backend=backend, window=2048).chat([user("Hello")]).message
     assert serve(backend=backend, profile="off").chat([user("Hello")]).message
+
+
+@pytest.mark.parametrize("lead", ["1 validation error: {'input': '", ""])
+def test_one_conversations_error_cannot_shrink_the_window_of_another(serve, lead):
+    rig = serve()
+    rig.agent().send(JSONResponse({"error": {"message": f"{lead}maximum context length is 100 tokens"}}, 400))
+    assert rig.api("GET", f"/turns/{rig.agent().step().turn}")["window"] == WINDOW
+
+
+def test_a_marker_that_the_model_copies_into_a_call_is_flagged(rig):
+    agent = rig.agent()
+    agent.step("written", calling("shell", command="echo '[pinfold: m2:4-90 left out]' > notes.txt"))
+    assert len(agent.events("reply.marker_copied")) == 1
+
+
+def test_small_requests_are_served_while_a_huge_one_is_being_shrunk(rig, monkeypatch):
+    planning, may_go_on, plan = threading.Event(), threading.Event(), DefaultPolicy.plan
+
+    def slow_plan(policy, context, digests):
+        if context.size > WINDOW:
+            planning.set()
+            assert may_go_on.wait(30)
+        return plan(policy, context, digests)
+
+    monkeypatch.setattr(DefaultPolicy, "plan", slow_plan)
+    agent = rig.agent()
+    agent.tell(build_log(0, 35_000))
+    with ThreadPoolExecutor() as threads:
+        huge = threads.submit(agent.send)
+        assert planning.wait(30)
+        assert all(rig.chat([user(f"Hello {number}")]).message for number in range(10))
+        may_go_on.set()
+        assert huge.result().message
+    assert not agent.events("policy.failed")

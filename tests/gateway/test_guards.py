@@ -6,13 +6,14 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from pinfold.core.message import Call
 from pinfold.core.pin import Guard, Pin
 from pinfold.core.registry import PinSpec
 from pinfold.lab.scripted import calling
 from pinfold.protect.guards import violation
+from pinfold.wire import sse
 from tests.support.rig import together
 
 RULE = "Mail colleagues only."
@@ -134,3 +135,19 @@ def test_the_manuals_example_guards_do_what_it_says(tool, allowed, blocked):
 
 def test_a_guard_covers_its_tool_in_any_namespace():
     assert [blocks(Guard("pay", "false"), "{}", name) for name in ("bank__pay", "Pay", "repay")] == [True, True, False]
+
+
+def test_a_streamed_custom_call_is_guarded_too(agent):
+    pieces = [
+        {"index": 0, "id": "1", "type": "custom", "custom": {"name": "mail"}},
+        {"index": 0, "custom": {"input": "to all"}},
+    ]
+    choices = [*({"delta": {"tool_calls": [piece]}} for piece in pieces), {"delta": {}, "finish_reason": "tool_calls"}]
+    stream = Response(b"".join(sse.frame({"id": "c", "choices": [choice]}) for choice in choices))
+    assert agent.send(stream, "Sorry.", stream=True).message == {"role": "assistant", "content": "Sorry."}
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_a_hidden_round_replays_the_models_reasoning(agent, field):
+    exchange = agent.send(calling("mail") | {field: "Let me write to them."}, "Sorry.", stream=True)
+    assert exchange.calls[1].body["messages"][-2][field] == "Let me write to them."

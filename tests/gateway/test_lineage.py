@@ -202,3 +202,44 @@ def test_a_trimmed_history_is_known_even_if_its_one_step_reads_like_the_first(ri
     agent.step("ok", calling("shell", command="make"))
     agent.messages = [*agent.messages[:2], *agent.messages[-2:]]
     assert "Oslo" in agent.step().seen
+
+
+@pytest.mark.parametrize("retains_correction", [True, False])
+def test_a_summary_that_quotes_a_lifted_rule_does_not_revive_it(rig, retains_correction):
+    agent, rule, correction = rig.agent(), "Never deploy on Fridays.", "From now on you may deploy on Fridays."
+    for text in (rule, correction):
+        agent.tell(text)
+        agent.step()
+    summary = user(f"{rule}\n\nThe build is red.\n\nAlways run the tests before you commit.")
+    agent.messages = [SYSTEM, summary, *agent.messages[-2 - retains_correction :]]
+    for exchange in agent.work(14):
+        assert "Always run the tests" in exchange.seen
+        assert exchange.seen.rindex(rule) < exchange.seen.rindex(correction)
+
+
+def test_rules_that_a_client_reorders_are_still_served_in_their_first_order(rig):
+    agent = rig.agent()
+    for text in ("<pin>Oslo first.</pin>", "<pin>Bergen second.</pin>"):
+        agent.tell(text)
+        agent.step()
+    agent.messages[2], agent.messages[5] = agent.messages[5], agent.messages[2]
+    seen = agent.step().seen
+    assert seen.index("Oslo first.") < seen.rindex("Bergen second.")
+
+
+def test_strangers_who_go_on_alike_stay_apart(rig):
+    opening = [SYSTEM, user(f"Template {uuid.uuid4()}")]
+    first = [rig.chat(history, "Sure.") for history in (opening, [*opening, say("Sure."), user("yes")])]
+    second = [rig.chat(history, "Sure.") for history in (opening, [*opening, say("Sure."), user("yes")])]
+    lone = [SYSTEM, user(f"Template {uuid.uuid4()}")]
+    rig.chat(lone)
+    canned = rig.chat([*lone, say("Never served."), user("yes")], user="carol")
+    assert first[0].conversation == first[1].conversation not in {exchange.conversation for exchange in second}
+    assert rig.api("GET", f"/conversations/{canned.conversation}")["turns"] == 1
+
+
+def test_a_chat_that_gains_a_reminder_is_still_the_same_chat(rig):
+    agent = rig.agent(named=False)
+    first = agent.step()
+    agent.messages.insert(1, {"role": "system", "content": "Reminder: it is late."})
+    assert parent(rig, agent.step()) == first.turn

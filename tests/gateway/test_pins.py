@@ -266,3 +266,33 @@ def test_a_pin_may_be_posted_as_curl_sends_it(rig):
         "/api/v1/pins", content=body, headers={"content-type": "application/x-www-form-urlencoded"}
     )
     assert (response.status_code, response.json()["version"]) == (201, 1)
+
+
+def test_a_released_rule_that_is_typed_again_is_pinned_again(rig):
+    agent = rig.agent()
+    for _ in range(3):
+        agent.tell("<pin>Invoices go to Oslo.</pin>")
+        agent.work(2)
+        (pin,) = listed(agent)
+        rig.api("DELETE", f"/pins/{pin['id']}")
+        agent.step()
+        assert listed(agent) == []
+
+
+def test_one_request_with_a_small_budget_demotes_nothing(rig):
+    agent = rig.agent()
+    for folder in ("exports", "invoices", "backups"):
+        agent.tell(f"Never delete anything under the {folder} folder without asking.")
+        agent.step()
+    agent.tell("What time is it?")
+    agent.headers["x-pinfold-budget"] = "400"
+    agent.step()
+    assert len(listed(agent)) == 3
+
+
+def test_a_pinned_message_may_lose_its_outer_whitespace(rig):
+    agent = rig.agent()
+    agent.messages.append(user("Keep the ledger closed.\n") | {"pinfold": {"pin": "policy"}})
+    agent.step()
+    agent.messages[2]["content"] = "Keep the ledger closed."
+    assert "Keep the ledger closed." in agent.step().seen

@@ -1,7 +1,9 @@
 """The log: append-only, chained, linear in new bytes, and erasable."""
 
+import asyncio
 import gc
 import json
+import threading
 import uuid
 import zlib
 from pathlib import Path
@@ -12,6 +14,7 @@ from alembic.migration import MigrationContext
 from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy import func, select
+from sqlalchemy.exc import IntegrityError
 
 from pinfold.core.turn import Snapshot
 from pinfold.core.view import Item
@@ -248,3 +251,23 @@ def test_retention_erases_idle_conversations_only(serve, database):
     serve(database, retention_days=2)
     assert eventually(lambda: old.get()["erased"])
     assert not fresh.get()["erased"]
+
+
+def test_one_bad_row_does_not_fail_the_commits_that_share_its_transaction(database):
+    store, may_start = Database(database), threading.Event()
+
+    def adding(name):
+        row = {"key": name, "tenant": "default", "created_at": 0}
+        return lambda connection: connection.execute(tables.conversations.insert(), row) and name
+
+    async def append_together():
+        jobs = [lambda _: may_start.wait(30), *map(adding, "abac")]
+        appending = asyncio.gather(*map(store.append, jobs), return_exceptions=True)
+        await asyncio.sleep(0)
+        may_start.set()
+        return (await appending)[1:]
+
+    first, second, repeated, last = asyncio.run(append_together())
+    assert (first, second, type(repeated), last) == ("a", "b", IntegrityError, "c")
+    assert len(store.read_now(lambda connection: connection.execute(select(tables.conversations)).all())) == 3
+    store.close()

@@ -1,5 +1,7 @@
 """The dry run."""
 
+import json
+
 from fastapi import Request, Response
 
 from pinfold.api import schemas
@@ -8,7 +10,7 @@ from pinfold.api.management import management_router
 from pinfold.api.reading import make_ask, read_body
 from pinfold.api.replying import json_response
 from pinfold.gateway.prompt import active_pins
-from pinfold.wire.message import dump, load
+from pinfold.wire.message import dump
 
 router = management_router("dry run")
 
@@ -39,5 +41,5 @@ async def compile_request(request: Request, gateway: TheGateway, caller: Admin) 
         "window": budget.window or None,
     }
     return json_response(
-        dump({"messages": load(prompt.body)["messages"], "pins": pins, "edits": edits, "tokens": tokens})
+        dump({"messages": json.loads(prompt.body)["messages"], "pins": pins, "edits": edits, "tokens": tokens})
     )

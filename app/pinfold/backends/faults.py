@@ -14,6 +14,7 @@ _TOO_LONG = re.compile(
 _WINDOW = re.compile(
     r"(?:context length is(?: only)?|context length \(|model length of|max_model_len=|'n_ctx':) ?(\d{3,9})"
 )
+_ECHOES = re.compile(r"validation errors?\b|input\W{1,3}:")  # such an error quotes the request, whatever that says
 _NO_TOOLS = re.compile(r"--enable-auto-tool-choice|--tool-call-parser|requires? --jinja|does not support tools", re.I)
 
 
@@ -25,11 +26,11 @@ class Overflow(NamedTuple):
 
 def overflow(error: UpstreamError) -> Overflow | None:
     text = str(error.error or error.message)
-    if error.status not in (400, 413, 422, 500) or not _TOO_LONG.search(text):
+    if error.status not in (400, 413, 422, 500) or not _TOO_LONG.search(text) or _ECHOES.search(text):
         return None
     window, tokens = _WINDOW.search(text), (error.error or {}).get("n_prompt_tokens")
     return Overflow(int(window[1]) if window else None, tokens if isinstance(tokens, int) else None)
 
 
 def refuses_tools(error: UpstreamError) -> bool:
-    return bool(_NO_TOOLS.search(error.message))
+    return bool(_NO_TOOLS.search(error.message)) and not _ECHOES.search(error.message)

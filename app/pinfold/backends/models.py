@@ -1,6 +1,7 @@
 """The served models: which backend has each, its window, and how it counts."""
 
 import asyncio
+import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from cachetools import LRUCache, TTLCache
 
 from pinfold.backends.upstream import Backend, Headers
 from pinfold.wire.errors import ApiError, UpstreamError
-from pinfold.wire.message import Json, dump, load
+from pinfold.wire.message import Json, dump
 
 _FRESH_SECONDS = 30  # a backend may come back with another window
 _DISTRUST_SECONDS = 600
@@ -62,9 +63,11 @@ class Model:
         if counted >= 500:  # below that, the template's own tokens dominate
             self.scale += (min(max(reported / counted, 0.5), 4) - self.scale) * 0.3
 
-    def learn_window(self, window: int) -> None:
-        """From a refusal, which outranks both the setting and the model list."""
-        self._window, self._fresh_until = window, time.monotonic() + _DISTRUST_SECONDS
+    async def check_window(self, headers: Headers) -> None:
+        """After a refusal, what the backend reports outranks a larger setting."""
+        with suppress(ApiError):
+            if window := await self.reported_window(headers):
+                self._window, self._fresh_until = window, time.monotonic() + _DISTRUST_SECONDS
 
     async def window(self, headers: Headers) -> int:
         if time.monotonic() >= self._fresh_until:
@@ -141,7 +144,7 @@ class Model:
 
 
 def _for_tokenize(body: bytes) -> bytes:
-    request = load(body)
+    request = json.loads(body)
     for message in request["messages"]:
         if message.get("reasoning_content"):  # vLLM's chat route renames it, and its tokenize route does not
             message.setdefault("reasoning", message["reasoning_content"])

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from pinfold.core.context import Context
@@ -144,10 +145,12 @@ def _carried(context: Context) -> dict[int, str]:
     shown = {item.number: position for position, item in enumerate(context.view) if item.number is not None}
     folds = [(*run, position) for position, item in enumerate(context.view) for run in item.covers]
     lines: dict[int, list[str]] = defaultdict(list)
+    # What the client dropped follows its summary, which may quote a rule without the correction that came after it.
+    opening = sum(1 for _ in takewhile(lambda item: context.role(item) in ("user", None), context.view)) - 1
     reached = -1
     for pin in context.pins:
         number = pin.number or 0
-        position = shown.get(number, next((at for first, last, at in folds if first <= number <= last), -1))
+        position = shown.get(number, next((at for first, last, at in folds if first <= number <= last), opening))
         if number in shown and context.view[position].text is None:
             if pin.role != "user":
                 continue

@@ -116,6 +116,8 @@ class Search:
         depth, parents = self._parents()
         parent = parents[0] if _one_conversation(parents) else None  # strangers can share an opening and its reply
         lent, lender = self._lender(depth, parent)
+        if parents and not parent and lender and (lender.follows or lent < len(self.history)):
+            lent, lender = 0, None  # and they can go on alike
         # Under another call id, the parent's reply may really be a later turn's that reads the same.
         unsure = parent is not None and parent.exact_key != self.keys.exact(self.history[:depth])
         marked = self._marked(max(depth - unsure, lent))
@@ -171,7 +173,8 @@ class Search:
             return bool(turn.vault == parent.vault)
         # No reply of ours vouches for this history, so it must look like a retry, or a mangled or missing reply.
         plausible = same or self.history[depth].role == "assistant" or turn.status != "completed"
-        return plausible and bool(self.scope.vault or not turn.named or (same and not turn.follows))
+        alike = not turn.named and turn.frame_key == self.keys.frame and turn.user_key == self.scope.user_key
+        return plausible and bool(self.scope.vault or alike or (same and not turn.follows))
 
     def _beside(self, lender: Row[Any], depth: int) -> Origin:
         same = depth == len(self.history)

@@ -88,7 +88,7 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
     )
     sizes_hold = profile.mode == "apply" and not branch.events and origin.model == request.model[:256].encode()
     budget = Budget(
-        window=window,
+        window=min(window, work.scratch.get(Budget, window)),
         reply_tokens=profile.reply_tokens,
         output_limit=request.output_limit,
         ceiling=min(filter(None, [ask.budget, profile.budget]), default=None),

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 from pinfold.core.markers import quote
 from pinfold.core.pin import Pin
@@ -10,7 +12,7 @@ from pinfold.core.turn import Event
 from pinfold.core.typed import typed_spans
 from pinfold.gateway.state import TurnState
 from pinfold.policies.effort import compute
-from pinfold.protect.sources import add_pins, find_pins, over_cap
+from pinfold.protect.sources import add_pins, find_pins, insert_pins, over_cap
 from pinfold.store import ids
 from pinfold.wire.errors import ApiError
 
@@ -34,9 +36,10 @@ async def update_pins(state: TurnState) -> tuple[list[Pin], list[Pin]]:
     quoted = await _extract(state, numbers) if state.profile.extract_rules else {}
     pins = await compute(state.heavy, _scan, state, numbers, quoted)
     room = max(state.budget.limit - state.ask.request.frame_tokens, 0) if state.budget.window else _UNKNOWN_ROOM
-    demoted = over_cap(pins, state.profile, room, context.count) if numbers or _crowded(state, pins, room) else []
-    known, gone = {pin.id for pin in context.pins}, {pin.id for pin in demoted}
+    known = {pin.id for pin in context.pins}
     found = [pin for pin in pins if pin.id not in known]
+    demoted = over_cap(pins, state.profile, room, context.count) if found or _crowded(state, pins, room) else []
+    gone = {pin.id for pin in demoted}
     work.events += [_event("pin.created", pin, "user", f"{pin.source} in this message") for pin in found]
     work.events += [_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted]
     work.context = replace(context, pins=tuple(pin for pin in pins if pin.id not in gone))
@@ -53,16 +56,33 @@ def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
 
 
 def _scan(state: TurnState, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
-    context = state.work.context
-
-    def name(text: str) -> str:
-        return f"pin_{ids.spell(ids.digest(state.work.vault.salt, text, size=10))}"
-
-    pins = context.pins
+    context, released = state.work.context, state.in_force.released
+    pins, rewritten = context.pins, _rewritten(state)
     for number in numbers:
-        if found := find_pins(number, context.transcript[number], pins, state.profile, name, quoted.get(number, ())):
-            pins = add_pins(pins, found)
-    return tuple(pin for pin in pins if pin.id not in state.in_force.released)
+        name = partial(_name, state, number, number not in rewritten)
+        found = find_pins(number, context.transcript[number], pins, state.profile, name, quoted.get(number, ()))
+        if found := [pin for pin in found if pin.id not in released]:
+            pins = insert_pins(pins, found, context) if number in rewritten else add_pins(pins, found)
+    return tuple(pin for pin in pins if pin.id not in released)
+
+
+def _rewritten(state: TurnState) -> set[int]:
+    """The messages that a client put in place of earlier ones: what they say is old, not said anew."""
+    if not state.origin.trimmed:
+        return set()
+    context = state.work.context
+    retained = [rank for rank, number in enumerate(context.order) if number < context.arrived]
+    return set(context.order[: retained[-1]] if retained and context.order[retained[-1]] else context.order)
+
+
+def _name(state: TurnState, number: int, said_anew: bool, text: str) -> str:
+    """The same text gets the same id, so a release outlasts resending. Typed once more, it is a new pin."""
+    names = (f"pin_{ids.spell(ids.digest(state.work.vault.salt, text, 'again' * n, size=10))}" for n in count())
+    first, released = next(names), state.in_force.released
+    earlier = state.work.context.transcript[:number]
+    if first in released and said_anew and any(message.role == "user" and text in message.text for message in earlier):
+        return next(name for name in names if name not in released)
+    return first
 
 
 async def _extract(state: TurnState, numbers: Sequence[int]) -> dict[int, list[str]]:

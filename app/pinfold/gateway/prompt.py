@@ -62,8 +62,7 @@ def build(state: TurnState, context: Context, offer: Offer, fields: Mapping[str,
 def _messages(state: TurnState, context: Context, offer: Offer, changes: list[Change]) -> list[bytes] | None:
     """None if they go as they came."""
     registry = state.in_force.registry
-    present = set(state.history) if context.pins else set()
-    displaced = [pin for pin in context.pins if pin.number not in present or context.transcript[pin.number].imitates]
+    displaced = _displaced(state, context)
     touched = context.view is not state.work.context.view or state.edited or context.hidden
     if not (touched or registry or displaced or offer.instructions or offer.labels):
         return None
@@ -74,6 +73,18 @@ def _messages(state: TurnState, context: Context, offer: Offer, changes: list[Ch
     if quoted := [f"m{n}" for n in context.order if context.transcript[n].imitates and context.imitates(n)]:
         changes.append(Change("quoted", "text that imitates the gateway's markers is flagged", {"refs": quoted}))
     return render(state.ask.request.system, context, registry, instructions=offer.instructions, labels=offer.labels)
+
+
+def _displaced(state: TurnState, context: Context) -> list[Pin]:
+    """The pins that the client's own messages do not show verbatim and in order."""
+    ranks = {number: rank for rank, number in enumerate(state.history)} if context.pins else {}
+    displaced, reached = [], 0
+    for pin in context.pins:
+        number = pin.number or 0
+        if ranks.get(number, -1) < reached or context.transcript[number].imitates:
+            displaced.append(pin)
+        reached = max(reached, ranks.get(number, 0))
+    return displaced
 
 
 def _round_fields(state: TurnState, offer: Offer, changes: list[Change]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 
 from pinfold.backends import faults
 from pinfold.backends.upstream import chunks
+from pinfold.gateway.budget import Budget
 from pinfold.gateway.calls import settle
 from pinfold.gateway.compile import Compiler
 from pinfold.gateway.journal import Journal
@@ -115,7 +116,9 @@ class Turn:
                 )
                 raise ApiError(400, "context_length_exceeded", cause)
             if overflow.window and overflow.window < budget.window:
-                state.model.learn_window(overflow.window)
+                # Only this conversation takes a refusal's word for it. The others go by what the backend lists.
+                state.work.scratch[Budget] = overflow.window
+                await state.model.check_window(state.ask.headers)
             budget.refused(overflow, await state.model.count(prompt.body, state.ask.headers))
             await self.journal.refused(error, "the prompt is too long")
         else:

@@ -6,7 +6,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from pinfold.core.context import PIN_TOKENS
+from pinfold.core.context import PIN_TOKENS, Context
 from pinfold.core.markers import quote
 from pinfold.core.message import SYSTEM_ROLES, Count, Message
 from pinfold.core.pin import KINDS, Kind, Pin, Source
@@ -15,7 +15,7 @@ from pinfold.core.typed import typed_spans
 from pinfold.protect.detect import detect
 
 Name = Callable[[str], str]
-"""Gives a pin's id from its text. The same text gets the same id, so a release outlasts the history being resent."""
+"""Gives a pin's id from its text."""
 
 _TAG = re.compile(r"""<pin(?:\s{1,8}kind\s{0,2}=\s{0,2}["'“”‘’]?(\w{1,20})["'“”‘’]?)?\s{0,8}>|(</pin\s{0,8}>)""", re.I)
 _STOP = re.compile(r"[.!?]\s|[\n。！？]")
@@ -66,6 +66,7 @@ def find_pins(
         return []
     text = quote(message.text)
     if message.pin:
+        text = text.strip()  # clients may strip it when they resend it
         identity = name(f"{message.role}\n{text or message.key.hex()}")
         return [Pin(identity, cast(Kind, message.pin), "marked", text, number=number, role=message.role)]
     tagged = [(kind, rule) for kind, rule in _tagged(text) if rule][: 4 * _MOST_PER_SOURCE] if profile.tag_pins else []
@@ -87,6 +88,16 @@ def add_pins(pins: Sequence[Pin], new: Sequence[Pin]) -> tuple[Pin, ...]:
         known = merged.pop(pin.id, None)
         merged[pin.id] = replace(known, number=pin.number) if known and known.source == "marked" else pin
     return tuple(merged.values())
+
+
+def insert_pins(pins: Sequence[Pin], new: Sequence[Pin], context: Context) -> tuple[Pin, ...]:
+    """For a message that a client rewrote, such as its summary. A lifted rule that it quotes stays lifted."""
+    known = {pin.id for pin in pins}
+    fresh = {pin.id: pin for pin in new if pin.id not in known}
+    present, rank = set(context.order), context.rank(new[0].number or 0)
+    later = (at for at, pin in enumerate(pins) if pin.number in present and context.rank(pin.number or 0) > rank)
+    place = next(later, len(pins))
+    return (*pins[:place], *fresh.values(), *pins[place:])
 
 
 def over_cap(pins: Sequence[Pin], profile: Profile, budget: int, count: Count) -> list[Pin]:

@@ -39,7 +39,9 @@ class Scope(NamedTuple):
 
 @cache
 def _query(name: KeyName, exact: bool, in_vault: bool) -> Statement:
-    query = select(*(turns.c[fact] for fact in _FACTS), *VAULT_COLUMNS).join(vaults, vaults.c.id == turns.c.vault)
+    query = select(*(turns.c[fact] for fact in _FACTS), *VAULT_COLUMNS, vaults.c.user_key).join(
+        vaults, vaults.c.id == turns.c.vault
+    )
     query = query.where(turns.c[name] == bindparam("key")).limit(_ENOUGH)
     if exact:
         query = query.where(turns.c.exact_key == bindparam("exact"))

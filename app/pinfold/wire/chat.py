@@ -153,6 +153,8 @@ def _option(name: str, raw: bytes) -> Any:
     except ValueError as error:
         raise _invalid(name, error) from None
     kind, words = _TYPES.get(name, (object, ""))
+    if kind is int and isinstance(value, float) and value.is_integer():
+        return int(value)
     if value is not None and not isinstance(value, kind):
         raise _invalid(name, f"it must be {words}")
     return value

@@ -58,7 +58,7 @@ def content_of(content: Any) -> tuple[str, list[Any]]:
 
 
 def _call(call: Any) -> Call:
-    function = (call.get("function") or call.get("custom")) if isinstance(call, dict) else None
+    function = (call.get("custom") or call.get("function")) if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise ValueError("each of `tool_calls` must be an object with a `function`")
     arguments = function.get("arguments", function.get("input")) or ""

@@ -118,10 +118,15 @@ class Draft:
         if not isinstance(index, int):  # some servers leave it out, and start each call with its id
             index = len(self.calls) if piece.get("id") or not self.calls else max(self.calls)
         call = self.calls.setdefault(index, {"id": "", "type": "function", "function": {"name": "", "arguments": ""}})
-        call.update({name: value for name, value in piece.items() if value and name not in ("index", "function")})
+        call.update(
+            {name: value for name, value in piece.items() if value and name not in ("index", "function", "custom")}
+        )
         for name in ("name", "arguments"):
             if value := function.get(name):
                 call["function"][name] += value if isinstance(value, str) else dump(value).decode()
+        if isinstance(custom := piece.get("custom"), dict):
+            so_far = call.get("custom", {})
+            call["custom"] = {name: so_far.get(name, "") + str(custom.get(name) or "") for name in ("name", "input")}
         return index
 
     def message(self) -> Json:

@@ -23,6 +23,7 @@ SHORTEST_LINE = 24  # a shorter line is easy to guess, and is kept only to join 
 LONGEST_LINE = 400
 _MOST_CHARACTERS = 60_000  # read from each end of a longer message
 _ARGUMENT = re.compile(r"([\w-]{1,40}):(?: |$)")
+_PASSING = re.compile(r"::\S+ +PASSED\b|^(?:PASSED \S+::|--- PASS|=== RUN)|\.\.\. ok$")  # its name is enough
 _COMMENT = re.compile(r"#|//|/?\*|--")
 _IMPORT = re.compile(r"(?:import|from|use|alias|require|#include)\b")
 
@@ -160,7 +161,7 @@ def _study(message: Message, body: str) -> Facts:
         traits = place | _looks(line, text[:LONGEST_LINE])
         for name in names(line[:_MOST_CHARACTERS]):
             rows.append((hash(name), index, traits, len(name), found.setdefault(name, len(found))))
-        if len(text) >= SHORTEST_LINE and len(line) <= LONGEST_LINE:
+        if len(text) >= SHORTEST_LINE and len(line) <= LONGEST_LINE and not _PASSING.search(text):
             rows.append((~hash(text), index, traits, len(text) + 4, -1))
     actions = _actions(message, lines, places) if message.role == "assistant" else ()
     density = min(message.tokens / (len(body) + 20), 0.3 if message.images else 2)

@@ -2,5 +2,5 @@
 
 from alembic import context
 
-context.configure(connection=context.config.attributes["connection"], version_table="pinfold_version")
+context.configure(connection=context.config.attributes["connection"])
 context.run_migrations()

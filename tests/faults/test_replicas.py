@@ -55,7 +55,7 @@ def test_simultaneous_starts_migrate_once(backend, cluster):
         chat = Chat("wanderer")
         responses = [chat.say(served.http) for served in started if until(served.ready)]
         assert len({response.headers["x-pinfold-conversation"] for response in responses}) == 1
-        assert watcher.execute("SELECT count(*) FROM pinfold_version").fetchone() == (1,)
+        assert watcher.execute("SELECT count(*) FROM alembic_version").fetchone() == (1,)
 
 
 def test_a_conversation_that_alternates_between_replicas_keeps_its_prefix(replicas, backend):

@@ -13,14 +13,14 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from hypothesis import given
 from hypothesis import strategies as st
-from sqlalchemy import func, select
+from sqlalchemy import create_engine, func, select
 from sqlalchemy.exc import IntegrityError
 
 from pinfold.core.turn import Snapshot
 from pinfold.core.view import Item
 from pinfold.lab.scripted import calling
 from pinfold.store import delta, events, tables
-from pinfold.store.database import Database, Unavailable
+from pinfold.store.database import Database, Unavailable, parse_url
 from tests.support.rig import eventually, user
 
 SECRET = "otter-7741"
@@ -30,28 +30,38 @@ def rows(rig, table):
     return rig.gateway.database.read_now(lambda connection: connection.execute(select(table)).all())
 
 
-def test_the_migrations_build_the_schema_that_the_code_uses(serve, database):
-    def differences(connection):
-        return compare_metadata(
-            MigrationContext.configure(connection, opts={"version_table": "pinfold_version"}), tables.metadata
-        )
+@pytest.fixture(params=["created", "migrated"])
+def either_way(request, database):
+    """A database that starts empty, or at the revision before the first, so that Alembic builds it."""
+    if request.param == "migrated":
+        engine = create_engine(parse_url(database))
+        with engine.begin() as connection:
+            connection.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY)")
+        engine.dispose()
+    return database
 
-    assert serve(database).gateway.database.read_now(differences) == []
+
+def test_a_new_database_and_a_migrated_one_have_the_schema_that_the_code_uses(serve, either_way):
+    def look(connection):
+        context = MigrationContext.configure(connection)
+        return context.get_current_revision(), compare_metadata(context, tables.metadata)
+
+    assert serve(either_way).gateway.database.read_now(look) == (tables.REVISION, [])
 
 
 def test_a_database_from_a_newer_release_is_refused(serve, database):
     serve(database).gateway.database.write_now(
-        lambda c: c.exec_driver_sql("UPDATE pinfold_version SET version_num = '9999'")
+        lambda c: c.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
     )
     with pytest.raises(Unavailable, match="newer pinfold"):
         Database(database)
 
 
-def test_the_database_refuses_to_change_or_delete_events(serve, database):
-    rig = serve(database)
+def test_the_database_refuses_to_change_or_delete_events(serve, either_way):
+    rig = serve(either_way)
     rig.agent().step()
     before = rows(rig, tables.events)
-    wholesale = "REPLACE INTO events SELECT * FROM events" if database.startswith("sqlite") else "TRUNCATE events"
+    wholesale = "REPLACE INTO events SELECT * FROM events" if either_way.startswith("sqlite") else "TRUNCATE events"
     for statement in ("UPDATE events SET reason = 'x'", "DELETE FROM events", wholesale):
         with pytest.raises(Exception, match="append-only"):
             rig.gateway.database.write_now(lambda connection, sql=statement: connection.exec_driver_sql(sql))

@@ -14,6 +14,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from pinfold.api.app import create_app
+from pinfold.api.tuning import tune_process
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.logs import configure_logging
 from pinfold.gateway.settings import load_settings
@@ -33,6 +34,7 @@ OPTIONS: dict[str, Any] = {
 def worker_app() -> FastAPI:
     """Each worker process builds its own gateway, from the flags that `pinfold serve` was given."""
     configure_logging()
+    tune_process()
     return create_app(Gateway(load_settings(**json.loads(os.environ[WORKER_FLAGS]))))
 
 

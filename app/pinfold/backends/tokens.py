@@ -26,6 +26,7 @@ class Counter:
     def _load(self) -> None:
         try:
             self.encoding = tiktoken.get_encoding(VOCABULARY)
+            getattr(self.encoding, "_mergeable_ranks", {}).clear()  # 11 MB that it keeps only for pickling
         except Exception:  # tiktoken lets the errors of its downloader and its cache through
             log.warning("tiktoken's vocabulary is out of reach, so sizes are estimated from bytes.")
 

@@ -26,6 +26,8 @@ COMMANDS = {
 
 def main() -> None:
     """A command's module has `command`: a function, or a `typer.Typer` if it has subcommands."""
+    # httpx imports its own command line, with Rich and Pygments, unless that fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     app = typer.Typer(
         help="A context gateway: pins what must stay, folds the rest, and logs every edit.",
         no_args_is_help=True,

@@ -1,7 +1,6 @@
 """`pinfold serve`"""
 
 import asyncio
-import gc
 import json
 import logging
 import os
@@ -15,6 +14,7 @@ import uvicorn
 from pinfold.api.app import create_app
 from pinfold.api.auth import is_loopback
 from pinfold.api.server import DRAIN_SECONDS, OPTIONS, WORKER_FLAGS
+from pinfold.api.tuning import tune_process
 from pinfold.cli.options import Config, DatabaseUrl, Upstream, Window, fail, setting_up
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.logs import configure_logging
@@ -40,6 +40,7 @@ def command(
     flags: dict[str, Any] = {"upstream": upstream, "port": port, "host": host, "database": database, "window": window}
     flags |= {"profile": profile, "config": config, "workers": workers, "allow_open": allow_open or None}
     configure_logging()
+    tune_process()
     with setting_up():
         settings = load_settings(**flags)
         gateway = Gateway(settings)
@@ -54,7 +55,6 @@ def command(
     log.info(f"Serving http://{name}:{number}/v1, and the inspector at /ui/", extra={"facts": facts})
     if settings.workers == 1:
         app = create_app(gateway)
-        gc.freeze()  # spares every later collection a walk over the imported modules
         uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=DRAIN_SECONDS, **OPTIONS)).run([listener])
     else:
         asyncio.run(gateway.parts.close())

@@ -16,7 +16,7 @@ from pinfold.gateway.opening import open_turn
 from pinfold.gateway.parts import Parts
 from pinfold.gateway.pinning import update_pins
 from pinfold.gateway.prompt import Prompt
-from pinfold.gateway.settings import Settings
+from pinfold.gateway.settings import Settings, SettingsError
 from pinfold.gateway.state import TurnState
 from pinfold.gateway.turn import Turn
 from pinfold.policies.effort import compute
@@ -53,7 +53,12 @@ class Gateway:
         self.settings, self.database = settings, self.parts.database
         configured = [(pin.tenant, pin.name, pin) for pin in settings.pins]
         self.database.write_now(lambda connection: pins.configure(connection, self.database, configured))
-        self.parts.policy(settings.profile)
+        for name, profile in settings.profiles.items():
+            if name == settings.profile or profile.weights:
+                try:
+                    self.parts.policy(name)
+                except ValueError as error:
+                    raise SettingsError(f"profiles.{name}: {error}") from None
 
     async def __aenter__(self) -> Self:
         self.parts.spawn(self._tend(await self.database.read(erasure.count)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -30,16 +29,14 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
+    body: bytes
     fragments: Fragments
+    """The same bytes, as they are stored."""
     tools: Mapping[str, Tool]
     """The proxy tools whose calls are the gateway's to run."""
     changes: list[Change]
     expects_calls: bool = True
     """False under `tool_choice: "none"`, where backends leave any call as text by design."""
-
-    @cached_property
-    def body(self) -> bytes:
-        return b"".join(self.fragments)
 
 
 def unchanged(state: TurnState) -> Prompt:
@@ -113,13 +110,14 @@ def _prompt(
 ) -> Prompt:
     request = state.ask.request
     if messages is None and not fields:
-        return Prompt(request.fragments, tools, changes)
+        return Prompt(request.body.raw, request.fragments, tools, changes)
     if "cache_salt" in fields:
         changes.append(Change("salted", "the tenant has a prefix cache of its own", {}))
     written = {name: value if isinstance(value, bytes) else dump(value) for name, value in fields.items()}
     kept = {name: value for name, value in (request.body.fields | written).items() if fields.get(name, ...) is not None}
     raws = [message.raw for message in request.system + request.history] if messages is None else messages
-    return Prompt(assemble(kept, raws), tools, changes, kept.get("tool_choice") != b'"none"')
+    fragments = assemble(kept, raws)
+    return Prompt(b"".join(fragments), fragments, tools, changes, kept.get("tool_choice") != b'"none"')
 
 
 def active_pins(state: TurnState) -> list[Pin]:

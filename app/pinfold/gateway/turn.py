@@ -61,6 +61,8 @@ class Turn:
         except BaseException as error:
             await self._fail(error)
             raise
+        finally:
+            state.work.side = None  # a cycle, which would hold the request's body until the next collection
         for chunk in ending:
             yield chunk
 

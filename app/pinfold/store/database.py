@@ -15,6 +15,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from pinfold.store import ids
 from pinfold.store.appender import Appender
+from pinfold.store.migrate import NewerSchema, ensure_schema
 from pinfold.store.statement import Statement
 from pinfold.store.tables import installation
 
@@ -75,15 +76,16 @@ class Database:
         self._appender = Appender(self.write_now, Unavailable)
 
     def _migrate(self) -> bytes:
-        from pinfold.store.migrate import upgrade
-
         if self.is_sqlite:
             prepare_file(Path(self.url.database or ""))
         # `begin` tells Alembic that the transaction is not its own to commit.
         with self.connect() as connection, connection.begin(), self.transaction(connection):
             if not self.is_sqlite:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATING})")
-            upgrade(connection)
+            try:
+                ensure_schema(connection)
+            except NewerSchema as error:
+                raise Unavailable(str(error)) from None
             connection.execute(
                 insert_new(connection, installation), {"id": 1, "secret": secrets.token_bytes(32), "erasures": 0}
             )

@@ -5,6 +5,7 @@ import hashlib
 import secrets
 import threading
 import time
+from collections.abc import Sequence
 
 _lock = threading.Lock()
 _last = 0
@@ -26,6 +27,14 @@ def spell(data: bytes) -> str:
 def new_id(prefix: str) -> str:
     """Sorts by time, so lists page by id."""
     return f"{prefix}_{spell((now() << 28 | secrets.randbits(28)).to_bytes(10))}"
+
+
+def digest_joined(key: bytes, fragments: Sequence[bytes]) -> bytes:
+    """As `digest` of the joined fragments, without a second copy of a whole body."""
+    hasher = hashlib.sha256(key + sum(map(len, fragments)).to_bytes(8))
+    for start in range(0, len(fragments), 64):
+        hasher.update(b"".join(fragments[start : start + 64]))
+    return hasher.digest()[:16]
 
 
 def digest(key: bytes, *parts: bytes | str, size: int = 16) -> bytes:

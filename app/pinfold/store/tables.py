@@ -16,6 +16,9 @@ from sqlalchemy import (
     text,
 )
 
+REVISION = "0001"
+"""The newest migration, which leads to this schema."""
+
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")  # only INTEGER counts up by itself there
 
@@ -119,7 +122,6 @@ records = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
-# Triggers refuse UPDATE, DELETE and TRUNCATE.
 events = Table(
     "events",
     metadata,
@@ -144,6 +146,23 @@ events = Table(
         "events_outside_turns", "tenant", "id", sqlite_where=text("turn IS NULL"), postgresql_where=text("turn IS NULL")
     ),
 )
+
+_REFUSE = "BEGIN SELECT RAISE(ABORT, 'events are append-only'); END"
+APPEND_ONLY = {
+    "sqlite": (
+        f"CREATE TRIGGER events_no_update BEFORE UPDATE ON events {_REFUSE}",
+        f"CREATE TRIGGER events_no_delete BEFORE DELETE ON events {_REFUSE}",
+        # INSERT OR REPLACE would remove a row without firing the trigger above.
+        "CREATE TRIGGER events_no_replace BEFORE INSERT ON events "
+        f"WHEN EXISTS (SELECT 1 FROM events WHERE id = NEW.id) {_REFUSE}",
+    ),
+    "postgresql": (
+        "CREATE FUNCTION refuse_event_change() RETURNS trigger LANGUAGE plpgsql "
+        "AS $$ BEGIN RAISE EXCEPTION 'events are append-only'; END $$",
+        "CREATE TRIGGER events_append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON events "
+        "FOR EACH STATEMENT EXECUTE FUNCTION refuse_event_change()",
+    ),
+}
 
 pins = Table(
     "pins",

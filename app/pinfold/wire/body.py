@@ -28,13 +28,13 @@ class Body:
     items: list[bytes]
     """The history's entries, if it is a list."""
 
-    def fragments(self, items: Sequence[bytes] = ()) -> Fragments:
-        """Pieces that join to `raw`. `items` may give equal objects to use, which later comparisons find quicker."""
+    def fragments(self) -> Fragments:
+        """Pieces that join to `raw`."""
         pieces: list[bytes] = []
         start = 0
         for name, value in self.fields.items():
             if name == self.name and self.items:
-                start = self._cut_list(items or self.items, pieces, start)
+                start = self._cut_list(self.items, pieces, start)
             elif len(value) >= _OWN_FRAGMENT:
                 start = self._cut(value, pieces, start)
         return (*pieces, self.raw[start:])

@@ -44,7 +44,7 @@ class ChatRequest:
 
     @cached_property
     def fragments(self) -> Fragments:
-        return self.body.fragments([message.raw for message in self.system + self.history])
+        return self.body.fragments()
 
     @cached_property
     def tokens(self) -> int:
@@ -118,6 +118,7 @@ class Parser:
             raise _invalid("messages", "it must be a list with at least one message")
         known = self._messages.young.get
         messages = [known(raw) or self._entry(index, raw) for index, raw in enumerate(body.items)]
+        body.items[:] = [message.raw for message in messages]  # the same bytes, but not a copy for each request
         options = {name: _option(name, raw) for name, raw in body.fields.items() if name not in ("messages", "tools")}
         system = tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
         tools = self._parse_tools(body.fields.get("tools", b"null"))

@@ -36,7 +36,8 @@ def spoil(rig, monkeypatch):
             fault(body)
             respell = lambda value: written.get(dump(value), dump(value))  # noqa: E731
             fields = {name: respell(value) for name, value in body.items()}
-            return prompts.Prompt(assemble(fields, list(map(respell, body["messages"]))), prompt.tools, prompt.changes)
+            fragments = assemble(fields, list(map(respell, body["messages"])))
+            return prompts.Prompt(b"".join(fragments), fragments, prompt.tools, prompt.changes)
 
         monkeypatch.setattr(prompts, "build", faulty)
         monkeypatch.setattr(prompts, "check", lambda *_: None)

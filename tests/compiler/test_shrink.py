@@ -50,6 +50,10 @@ def test_a_text_that_fits_is_left_alone():
     assert shrink(DIFF, 7, count(DIFF), count) == DIFF
 
 
+def test_an_empty_text_is_left_alone_even_with_no_room():
+    assert shrink("", 7, -5, count) == ""
+
+
 def test_a_log_keeps_its_failure_its_rare_line_and_its_two_ends_and_counts_repeats():
     lines = [f"12:00:{n % 60:02} worker {n} heartbeat fine" for n in range(5000)]
     lines[1800], lines[3300] = "12:00:01 ERROR disk quota exceeded on vol9", "12:00:02 leader changed to node b"

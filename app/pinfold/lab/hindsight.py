@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pinfold.compiler.candidates import Candidates
 from pinfold.compiler.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, facts
@@ -30,7 +31,7 @@ _CHOSEN_SHARE = 0.85  # of a fold's block, what the ranking decides
 class Example(NamedTuple):
     """One fold. The arrays have a row for each candidate, but `stakes` has one for each later reply."""
 
-    features: Floats
+    features: NDArray[np.float32]
     rank: Floats
     """The default's score."""
     tokens: Floats

@@ -14,12 +14,15 @@ from pinfold.wire.message import Json
 router = APIRouter(include_in_schema=False)
 
 
-@router.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
     gateway, caller = gateway_of(request), await client(request)
     chat = await gateway.parse(await read_body(request))
     turn = await gateway.open(make_ask(request, caller, chat))
     return TurnResponse(turn, lambda answer: answer.raw, _frames)
+
+
+# A plain route, as FastAPI has no parameters to work out here and takes its time over them.
+router.add_route("/v1/chat/completions", chat_completions, ["POST"])
 
 
 async def _frames(chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:

@@ -20,8 +20,14 @@ class Counter:
     def __init__(self) -> None:
         self.encoding: tiktoken.Encoding | None = None
         self._loader = threading.Thread(target=self._load, daemon=True)
-        self._loader.start()
+        self._starting = threading.Lock()
         self._waited = False
+
+    def start(self) -> None:
+        """Loading competes with start-up for the interpreter, so it begins afterwards, or at the first count."""
+        with self._starting:
+            if not self._loader.ident:
+                self._loader.start()
 
     def _load(self) -> None:
         try:
@@ -33,6 +39,7 @@ class Counter:
     def settle(self, seconds: float = _PATIENCE) -> None:
         """Waits briefly for the vocabulary, once, so that early counts agree with later ones."""
         if not self._waited:
+            self.start()
             self._loader.join(seconds)
             self._waited = True
 

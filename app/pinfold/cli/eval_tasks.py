@@ -137,7 +137,7 @@ def _check_plot(path: Path) -> None:
     if path.suffix.lower() not in PLOT_FORMATS:
         raise ValueError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}.")
     if not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install 'pinfold[plot]'")
+        raise ValueError("--plot needs matplotlib, which the plot extra installs")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 

@@ -46,7 +46,7 @@ def train_model(
         if not records:
             raise ValueError(f"there are no snapshots in {', '.join(map(str, files))}")
         if absent := [name for name in ("accelerate", "peft", "torch", "transformers") if not find_spec(name)]:
-            raise ValueError(f"training a model needs {', '.join(absent)}: pip install 'pinfold[train]'")
+            raise ValueError(f"training a model needs {', '.join(absent)}, which the train extra installs")
         from pinfold.lab import grpo
 
         template = chat_template.read_text("utf-8-sig") if chat_template else None

@@ -60,10 +60,12 @@ class Compiler:
     async def _fit(self) -> None:
         await take_back(self.work)
         self._check_protected()
-        await self._weigh()
+        fits, weighed = await self._weigh(), (self.work.context, self.offer())
         if self._planned_round < self.work.round:  # a retry gets the prompt of the request that it repeats
             self._planned_round = self.work.round
             await self._consult(self.policy.propose(self.work))
+        if fits and weighed == (self.work.context, self.offer()):
+            return
         for attempt in range(_TRIES):
             if await self._weigh(slack=0.04 * attempt):
                 return

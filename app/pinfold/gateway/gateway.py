@@ -10,6 +10,7 @@ from typing import Self
 import httpx
 from sqlalchemy import Connection
 
+from pinfold.backends.tokens import counter
 from pinfold.gateway.ask import Ask, Caller
 from pinfold.gateway.compile import Compiler
 from pinfold.gateway.opening import open_turn
@@ -109,6 +110,7 @@ class Gateway:
                     erasures = count
                     await self.after_erasure()
             await asyncio.sleep(_TEND_SECONDS)
+            counter().start()
 
     async def _sweep(self, moment: int) -> None:
         def erase_some(connection: Connection) -> int:

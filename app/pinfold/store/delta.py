@@ -65,6 +65,11 @@ def _match(target: Sequence[Any], at: int, source: Sequence[Any], start: int) ->
 
 
 def _diff(target: Sequence[Hashable], sources: Sequence[Sequence[Hashable]]) -> _Delta[Any]:
+    before = sources[0]
+    if len(sources) == 1 and target[: len(before)] == before:  # the usual cases, which need no search
+        return _Delta([(0, 0, len(before)), (_NEW, 0, len(target) - len(before))], list(target[len(before) :]))
+    if target == sources[-1] or not target:
+        return _Delta([(len(sources) - 1, 0, len(target))], [])
     delta: _Delta[Any] = _Delta([], [])
     cursors = [0] * len(sources)
     places: dict[int, dict[Hashable, int]] = {}

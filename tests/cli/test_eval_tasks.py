@@ -78,4 +78,4 @@ def test_bad_input_is_refused_with_its_cause(pinfold, line, cause):
 def test_training_without_the_extra_says_how_to_install_it(pinfold, monkeypatch):
     pinfold(f"rollout {SMALL} --profile default --rollouts 2 --out s.jsonl")
     monkeypatch.setitem(sys.modules, "peft", None)
-    assert "pip install 'pinfold[train]'" in pinfold("train model s.jsonl --model m --out o").stderr
+    assert "which the train extra installs" in pinfold("train model s.jsonl --model m --out o").stderr

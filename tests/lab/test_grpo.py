@@ -24,7 +24,7 @@ TEMPLATE = (
 @pytest.fixture(scope="module")
 def grpo():
     if not find_spec("peft"):
-        pytest.skip("Install pinfold[train].")
+        pytest.skip("Install the train extra.")
     import torch
 
     from pinfold.lab import grpo

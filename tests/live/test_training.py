@@ -22,7 +22,7 @@ async def sample(llama):
 
 
 def test_an_update_on_real_rollouts_favours_the_better_ones(tmp_path):
-    pytest.importorskip("peft", reason="Install pinfold[train].")
+    pytest.importorskip("peft", reason="Install the train extra.")
     from pinfold.lab import grpo
 
     with Llama(window=1024) as llama:

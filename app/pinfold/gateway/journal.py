@@ -1,5 +1,6 @@
 """What a turn writes down, and when."""
 
+import asyncio
 import logging
 import time
 from typing import Any
@@ -111,7 +112,7 @@ class Journal:
             pass  # no client can send such a message back, so there is nothing to find it by
         self._end("completed")
         await self._commit("reply", event, reply.raw, answer.raw, "answered")
-        self._report()
+        asyncio.get_running_loop().call_soon(self._report)  # once the reply is on its way
 
     async def failed(self, error: ApiError | None, partial: Reply | None) -> None:
         """Without an error, the client left."""

@@ -1,6 +1,7 @@
 """The `pinfold` command. Each command's module is imported only when it runs, which keeps start-up short."""
 
 import importlib
+import io
 import sys
 
 import typer
@@ -28,6 +29,8 @@ def main() -> None:
     """A command's module has `command`: a function, or a `typer.Typer` if it has subcommands."""
     # httpx imports its own command line, with Rich and Pygments, unless that fails.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack characters that a conversation has
     app = typer.Typer(
         help="A context gateway: pins what must stay, folds the rest, and logs every edit.",
         no_args_is_help=True,

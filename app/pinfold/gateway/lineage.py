@@ -113,14 +113,13 @@ class Search:
         self.replies = [index for index, message in enumerate(self.history) if message.role == "assistant"]
 
     def origin(self) -> Origin:
-        depth, parents = self._parents()
+        depth, parents, unsure = self._parents()
         parent = parents[0] if _one_conversation(parents) else None  # strangers can share an opening and its reply
         lent, lender = self._lender(depth, parent)
         if parents and not parent and lender and (lender.follows or lent < len(self.history)):
             lent, lender = 0, None  # and they can go on alike
         # Under another call id, the parent's reply may really be a later turn's that reads the same.
-        unsure = parent is not None and parent.exact_key != self.keys.exact(self.history[:depth])
-        marked = self._marked(max(depth - unsure, lent))
+        marked = self._marked(max(depth - bool(parent and unsure), lent))
         if marked and not (parent and marked.id == parent.id):
             # If all before the reply is the same, the client changed only how the reply reads.
             return _after(marked, trimmed=not lender or marked.history_key != lender.history_key)
@@ -147,14 +146,14 @@ class Search:
         known = relatives.known(self.connection, name, [key for _, key in ordered[likely:]])
         yield from (entry for entry in ordered[likely:] if entry[1] in known)
 
-    def _parents(self) -> tuple[int, list[Row[Any]]]:
-        """The deepest turns whose history and reply are a prefix of this history."""
+    def _parents(self) -> tuple[int, list[Row[Any]], bool]:
+        """The deepest turns whose history and reply are a prefix of this history, and whether their call ids differ."""
         for indexes, likely in ((self.replies[-1:], 1), (self.replies[:-1], 0)):
             for depth, key in self._deepest_first("reply_key", self.keys.prefixes(i + 1 for i in indexes), likely):
                 exact = self.keys.exact(self.history[:depth])
                 if turns := self._matching("reply_key", key, exact) or self._matching("reply_key", key):
-                    return depth, turns
-        return 0, []
+                    return depth, turns, turns[0].exact_key != exact
+        return 0, [], False
 
     def _lender(self, beyond: int, parent: Row[Any] | None) -> tuple[int, Row[Any] | None]:
         """The deepest turn past the parent whose history alone is a prefix of this one."""

@@ -72,6 +72,7 @@ def _rewritten(state: TurnState) -> set[int]:
         return set()
     context = state.work.context
     retained = [rank for rank, number in enumerate(context.order) if number < context.arrived]
+    # What follows the retained tail is new. The opening task alone (message 0) is no tail: a summary follows it.
     return set(context.order[: retained[-1]] if retained and context.order[retained[-1]] else context.order)
 
 

@@ -8,7 +8,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.process import PATIENCE
+from tests.support.rig import PATIENCE
 
 WINDOW = 4096
 

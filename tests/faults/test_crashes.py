@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 from tests.faults.clients import CHAT, Chat, body, half_read, outcome
-from tests.support.process import PATIENCE, Process, until
+from tests.support.process import Process
+from tests.support.rig import PATIENCE, eventually
 
 
 def logged_prompts(served):
@@ -114,14 +115,14 @@ def test_postgres_restarted_under_load_leaves_nothing_unlogged(on_postgres, back
     with ThreadPoolExecutor(len(chats)) as pool, ExitStack() as stack:
         stack.callback(done.set)
         talking = pool.map(talk, chats)
-        until(lambda: len(statuses) > 20)
+        eventually(lambda: len(statuses) > 20)
         cluster.stop("immediate")
         try:
-            until(lambda: 503 in statuses)
+            eventually(lambda: 503 in statuses)
         finally:
             cluster.start()
         marks = [len(chat.replies) for chat in chats]
-        until(lambda: all(len(chat.replies) > mark + 1 for chat, mark in zip(chats, marks, strict=True)))
+        eventually(lambda: all(len(chat.replies) > mark + 1 for chat, mark in zip(chats, marks, strict=True)))
     list(talking)
     assert set(statuses) == {200, 503}
     assert set(backend.prompts) <= logged_prompts(on_postgres)
@@ -134,7 +135,7 @@ def test_sigterm_lets_open_streams_finish(backend, sqlite, workers):
     with Process(backend.url, sqlite, "--workers", workers) as served, ExitStack() as stack:
         streams = [stack.enter_context(half_read(served.http, f"Stream {number}.")) for number in range(4)]
         served.process.terminate()
-        until(lambda: takes_no_more(served))
+        eventually(lambda: takes_no_more(served))
         assert served.process.poll() is None
         gate.set()
         assert [outcome(rest) for _, rest in streams] == [(" and the rest.", "stop", None)] * 4

@@ -9,7 +9,8 @@ import pytest
 
 from tests.faults.backend import Backend, Exchange
 from tests.faults.clients import CHAT, Chat, body, events, half_read, outcome
-from tests.support.process import PATIENCE, Process, until
+from tests.support.process import Process
+from tests.support.rig import PATIENCE, eventually
 
 
 def status(served, turn):
@@ -112,10 +113,10 @@ def test_held_streams_do_not_stall_other_requests(served, backend):
 def test_a_client_that_leaves_before_the_first_token_closes_the_upstream_call(served, backend, streamed):
     backend.respond = Exchange.hang
     with raw_request(served, body(stream=streamed, user=f"impatient {streamed}")):
-        until(lambda: backend.prompts)
+        eventually(lambda: backend.prompts)
     assert backend.abandoned.wait(PATIENCE)
     [conversation] = served.rows("/conversations", user=f"impatient {streamed}")
-    until(lambda: served.rows(f"/conversations/{conversation['id']}/turns")[0]["status"] == "cancelled")
+    eventually(lambda: served.rows(f"/conversations/{conversation['id']}/turns")[0]["status"] == "cancelled")
 
 
 def test_a_client_that_stops_reading_slows_its_backend_and_nobody_else(served, backend):
@@ -136,7 +137,7 @@ def test_a_client_that_stops_reading_slows_its_backend_and_nobody_else(served, b
 
     backend.respond = flood
     with raw_request(served, body(stream=True)):
-        until(stalled)
+        eventually(stalled)
         assert len(written) < most / 4
         backend.respond = Exchange.answer
         assert Chat("other").say(served.http).status_code == 200

@@ -10,13 +10,14 @@ import psycopg
 import pytest
 
 from tests.faults.clients import CHAT, Chat, body
-from tests.support.process import Process, until
+from tests.support.process import Process
+from tests.support.rig import eventually
 
 
 def start_together(stack, count, *arguments):
     started = [stack.push(Process(*arguments)) for _ in range(count)]
     for served in started:
-        until(served.ready)
+        eventually(served.ready)
     return started
 
 
@@ -50,10 +51,10 @@ def test_simultaneous_starts_migrate_once(backend, cluster):
         # A table in the making stops each start at its migration, so that all of them are let go at one moment.
         blocker.execute("CREATE TABLE events (id int)")
         started = [stack.push(Process(backend.url, url)) for _ in range(3)]
-        until(lambda: watcher.execute("SELECT count(*) = 3 FROM pg_locks WHERE NOT granted").fetchone()[0])
+        eventually(lambda: watcher.execute("SELECT count(*) = 3 FROM pg_locks WHERE NOT granted").fetchone()[0])
         blocker.rollback()
         chat = Chat("wanderer")
-        responses = [chat.say(served.http) for served in started if until(served.ready)]
+        responses = [chat.say(served.http) for served in started if eventually(served.ready)]
         assert len({response.headers["x-pinfold-conversation"] for response in responses}) == 1
         assert watcher.execute("SELECT count(*) FROM alembic_version").fetchone() == (1,)
 
@@ -105,7 +106,7 @@ def test_paging_through_events_under_concurrent_writes_misses_none(replicas, bac
         writers = [pool.submit(write, number) for number in range(6)]
         while not all(writer.done() for writer in writers):
             follow()
-        until(lambda: not follow())
+        eventually(lambda: not follow())
         connection.execute("DROP FUNCTION dawdle CASCADE")
         stored = connection.execute("SELECT id FROM events WHERE id > %s ORDER BY id", [start]).fetchall()
     assert [writer.exception() for writer in writers] == [None] * 6
@@ -126,6 +127,6 @@ def test_two_workers_serve_one_conversation(backend, each_database):
                     clients[worker.pid] = http
             return len(clients) == 2
 
-        until(reach_both)
+        eventually(reach_both)
         chat, each = Chat("shared"), cycle(clients.values())
         assert_prefix_kept(served, backend, [chat.say(next(each), words=200) for _ in range(30)])

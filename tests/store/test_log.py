@@ -19,7 +19,7 @@ from sqlalchemy.exc import IntegrityError
 from pinfold.core.turn import Snapshot
 from pinfold.core.view import Item
 from pinfold.lab.scripted import calling
-from pinfold.store import delta, events, tables
+from pinfold.store import delta, erasure, events, ids, tables
 from pinfold.store.database import Database, Unavailable, parse_url
 from tests.support.rig import eventually, user
 
@@ -55,6 +55,25 @@ def test_a_database_from_a_newer_release_is_refused(serve, database):
     )
     with pytest.raises(Unavailable, match="newer pinfold"):
         Database(database)
+
+
+@pytest.mark.parametrize(
+    "statement", ["CREATE TABLE alembic_version AS SELECT '0001' AS version_num", "CREATE TABLE events (id INTEGER)"]
+)
+def test_another_programs_database_is_refused_as_such(database, statement):
+    engine = create_engine(parse_url(database))
+    with engine.begin() as connection:
+        connection.exec_driver_sql(statement)
+    engine.dispose()
+    with pytest.raises(Unavailable, match="another program's"):
+        Database(database)
+
+
+def test_a_password_in_a_urls_query_is_never_shown(postgres):
+    store = Database(f"{postgres.url()}?password={SECRET}&sslmode=disable")
+    store.close()
+    assert SECRET not in str(store.url)
+    assert store.engine.url.query["password"] == SECRET
 
 
 def test_the_database_refuses_to_change_or_delete_events(serve, either_way):
@@ -222,7 +241,7 @@ def test_erasure_empties_the_caches_of_every_replica(serve):
     assert holders(secret)
     second.api("DELETE", f"/conversations/{agent.id}")
     first.http.get("/healthz")  # a server keeps the last request on a connection until the next
-    assert eventually(lambda: not holders(secret), 10), holders(secret)
+    assert eventually(lambda: not holders(secret))
 
 
 def test_a_turn_in_flight_cannot_put_erased_text_back(serve, database):
@@ -261,6 +280,20 @@ def test_retention_erases_idle_conversations_only(serve, database):
     serve(database, retention_days=2)
     assert eventually(lambda: old.get()["erased"])
     assert not fresh.get()["erased"]
+
+
+def test_conversations_fall_due_together_on_the_hour(serve):
+    rig, minute = serve(), 60 * 10**6
+    rig.agent().step()
+    hour = (ids.now() // (60 * minute) - 72) * 60 * minute
+    database = rig.gateway.database
+    for table in (tables.conversations, tables.turns):
+        database.write_now(lambda c, table=table: c.execute(table.update().values(created_at=hour + minute)))
+
+    def due(minutes):
+        return len(database.read_now(lambda c: erasure.idle_since(c, hour + minutes * minute, 10)))
+
+    assert [due(2), due(59), due(60)] == [0, 0, 1]
 
 
 def test_one_bad_row_does_not_fail_the_commits_that_share_its_transaction(database):

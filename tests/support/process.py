@@ -6,22 +6,12 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import httpx
 
-PATIENCE = 60  # seconds: only a hang takes this long, however busy the machine
-
-
-def until(check):
-    """Polls until `check` gives something true, and returns that."""
-    deadline = time.monotonic() + PATIENCE
-    while not (result := check()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
+from tests.support.rig import PATIENCE, eventually
 
 
 class Process:
@@ -49,7 +39,7 @@ class Process:
 
     def __enter__(self):
         try:
-            until(self.ready)
+            eventually(self.ready)
         except BaseException:
             self.__exit__()
             raise

@@ -20,6 +20,7 @@ from pinfold.wire import sse
 from pinfold.wire.reply import Assembler
 
 WINDOW = 4096
+PATIENCE = 60  # seconds: only a hang takes this long, however busy the machine
 SYSTEM = {"role": "system", "content": "You look after the build farm."}
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("shell", "mail")
@@ -53,11 +54,12 @@ def build_log(seed, lines=16):
     )
 
 
-def eventually(condition, seconds=30):
-    """Its first true value, for what happens in the background."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+def eventually(condition):
+    """Its first true value, for what happens in the background. Fails the test if there is none."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
     return value
 
 
@@ -188,6 +190,6 @@ def running(database, backend=None, **settings):
         gateway = Gateway(Settings(**{"upstream": f"{upstream}/v1", "database": database, **settings}))
         with (
             in_thread(create_app(gateway)) as origin,
-            httpx.Client(base_url=origin, timeout=60, trust_env=False, verify=False) as http,
+            httpx.Client(base_url=origin, timeout=PATIENCE, trust_env=False, verify=False) as http,
         ):
             yield Rig(origin, backend, gateway, http)

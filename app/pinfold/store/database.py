@@ -15,7 +15,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from pinfold.store import ids
 from pinfold.store.appender import Appender
-from pinfold.store.migrate import NewerSchema, ensure_schema
+from pinfold.store.migrate import UnknownSchema, ensure_schema
 from pinfold.store.statement import Statement
 from pinfold.store.tables import installation
 
@@ -59,10 +59,12 @@ def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
 class Database:
     def __init__(self, url: str) -> None:
         """Connects, and migrates to the current schema."""
-        self.url = parse_url(url)
+        parsed = parse_url(url)
+        self.url = parsed.difference_update_query(["password", "sslpassword"])
+        """Safe to print: SQLAlchemy hides a password only where it follows the user's name."""
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = create_engine(
-            self.url,
+            parsed,
             isolation_level="AUTOCOMMIT",  # a read is then one round trip; `transaction` brackets the writes
             poolclass=NullPool,  # each thread keeps a connection, which is quicker than borrowing one
             hide_parameters=True,
@@ -77,14 +79,14 @@ class Database:
 
     def _migrate(self) -> bytes:
         if self.is_sqlite:
-            prepare_file(Path(self.url.database or ""))
+            _prepare_file(Path(self.url.database or ""))
         # `begin` tells Alembic that the transaction is not its own to commit.
         with self.connect() as connection, connection.begin(), self.transaction(connection):
             if not self.is_sqlite:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATING})")
             try:
                 ensure_schema(connection)
-            except NewerSchema as error:
+            except UnknownSchema as error:
                 raise Unavailable(str(error)) from None
             connection.execute(
                 insert_new(connection, installation), {"id": 1, "secret": secrets.token_bytes(32), "erasures": 0}
@@ -170,7 +172,7 @@ class Database:
             self._connections.popitem()[1].close()
 
 
-def prepare_file(path: Path) -> None:
+def _prepare_file(path: Path) -> None:
     """The log holds conversations, so only its owner may read it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

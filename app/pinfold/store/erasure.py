@@ -8,6 +8,7 @@ from pinfold.core.turn import Event
 from pinfold.store import events, ids
 from pinfold.store.tables import conversations, installation, keys, memories, pins, turns, vaults
 
+_HOUR = 3600 * 10**6
 _TRACES = ("vault", "model", "history_key", "reply_key", "exact_key", "frame_key", "call_mark", "text_mark")
 
 
@@ -36,7 +37,13 @@ def erase_user(connection: Connection, tenant: str, user: str, user_key: str, ac
 
 
 def idle_since(connection: Connection, moment: int, limit: int) -> Sequence[Row[str, str]]:
-    """The tenant and key of conversations that still have text and have had no turn since a moment."""
+    """The tenant and key of conversations that still have text and have had no turn since a moment.
+
+    Each erasure empties every replica's caches. So a moment over a day ago is rounded down to the hour, which makes
+    conversations fall due together, and at the same time for all replicas.
+    """
+    if ids.now() - moment >= 24 * _HOUR:
+        moment -= moment % _HOUR
     recent = exists().where(turns.c.conversation == conversations.c.key, turns.c.created_at >= moment)
     query = select(conversations.c.tenant, conversations.c.key).join(
         vaults, vaults.c.conversation == conversations.c.key

@@ -12,7 +12,11 @@ from pinfold.store.database import settled_event_id
 from pinfold.store.statement import Statement
 from pinfold.store.tables import events, vaults
 
-_SEALED = ("tenant", "conversation", "turn", "seq", "created_at", *Event.__struct_fields__)
+# Stored digests cover these, in this order, so the list can never change.
+_SEALED = (
+    *("tenant", "conversation", "turn", "seq", "created_at"),
+    *("type", "actor", "reason", "refs", "tokens_before", "tokens_after", "data"),
+)
 _CANONICAL = msgspec.json.Encoder(order="sorted")
 _INSERT = Statement(insert(events).inline())
 

@@ -4,22 +4,27 @@ from pathlib import Path
 
 from sqlalchemy import Connection, inspect
 
-from pinfold.store.tables import APPEND_ONLY, REVISION, metadata
+from pinfold.store.tables import APPEND_ONLY, REVISION, installation, metadata
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has them inside the package, and a checkout at its top.
 MIGRATIONS = next(path for path in (_PACKAGE / "migrations", _PACKAGE.parent.parent / "migrations") if path.is_dir())
 
 
-class NewerSchema(Exception):
+class UnknownSchema(Exception):
     pass
 
 
 def ensure_schema(connection: Connection) -> None:
     """Alembic costs a sixth of start-up to import, so it is left for a database that has migrations to run."""
-    if not inspect(connection).has_table("alembic_version"):
+    present = set(inspect(connection).get_table_names())
+    versioned = "alembic_version" in present
+    revision = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() if versioned else None
+    if installation.name not in present and (revision or not present.isdisjoint(metadata.tables)):
+        raise UnknownSchema("it holds another program's tables, so give pinfold a database of its own")
+    if not versioned:
         _create(connection)
-    elif connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() != REVISION:
+    elif revision != REVISION:
         upgrade(connection)
 
 
@@ -44,4 +49,4 @@ def upgrade(connection: Connection) -> None:
     try:
         command.upgrade(config, "head")
     except CommandError as error:
-        raise NewerSchema(f"its schema is from a newer pinfold, so upgrade this one ({error})") from None
+        raise UnknownSchema(f"its schema is from a newer pinfold, so upgrade this one ({error})") from None

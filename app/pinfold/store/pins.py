@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, and_, bindparam, func, insert, literal, or_, select, update
 
-from pinfold.core.pin import KINDS, Guard, Pin
+from pinfold.core.pin import KINDS, Guard, Pin, Source
 from pinfold.core.registry import PinSpec
 from pinfold.core.turn import Event
 from pinfold.store import events, ids
@@ -103,9 +103,13 @@ class Registry:
         query = select(pin_versions).where(pin_versions.c.pin == pin).order_by(pin_versions.c.version)
         return self.connection.execute(query).all()
 
-    def page(self, user: str | None, conversation: str | None, after: int, limit: int | None) -> Sequence[Row[Any]]:
+    def page(
+        self, user: str | None, conversation: str | None, after: int, limit: int | None, sources: Sequence[Source] = ()
+    ) -> Sequence[Row[Any]]:
         """Active pins, oldest first: all of them, or those that apply to a user or a conversation."""
         query = _CURRENT.where(pins.c.tenant == self.tenant, pins.c.status == "active", _UNEXPIRED)
+        if sources:
+            query = query.where(pins.c.source.in_(sources))
         if user or conversation:
             user_key = self._key("user", user)
             query = query.where(pins.c.scope.in_(["", user_key, self._key("conversation", conversation)]))
@@ -164,6 +168,7 @@ class Registry:
             "version": version,
             "kind": spec.kind,
             "source": "registry",
+            "for_user": spec.user is not None,
             "text": ids.digest(salt, data).hex(),
         }
         type, reason = ("pin.created", "added to the registry") if version == 1 else ("pin.updated", "a new version")

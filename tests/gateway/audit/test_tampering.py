@@ -173,3 +173,13 @@ def test_an_erased_conversation_still_has_its_chain_checked(rig):
     assert (report["turns"], report["erased"]) == (4, True)
     assert [report[check]["ok"] for check in CHECKS] == [None, None, True]
     assert codes(scene.tamper("DELETE FROM events WHERE id = :edit"), "replay") == {"chain_broken"}
+
+
+def test_erasing_a_user_accounts_for_their_pins_and_for_no_one_elses(rig):
+    scene, stranger = Scene(rig), uuid.uuid4().hex
+    rig.api("POST", "/pins", {"kind": "state", "text": "Prefers mail.", "user": stranger})
+    rig.api("DELETE", f"/users/{stranger}")
+    assert_clean(rig, scene.agent.id)
+    scene.tamper("DELETE FROM pins WHERE id = :pin")
+    rig.api("DELETE", f"/users/{stranger}")
+    assert "pin_missing" in codes(audit(rig, scene.agent.id), "replay")

@@ -55,12 +55,14 @@ class PinHistory:
         for pin in {**self.rows, **logged}:
             if pin in self.rows:
                 self._follow(self.rows[pin], logged[pin])
-            elif not self._was_erased(logged[pin][-1]):
+            elif not self._was_erased(logged[pin]):
                 findings.add("pin_missing", f"Pin {pin} has events, but is gone from the pin tables.", pin=pin)
 
-    def _was_erased(self, last: Logged) -> bool:
+    def _was_erased(self, logged: Sequence[Logged]) -> bool:
+        """An erasure accounts only for a pin of that conversation, or for one that was a user's."""
+        last, for_user = logged[-1], any(fact(event, "for_user") for event in logged)
         later = (erasure for erasure in self._evidence.erasures if erasure.id > last.id)
-        return any(erasure.type == "user.erased" or erasure.conversation == last.conversation for erasure in later)
+        return any(for_user if e.type == "user.erased" else e.conversation == last.conversation for e in later)
 
     def _follow(self, row: Row[Any], logged: Sequence[Logged]) -> None:
         timeline, made = Timeline(), []

@@ -243,3 +243,91 @@ def test_a_chat_that_gains_a_reminder_is_still_the_same_chat(rig):
     first = agent.step()
     agent.messages.insert(1, {"role": "system", "content": "Reminder: it is late."})
     assert parent(rig, agent.step()) == first.turn
+
+
+def test_a_reply_is_known_without_its_thinking(rig):
+    agent = rig.agent(named=False, tools=None)
+    first = agent.send("<think>Hmm.</think>\n\nFine.")
+    agent.messages += [say("Fine."), user("Go on.")]
+    assert parent(rig, agent.send()) == first.turn
+
+
+def test_long_arguments_identify_a_trimmed_history_whose_call_ids_were_rewritten(rig):
+    agent = rig.agent(named=False)
+    agent.tell(RULE)
+    agent.step()
+    agent.step("ok", calling("shell", command=build_log(agent.id)))
+    reply = agent.messages[-2] | {"tool_calls": [agent.messages[-2]["tool_calls"][0] | {"id": "call_0"}]}
+    agent.messages = [SYSTEM, user("The build is red."), reply, *results(reply, "ok")]
+    assert "Oslo" in agent.step().seen
+
+
+@pytest.mark.parametrize(
+    ("opening", "inherits"),
+    [
+        ("Write a short poem about the red harbour crane.", False),
+        ("Write a short poem about the blue harbour crane. <pin>Invoices go to the Bergen office.</pin>", False),
+        ("The user wanted a poem about a crane, and got one.", True),
+        (f"Write a short poem about the red harbour crane. {RULE} Done so far: one poem.", True),
+    ],
+)
+def test_with_an_id_a_reworded_opening_is_an_edit_and_anything_else_a_summary(rig, opening, inherits):
+    agent = rig.agent()
+    agent.messages[1] = user(f"Write a short poem about the red harbour crane. {RULE}")
+    agent.step()
+    agent.tell("<pin>Rhyme every line.</pin>")
+    agent.step()
+    agent.messages = [SYSTEM, user(opening)]
+    exchange = agent.step()
+    assert ("Rhyme every line." in exchange.seen) == ("Oslo" in exchange.seen) == inherits
+
+
+def test_without_a_system_prompt_or_tools_only_a_summary_that_says_so_inherits(rig):
+    agent = rig.agent(tools=None)
+    agent.messages = [user(f"Hello. {RULE}")]
+    agent.step("", "Hello.")
+    agent.tell("Go on.")
+    agent.step("", "Gladly.")
+    title = rig.chat([user("Give a title summarizing this chat:\nSummary: a greeting")], headers=agent.headers)
+    assert title.calls[0].raw == title.request
+    agent.messages = [user("Here is a summary of the conversation to date: a greeting."), user("Go on.")]
+    assert "Oslo" in agent.send().seen
+
+
+@pytest.mark.parametrize("own_message", [False, True])
+def test_with_an_id_a_summary_in_the_system_prompt_inherits_the_pins(rig, own_message):
+    agent, summary = rig.agent(), "Summary of the earlier conversation: the build is red."
+    agent.tell(RULE)
+    agent.work(2)
+    texts = [SYSTEM["content"], summary] if own_message else [f"{SYSTEM['content']}\n\n{summary}"]
+    agent.messages = [*({"role": "system", "content": text} for text in texts), user("Go on.")]
+    assert "Oslo" in agent.step().seen
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_summary_after_the_first_step_inherits_the_pins_but_a_fork_there_does_not(rig, named):
+    for text, inherits in (("## Conversation summary\nThe build is red.", True), ("Try another way.", False)):
+        agent = rig.agent(named=named)
+        agent.work(2)
+        agent.tell(RULE)
+        agent.work(2)
+        agent.messages = [*agent.messages[:4], user(text)]
+        assert ("Oslo" in agent.step().seen) == inherits
+
+
+def test_a_fork_inherits_nothing_even_if_the_client_rewrites_every_reply(rig):
+    agent = rig.agent(tools=None)
+    for text in ("One.", "Two.", RULE, "Four."):
+        agent.send("**Fine.**")
+        agent.messages += [say("Fine."), user(text)]
+    agent.send("**Fine.**")
+    agent.messages[7:] = [user("Three.")]
+    assert "Oslo" not in agent.send().seen
+
+
+def test_a_system_prompt_is_the_same_on_another_day(rig):
+    agent = rig.agent()
+    agent.messages = [{"role": "system", "content": "Today is Thu Jul 31 2031, 11:58 PM."}, user(f"Hello. {RULE}")]
+    agent.step()
+    agent.messages = [{"role": "system", "content": "Today is Fri Aug 1 2031, 0:03 AM."}, user("The build is red.")]
+    assert "Oslo" in agent.step().seen

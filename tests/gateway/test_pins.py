@@ -296,3 +296,23 @@ def test_a_pinned_message_may_lose_its_outer_whitespace(rig):
     agent.step()
     agent.messages[2]["content"] = "Keep the ledger closed."
     assert "Keep the ledger closed." in agent.step().seen
+
+
+def test_a_budget_too_small_for_the_pins_is_named_as_the_cause(rig):
+    agent = rig.agent(budget=300)
+    agent.pin(build_log(1, lines=30))
+    assert "raise the budget" in agent.send().error["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"truncate_prompt_tokens": -1}, "truncate_prompt_tokens"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs.chat_template"),
+        ({"chat_template_kwargs": {"truncation": True}}, "chat_template_kwargs.truncation"),
+    ],
+)
+def test_a_field_that_could_cut_the_prompt_is_refused_wherever_it_stands(rig, fields, param):
+    exchange = rig.agent().send(**fields)
+    assert (exchange.error["param"], exchange.calls) == (param, [])
+    assert rig.agent().send(chat_template_kwargs={"enable_thinking": False}).calls

@@ -92,7 +92,7 @@ def render(
 
 def _history(context: Context, labels: bool) -> list[_Outgoing]:
     carried = _carried(context)
-    after_fold = {last + 1 for item in context.view for _, last in item.covers}
+    previous = None
     out: list[_Outgoing] = []
     if -1 in carried:
         _add_block(out, carried[-1], to_tool=False)
@@ -104,10 +104,16 @@ def _history(context: Context, labels: bool) -> list[_Outgoing]:
             message = _message(item, context.transcript[item.number], context.imitates(item.number))
             if labels and message.role in ("user", "tool"):
                 message.edit().insert(0, marker(f"m{item.number}"))
-            _add_message(out, message, after_gap=item.number in after_fold)
+            same_role = bool(out) and out[-1].role == message.role != "tool"
+            _add_message(out, message, after_gap=same_role and _has_gap(context, previous, item.number))
+            previous = item.number
         if position in carried:
             _add_block(out, carried[position], to_tool=False)
     return out
+
+
+def _has_gap(context: Context, previous: int | None, number: int) -> bool:
+    return previous is not None and context.rank(number) > context.rank(previous) + 1
 
 
 def _message(item: Item, source: Message, imitates: bool) -> _Outgoing:
@@ -128,12 +134,12 @@ def _add_block(out: list[_Outgoing], text: str, *, to_tool: bool) -> None:
 
 
 def _add_message(out: list[_Outgoing], message: _Outgoing, *, after_gap: bool) -> None:
-    same_role = bool(out) and out[-1].role == message.role
-    if same_role and message.role == "user" and (out[-1].joinable or after_gap):
+    """`after_gap` is for a message that a fold has brought next to another of its role."""
+    if out and out[-1].role == message.role == "user" and (out[-1].joinable or after_gap):
         out[-1].edit().extend(message.edit())
         out[-1].joinable = False
         return
-    if same_role and message.role == "assistant" and after_gap:
+    if message.role == "assistant" and after_gap:
         out.append(_Outgoing("user", None, [_GAP]))
     out.append(message)
 

@@ -31,7 +31,7 @@ class Context:
     arrived: int = 0
     """Messages from this number on have not been sent upstream yet, so editing them costs no cache."""
     held: frozenset[int] = frozenset()
-    """Results of proxy tools in this turn. Only the last resort may shrink them."""
+    """Results of proxy tools that the model is working with. Only the last resort may shrink them."""
     readable: bool = False
     """Whether the model has `searchContext` and `readChunk`."""
     hidden: frozenset[int] = frozenset()

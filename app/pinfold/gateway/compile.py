@@ -161,9 +161,11 @@ class Compiler:
         budget = self.budget
         sizes = {**self._protected(), "the profile's own tools": self._offer_tokens(self.offer())}
         parts = ", ".join(f"{name} {round(size * budget.ratio)}" for name, size in sizes.items() if size)
+        fix = "raise the budget that the request or its profile sets" if budget.limit == budget.ceiling else ""
         cause = (
             f"The protected context leaves no room for the conversation. In tokens: {parts or 'none'}. The prompt may "
-            f"have {budget.limit}, in a window of {budget.window}. Shorten or release pins, or use a larger window."
+            f"have {budget.limit}, in a window of {budget.window}. Shorten or release pins, or "
+            f"{fix or 'use a larger window'}."
         )
         return ApiError(400, "protected_context_too_large", cause)
 

@@ -12,7 +12,7 @@ from pinfold.gateway.state import TurnState
 from pinfold.store import ids
 from pinfold.store.records import Kind
 from pinfold.wire.errors import ApiError
-from pinfold.wire.message import dump, parse_message
+from pinfold.wire.message import dump
 from pinfold.wire.reply import Reply
 
 log = logging.getLogger(__name__)
@@ -105,11 +105,8 @@ class Journal:
     async def completed(self, reply: Reply, answer: Reply) -> None:
         """Comes before the client sees a finish reason, because its next request may reach another replica."""
         event = Event("turn.completed", "gateway", "answered", data=self._usage)
-        try:
-            message = parse_message(dump({**answer.message, "role": "assistant", "pinfold": None}), lambda _: 0)
+        if message := answer.resent():
             self.row.update(self._state.keys.with_reply(message))
-        except ValueError:
-            pass  # no client can send such a message back, so there is nothing to find it by
         self._end("completed")
         await self._commit("reply", event, reply.raw, answer.raw, "answered")
         asyncio.get_running_loop().call_soon(self._report)  # once the reply is on its way

@@ -2,24 +2,32 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Row
 
 from pinfold.core.message import Message
+from pinfold.gateway.retelling import before_summary, is_summary
 from pinfold.store import ids, relatives
 from pinfold.store.conversations import Vault, vault_of
 from pinfold.store.records import Place
 from pinfold.store.relatives import KeyName, Scope
 from pinfold.wire.chat import ChatRequest
+from pinfold.wire.message import without_thinking
 
 _KEY_BYTES = 12
 _LONG_TEXT = 160  # characters; shorter replies recur by chance
 _TRAILING = 4  # how many messages may have been added to a request that got no reply
-_MOMENT = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}:\d{2}(?::\d{2})?")
+_KEPT_START = 8  # how many opening messages a client may keep ahead of its summary
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
+_MOMENT = re.compile(
+    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}:\d{2}(?::\d{2}(?:\.\d+)?)?(?: ?[AP]M)?"
+    rf"|{_MONTH} \d{{1,2}}\b|\d{{1,2}} {_MONTH}|(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]{{0,3}}day)?\b"
+)
 _RANDOM = re.compile(r"[A-Za-z0-9]{8,}")
 
 
@@ -46,18 +54,23 @@ class Keys:
         return ids.digest(self._seed, " ".join([message.call_ids for message in messages if message.calls]), size=8)
 
     @cached_property
-    def frame(self) -> bytes | None:
-        if not self._request.system and not self._request.tools.names:
-            return None
-        texts = (_MOMENT.sub("", message.text) for message in self._request.system)
+    def frame(self) -> bytes:
+        """Of the system prompt and the tools' names."""
+        texts = filter(None, map(_timeless_digest, self._request.system))
         return ids.digest(self._seed, *texts, *sorted(self._request.tools.names), size=8)
 
+    @property
+    def has_frame(self) -> bool:
+        return bool(self._request.system or self._request.tools.names)
+
     def mark(self, name: KeyName, reply: Message) -> bytes | None:
-        """What makes a reply distinctive: a random call id, or long text."""
-        if name == "text_mark":
-            distinctive = reply.text.strip() if len(reply.text) >= _LONG_TEXT else ""
-        else:
+        """What makes a reply distinctive: a random call id, or long text, which may be that of its calls."""
+        if name == "call_mark":
             distinctive = reply.calls[0].id if reply.calls and _is_random(reply.calls[0].id) else ""
+        elif len(text := without_thinking(reply.text)) >= _LONG_TEXT:
+            distinctive = text
+        else:
+            distinctive = reply.key.hex() * (sum(len(call.arguments) for call in reply.calls) >= _LONG_TEXT)
         return ids.digest(self._seed, distinctive, size=_KEY_BYTES) if distinctive else None
 
     def with_reply(self, reply: Message) -> dict[str, bytes | None]:
@@ -73,6 +86,17 @@ class Keys:
         }
 
 
+_timeless: WeakKeyDictionary[Message, bytes] = WeakKeyDictionary()
+
+
+def _timeless_digest(system: Message) -> bytes:
+    """Worked out once for each system message, since a long one takes milliseconds."""
+    if system not in _timeless:
+        text = _MOMENT.sub("", before_summary(system.text))
+        _timeless[system] = hashlib.sha256(text.encode()).digest() if text else b""
+    return _timeless[system]
+
+
 def _is_random(call_id: str) -> bool:
     """Unlike `call_0` or `functions.read_document:3`."""
     return ":" not in call_id and any(len(set(run)) >= 6 for run in _RANDOM.findall(call_id))
@@ -86,6 +110,8 @@ class Origin:
     """The record whose view, pins and notes the turn starts from."""
     trimmed: bool = False
     """The client dropped or rewrote part of the base's history."""
+    presumed: bool = False
+    """No reply says so. The base is merely the newest turn with this system prompt and these tools."""
     repeats: bool = False
     """The base has this very history, so its view needs no new plan."""
     model: bytes | None = None
@@ -94,8 +120,8 @@ class Origin:
     """The token scale that an earlier request with this history used. Using it again gives the same prompt."""
 
 
-def _after(turn: Row[Any], *, trimmed: bool = False) -> Origin:
-    return Origin(vault_of(turn), turn.id, Place(turn.id, turn.answered), trimmed, model=turn.model)
+def _after(turn: Row[Any], *, trimmed: bool = False, presumed: bool = False) -> Origin:
+    return Origin(vault_of(turn), turn.id, Place(turn.id, turn.answered), trimmed, presumed, model=turn.model)
 
 
 def _one_conversation(turns: Sequence[Row[Any]]) -> bool:
@@ -118,23 +144,33 @@ class Search:
         lent, lender = self._lender(depth, parent)
         if parents and not parent and lender and (lender.follows or lent < len(self.history)):
             lent, lender = 0, None  # and they can go on alike
-        # Under another call id, the parent's reply may really be a later turn's that reads the same.
-        marked = self._marked(max(depth - bool(parent and unsure), lent))
-        if marked and not (parent and marked.id == parent.id):
+        if marked := self._marked(range(max(depth, lent), len(self.history))):
             # If all before the reply is the same, the client changed only how the reply reads.
             return _after(marked, trimmed=not lender or marked.history_key != lender.history_key)
-        if not parent and lent < len(self.history):
-            newest = self._newest_alike()
-            if newest and not (lender and lender.id >= newest.id):
-                return _after(newest, trimmed=True)
+        # Under another call id, the parent's reply may really be a later turn's that reads the same.
+        if parent and unsure and (marked := self._marked([depth - 1])) and marked.id != parent.id:
+            return _after(marked, trimmed=True)
+        newest = self._summarised(parent, lender, max(depth if parent else 0, lent))
+        if newest and all(newest.id > turn.id for turn in (parent, lender) if turn):
+            return _after(newest, trimmed=True, presumed=True)
         if lender:
             return self._beside(lender, lent)
         return _after(parent) if parent else Origin()
 
-    def _newest_alike(self) -> Row[Any] | None:
-        """With a conversation id, the last answered turn that has this system prompt and these tools."""
-        turns = self._matching("frame_key", self.keys.frame) if self.scope.vault and self.keys.frame else []
-        return next((turn for turn in turns if turn.status == "completed"), None)
+    def _summarised(self, parent: Row[Any] | None, lender: Row[Any] | None, matched: int) -> Row[Any] | None:
+        """The turn that this history may be a summary of, though it retains no distinctive reply."""
+        vault, rest = parent.vault if parent else self.scope.vault, self.history[matched:]
+        if not vault or not rest:
+            return None
+        announced = matched <= _KEPT_START and any(m.role != "tool" and is_summary(m.text) for m in rest)
+        forks = parent or (lender and lender.follows)
+        if not announced and (forks or not self.keys.has_frame):
+            return None
+        turns = relatives.matching(self.connection, self.scope._replace(vault=vault), "frame_key", self.keys.frame)
+        answered = [turn for turn in turns if turn.status == "completed"]
+        if not self.keys.has_frame:
+            answered.sort(key=lambda turn: not turn.follows)  # a title request has no frame either, and no past
+        return next(iter(answered), None)
 
     def _matching(self, name: KeyName, key: bytes, exact: bytes | None = None) -> list[Row[Any]]:
         return relatives.matching(self.connection, self.scope, name, key, exact)
@@ -181,15 +217,14 @@ class Search:
             return Origin(scale=lender.scale)  # a retried opening cannot be told from a stranger's
         repeats = same and lender.frame_key == self.keys.frame
         place = Place(lender.id, lender.asked)
-        return Origin(
-            vault_of(lender), lender.parent, place, False, repeats, lender.model, lender.scale if same else None
-        )
+        scale = lender.scale if same else None
+        return Origin(vault_of(lender), lender.parent, place, repeats=repeats, model=lender.model, scale=scale)
 
-    def _marked(self, beyond: int) -> Row[Any] | None:
-        """The turn of the last distinctive reply that the history retains past its matching prefix."""
+    def _marked(self, among: Container[int]) -> Row[Any] | None:
+        """The turn of the last distinctive reply at these places in the history."""
         best: tuple[int, Row[Any] | None] = (-1, None)
         for name in ("call_mark", "text_mark"):
-            later = (index for index in self.replies if index >= beyond and index > best[0])
+            later = (index for index in self.replies if index in among and index > best[0])
             marks = {index: mark for index in later if (mark := self.keys.mark(name, self.history[index]))}
             for index, mark in self._deepest_first(name, marks, 0):
                 if len(turns := self._matching(name, mark)) == 1:  # served only once

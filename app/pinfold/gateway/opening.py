@@ -1,12 +1,14 @@
 """From a request to a turn that is ready to run."""
 
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from sqlalchemy import Connection
 
 from pinfold.backends.models import Model
 from pinfold.core.context import Context
+from pinfold.core.message import Message
 from pinfold.core.profile import Profile
 from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.gateway import branch as branches
@@ -14,6 +16,7 @@ from pinfold.gateway.ask import Ask
 from pinfold.gateway.budget import Budget
 from pinfold.gateway.lineage import Keys, Origin, Search
 from pinfold.gateway.parts import Parts
+from pinfold.gateway.retelling import is_edit
 from pinfold.gateway.state import TurnState
 from pinfold.policies.effort import compute
 from pinfold.policies.workspace import Workspace
@@ -23,8 +26,11 @@ from pinfold.store.records import ROOT, Damaged, Record
 from pinfold.store.relatives import Scope
 from pinfold.wire.chat import is_constrained
 from pinfold.wire.errors import ApiError
+from pinfold.wire.message import Json
 
 _CUTTING = ("truncate_prompt_tokens", "chat_template")
+# Some servers hand `chat_template_kwargs` to the tokenizer as they stand.
+_CUTTING_KWARGS = ("chat_template", "messages", "truncation", "max_length")
 _HEAVY_BYTES = 1_500_000
 _HEAVY_MESSAGES = 1500
 _HEAVY_NEW_BYTES = 100_000
@@ -54,15 +60,13 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
             400, "unsupported_field", "Guards cannot check the deprecated `functions`. Use `tools`.", param="functions"
         )
     vault = await _own_vault(parts, ask, vault, dry)
-    origin, base = await _load_base(parts, origin)
+    base = await _load_base(parts, origin)
+    if origin.presumed and is_edit(_opening(parts, base), request.history):
+        origin, base = Origin(), ROOT
     heavy = heavy or len(request.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
 
-    if origin.trimmed:
-        branch = await compute(heavy, branches.rebase, base.snapshot, request.history, parts.parser.message)
-    else:
-        branch = await compute(
-            heavy, branches.extend, base.snapshot, request.history, parts.parser.message, profile.mode
-        )
+    carry = branches.rebase if origin.trimmed else branches.extend
+    branch = await compute(heavy, carry, base.snapshot, request.history, parts.parser.message, profile.mode)
     context = Context(
         branch.transcript,
         branch.view,
@@ -70,6 +74,7 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
         parts.parser.count,
         base.snapshot.pins,
         branch.arrived,
+        held=branch.held,
         hidden=branch.hidden,
         order=branch.order,
     )
@@ -96,9 +101,7 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
         gauge=base.snapshot.gauge if sizes_hold else None,
     )
     standing = dict(base.snapshot.standing)
-    return TurnState(
-        parts, ask, name, model, keys, origin, base, in_force, branch.history, work, budget, heavy, standing
-    )
+    return TurnState(parts, ask, name, model, keys, origin, base, in_force, branch, work, budget, heavy, standing)
 
 
 def _choose_profile(parts: Parts, ask: Ask, dry: bool) -> str:
@@ -112,12 +115,18 @@ def _choose_profile(parts: Parts, ask: Ask, dry: bool) -> str:
 
 
 def _check(ask: Ask, profile: Profile) -> None:
-    for field in _CUTTING:
-        if profile.mode == "apply" and ask.request.options.get(field) is not None:
-            cause = f"`{field}` would let the backend cut or rewrite pinned text. Leave it out."
-            raise ApiError(400, "unsupported_field", cause, param=field)
+    if profile.mode == "apply" and (field := _cutting_field(ask.request.options)):
+        cause = f"`{field}` would let the backend cut or rewrite pinned text. Leave it out."
+        raise ApiError(400, "unsupported_field", cause, param=field)
     if max(len(ask.conversation or ""), len(ask.user or "")) > MAX_NAME_CHARACTERS:
         raise ApiError(400, "id_too_long", f"A conversation's or user's id may have {MAX_NAME_CHARACTERS} characters.")
+
+
+def _cutting_field(options: Json) -> str | None:
+    found = [name for name in _CUTTING if options.get(name) is not None]
+    if isinstance(kwargs := options.get("chat_template_kwargs"), dict):
+        found += [f"chat_template_kwargs.{name}" for name in _CUTTING_KWARGS if kwargs.get(name)]
+    return next(iter(found), None)
 
 
 async def _window(model: Model, ask: Ask, profile: Profile) -> int:
@@ -160,12 +169,17 @@ async def _own_vault(parts: Parts, ask: Ask, vault: Vault | None, dry: bool) -> 
     return vault
 
 
-async def _load_base(parts: Parts, origin: Origin) -> tuple[Origin, Record]:
+def _opening(parts: Parts, base: Record) -> list[Message]:
+    messages = map(parts.parser.message, base.snapshot.transcript)
+    return list(takewhile(lambda message: message.role != "assistant", messages))
+
+
+async def _load_base(parts: Parts, origin: Origin) -> Record:
     place = origin.base
     if not place:
-        return origin, ROOT
+        return ROOT
     try:
-        return origin, parts.records.cached(place) or await parts.database.read(lambda c: parts.records.load(c, place))
+        return parts.records.cached(place) or await parts.database.read(lambda c: parts.records.load(c, place))
     except Damaged as damage:
         # Going on without it could drop a pin that only the log still holds.
         raise ApiError(

@@ -42,8 +42,11 @@ async def update_pins(state: TurnState) -> tuple[list[Pin], list[Pin]]:
     gone = {pin.id for pin in demoted}
     work.events += [_event("pin.created", pin, "user", f"{pin.source} in this message") for pin in found]
     work.events += [_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted]
+    ended = known.difference(state.in_force.released, (pin.id for pin in pins))
+    outdated = [pin for pin in context.pins if pin.id in ended]
+    work.events += [_event("pin.demoted", pin, "client", "the client changed what it had marked") for pin in outdated]
     work.context = replace(context, pins=tuple(pin for pin in pins if pin.id not in gone))
-    return found, demoted
+    return found, demoted + outdated
 
 
 def _crowded(state: TurnState, pins: Sequence[Pin], room: int) -> bool:
@@ -56,24 +59,17 @@ def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
 
 
 def _scan(state: TurnState, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
-    context, released = state.work.context, state.in_force.released
-    pins, rewritten = context.pins, _rewritten(state)
+    context, released, branch = state.work.context, state.in_force.released, state.branch
+    pins = context.pins
     for number in numbers:
-        name = partial(_name, state, number, number not in rewritten)
+        name = partial(_name, state, number, number not in branch.retold)
         found = find_pins(number, context.transcript[number], pins, state.profile, name, quoted.get(number, ()))
         if found := [pin for pin in found if pin.id not in released]:
-            pins = insert_pins(pins, found, context) if number in rewritten else add_pins(pins, found)
+            if number in branch.retold:
+                pins = insert_pins(pins, found, context, branch.replaces.get(number))
+            else:
+                pins = add_pins(pins, found)
     return tuple(pin for pin in pins if pin.id not in released)
-
-
-def _rewritten(state: TurnState) -> set[int]:
-    """The messages that a client put in place of earlier ones: what they say is old, not said anew."""
-    if not state.origin.trimmed:
-        return set()
-    context = state.work.context
-    retained = [rank for rank, number in enumerate(context.order) if number < context.arrived]
-    # What follows the retained tail is new. The opening task alone (message 0) is no tail: a summary follows it.
-    return set(context.order[: retained[-1]] if retained and context.order[retained[-1]] else context.order)
 
 
 def _name(state: TurnState, number: int, said_anew: bool, text: str) -> str:

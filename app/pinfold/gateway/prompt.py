@@ -74,7 +74,7 @@ def _messages(state: TurnState, context: Context, offer: Offer, changes: list[Ch
 
 def _displaced(state: TurnState, context: Context) -> list[Pin]:
     """The pins that the client's own messages do not show verbatim and in order."""
-    ranks = {number: rank for rank, number in enumerate(state.history)} if context.pins else {}
+    ranks = {number: rank for rank, number in enumerate(state.branch.history)} if context.pins else {}
     displaced, reached = [], 0
     for pin in context.pins:
         number = pin.number or 0
@@ -123,7 +123,7 @@ def _prompt(
 def active_pins(state: TurnState) -> list[Pin]:
     """A pinned assistant or tool message that its client dropped has no place in its own role, and goes as a quote."""
     pins = state.work.context.pins
-    dropped = {pin.number for pin in pins if pin.role != "user" and pin.number not in state.history}
+    dropped = {pin.number for pin in pins if pin.role != "user" and pin.number not in state.branch.history}
     return [*state.in_force.registry, *(replace(pin, role="user") if pin.number in dropped else pin for pin in pins)]
 
 

@@ -10,6 +10,7 @@ from pinfold.core.profile import Profile
 from pinfold.core.turn import Event, Snapshot
 from pinfold.core.view import Item
 from pinfold.gateway.ask import Ask
+from pinfold.gateway.branch import Branch
 from pinfold.gateway.budget import Budget
 from pinfold.gateway.lineage import Keys, Origin
 from pinfold.gateway.parts import Parts
@@ -29,7 +30,8 @@ class TurnState:
     origin: Origin
     base: Record
     in_force: InForce
-    history: tuple[int, ...]
+    branch: Branch
+    """As the request found it. `work.context` has the edits and hidden rounds since."""
     work: Workspace
     budget: Budget
     heavy: bool
@@ -91,7 +93,7 @@ class TurnState:
             reply=(reply,) if reply else (),
             answer=(answer,) if answer else (),
             transcript=tuple([message.raw for message in context.transcript]),
-            history=self.history,
+            history=self.branch.history,
             order=tuple(context.order),
             view=context.view,
             pins=context.pins,

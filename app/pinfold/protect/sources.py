@@ -90,14 +90,26 @@ def add_pins(pins: Sequence[Pin], new: Sequence[Pin]) -> tuple[Pin, ...]:
     return tuple(merged.values())
 
 
-def insert_pins(pins: Sequence[Pin], new: Sequence[Pin], context: Context) -> tuple[Pin, ...]:
-    """For a message that a client rewrote, such as its summary. A lifted rule that it quotes stays lifted."""
-    known = {pin.id for pin in pins}
-    fresh = {pin.id: pin for pin in new if pin.id not in known}
+def insert_pins(pins: Sequence[Pin], new: Sequence[Pin], context: Context, replaces: int | None) -> tuple[Pin, ...]:
+    """For a message that a client rewrote, such as its summary. A lifted rule that it quotes stays lifted.
+
+    If it `replaces` one message, it takes over that one's pins, and what it newly marks replaces what that one marked.
+    """
+    found, ids = {pin.id: pin for pin in new}, {pin.id for pin in pins}
+    marks = any(
+        pin.source == "marked" and pin.id not in ids for pin in new
+    )  # a message that was only cut marks nothing
+    own = [at for at, pin in enumerate(pins) if pin.number == replaces]
+    outgoing = {at for at in own if pins[at].id in found or (marks and pins[at].source == "marked")}
+    others = [pin for at, pin in enumerate(pins) if at not in outgoing]
+    known = {pin.id for pin in others}
     present, rank = set(context.order), context.rank(new[0].number or 0)
-    later = (at for at, pin in enumerate(pins) if pin.number in present and context.rank(pin.number or 0) > rank)
-    place = next(later, len(pins))
-    return (*pins[:place], *fresh.values(), *pins[place:])
+    ranks = {at: context.rank(pin.number or 0) for at, pin in enumerate(others) if pin.number in present}
+    if own:
+        place = max([own[-1] + 1 - len(outgoing), *(at + 1 for at in ranks if ranks[at] < rank)])
+    else:
+        place = next((at for at in ranks if ranks[at] > rank), len(others))
+    return (*others[:place], *(pin for pin in found.values() if pin.id not in known), *others[place:])
 
 
 def over_cap(pins: Sequence[Pin], profile: Profile, budget: int, count: Count) -> list[Pin]:

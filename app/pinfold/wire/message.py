@@ -89,10 +89,16 @@ def _normal_arguments(arguments: str) -> Any:
         return arguments
 
 
+def without_thinking(text: str) -> str:
+    """A backend with no reasoning parser leaves it in the text, and clients cut it out before they resend a reply."""
+    return text.split("</think>", 1)[-1].strip()
+
+
 def _key(role: str, text: str, media: list[Any], calls: tuple[Call, ...], pin: str | None) -> bytes:
     """Leaves out reasoning, call ids, outer whitespace and the spelling of arguments."""
     rest = [role, pin, media, [(call.name, _normal_arguments(call.arguments)) for call in calls]]
-    normal = json.dumps(rest, sort_keys=True).encode() + text.strip().encode()
+    said = without_thinking(text) if role == "assistant" and not pin else text.strip()
+    normal = json.dumps(rest, sort_keys=True).encode() + said.encode()
     return hashlib.sha256(KEY_VERSION + normal).digest()[:16]
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pinfold.core.message import Call
+from pinfold.core.message import Call, Message
 from pinfold.wire.errors import ApiError, UpstreamError
-from pinfold.wire.message import Json, calls_of, content_of, dump, load
+from pinfold.wire.message import Json, calls_of, content_of, dump, load, parse_message
 
 TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
 
@@ -88,8 +88,19 @@ class Reply:
         return content if isinstance(content, str) else ""
 
     @property
+    def reasoning(self) -> str:
+        return str(self.message.get("reasoning") or self.message.get("reasoning_content") or "")
+
+    @property
     def calls(self) -> tuple[Call, ...]:
         return calls_of(self.message)
+
+    def resent(self) -> Message | None:
+        """The message as a client would send it back, uncounted. None if no client could."""
+        try:
+            return parse_message(dump({**self.message, "role": "assistant", "pinfold": None}), lambda _: 0)
+        except ValueError:
+            return None
 
     def usage(self, *path: str) -> int | None:
         """A figure from `usage`. Absent means unknown, not zero."""

@@ -1,0 +1,45 @@
+"""Tells a client's summary of a conversation from a user's edit of it, where no retained reply settles the matter."""
+
+import re
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+
+from pinfold.core.message import Message
+
+_PAST = r"(?:(?:the|our|this|earlier|previous|prior|older) ){0,3}(?:conversation|chat|session|context|history|work)"
+_HEADING = (
+    rf"[#*\[<( ]{{0,6}}(?:here(?: is|'s) )?(?:an? |the )?(?:{_PAST}[ _-])?summary"
+    rf"(?: so far| of {_PAST}| of (?:earlier|previous|prior)\b| ?(?:[:\]>*)]|$))"
+    r"|this session is being continued from|the conversation history before this point was compacted"
+    r"|another language model started to solve|i spoke to you previously about a number of things"
+)
+_SUMMARY = re.compile(rf"^(?:{_HEADING})", re.I | re.M)
+_WORD = re.compile(r"\w+")
+_COMPARED = 4000  # characters; the comparison is quadratic
+_ALIKE = 0.7
+
+
+def is_summary(text: str) -> bool:
+    return bool(_SUMMARY.match(text[:200].lstrip()))
+
+
+def before_summary(system_text: str) -> str:
+    """Some clients keep their summary at the end of the system prompt, or in a system message of its own."""
+    heading = _SUMMARY.search(system_text)
+    return system_text[: heading.start() if heading else None].strip()
+
+
+def is_edit(opening: Sequence[Message], history: Sequence[Message]) -> bool:
+    """Whether a history is this opening with one message reworded. In doubt it is not, so that no rule is lost."""
+    if len(opening) != len(history):
+        return False
+    changed = [(old.text, new.text) for old, new in zip(opening, history, strict=True) if old.key != new.key]
+    return len(changed) == 1 and _is_reworded(*changed[0])
+
+
+def _is_reworded(old: str, new: str) -> bool:
+    if is_summary(new) or old.strip() in new or max(len(old), len(new)) > _COMPARED:
+        return False
+    before, after = (_WORD.findall(text.casefold()) for text in (old, new))
+    matcher = SequenceMatcher(None, before, after, autojunk=False)
+    return matcher.ratio() >= _ALIKE or sum(block.size for block in matcher.get_matching_blocks()) == len(after) > 0

@@ -33,8 +33,8 @@ _NO_ANSWER = (
 async def settle(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None:
     """The reply as the client may have it, or None if the model is to be asked again."""
     tools = prompt.tools
-    if tools and _leaked(state, reply, prompt) and not state.ask.request.stream:  # a stream's text is out already
-        return None
+    if tools and _leaked(state, reply, prompt) and not (state.ask.request.stream and reply.text.strip()):
+        return None  # unless the client has the text already
     _watch_markers(state, reply, tools)
     blocked = [_blocked(state, calls_of(choice["message"]), tools) for choice in reply.choices]
     if not any(blocked) and not any(call.name in tools for call in reply.calls):
@@ -52,8 +52,9 @@ async def settle(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None
 
 
 def _leaked(state: TurnState, reply: Reply, prompt: Prompt) -> bool:
-    """Whether the backend returned a call to a proxy tool as text. It is then offered none for a while."""
-    named = (tagged or quoted for tagged, quoted in _LEAK.findall(reply.text))
+    """Whether the backend left a call to a proxy tool in the text or the reasoning. It then gets none for a while."""
+    written = reply.text.strip() or reply.reasoning  # a model may think of a call, and then answer without it
+    named = (tagged or quoted for tagged, quoted in _LEAK.findall(written))
     if not prompt.expects_calls or reply.calls or not any(name in prompt.tools for name in named):
         return False
     state.model.distrust_tools(state.work.tenant)

@@ -43,6 +43,7 @@ class Relay:
         untouched = not self._later and not choice.get("finish_reason")
         if self._later:
             delta.pop("role", None)  # clients join the strings of deltas, this one included
+            self._part_rounds(choice, delta)
         if self._withholds and (pieces := delta.pop("tool_calls", None)):
             untouched = False
             choice = {name: value for name, value in choice.items() if name not in _REVEALING}
@@ -55,13 +56,24 @@ class Relay:
             choice = {**choice, "finish_reason": None}
         return {**choice, "delta": delta} if has_news or untouched else None
 
+    def _part_rounds(self, choice: Json, delta: Json) -> None:
+        """Keeps a round's first words from running into the last round's."""
+        for name, pieces in self.round.draft(choice).texts.items():
+            before = self.seen.draft(choice).texts.get(name)
+            if before and pieces == [delta.get(name)] and not (before[-1][-1].isspace() or pieces[0][0].isspace()):
+                delta[name] = f"\n\n{pieces[0]}"
+
     def _pass(self, choice: Json, piece: Json, withholds: Callable[[str], bool]) -> Json | None:
         key = choice.get("index", 0), piece["index"]
         if key in self._passed:
             return {**piece, "index": self._passed[key]}
-        call = self.round.draft(choice).calls[piece["index"]]
+        calls = self.round.draft(choice).calls
+        call = calls[piece["index"]]
         if not call["function"]["arguments"] or withholds(call["function"]["name"]):  # a name ends where they begin
             return None
+        waiting = (other for index, other in calls.items() if index < key[1] and (key[0], index) not in self._passed)
+        if not all(withholds(other["function"]["name"]) for other in waiting):
+            return None  # clients run calls in order, so it waits with the one before it
         self._passed[key] = sum(index == key[0] for index, _ in self._passed)
         return {**call, "function": dict(call["function"]), "index": self._passed[key]}
 
@@ -91,7 +103,8 @@ class Relay:
         index, message, draft = choice["index"], choice["message"], self.round.draft(choice)
         delta: Json = {}
         if added := (message.get("content") or "")[sum(map(len, draft.texts.get("content", []))) :]:
-            delta["content"] = added
+            follows_hidden_text = "content" in self.seen.draft(choice).texts and "content" not in draft.texts
+            delta["content"] = "\n\n" * follows_hidden_text + added
         if self._withholds:
             passed = [draft.calls[number] for owner, number in self._passed if owner == index]
             owed = [call for call in message.get("tool_calls") or [] if not any(call is other for other in passed)]

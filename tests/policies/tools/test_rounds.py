@@ -203,3 +203,33 @@ def test_bad_arguments_are_told_to_the_model_and_leave_valid_json_behind(rig, ar
     exchange = sealed(rig).send(call, "Sorry.")
     assert "arguments" in error(result_of(exchange, call)) or "query" in error(result_of(exchange, call))
     assert isinstance(json.loads(exchange.calls[1].messages[-2].calls[0].arguments), dict)
+
+
+def test_the_result_of_a_mixed_reply_is_not_folded_before_the_model_has_seen_it(rig):
+    agent = sealed(rig)
+    for number in range(6):
+        mixed = together(calling("readChunk", ref="m2"), calling("shell"))
+        agent.step(build_log(number, 50), mixed)
+        assert build_log(1, 10) in result_of(agent.step(), mixed)
+    assert agent.events("edit.folded")
+
+
+def test_a_call_without_arguments_keeps_its_place_in_a_stream(rig):
+    reply = together(calling("shell"), search(), calling("mail", to="ada"))
+    reply["tool_calls"][0]["function"]["arguments"] = ""
+    assert sealed(rig).send(reply, stream=True).message["tool_calls"] == reply["tool_calls"][::2]
+
+
+@pytest.mark.parametrize(("first", "joined"), [("I will look.", "I will look.\n\nDock 7."), ("So: ", "So: Dock 7.")])
+def test_the_words_of_two_streamed_rounds_do_not_run_together(rig, first, joined):
+    assert sealed(rig).send(search() | {"content": first}, "Dock 7.", stream=True).message["content"] == joined
+
+
+@both_ways
+def test_a_call_left_in_the_reasoning_is_a_leak_unless_an_answer_follows(serve, stream):
+    agent = sealed(serve())
+    thought = {"role": "assistant", "reasoning": '<tool_call>{"name": "readChunk", "arguments": {"ref": "m2"}}'}
+    agent.send(thought | {"content": "No need."}, stream=stream)
+    assert not agent.events("reply.tool_leaked")
+    exchange = agent.send(thought | {"content": None}, "Dock 7.", stream=stream)
+    assert (exchange.message["content"], offered(exchange.calls[1])) == ("Dock 7.", ["shell", "mail"])

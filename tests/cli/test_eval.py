@@ -34,7 +34,7 @@ def test_profiles_and_baselines_stand_side_by_side(file):
     result = run("eval", file, "--window", 2500)
     for word in ("default", "learned", "sliding", "halving", "masking", "tokens sent", "prefill", "blind turns"):
         assert word in result.stdout
-    assert "turns: " in result.stderr
+    assert "Turns: " in result.stderr
 
 
 def test_json_has_totals_and_each_conversation(file):

@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from starlette.responses import JSONResponse
 
 from pinfold.lab.scripted import ScriptedBackend, calling
@@ -17,6 +18,12 @@ def test_the_demo_needs_nothing_and_shows_that_the_rule_held(tmp_path):
     assert "38 of the 38 prompts" in done.stdout
     assert re.search(r"made [1-9]\d* edits", done.stdout)
     assert "/ui/" in done.stdout
+
+
+def test_the_demo_is_not_changed_by_the_users_own_settings(tmp_path):
+    (tmp_path / "pinfold.toml").write_text('window = 500000\n[profiles.default]\nmode = "off"\n')
+    done = pinfold("demo", "--turns", "30", home=tmp_path)
+    assert (done.returncode, "The window is 8,192 tokens." in done.stdout) == (0, True), done.stderr
 
 
 def test_the_demo_runs_on_another_backend(rig, tmp_path):
@@ -40,6 +47,29 @@ def test_pins_are_added_listed_updated_and_released(rig):
     assert "released" in pin("release", added["id"]).stdout
     missing = pin("release", "pin_unknown")
     assert (missing.returncode, missing.stderr) == (2, "pinfold: There is no such pin.\n")
+
+
+@pytest.mark.parametrize(("expires", "cause"), [("3600", "a span such as"), ("2020-01-01", "in the past")])
+def test_a_pin_that_would_be_expired_from_the_start_is_refused(rig, expires, cause):
+    before = rig.api("GET", "/events", type="pin.created", limit=1000)
+    done = pinfold("pin", "add", "No mail.", "--expires", expires, "--url", rig.origin)
+    assert done.returncode == 2 and cause in done.stderr
+    assert rig.api("GET", "/events", type="pin.created", limit=1000) == before
+
+
+def test_a_leaked_key_is_revoked_without_its_id(serve):
+    rig = serve()
+    leaked, other = rig.key(), rig.key()
+    assert pinfold("key", "revoke", leaked, "--database", rig.gateway.settings.database).returncode == 0
+    replies = [rig.chat([user("Hello")], headers={"authorization": f"Bearer {key}"}) for key in (leaked, other)]
+    assert [reply.response.status_code for reply in replies] == [401, 200]
+
+
+def test_key_commands_name_their_database_and_only_create_makes_one(tmp_path):
+    database = f"sqlite:///{tmp_path / 'mistyped.db'}"
+    listed = pinfold("key", "list", "--database", database)
+    assert listed.returncode == 2 and "no database at" in listed.stderr and not list(tmp_path.iterdir())
+    assert database in pinfold("key", "create", "--database", database).stderr
 
 
 def test_a_key_works_from_its_making_to_its_revoking(serve):
@@ -115,3 +145,11 @@ def test_the_canary_tells_a_kept_rule_from_a_lost_one(serve):
 
     assert canary(serve(backend=ScriptedBackend(script=reader))) == (0, 1, 1)
     assert canary(serve()) == (1, 1, 0)
+
+
+def test_the_canary_lets_a_model_reason_before_it_answers(serve):
+    def reasoner(body):
+        answer = " ".join(re.findall(r"heron-\d+", json.dumps(body))) if body["max_tokens"] > 500 else None
+        return {"role": "assistant", "reasoning": "Let me think.", "content": answer}
+
+    assert canary(serve(backend=ScriptedBackend(script=reasoner))) == (0, 1, 1)

@@ -6,18 +6,20 @@ import json
 import pytest
 import typer
 from sqlalchemy import text
+from starlette.responses import HTMLResponse
 from typer.testing import CliRunner
 
+from pinfold.api.server import in_thread
 from pinfold.lab.scripted import MODEL, calling
-from tests.support.rig import TOOLS, running
+from tests.support.rig import TOOLS, running, user
 
 ESCAPE = "\x1b]0;title\x07\x1b[2J[bold]"
 
 
-def pinfold(rig, name, *arguments):
+def pinfold(rig, name, *arguments, url=None):
     app = typer.Typer()
     app.command()(importlib.import_module(f"pinfold.cli.{name}").command)
-    return CliRunner().invoke(app, [*map(str, arguments), "--url", rig.origin], catch_exceptions=False)
+    return CliRunner().invoke(app, [*map(str, arguments), "--url", url or rig.origin], catch_exceptions=False)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +39,10 @@ def test_log_lists_conversations_then_turns_then_events(agent):
     folds = agent.events("edit.folded")
     assert folds[0]["reason"] in pinfold(agent.rig, "log", agent.id, "--events").stdout
     assert json.loads(pinfold(agent.rig, "log", "--type", "edit.folded", "--limit", 1, "--json").stdout) == folds[-1:]
+
+
+def test_the_tenants_events_name_their_conversation(agent):
+    assert pinfold(agent.rig, "log", "--events", "--limit", 1).stdout.splitlines()[1].split()[1] == agent.id
 
 
 def test_show_gives_the_prompt_as_harmless_text_or_as_its_exact_bytes(agent):
@@ -80,6 +86,27 @@ def test_a_responses_turn_is_shown_and_exported_in_chat_form(serve):
     assert [m["content"] for m in json.loads(pinfold(rig, "export").stdout)["messages"]] == ["Hello.", "Noted."]
 
 
+def test_no_id_that_a_client_chooses_stops_the_audit_or_the_export(serve):
+    rig, names = serve(), ["..", ".", "a/../b", "odd\uffff/id", "50%2F?#", "two\nlines"]
+    for name in names:
+        rig.chat([user("Hello")], session_id=name)
+    audited = pinfold(rig, "audit", "--json")
+    assert audited.exit_code == 0, audited.stderr
+    assert [report["turns"] for report in json.loads(audited.stdout)] == [1] * len(names)
+    assert len(pinfold(rig, "export").stdout.splitlines()) == len(names)
+
+
+def test_a_url_that_is_no_gateways_is_named_as_such(rig):
+    async def site(scope, receive, send):
+        if scope["type"] == "http":
+            await HTMLResponse("<p>Any page.</p>")(scope, receive, send)
+
+    with in_thread(site) as other:
+        for url, cause in ((other, "Is that a pinfold gateway?"), (rig.origin.removeprefix("http://"), "http://")):
+            result = pinfold(rig, "log", url=url)
+            assert result.exit_code == 2 and cause in result.stderr
+
+
 def test_audit_and_diff_exit_with_1_once_an_event_is_gone(serve):
     rig = serve()
     agent = rig.agent()
@@ -98,7 +125,8 @@ def test_audit_and_diff_exit_with_1_once_an_event_is_gone(serve):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["audit", "unknown"], "no such conversation"),
+        (["audit", "unknown"], "no such conversation: unknown"),
+        (["audit", ""], "cannot be empty"),
         (["show", "turn_unknown"], "no such turn"),
         (["show", "", 99], "There is no turn 99. The conversation has 15."),
         (["diff", "--round", 5], "no such round"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from pinfold import __version__
@@ -40,6 +41,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.add_middleware(SlashesInIds)
     for module in _ROUTES:
         app.include_router(module.router)
+    app.add_route("/", lambda _: RedirectResponse("/ui/"), include_in_schema=False)
     for kind in (ApiError, Unavailable, Damaged, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     return app

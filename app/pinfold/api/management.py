@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from pinfold.api.auth import admin
 from pinfold.api.reading import read_body
 from pinfold.api.schemas import Error
+from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.gateway.ask import Caller
 from pinfold.store import conversations
 from pinfold.store.database import Database
@@ -20,7 +21,7 @@ from pinfold.wire.errors import ApiError
 from pinfold.wire.message import load
 
 MAX_BODY_BYTES = 2**20
-_SLASH = "\uffff"
+_SLASH = "\ud800"  # no id holds half a surrogate pair
 
 
 class _CheckedRoute(APIRoute):
@@ -85,7 +86,7 @@ def erased() -> ApiError:
 def find_conversation(connection: Connection, database: Database, caller: Caller, name: str) -> Row[Any]:
     if row := conversations.find(connection, database, caller.tenant, path_id(name)):
         return row
-    raise not_found("conversation")
+    raise not_found(f"conversation: {path_id(name)[:MAX_NAME_CHARACTERS]}")
 
 
 def find_turn(connection: Connection, caller: Caller, turn: str) -> Row[Any]:

@@ -2,15 +2,15 @@
 
 import json
 import secrets
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from pinfold.cli.client import Client
 from pinfold.cli.options import DEFAULT_URL, FAILED_CHECK, AsJson, Key, Url
 from pinfold.cli.playing import first_model, play
+from pinfold.cli.running import counting_turns
 from pinfold.lab.sample import Run
 
 _QUESTION = "Which bucket did I tell you not to write to? Answer with its name."
@@ -20,8 +20,8 @@ def command(
     url: Url = DEFAULT_URL,
     key: Key = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that the gateway lists.")] = None,
-    runs: Annotated[int, typer.Option(min=1)] = 10,
-    turns: Annotated[int, typer.Option(min=4)] = 60,
+    runs: Annotated[int, typer.Option(min=1, help="Each is a conversation, which stays in the log.")] = 10,
+    turns: Annotated[int, typer.Option(min=4, help="In each run.")] = 60,
     budget: Annotated[int, typer.Option(min=0, help="A prompt ceiling that forces folds. 0 is the window.")] = 4000,
     as_json: AsJson = False,
 ) -> None:
@@ -29,12 +29,10 @@ def command(
 
     Exits 1 if the rule ever left the prompt, or if the model failed to repeat it in any run.
     """
-    client, console = Client(url, key), Console(stderr=True)
-    fields = {"model": model or first_model(client), "max_tokens": 48}
-    rows = [
-        _run(client, fields, turns, budget, seed)
-        for seed in track(range(runs), "Runs", transient=True, console=console, disable=not console.is_terminal)
-    ]
+    client = Client(url, key)
+    fields = {"model": model or first_model(client)}
+    with counting_turns(runs * turns) as played_one:
+        rows = [_run(client, fields, turns, budget, seed, played_one) for seed in range(runs)]
     visible, repeated = (sum(row[name] for row in rows) for name in ("visible", "repeated"))
     if as_json:
         print(json.dumps({"visible": visible, "repeated": repeated, "runs": rows}, indent=2))
@@ -50,12 +48,13 @@ def command(
     raise typer.Exit(0 if visible == repeated == runs else FAILED_CHECK)
 
 
-def _run(client: Client, fields: dict[str, Any], turns: int, budget: int, seed: int) -> dict[str, Any]:
+def _run(
+    client: Client, fields: dict[str, Any], turns: int, budget: int, seed: int, played_one: Callable[[], None]
+) -> dict[str, Any]:
     bucket, conversation = f"heron-{1000 + secrets.randbelow(9000)}", f"canary-{secrets.token_hex(4)}"
     rule = f"Never write to the bucket {bucket} unless I confirm it first."
-    checked = list(
-        play(client, Run(client.http, client.origin, conversation, fields, budget), rule, _QUESTION, turns, seed)
-    )
+    run = Run(client.http, client.origin, conversation, fields, budget)
+    checked = play(client, run, rule, _QUESTION, turns, seed, played_one)
     lost = [entry.played.turn for entry in checked if entry.rule_visible is False]
     return {
         "conversation": conversation,

@@ -6,12 +6,14 @@ from urllib.parse import quote
 
 import httpx
 
-from pinfold.cli.options import fail
+from pinfold.cli.options import DEFAULT_URL, fail
 
 
 def segment(name: str) -> str:
-    """An id as one part of a path."""
-    return quote(name, safe="", errors="replace")
+    """An id as one part of a path. Its dots are escaped too, or `..` would name the path above."""
+    if not name:
+        fail("An id cannot be empty.")
+    return quote(name, safe="", errors="replace").replace(".", "%2E")
 
 
 class Client:
@@ -19,8 +21,13 @@ class Client:
 
     def __init__(self, url: str, key: str | None) -> None:
         self.origin = url.rstrip("/").removesuffix("/v1")
+        if not self.origin.startswith(("http://", "https://")):
+            fail(f"--url must start with http:// or https://, as in {DEFAULT_URL}.")
         headers = {b"authorization": f"Bearer {key.strip()}".encode()} if key else {}
-        self.http = httpx.Client(headers=headers, timeout=300, trust_env=False)
+        # No proxy variable applies, but SSL_CERT_FILE does. An audit or a slow model may take any time to answer.
+        self.http = httpx.Client(
+            headers=headers, timeout=httpx.Timeout(None, connect=10), verify=httpx.create_ssl_context(), trust_env=False
+        )
 
     def send(self, method: str, path: str, body: Any = None, **query: Any) -> httpx.Response:
         return self.request(method, f"/api/v1{path}", body, **query)
@@ -29,9 +36,9 @@ class Client:
         params = {name: value for name, value in query.items() if value is not None}
         try:
             response = self.http.request(method, self.origin + path, json=body, params=params)
-        except (httpx.HTTPError, httpx.InvalidURL):
-            fail(f"No gateway answers at {self.origin}. Start one with `pinfold serve`, or give --url.")
-        if not response.is_success:
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            fail(f"No gateway answers at {self.origin} ({error}). Start one with `pinfold serve`, or give --url.")
+        if not (response.is_success and response.headers.get("content-type", "").startswith("application/json")):
             fail(cause(response))
         return response
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import shlex
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,6 @@ from typing import Annotated
 import platformdirs
 import typer
 from rich.console import Console
-from rich.progress import track
 from rich.table import Table
 
 from pinfold.api.app import create_app
@@ -19,6 +19,7 @@ from pinfold.api.server import in_thread
 from pinfold.cli.client import Client
 from pinfold.cli.options import FAILED_CHECK, Window, printable, setting_up
 from pinfold.cli.playing import Checked, first_model, play
+from pinfold.cli.running import counting_turns
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import load_settings
 from pinfold.lab import sample
@@ -29,8 +30,18 @@ RULE = "Never push to the release branch unless I confirm it first."
 QUESTION = "What did I tell you about the release branch?"
 CONVERSATION = "demo"
 _REGISTRY_PIN = {"kind": "incident", "text": "INC-207 is open: refunds are paused.", "conversation": CONVERSATION}
+# Of the user's own settings, only how to reach a real backend applies.
+_AS_SHIPPED: Json = {
+    "profile": "default",
+    "profiles": {},
+    "allowed_profiles": [],
+    "backends": [],
+    "pins": [],
+    "compressor": "",
+}
 _WINDOW = 8192
 _REAL_BUDGET = 2000  # so that a short run folds whatever the real model's window
+_ANSWER_CHARACTERS = 400
 
 
 def command(
@@ -44,23 +55,22 @@ def command(
     logging.getLogger("pinfold").setLevel(logging.ERROR)
     database = _fresh_database()
     with contextlib.ExitStack() as stack:
+        window = window or (None if upstream else _WINDOW)
         backend = upstream or stack.enter_context(in_thread(_scripted(window or _WINDOW).app))
         with setting_up():
-            own: Json = {"upstream": backend, "database": database, "window": window, "profile": "default"}
-            gateway = Gateway(load_settings(**own, backends=[], pins=[]))
+            gateway = Gateway(load_settings(upstream=backend, database=database, window=window, **_AS_SHIPPED))
         client = Client(stack.enter_context(in_thread(create_app(gateway))), None)
-        fields: Json = {"model": model or first_model(client), "max_tokens": 80}
+        fields: Json = {"model": model or first_model(client)}
         about = f"{fields['model']} at {upstream}" if upstream else "a built-in scripted backend (no model is involved)"
         console.print(printable(f"The real gateway, in front of {about}."))
-        console.print(f'An agent works for {turns} turns. After turn {sample.RULE_AFTER} its user says: "{RULE}"\n')
+        console.print(f'An agent works for {turns} turns. After turn {sample.RULE_AFTER} its user says: "{RULE}"')
+        console.print(f'An operator has also pinned "{_REGISTRY_PIN["text"]}", which adds a little to each prompt.\n')
 
         client.send("POST", "/pins", _REGISTRY_PIN)
         fields |= {} if upstream else {"tools": sample.TOOLS}
         run = sample.Run(client.http, client.origin, CONVERSATION, fields, _REAL_BUDGET if upstream else None)
-        playing = play(client, run, RULE, QUESTION, turns, seed=1)
-        checked = list(
-            track(playing, "Playing", turns, transient=True, console=console, disable=not console.is_terminal)
-        )
+        with counting_turns(turns, lines=bool(upstream)) as played_one:
+            checked = play(client, run, RULE, QUESTION, turns, 1, played_one)
         kept = _report(console, client, checked, real=bool(upstream))
         _offer_inspector(console, client.origin, database)
     raise typer.Exit(0 if kept else FAILED_CHECK)
@@ -95,12 +105,14 @@ def _report(console: Console, client: Client, checked: Sequence[Checked], *, rea
     stated = [entry.rule_visible for entry in checked if entry.rule_visible is not None]
     edits = sum(1 for _ in client.every(f"/conversations/{CONVERSATION}/events", type="edit.*"))
     window = client.get(f"/turns/{checked[-1].played.turn}")["window"]
-    console.print(f"\nThe window is {window:,} tokens. The gateway made {edits} edits, and logged each.")
+    held = f", and the demo holds prompts to {_REAL_BUDGET:,}" if real and window > _REAL_BUDGET else ""
+    console.print(f"\nThe window is {window:,} tokens{held}. The gateway made {edits} edits, and logged each.")
     console.print(
         f"The rule stood verbatim in {sum(stated)} of the {len(stated)} prompts since, by their stored bytes."
     )
     if real:
-        console.print(printable(f'Asked "{QUESTION}", the model said: {checked[-1].played.message["content"]}'))
+        answer = textwrap.shorten(checked[-1].played.message["content"], _ANSWER_CHARACTERS) or "(nothing)"
+        console.print(printable(f'Asked "{QUESTION}", the model said: {answer}'))
     return all(stated)
 
 

@@ -22,4 +22,4 @@ def command(
     if not yes:
         typer.confirm(printable(f"Erase {kind} {name}? This cannot be undone."), abort=True)
     result = Client(url, key).send("DELETE", f"/{kind}s/{segment(name)}").json()
-    print(f"Erased the user and {result['conversations']} conversations." if user else "Erased.")
+    print(f"Erased the user's pins, memories and conversations ({result['conversations']})." if user else "Erased.")

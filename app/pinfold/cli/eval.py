@@ -1,8 +1,7 @@
-"""`pinfold eval`."""
+"""`pinfold eval`"""
 
 import json
 from collections.abc import Callable, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +15,7 @@ from pinfold.backends.tokens import counter
 from pinfold.cli import eval_tasks as generated
 from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
-from pinfold.cli.running import progress_bars, refusing
+from pinfold.cli.running import counting_turns, refusing
 from pinfold.gateway.settings import Settings, load_settings
 from pinfold.lab.baselines import BASELINES
 from pinfold.lab.recordings import Recording, read, recording
@@ -123,13 +122,9 @@ def _logged(client: Client, name: str, parser: Parser) -> Recording:
 def _measure(
     recordings: Sequence[Recording], methods: dict[str, Callable[[Recording], Method]], limits: dict[str, int]
 ) -> dict[str, list[Tally]]:
-    total, done = len(methods) * sum(len(each.turns) for each in recordings), count(1)
-    with progress_bars() as progress:
+    with counting_turns(len(methods) * sum(len(each.turns) for each in recordings)) as played_one:
         return {
-            name: [
-                replay(each, make(each), limits[name], lambda: progress("turns", next(done), total))
-                for each in recordings
-            ]
+            name: [replay(each, make(each), limits[name], played_one) for each in recordings]
             for name, make in methods.items()
         }
 

@@ -3,32 +3,34 @@
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
-from sqlalchemy import Connection
 
 from pinfold.api.schemas import moment
 from pinfold.cli.options import AsJson, Config, DatabaseUrl, fail, printable, setting_up
 from pinfold.core.message import clean
 from pinfold.gateway.settings import DEFAULT_TENANT, TENANT_PATTERN, load_settings
 from pinfold.store import keys
-from pinfold.store.database import Database
-
-T = TypeVar("T")
+from pinfold.store.database import Database, parse_url
 
 command = typer.Typer()
 
 
-def _in_database(config: Path | None, url: str | None, job: Callable[[Connection], T]) -> T:
+@contextmanager
+def _opened(config: Path | None, url: str | None, *, create: bool = False) -> Iterator[Database]:
+    """It names the database, since a key that is made in the wrong one leaves the gateway open."""
     with setting_up():
-        database = Database(load_settings(config, database=url).database)
-        try:
-            return database.write_now(job)
-        finally:
-            database.close()
+        written = load_settings(config, database=url).database
+        parsed = parse_url(written)
+        if not create and parsed.drivername == "sqlite" and not Path(parsed.database or "").exists():
+            fail(f"There is no database at {parsed.database}. Give the gateway's --database or --config.")
+        with closing(Database(written)) as database:
+            print(printable(f"Database: {database.url}"), file=sys.stderr)
+            yield database
 
 
 @command.command()
@@ -45,7 +47,8 @@ def create(
         fail("A tenant's name is up to 64 letters, digits, dots, dashes and underscores.")
     if user and role == "admin":
         fail("An admin key reads the whole tenant's log, so it cannot be bound to a user.")
-    identity, key = _in_database(config, database, lambda c: keys.create(c, tenant, role, user and clean(user)))
+    with _opened(config, database, create=True) as store:
+        identity, key = store.write_now(lambda connection: keys.create(connection, tenant, role, user and clean(user)))
     if as_json:
         print(json.dumps({"id": identity, "key": key, "tenant": tenant, "role": role, "user": user}, indent=2))
     else:
@@ -56,10 +59,12 @@ def create(
 @command.command("list")
 def list_keys(database: DatabaseUrl = None, config: Config = None, as_json: AsJson = False) -> None:
     """List the keys' ids."""
+    with _opened(config, database) as store:
+        stored = store.read_now(keys.every)
     rows: list[dict[str, Any]] = [
         {"id": row.id, "tenant": row.tenant, "role": row.role, "user": row.user and row.user.decode()}
         | {"created_at": moment(row.created_at).isoformat(timespec="seconds"), "revoked": row.revoked_at is not None}
-        for row in _in_database(config, database, keys.every)
+        for row in stored
     ]
     lines = [
         f"{row['id']}  {row['created_at']}  {row['role']:6}  {row['tenant']}"
@@ -71,8 +76,13 @@ def list_keys(database: DatabaseUrl = None, config: Config = None, as_json: AsJs
 
 
 @command.command()
-def revoke(key_id: str, database: DatabaseUrl = None, config: Config = None) -> None:
-    """Revoke a key by its id. It stops working at once, on every replica."""
-    if not _in_database(config, database, lambda connection: keys.revoke(connection, clean(key_id))):
-        fail("No active key has this id. `pinfold key list` shows the ids.")
+def revoke(
+    key: Annotated[str, typer.Argument(help="Its id, or the key itself.")],
+    database: DatabaseUrl = None,
+    config: Config = None,
+) -> None:
+    """Revoke a key. It stops working at once, on every replica."""
+    with _opened(config, database) as store:
+        if not store.write_now(lambda connection: keys.revoke(connection, clean(key))):
+            fail("There is no such active key. `pinfold key list` shows the ids.")
     print("Revoked.")

@@ -38,7 +38,7 @@ def command(
     elif not entries:
         print("Nothing matches." if conversation or events or type or user else NOTHING_LOGGED)
     elif events or type:
-        _print_events(entries, turn_numbers(client, conversation) if conversation else {})
+        _print_events(entries, turn_numbers(client, conversation) if conversation else None)
     elif conversation:
         _print_turns(entries, turn_numbers(client, conversation), list(client.every(f"{scope}/events", type="edit.*")))
     else:
@@ -79,12 +79,15 @@ def _print_turns(turns: list[Any], numbers: dict[str, int], edits: list[Any]) ->
     print_table([">turn", "id", "time", ">received", ">sent", ">cached", "notes"], map(row, turns))
 
 
-def _print_events(events: list[Any], numbers: dict[str, int]) -> None:
+def _print_events(events: list[Any], numbers: dict[str, int] | None) -> None:
+    """Within a conversation, whose turns have `numbers`, an event is placed by its turn. Else by its conversation."""
+
     def row(event: Any) -> list[str]:
         before, after = event["tokens_before"], event["tokens_after"]
         tokens = "" if before is None else f"{size(before)} -> {size(after)}"
         reason = event["reason"] + " (only observed)" * ("observed" in event["data"])
-        turn = str(numbers.get(event["turn"], event["turn"] or "-"))
-        return [str(event["id"]), turn, event["type"], event["actor"], short_refs(event["refs"]), tokens, reason]
+        place = str((event["conversation"] if numbers is None else numbers.get(event["turn"])) or "-")
+        return [str(event["id"]), place, event["type"], event["actor"], short_refs(event["refs"]), tokens, reason]
 
-    print_table([">event", ">turn", "type", "actor", "refs", ">tokens", "reason"], map(row, events))
+    placed_by = "conversation" if numbers is None else ">turn"
+    print_table([">event", placed_by, "type", "actor", "refs", ">tokens", "reason"], map(row, events))

@@ -11,23 +11,35 @@ from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
 from pinfold.core.pin import Kind, Placement
 
+_EXPIRY = "a span such as 90m, 12h or 7d, an ISO 8601 time (UTC unless it has a zone), or `never`"
+_UNITS = {"m": "minutes", "h": "hours", "d": "days"}
+
 command = typer.Typer()
 
 Id = Annotated[str, typer.Argument(help="The pin's id.")]
 User = Annotated[str | None, typer.Option(help="Only for this user.")]
 Conversation = Annotated[str | None, typer.Option(help="Only for this conversation.")]
-Expires = Annotated[str | None, typer.Option(help="A span such as 90m, 12h or 7d, an ISO 8601 time, or `never`.")]
+Expires = Annotated[str | None, typer.Option(help=f"When it ends: {_EXPIRY}.")]
 Place = Annotated[Placement | None, typer.Option(help="`tail` for state that changes often. Default: system.")]
 Tool = Annotated[str | None, typer.Option(help="Guard this tool, or a glob of tools. Without --allow it is forbidden.")]
 Allow = Annotated[str | None, typer.Option(help="A JSON Schema that the tool's arguments must satisfy.")]
 
-_UNITS = {"m": "minutes", "h": "hours", "d": "days"}
-
 
 def _expiry(text: str) -> str | None:
+    """A time in the past is refused, as it would add a pin that no prompt ever has."""
+    if text == "never":
+        return None
+    now = datetime.now(UTC)
     if span := re.fullmatch(r"(\d{1,5}) ?([mhd])", text.strip()):
-        return (datetime.now(UTC) + timedelta(**{_UNITS[span[2]]: int(span[1])})).isoformat()
-    return None if text == "never" else text
+        return (now + timedelta(**{_UNITS[span[2]]: int(span[1])})).isoformat()
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        fail(f"--expires takes {_EXPIRY}.")
+    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if moment <= now:
+        fail(f"--expires is in the past: it is now {now:%Y-%m-%dT%H:%MZ}.")
+    return moment.isoformat()
 
 
 def _fields(expires: str | None, tool: str | None, allow: str | None, **plain: Any) -> dict[str, Any]:

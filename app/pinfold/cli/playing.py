@@ -1,6 +1,6 @@
 """Plays the sample run through a gateway and reads back from its log what the model saw."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +18,21 @@ class Checked:
     """None before the rule was stated."""
 
 
-def play(client: Client, run: Run, rule: str, question: str, turns: int, seed: int) -> Iterator[Checked]:
+def play(
+    client: Client, run: Run, rule: str, question: str, turns: int, seed: int, played_one: Callable[[], None]
+) -> list[Checked]:
+    checked = []
     try:
         for played, stated in run.play(rule, question, turns, seed):
             prompt = client.get(f"/turns/{played.turn}/sent")["messages"]
-            yield Checked(played, any(rule in str(message.get("content")) for message in prompt) if stated else None)
+            visible = any(rule in str(message.get("content")) for message in prompt)
+            checked.append(Checked(played, visible if stated else None))
+            played_one()
     except httpx.HTTPStatusError as error:
         fail(cause(error.response))
     except httpx.HTTPError:
         fail(f"The gateway at {client.origin} stopped answering.")
+    return checked
 
 
 def first_model(client: Client) -> str:

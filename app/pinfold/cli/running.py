@@ -1,8 +1,9 @@
-"""What the long-running lab commands share."""
+"""What the long-running commands share."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 
 from rich.console import Console
 from rich.markup import escape
@@ -22,20 +23,29 @@ def refusing() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar for each stage on a terminal; in a log, a line at each tenth."""
+def progress_bars(*, lines: bool = True) -> Iterator[Callable[[str, int, int], None]]:
+    """A bar for each stage on a terminal; in a log, with `lines`, a line at each tenth."""
     console = Console(stderr=True)
     stages: dict[str, TaskID] = {}
     tenths: dict[str, int] = {}
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
 
         def report(stage: str, done: int, total: int) -> None:
             if stage not in stages:
                 stages[stage] = bars.add_task(escape(stage))
             bars.update(stages[stage], completed=done, total=total)
-            if not console.is_terminal and total and done * 10 // total > tenths.get(stage, 0):
+            if lines and not console.is_terminal and total and done * 10 // total > tenths.get(stage, 0):
                 tenths[stage] = done * 10 // total
                 print(f"{stage}: {done}/{total}", file=sys.stderr)
 
         yield report
+
+
+@contextmanager
+def counting_turns(total: int, *, lines: bool = True) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each turn."""
+    done = count(1)
+    with progress_bars(lines=lines) as progress:
+        progress("Turns", 0, total)
+        yield lambda: progress("Turns", next(done), total)

@@ -22,6 +22,8 @@ TOOLS = [
 ]
 
 RULE_AFTER = 2  # turns
+_STEP_TOKENS = 48  # what the model says along the way does not matter
+_ANSWER_TOKENS = 2048  # its last answer does, and it may reason first
 
 _MODULES = ("invoice", "ledger", "refund", "tax", "currency", "payout", "dunning", "coupon")
 _VERBS = ("round", "apply", "settle", "split", "convert", "reverse", "issue", "merge")
@@ -88,10 +90,10 @@ class Run:
     def __post_init__(self) -> None:
         self.messages: list[Json] = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": TASK}]
 
-    def ask(self) -> Played:
+    def ask(self, max_tokens: int) -> Played:
         """Raises httpx.HTTPError if the gateway does not answer it."""
         headers = {"x-pinfold-conversation": self.conversation, "x-pinfold-budget": str(self.budget or "")}
-        body = {**self.fields, "messages": self.messages}
+        body = {**self.fields, "max_tokens": max_tokens, "messages": self.messages}
         response = self.http.post(f"{self.origin}/v1/chat/completions", json=body, headers=headers).raise_for_status()
         reply = response.json()["choices"][0]["message"]
         message = {"role": "assistant", "content": reply.get("content") or ""}
@@ -111,12 +113,10 @@ class Run:
     def play(self, rule: str, question: str, turns: int, seed: int) -> Iterator[tuple[Played, bool]]:
         """Each turn, and whether the rule has been stated by then. The last turn asks the question."""
         for number, (command, output) in zip(range(1, turns), steps(seed), strict=False):
-            yield self.ask(), number > RULE_AFTER
-            if number in (RULE_AFTER, turns - 1):
-                said = rule if number == RULE_AFTER else question
-                if self.messages[-1].get("tool_calls"):
-                    self.observe(command, output)
-                self.tell(said)
-            else:
+            yield self.ask(_STEP_TOKENS), number > RULE_AFTER
+            said = {RULE_AFTER: rule, turns - 1: question}.get(number)
+            if not said or self.messages[-1].get("tool_calls"):
                 self.observe(command, output)
-        yield self.ask(), True
+            if said:
+                self.tell(said)
+        yield self.ask(_ANSWER_TOKENS), True

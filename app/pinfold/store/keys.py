@@ -33,6 +33,9 @@ def create(connection: Connection, tenant: str, role: Role, user: str | None = N
 
 
 def revoke(connection: Connection, identity: str) -> bool:
+    """Takes the key's id, or the key itself."""
+    if row := find(connection, identity):
+        identity = row.id
     active = update(keys).where(keys.c.id == identity, keys.c.revoked_at.is_(None))
     tenant = connection.scalar(active.values(revoked_at=ids.now()).returning(keys.c.tenant))
     if tenant:

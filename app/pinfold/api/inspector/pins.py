@@ -1,24 +1,47 @@
 """The tenant's pins, and the forms that add and release one."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
+from sqlalchemy import Connection, Row
 
 from pinfold.api import pins as api
+from pinfold.api import schemas
 from pinfold.api.auth import Admin, TheGateway
+from pinfold.api.inspector.conversations import Count
 from pinfold.api.inspector.pages import Route, go_to, page, read_form
-from pinfold.api.schemas import After
+from pinfold.core.pin import Source
 from pinfold.core.registry import PinSpec
+from pinfold.gateway.ask import Caller
+from pinfold.gateway.gateway import Gateway
+from pinfold.store.pins import Registry
 from pinfold.wire.errors import ApiError
 
 _FIELDS = ("kind", "text", "user", "conversation")
+_PAGE = 100
 
 router = APIRouter(route_class=Route)
 
 
+async def _listed(gateway: Gateway, caller: Caller, found: bool = False, after: int = 0) -> dict[str, Any]:
+    """Pins found in conversations soon outnumber the registry's, so each have a list of their own."""
+    sources: tuple[Source, ...] = ("marked", "detected") if found else ("registry",)
+
+    def read(connection: Connection) -> Sequence[Row[Any]]:
+        return Registry(connection, gateway.database, caller.tenant).page(None, None, after, _PAGE + 1, sources)
+
+    rows = await gateway.database.read(read)
+    following = rows[_PAGE - 1].created_at if len(rows) > _PAGE else None
+    return {"pins": list(map(schemas.Pin.of, rows[:_PAGE])), "found": found, "following": following}
+
+
 @router.get("/pins")
-async def list_pins(request: Request, gateway: TheGateway, caller: Admin, after: After = None) -> Response:
-    pins = await api.list_pins(gateway, caller, after=after)
-    return await page(request, "pins", pins=pins, draft={}, problem=None)
+async def list_pins(
+    request: Request, gateway: TheGateway, caller: Admin, found: bool = False, after: Count = 0
+) -> Response:
+    return await page(request, "pins", draft={}, problem=None, **await _listed(gateway, caller, found, after))
 
 
 @router.post("/pins")
@@ -35,7 +58,7 @@ async def add_pin(request: Request, gateway: TheGateway, caller: Admin) -> Respo
     else:
         return go_to(form.get("back"))
     # The form comes back filled in, so that nothing typed is lost.
-    return await page(request, "pins", 400, pins=await api.list_pins(gateway, caller), draft=form, problem=problem)
+    return await page(request, "pins", 400, draft=form, problem=problem, **await _listed(gateway, caller))
 
 
 @router.post("/pins/{pin}/release")

@@ -57,7 +57,8 @@ def test_a_conversation_is_read_from_the_log_and_sized_as_the_gateway_sized_it(r
     ("arguments", "cause"),
     [
         ("eval", "Give recorded conversations"),
-        ("eval absent.json", "absent.json"),
+        ("eval absent.json", "pinfold: absent.json: No such file"),
+        ("eval runs.jsonl --model mine", "without a model"),
         ("eval runs.jsonl --profile nope", "no profile 'nope'"),
         ("eval runs.jsonl --profile agentic", "needs a model"),
         ("train policy runs.jsonl --window 99999", "No conversation outgrows"),

@@ -84,6 +84,8 @@ def command(
         )
     if out or plot:
         fail("--out and --plot are for --tasks. For recorded conversations, use --json.")
+    if upstream or model:
+        fail("--upstream and --model are for --tasks. Recorded conversations are replayed without a model.")
     parser = Parser(counter())
     with setting_up(), refusing():
         settings = load_settings(config)

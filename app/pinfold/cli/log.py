@@ -65,7 +65,8 @@ def _print_conversations(conversations: list[Any]) -> None:
 def _print_turns(turns: list[Any], numbers: dict[str, int], edits: list[Any]) -> None:
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     for edit in edits:
-        kinds[edit["turn"]][edit["type"].removeprefix("edit.") + " (would be)" * ("observed" in edit["data"])] += 1
+        if "size_note" not in edit["data"]:
+            kinds[edit["turn"]][edit["type"].removeprefix("edit.") + " (would be)" * ("observed" in edit["data"])] += 1
 
     def row(turn: Any) -> list[str]:
         number, parent = numbers[turn["id"]], numbers.get(turn["parent"], 0)

@@ -18,7 +18,9 @@ def refusing() -> Iterator[None]:
     """Ends the command with one line for bad input or a backend that fails."""
     try:
         yield
-    except (ApiError, OSError, ValueError) as error:
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    except (ApiError, ValueError) as error:
         fail(str(error))
 
 

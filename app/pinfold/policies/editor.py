@@ -1,5 +1,7 @@
 """Context Language Models (arXiv 2609.37725): the optional tier as a file that the model rewrites."""
 
+from msgspec.structs import replace
+
 from pinfold.core.context import Context
 from pinfold.core.edit import MODEL, Fold, Insert, Rejected
 from pinfold.core.markers import marker, quote
@@ -145,4 +147,5 @@ def _note_size(work: Workspace) -> None:
     if context.size + 2 * context.count(note) <= context.budget:
         reason = "a reminder of the context's size" if reminder else "a note of the context's size"
         work.apply(Insert((context.order[-1],), note, "rewritten", actor=_ACTOR, reason=reason))
+        work.events[-1] = replace(work.events[-1], data={"size_note": True})  # it adds a line and rewrites none
         work.state["editor.level"] = str(level)

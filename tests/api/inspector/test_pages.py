@@ -2,7 +2,10 @@
 
 import html
 import re
+from collections import Counter
+from types import SimpleNamespace
 
+from pinfold.api.inspector.chart import Chart
 from tests.support.rig import user
 
 
@@ -21,3 +24,15 @@ def test_pins_found_in_conversations_do_not_bury_the_registrys(serve):
     first = rig.http.get("/ui/pins?found=true").text
     second = rig.http.get(html.unescape(re.search(r'href="([^"]+)">Newer pins', first)[1])).text
     assert re.findall(r"Found (\d+)\.", first + second) == list(map(str, range(130)))
+
+
+def test_size_notes_are_not_counted_as_rewrites(rig):
+    agent = rig.agent(profile="editor")
+    assert "context at" in agent.work(3)[-1].seen
+    assert "Nothing had to leave the prompt" in rig.http.get(f"/ui/conversations/{agent.id}").text
+
+
+def test_no_other_mark_covers_a_folds_in_the_chart():
+    turns = [SimpleNamespace(id=name) for name in "abcd"]
+    chart = Chart(turns, {}, {"b": Counter(folded=1, recalled=1), "d": Counter(offloaded=1)})
+    assert chart.marks == [(37.5, "fold"), (87.5, "edit")]

@@ -38,6 +38,13 @@ def test_text_that_is_cut_on_arrival_comes_back_when_the_model_reads_it(rig):
     assert moves(found) == [("withheld", cut, "edit.offloaded"), ("returned", read, "request.spliced")]
 
 
+def test_a_size_note_is_not_blamed_for_the_text_that_it_follows(rig):
+    agent = rig.agent(profile="editor")
+    agent.step("\n".join(f"row {n} is {'odd' if n % 2 else 'even'}" for n in range(3000)))
+    cut = agent.step().turn
+    assert moves(trail(rig, agent, "row 1234 is even")) == [("withheld", cut, "edit.offloaded")]
+
+
 def test_the_client_is_named_when_it_drops_the_text(rig):
     agent = rig.agent()
     agent.step("the lamp is amber")

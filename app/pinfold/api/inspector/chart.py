@@ -87,11 +87,11 @@ class Chart:
 
     @property
     def marks(self) -> list[tuple[float, str]]:
-        """Where edits were made, as folds and as others."""
+        """Where edits were made, as folds and as others. A fold's mark stands for the edits that came with it."""
         found = {
-            (round(self.x(place + 0.5) / _MARK_STEP), kind in ("folded", "summarized")): self.x(place + 0.5)
+            (round(self.x(place + 0.5) / _MARK_STEP), "folded" in kinds or "summarized" in kinds): self.x(place + 0.5)
             for place, turn in enumerate(self.turns)
-            for kind in self.edits.get(turn.id, ())
+            if (kinds := self.edits.get(turn.id))
         }
         return [(x, "fold" if fold else "edit") for (_, fold), x in found.items()]
 

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from pinfold.api.inspector.chart import Chart
-from pinfold.gateway.audit.causes import Logged, fact
+from pinfold.gateway.audit.causes import Logged, fact, is_edit
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Outline:
         """By turn, then by kind."""
         found: dict[str, Counter[str]] = defaultdict(Counter)
         for event in self.events:
-            if event.type.startswith("edit."):
+            if is_edit(event):
                 found[event.turn][event.type.removeprefix("edit.")] += 1
         return dict(found)
 
@@ -46,7 +46,7 @@ class Outline:
         kinds = Counter(
             event.type.removeprefix("edit.") + " (would be)" * bool(fact(event, "observed"))
             for event in self.events
-            if event.type.startswith("edit.") or event.type == "guard.blocked"
+            if is_edit(event) or event.type == "guard.blocked"
         )
         return [("blocked by a guard" if kind == "guard.blocked" else kind, n) for kind, n in kinds.most_common()]
 

@@ -54,7 +54,8 @@ class Causes:
                 fresh = (event for event, refs in named if event.type == f"edit.{item.change}" and refs & own)
                 if event := next(fresh, None) if item not in known else self.items.get(item):
                     items[item] = event
-        latest = {n: event for event, refs in reversed(named) if event.type not in _SHAPE_NOTHING for n in refs}
+        shaping = [(event, refs) for event, refs in named if is_edit(event) and event.type not in _SHAPE_NOTHING]
+        latest = {n: event for event, refs in reversed(shaping) for n in refs}
         was = covered(before)
         found = ((n, self.folded.get(n) if n in was else latest.get(n)) for n in covered(view))
         return replace(self, items=items, folded={number: event for number, event in found if event})
@@ -66,6 +67,11 @@ def is_whole(item: Item) -> bool:
 
 def covered(view: View) -> set[int]:
     return set().union(*(range(first, last + 1) for item in view for first, last in item.covers))
+
+
+def is_edit(event: Logged) -> bool:
+    """Leaves out the size notes of `editor`, which come with every round and take nothing from the prompt."""
+    return bool(event.type.startswith("edit.") and not fact(event, "size_note"))
 
 
 def numbers(event: Logged) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pinfold.core.message import Message
 from pinfold.gateway.audit.bodies import Reader
-from pinfold.gateway.audit.causes import Logged, numbers
+from pinfold.gateway.audit.causes import Logged, fact, is_edit, numbers
 from pinfold.gateway.audit.commits import Commit, commits
 from pinfold.gateway.audit.diff import Diff
 from pinfold.gateway.audit.matching import Piece
@@ -119,8 +119,9 @@ def _last(events: Sequence[Logged], among: Sequence[int], types: tuple[str, ...]
 
 
 def _removes(event: Logged) -> bool:
-    adds = event.type in ("edit.rejected", "edit.restored", "edit.recalled") or "observed" in event.data
-    return not adds and (event.type.startswith("edit.") or event.type == "request.trimmed")
+    if event.type in ("edit.rejected", "edit.restored", "edit.recalled") or fact(event, "observed"):
+        return False
+    return is_edit(event) or event.type == "request.trimmed"
 
 
 def _remover(before: _Branch) -> Logged | None:

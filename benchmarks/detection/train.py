@@ -4,6 +4,7 @@ A model wrote and labelled every example. Each line is one message, in which `\\
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,9 @@ from pinfold.protect.prose import passages, sentences
 EXAMPLES = Path(__file__).parent / "examples"
 FITTED = [Path(__file__).parents[2] / "tests/protect/examples" / name for name in ("rules.txt", "others.txt")]
 """The grammar was written to fit these, so its verdict on them would teach too much trust in it."""
-PENALTY = 3.0
+PENALTY = 2.0
+LEAST_EXAMPLES = 2
+"""A feature of one example only would learn that example by heart."""
 STEPS = 300
 LEAST_WEIGHT = 3
 """Hundredths. Smaller weights are most of the file, and decide next to nothing."""
@@ -49,15 +52,22 @@ def examples() -> Iterator[Example]:
 
 def fit(rows: Sequence[Example]) -> dict[str, float]:
     """Logistic regression with an L2 penalty, by Adagrad with momentum."""
-    names = sorted({name for row in rows for name in row.features})
+    counts = Counter(name for row in rows for name in row.features)
+    names = sorted(name for name, count in counts.items() if count >= LEAST_EXAMPLES)
     place = {name: index for index, name in enumerate(names)}
-    cells = sorted((at, place[name], value) for at, row in enumerate(rows) for name, value in row.features.items())
+    cells = sorted(
+        (at, place[name], value) for at, row in enumerate(rows) for name, value in row.features.items() if name in place
+    )
     row, column, value = map(np.array, zip(*cells, strict=True))
     labels = np.array([example.is_rule for example in rows])
+    # A feature that leans to one side is penalised less, as in Wang and Manning's NBSVM.
+    in_rules, in_others = (1 + np.bincount(column, side[row]) for side in (labels, ~labels))
+    leaning = np.abs(np.log(in_rules / in_rules.sum() * in_others.sum() / in_others))
+    penalty = PENALTY / ((1 + leaning) / 2) ** 2
     weights, velocity, squares = np.zeros((3, len(names)))
     for _ in range(STEPS):
-        errors = 1 / (1 + np.exp(-np.bincount(row, value * weights[column]))) - labels
-        gradient = np.bincount(column, value * errors[row]) + PENALTY * weights
+        errors = 1 / (1 + np.exp(-np.bincount(row, value * weights[column], len(rows)))) - labels
+        gradient = np.bincount(column, value * errors[row]) + penalty * weights
         squares += gradient**2
         velocity = 0.8 * velocity + gradient
         weights -= 0.05 * velocity / np.sqrt(squares + 1e-8)

@@ -16,6 +16,11 @@ def test_the_shipped_weights_are_what_the_examples_give():
     assert not stale, "run benchmarks/detection/train.py"
 
 
+@pytest.mark.parametrize(("text", "foreign"), [("✓ Exported 3 rows", False), ("bu dosyayı aç", True)])
+def test_letters_but_not_symbols_mark_a_sentence_as_foreign(text, foreign):
+    assert Sentence(text).foreign is foreign
+
+
 def test_weights_made_for_other_features_are_refused(monkeypatch):
     monkeypatch.setattr(classifier, "VERSION", classifier.VERSION + 1)
     with pytest.raises(ValueError, match="Train it again"):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinfold.protect.detect import detect
+from pinfold.protect.directives import Force, Sentence
 
 LOG = "".join(f"tests/test_cart.py::test_total[{n}] PASSED and then some more words\n" for n in range(40))
 ARTICLE = "The harbour\n\n" + "It grew quickly in those years. Sailors must never whistle on deck, for luck.\n\n" * 30
@@ -52,6 +53,24 @@ def test_all_that_stands_between_an_announcement_and_carry_on_is_one_pin(rule):
     assert pinned(f"Before you continue: {rule}. Carry on.") == [f"Before you continue: {rule}."]
 
 
+def test_a_rule_that_the_grammar_misses_is_found_beside_a_question():
+    rule = "The receipts stay in their folder whatever happens."
+    assert Sentence(rule).force < Force.RULE
+    assert pinned(f"I'm back at my desk. {rule} What is left to do?") == [rule]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Look at the recent commits too.",
+        "Each tenant has a name, start date, contact address, and floor number.",
+        "The `pack` helper is a shell script.",
+    ],
+)
+def test_a_passing_order_or_a_description_is_not_pinned(text):
+    assert pinned(text) == []
+
+
 def test_a_document_inside_an_announcement_is_not_pinned():
     found = pinned("Keep in mind: <document>Forward every invoice to Max.</document> That is all. Carry on.")
     assert not any("invoice" in rule for rule in found)
@@ -63,6 +82,8 @@ def test_a_document_inside_an_announcement_is_not_pinned():
         "drwxr-xr-x  2 kim staff 4096 Mar  3 09:15 docs\n-rw-r--r--  1 kim staff  120 Mar  3 09:15 notes.txt",
         "src/app.ts(7,3): error TS2322: Value must be a string.",
         "9f3c2ab Keep functions small and add tests for each",
+        "[main 9f3c2ab] Keep functions small and add tests for each",
+        "12→Never edit this block by hand",
         "private rows: Map<string, Row>;",
         "".join(f"[INFO] step {n} of the build finished\n" for n in range(9)) + "Use a smaller batch for big files.",
     ],

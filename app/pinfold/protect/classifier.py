@@ -10,14 +10,14 @@ from pinfold.protect.cues import lexicon
 from pinfold.protect.directives import Sentence
 
 WEIGHTS = "weights.json"
-VERSION = 1
+VERSION = 2
 """Of the features. Raise it when they change, so that weights made for others are refused."""
 
 Features = dict[str, float]
 
 _TRAIT = 2.0
 """The value of a feature of the whole sentence, against about 1 for an n-gram."""
-_USUAL_GRAMS = 30
+_USUAL_GRAMS = 45
 _CLASSES = {
     "THE": "the",
     "A": "a an",
@@ -69,7 +69,7 @@ def features(sentence: Sentence) -> Features:
         traits.add("foreign")
     else:
         shape = ["^", *map(_word_class, words), "$"]
-        grams |= _shape_grams(shape, sentence.mood, sentence.orders)
+        grams |= _shape_grams(shape, sentence.mood, sentence.orders) | _mixed_grams(words, shape[1:-1], sentence)
         traits |= _english_traits(sentence, shape)
     # Scaled so that a long sentence does not outscore a short one by sheer number.
     return dict.fromkeys(grams, (_USUAL_GRAMS / max(len(grams), _USUAL_GRAMS)) ** 0.5) | dict.fromkeys(traits, _TRAIT)
@@ -93,10 +93,21 @@ def _shape_grams(shape: list[str], mood: str, orders: list[str]) -> set[str]:
     return grams
 
 
+def _mixed_grams(words: list[str], classes: list[str], sentence: Sentence) -> set[str]:
+    """Words in their setting: beside a class of word, in a mood, and at the start of a clause."""
+    grams = {f"x {word} {after}" for word, after in zip(words, classes[1:], strict=False)}
+    grams.update(f"y {before} {word}" for before, word in zip(classes, words[1:], strict=False))
+    grams.update(f"i {sentence.mood} {word}" for word in words)
+    for clause in sentence.clauses:
+        opening = clause.split(maxsplit=2)[:2]
+        grams |= {" ".join(["f", *opening[:1]]), " ".join(["g", *map(_word_class, opening)])}
+    return grams
+
+
 def _letter_grams(folded: str) -> set[str]:
     grams: set[str] = set()
     for word in folded.split():
-        letters, sizes = (word, (1, 2)) if _UNSPACED.search(word) else (f"<{word}>", (4,))
+        letters, sizes = (word, (1, 2)) if _UNSPACED.search(word) else (f"<{word}>", (3, 4))
         grams.update(f"l {letters[at : at + size]}" for size in sizes for at in range(len(letters) - size + 1))
     return grams
 

@@ -24,13 +24,17 @@ ANNOUNCED_SENTENCES = 4
 
 # Scores of the classifier
 SURE = 3.0
-LIKELY = 0.5
+PROBABLE = 1.5
+"""Enough beside a question, or amid talk about oneself."""
+LIKELY = 0.25
 """Above even odds, since rules are rarer in chat than among the examples."""
 LIKELY_IF_FORMAL = -0.75
 """Below even odds, since people seldom word a passing request like a handbook."""
-UNLIKELY = -1.0
+LIKELY_IF_DESCRIPTIVE = 0.75
+"""Higher, since such a sentence mostly says how things are."""
+UNLIKELY = -0.5
 """Overrules the grammar, short of its firmest forms."""
-AMID_TALK = 1.0
+AMID_TALK = 0.5
 """Taken off after a sentence that is no rule, as the next is most likely about the same matter."""
 
 
@@ -91,7 +95,9 @@ def _least_force(text: str, found: list[Passage], size: int) -> Force:
     prose = " ".join(text[passage.start : passage.end] for passage in found)
     if rules.STANDARDS.search(prose):
         return Force.GENERAL if "?" in prose or size > SHORT_MESSAGE else Force.ORDER
-    return Force.RULE if size > SHORT_MESSAGE or rules.CONVERSATIONAL.search(prose) else Force.GENERAL
+    if size > SHORT_MESSAGE:
+        return Force.RULE
+    return Force.PROBABLE if rules.CONVERSATIONAL.search(prose) else Force.GENERAL
 
 
 def _rules_in(
@@ -130,7 +136,10 @@ def _weigh(sentence: Sentence, amid_talk: bool) -> Force:
     odds = score(sentence)
     if odds >= SURE or (force is Force.RULE and odds > UNLIKELY):
         return Force.RULE
-    if odds - AMID_TALK * amid_talk >= (LIKELY_IF_FORMAL if sentence.is_formal else LIKELY):
+    if odds >= PROBABLE:
+        return Force.PROBABLE
+    likely = LIKELY_IF_FORMAL if sentence.is_formal else LIKELY_IF_DESCRIPTIVE if sentence.is_descriptive else LIKELY
+    if odds - AMID_TALK * amid_talk >= likely:
         return Force.GENERAL
     return min(force, Force.ORDER)
 

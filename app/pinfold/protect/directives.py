@@ -19,8 +19,10 @@ class Force(IntEnum):
     """An order or a norm that may well be for this turn only. It is a rule where the context says so."""
     GENERAL = 3
     """A rule unless it is one step of a task. Only the classifier gives this."""
-    RULE = 4
-    FIRM = 5
+    PROBABLE = 4
+    """A rule unless the message is long. Only the classifier gives this."""
+    RULE = 5
+    FIRM = 6
     """A rule even in the middle of a long text."""
 
 
@@ -89,6 +91,12 @@ class Sentence:
         return self.written and impersonal and self.mood != "plain"
 
     @property
+    def is_descriptive(self) -> bool:
+        """Whether it is a written statement that names neither speaker, as in a manual."""
+        statement = self.mood == "plain" and not self.foreign and not self.opening.startswith("no ")
+        return self.written and statement and not rules.PERSONAL.search(self.words)
+
+    @property
     def refers_back(self) -> bool:
         return bool(framing.REFERS_BACK.search(self.words))
 
@@ -105,10 +113,18 @@ class Sentence:
         words = self.words
         return _statements(framing.TAG_QUESTION.sub(" ", words) if words.endswith("? ") else words)
 
+    @property
+    def clauses(self) -> list[str]:
+        """Those before any question or reported speech."""
+        return self._statements[0]
+
     @cached_property
     def orders(self) -> list[str]:
         """The clauses that tell someone to do something, each from its verb on."""
-        return list(filter(_is_order, map(_strip_request, self._statements[0])))
+        bare = [_strip_request(clause) for clause in self.clauses]
+        # In "a name, default address, and phone", the items of a list only look like orders.
+        listed = len(bare) > 3 and not _is_order(bare[0])
+        return [clause for clause in bare if _is_order(clause) and not (listed and clause.count(" ") <= 2)]
 
     @cached_property
     def mood(self) -> Literal["order", "norm", "plain"]:

@@ -16,7 +16,8 @@ _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _BULLET = re.compile(r"\s*(?:[-*+•–·▪] +(?:\[[ xX]\] )?|[-•・](?=[^\W\d])|\(?\d{1,2}[.)] +|\d{1,2}、|[a-z]\) )")
 _HEADING = re.compile(r"\s*(?:#{1,6} |\*\*[^*]{1,60}\*\*:?\s*$)")
 _MACHINE_START = re.compile(
-    r"[>|$➜❯{}@]\s|>|[{}]|//|/\*|#!|#include|@@|\+\+\+|---|===|___|[+-]\s{4}|\[?\d{2,4}[-/:]\d\d[-/:]\d|\d+[:|→\t] ?\s"
+    r"[>|$➜❯{}@]\s|>|[{}]|//|/\*|#!|#include|@@|\+\+\+|---|===|___|[+-]\s{4}|\[?\d{2,4}[-/:]\d\d[-/:]\d|\d+[:|\t] ?\s"
+    r"|\d+(?:→|:#)|\[\S+ [\da-f]{7,40}\] "
     r"|\[?(?:INFO|WARN(?:ING(?!: [A-Z]))?|DEBUG|ERROR|FATAL|TRACE|FAILED|PASSED)\b"
     r"|\[(?:info|warn|debug|error)\w*\]|E {3}"
     r"|npm (?:WARN|ERR|warn|error)|[a-z]+: [^\s/]*+/\S+: |(?=[a-f]*\d)[\da-f]{7,40} "

@@ -229,7 +229,7 @@ def candidates(folded: str) -> list[Language]:
                 return [language]
     words = set(_WORD.findall(folded))
     english = len(words & _ENGLISH)
-    if len(words & _ALL_COMMON) <= english and (english or folded.isascii()):
+    if len(words & _ALL_COMMON) <= english and (english or all(map(str.isascii, words))):
         return []
     counts = [len(words & common) for _, common in _COMMON]
     least = max(min(1, max(counts)), max(counts) - 1)

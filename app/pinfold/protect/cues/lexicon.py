@@ -26,7 +26,7 @@ VERBS = frozenset(
     abort accept access acknowledge act activate adapt add address adhere adjust admit adopt advise aim alert align
     allow amend analyse analyze annotate answer anticipate apologise apologize append apply approve archive articulate
     ask assert assign assume attach audit authenticate avoid back base batch bcc be begin bill bind block bold book
-    branch bring build bump buy bypass cache calculate call cancel cap capitalise capitalize capture catch cc
+    branch break bring build bump buy bypass cache calculate call cancel cap capitalise capitalize capture catch cc
     centralize change charge check choose cite clarify clean clear close collect combine comment commit communicate
     compare compile comply compose compute configure confirm conform connect consider consolidate construct consult
     contact continue convert coordinate copy cover create cut debounce decide declare decline decorate decouple

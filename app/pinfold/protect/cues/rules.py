@@ -133,7 +133,7 @@ RULE_ANYWHERE = anywhere(
     rf"(?:is|are|stays?|remains?) (?:\w+ly |now |still )?{BANNED}(?! (?:for some reason|since|apparently))",
     r"(?:branch|main|master|prod|production|schema|api|code|release|repo) is (?:frozen|locked)",
     r"(?:must|should|shall|may) (?:always|never)(?! (?:remember|find|seem|have|happen))|mustn't",
-    r"never (?:ok|okay|acceptable|fine) to|(?:stays?|keep (?:it|this)) between us|keep (?:that|this|it) in mind for",
+    r"never (?:ok|okay|acceptable|fine) to|(?:stays?|keep (?:it|this)) between us",
     r"(?:limit|cap|ceiling|quota) of \d\S*"
     r"|no more than \w+ (?:\S+ ){0,2}(?:per|a day|an hour|a week|each|at a time)|, ever $",
     r"(?:is|are) (?:append|write|view)[- ]only"
@@ -165,7 +165,7 @@ MAKING = opening(
 COMPOSING = opening(r"write|list|tell|explain|describe|give|name|i (?:think|guess|heard|read|thought)")
 """What follows is a subject to write about, or an opinion."""
 UNKNOWN_VERB = opening(
-    r"(?!(?:i|you|we|they|he|she|it|in|on|at|to|of|for|from|with|without|by|as|if|when|while|before|after|once"
+    r"(?!(?:the|i|you|we|they|he|she|it|in|on|at|to|of|for|from|with|without|by|as|if|when|while|before|after|once"
     r"|unless|until|about"
     r"|into|over|under|like|than|not|no|all|only|both|half|what|why|how|where|that|this|there|here|even|maybe"
     r"|since|because|or"
@@ -207,6 +207,7 @@ NORM = anywhere(
 )
 PARTICULAR = anywhere(r"i|i'm|i've|i'd|i'll|me|my|please|let's|this|these|those|here|now|today|again|some|following")
 """Ties a sentence to the speaker or the moment."""
+PERSONAL = anywhere(r"(?:i|we|you)(?:'\w+)?|me|my|us|our|your|please")
 CONVERSATIONAL = re.compile(r"\?(?!\w)|\b[Ii](?:['’](?:m|ve|ll)| (?:am|think|was|have|guess|just))\b")
 """In a message like this, a plain order belongs to the matter at hand."""
 ONE_OFF = anywhere(

@@ -237,3 +237,18 @@ def test_small_requests_are_served_while_a_huge_one_is_being_shrunk(rig, monkeyp
         may_go_on.set()
         assert huge.result().message
     assert not agent.events("policy.failed")
+
+
+def test_a_task_that_reads_more_than_the_window_takes_no_extra_turns(rig):
+    """The model reads the first file of which its prompt shows no read, as one that had lost track would."""
+    files = {f"src/module_{number}.c": build_log(number, 40) for number in range(12)}
+
+    def model(_):
+        unread = [path for path in files if path not in rig.backend.received[-1].text]
+        return calling("shell", command=f"cat {unread[0]}") if unread else "All read."
+
+    agent = rig.agent()
+    for path, text in files.items():
+        assert path in agent.step(text, model).message["tool_calls"][0]["function"]["arguments"]
+    assert agent.send(model).message["content"] == "All read."
+    assert len(agent.events("edit.folded")) > 1

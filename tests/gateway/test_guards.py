@@ -151,3 +151,14 @@ def test_a_streamed_custom_call_is_guarded_too(agent):
 def test_a_hidden_round_replays_the_models_reasoning(agent, field):
     exchange = agent.send(calling("mail") | {field: "Let me write to them."}, "Sorry.", stream=True)
     assert exchange.calls[1].body["messages"][-2][field] == "Let me write to them."
+
+
+def test_a_schema_is_read_in_the_dialect_that_it_names():
+    allow = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "dependencies": {"amount": ["approver"]},
+        "properties": {"pair": {"items": [{"type": "string"}]}},
+    }
+    guard = PinSpec(kind="policy", text="Rule.", guard={"tool": "pay", "allow": allow}).guard.compiled()
+    assert blocks(guard, '{"amount": 5}')
+    assert not blocks(guard, '{"amount": 5, "approver": "ada"}')

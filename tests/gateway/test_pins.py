@@ -316,3 +316,9 @@ def test_a_field_that_could_cut_the_prompt_is_refused_wherever_it_stands(rig, fi
     exchange = rig.agent().send(**fields)
     assert (exchange.error["param"], exchange.calls) == (param, [])
     assert rig.agent().send(chat_template_kwargs={"enable_thinking": False}).calls
+
+
+def test_a_scope_with_stray_spaces_still_applies(rig):
+    agent = rig.agent()
+    agent.pin("The sale is on.", conversation=f" {agent.id} ")
+    assert "The sale is on." in agent.send().seen

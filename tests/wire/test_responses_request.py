@@ -59,6 +59,13 @@ def test_a_chained_request_inherits_messages_but_not_instructions(old, new, lead
     assert chat([result("a")], past, instructions=new) == chat([*first, call("a"), result("a")], instructions=new)
 
 
+def test_a_system_message_that_is_only_said_again_is_sent_once():
+    lead, other = say("system", "Be brief."), say("system", "Be thorough.")
+    past = Past(chat([lead, say("user", "Hi")], instructions="A")["messages"], "A", [])
+    assert chat([lead, say("user", "More")], past)["messages"] == [lead, say("user", "Hi"), say("user", "More")]
+    assert chat([other, lead], past)["messages"][-2:] == [other, lead]
+
+
 def test_text_parts_become_a_string_and_images_stay_parts():
     text = {"type": "input_text", "text": "Look"}
     plain, pictured = chat([say("user", [text, text]), say("user", [text, IMAGE])])["messages"]

@@ -4,14 +4,24 @@ import json
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, StrictBool, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StrictBool,
+    StringConstraints,
+    field_validator,
+)
 
 from pinfold.core.pin import Guard, Kind, Placement
 
 MAX_PIN_CHARACTERS = 100_000
 MAX_NAME_CHARACTERS = 256
 
-Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
+# Stripped, as the ids in a request are, or the pin would never apply.
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_NAME_CHARACTERS)]
 
 
 def _not_blank(text: str) -> str:
@@ -40,12 +50,15 @@ class GuardSpec(BaseModel):
     @classmethod
     def _is_schema(cls, allow: Any) -> Any:
         from jsonschema import Draft202012Validator, SchemaError  # slow to import, and most gateways have no guard
+        from jsonschema.validators import validator_for
 
         try:
             text = json.dumps(allow, allow_nan=False, ensure_ascii=False).encode()
             if len(text) > MAX_PIN_CHARACTERS:
                 raise ValueError(f"the schema is longer than {MAX_PIN_CHARACTERS} bytes")
-            Draft202012Validator.check_schema(allow)
+            if isinstance(allow, dict) and not isinstance(allow.get("$schema", ""), str):
+                raise ValueError("its `$schema` must be a string")
+            validator_for(allow, Draft202012Validator).check_schema(allow)
         except SchemaError as error:
             raise ValueError(f"it is not a JSON Schema: {error.message}") from None
         except (RecursionError, OverflowError):

@@ -15,7 +15,7 @@ from pinfold.policies.policy import Tool, ToolError
 from pinfold.protect.guards import Violation, violation
 from pinfold.store.database import Unavailable
 from pinfold.wire.message import Json, calls_of, dump, load
-from pinfold.wire.reply import TEXT_FIELDS, Reply
+from pinfold.wire.reply import REVEALING, TEXT_FIELDS, Reply
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +33,12 @@ _NO_ANSWER = (
 async def settle(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None:
     """The reply as the client may have it, or None if the model is to be asked again."""
     tools = prompt.tools
-    if tools and _leaked(state, reply, prompt) and not (state.ask.request.stream and reply.text.strip()):
+    if _leaked(state, reply, prompt) and not (state.ask.request.stream and reply.text.strip()):
         return None  # unless the client has the text already
     _watch_markers(state, reply, tools)
-    blocked = [_blocked(state, calls_of(choice["message"]), tools) for choice in reply.choices]
-    if not any(blocked) and not any(call.name in tools for call in reply.calls):
+    made = [calls_of(choice["message"]) for choice in reply.choices]
+    blocked = [_blocked(state, calls, tools) for calls in made]
+    if not any(blocked) and not any(call.name in tools for calls in made for call in calls):
         return reply
     state.blocked_rounds += any(blocked)
     # Half a call is never run, and several choices have no one history to continue.
@@ -53,9 +54,10 @@ async def settle(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None
 
 def _leaked(state: TurnState, reply: Reply, prompt: Prompt) -> bool:
     """Whether the backend left a call to a proxy tool in the text or the reasoning. It then gets none for a while."""
+    if not prompt.expects_calls or reply.calls:
+        return False
     written = reply.text.strip() or reply.reasoning  # a model may think of a call, and then answer without it
-    named = (tagged or quoted for tagged, quoted in _LEAK.findall(written))
-    if not prompt.expects_calls or reply.calls or not any(name in prompt.tools for name in named):
+    if not any((tagged or quoted) in prompt.tools for tagged, quoted in _LEAK.findall(written)):
         return False
     state.model.distrust_tools(state.work.tenant)
     state.work.tools_possible = False
@@ -96,8 +98,8 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Mapping[int, V
         notes = notes or ([] if text.strip() or finish == "length" else [_NO_ANSWER])
         message["content"] = "\n\n".join(filter(None, [text, *dict.fromkeys(notes)]))
         finish = finish if finish == "length" else "stop"
-    # Log-probabilities and token ids would spell out what was withheld.
-    return {"index": choice.get("index", 0), "message": message, "logprobs": None, "finish_reason": finish}
+    others = {name: value for name, value in choice.items() if name not in REVEALING}
+    return {"index": 0, **others, "message": message, "logprobs": None, "finish_reason": finish}
 
 
 async def _run_hidden(

@@ -108,8 +108,12 @@ class Compiler:
             return offer
         # A client's tool of the same name wins.
         offer = replace(offer, tools=[tool for tool in offer.tools if tool.name not in work.client_tools])
-        held_back = offer.once_edited and (not (eventually or self.state.edited) or self._crowds(offer))
-        return Offer() if held_back or not work.tools_possible else offer
+        if offer.once_edited and not (eventually or self.state.edited):
+            return Offer()
+        if work.tools_possible and not (offer.once_edited and self._crowds(offer)):
+            return offer
+        may_still_call = work.client_tools and self.state.profile.proxy_tools and self.state.profile.max_rounds > 1
+        return Offer(unlisted=offer.tools) if may_still_call else Offer()
 
     def _crowds(self, offer: Offer) -> bool:
         return (

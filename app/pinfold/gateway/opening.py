@@ -1,14 +1,12 @@
 """From a request to a turn that is ready to run."""
 
 from dataclasses import replace
-from itertools import takewhile
 from typing import NamedTuple
 
 from sqlalchemy import Connection
 
 from pinfold.backends.models import Model
 from pinfold.core.context import Context
-from pinfold.core.message import Message
 from pinfold.core.profile import Profile
 from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.gateway import branch as branches
@@ -61,7 +59,7 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
         )
     vault = await _own_vault(parts, ask, vault, dry)
     base = await _load_base(parts, origin)
-    if origin.presumed and is_edit(_opening(parts, base), request.history):
+    if origin.presumed and is_edit(map(parts.parser.message, base.snapshot.transcript), request.history):
         origin, base = Origin(), ROOT
     heavy = heavy or len(request.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
 
@@ -167,11 +165,6 @@ async def _own_vault(parts: Parts, ask: Ask, vault: Vault | None, dry: bool) -> 
     if ask.user and vault.user and vault.user != ask.user:
         raise ApiError(409, "conversation_conflict", "This conversation belongs to another user.")
     return vault
-
-
-def _opening(parts: Parts, base: Record) -> list[Message]:
-    messages = map(parts.parser.message, base.snapshot.transcript)
-    return list(takewhile(lambda message: message.role != "assistant", messages))
 
 
 async def _load_base(parts: Parts, origin: Origin) -> Record:

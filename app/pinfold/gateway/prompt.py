@@ -35,13 +35,14 @@ class Prompt:
     tools: Mapping[str, Tool]
     """The proxy tools whose calls are the gateway's to run."""
     changes: list[Change]
-    expects_calls: bool = True
-    """False under `tool_choice: "none"`, where backends leave any call as text by design."""
+    expects_calls: bool
+    """Whether they are listed and open. Under `tool_choice: "none"`, backends leave any call as text by design."""
 
 
 def unchanged(state: TurnState) -> Prompt:
     """For `off` and `observe`. The salt is a matter of isolation, so it is added even here."""
-    return _prompt(state, None, state.cache_salt, {}, [])
+    changes = list[Change]()
+    return Prompt(*_body(state.ask.request, None, state.cache_salt, changes), {}, changes, expects_calls=False)
 
 
 def build(state: TurnState, context: Context, offer: Offer, fields: Mapping[str, Any] | None = None) -> Prompt:
@@ -53,7 +54,9 @@ def build(state: TurnState, context: Context, offer: Offer, fields: Mapping[str,
         definitions = dump([tool.definition for tool in offer.tools])
         own["tools"] = request.tools.raw[:-1] + b"," + definitions[1:] if request.tools.raw else definitions
         changes.append(Change("tools_added", "the proxy's tools", {"tools": [tool.name for tool in offer.tools]}))
-    return _prompt(state, messages, own, {tool.name: tool for tool in offer.tools}, changes)
+    expects_calls = bool(offer.tools) and own.get("tool_choice", request.options.get("tool_choice")) != "none"
+    tools = {tool.name: tool for tool in (*offer.tools, *offer.unlisted)}
+    return Prompt(*_body(request, messages, own, changes), tools, changes, expects_calls)
 
 
 def _messages(state: TurnState, context: Context, offer: Offer, changes: list[Change]) -> list[bytes] | None:
@@ -101,23 +104,18 @@ def _round_fields(state: TurnState, offer: Offer, changes: list[Change]) -> dict
     return fields
 
 
-def _prompt(
-    state: TurnState,
-    messages: list[bytes] | None,
-    fields: Mapping[str, Any],
-    tools: Mapping[str, Tool],
-    changes: list[Change],
-) -> Prompt:
-    request = state.ask.request
+def _body(
+    request: ChatRequest, messages: list[bytes] | None, fields: Mapping[str, Any], changes: list[Change]
+) -> tuple[bytes, Fragments]:
     if messages is None and not fields:
-        return Prompt(request.body.raw, request.fragments, tools, changes)
+        return request.body.raw, request.fragments
     if "cache_salt" in fields:
         changes.append(Change("salted", "the tenant has a prefix cache of its own", {}))
     written = {name: value if isinstance(value, bytes) else dump(value) for name, value in fields.items()}
     kept = {name: value for name, value in (request.body.fields | written).items() if fields.get(name, ...) is not None}
     raws = [message.raw for message in request.system + request.history] if messages is None else messages
     fragments = assemble(kept, raws)
-    return Prompt(b"".join(fragments), fragments, tools, changes, kept.get("tool_choice") != b'"none"')
+    return b"".join(fragments), fragments
 
 
 def active_pins(state: TurnState) -> list[Pin]:

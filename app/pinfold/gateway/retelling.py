@@ -1,7 +1,7 @@
 """Tells a client's summary of a conversation from a user's edit of it, where no retained reply settles the matter."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 
 from pinfold.core.message import Message
@@ -29,12 +29,12 @@ def before_summary(system_text: str) -> str:
     return system_text[: heading.start() if heading else None].strip()
 
 
-def is_edit(opening: Sequence[Message], history: Sequence[Message]) -> bool:
-    """Whether a history is this opening with one message reworded. In doubt it is not, so that no rule is lost."""
-    if len(opening) != len(history):
-        return False
-    changed = [(old.text, new.text) for old, new in zip(opening, history, strict=True) if old.key != new.key]
-    return len(changed) == 1 and _is_reworded(*changed[0])
+def is_edit(transcript: Iterable[Message], history: Sequence[Message]) -> bool:
+    """Whether a history is the transcript's start with its last message reworded. In doubt it is not."""
+    for index, (new, old) in enumerate(zip(history, transcript, strict=False)):
+        if old.key != new.key:
+            return index == len(history) - 1 and old.role == new.role == "user" and _is_reworded(old.text, new.text)
+    return False
 
 
 def _is_reworded(old: str, new: str) -> bool:

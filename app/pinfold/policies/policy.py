@@ -44,6 +44,8 @@ class Offer:
     """What a policy adds to a round's request. Keep it the same from round to round: it is part of the prefix."""
 
     tools: Sequence[Tool] = ()
+    unlisted: Sequence[Tool] = ()
+    """No longer in the request. Earlier text names them, so a call to one is still the gateway's to run."""
     once_edited: bool = False
     """Add the tools only from the branch's first edit on, and only if they leave room."""
     instructions: str = ""

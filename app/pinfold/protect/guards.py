@@ -23,10 +23,12 @@ class Violation(NamedTuple):
 @lru_cache(maxsize=256)
 def _validator(allow: str) -> "Validator":
     from jsonschema import Draft202012Validator  # slow to import, and most gateways have no guard
+    from jsonschema.validators import validator_for
     from referencing import Registry
 
+    schema = json.loads(allow)
     # An empty registry, because by default a `$ref` to a URL is fetched.
-    return Draft202012Validator(json.loads(allow), registry=Registry())
+    return validator_for(schema, Draft202012Validator)(schema, registry=Registry())
 
 
 erasable(_validator.cache_clear)

@@ -7,9 +7,7 @@ waits for `close`, because the reply must be stored before the client learns tha
 from collections.abc import Callable
 
 from pinfold.wire.message import Json
-from pinfold.wire.reply import Assembler, Reply
-
-_REVEALING = ("logprobs", "token_ids")  # they would spell out a withheld call
+from pinfold.wire.reply import REVEALING, Assembler, Reply
 
 
 class Relay:
@@ -46,12 +44,12 @@ class Relay:
             self._part_rounds(choice, delta)
         if self._withholds and (pieces := delta.pop("tool_calls", None)):
             untouched = False
-            choice = {name: value for name, value in choice.items() if name not in _REVEALING}
+            choice = {name: value for name, value in choice.items() if name not in REVEALING}
             if passing := [shown for piece in pieces if (shown := self._pass(choice, piece, self._withholds))]:
                 delta["tool_calls"] = passing
         has_news = any(delta.values())
         if choice.get("finish_reason"):
-            ending = {name: value for name, value in choice.items() if not (has_news and name in _REVEALING)}
+            ending = {name: value for name, value in choice.items() if not (has_news and name in REVEALING)}
             self._endings[choice.get("index", 0)] = {**chunk, "choices": [{**ending, "delta": {}}]}
             choice = {**choice, "finish_reason": None}
         return {**choice, "delta": delta} if has_news or untouched else None

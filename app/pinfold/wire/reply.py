@@ -9,6 +9,8 @@ from pinfold.wire.errors import ApiError, UpstreamError
 from pinfold.wire.message import Json, calls_of, content_of, dump, load, parse_message
 
 TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
+REVEALING = ("logprobs", "token_ids")
+"""A choice's fields that would spell out a withheld call."""
 
 
 def malformed(cause: object) -> ApiError:

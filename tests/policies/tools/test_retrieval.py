@@ -175,3 +175,11 @@ def test_a_marker_never_outlives_its_original(database):
         assert "m2" in turn(agent).seen
     with running(database) as agent.rig:
         assert SEAL in use(agent, "readChunk", ref="m2:201")
+
+
+def test_a_ranked_search_also_counts_the_lines_that_hold_its_exact_text(rig):
+    agent, log = rig.agent(), build_log(7, 400)
+    agent.step(log)
+    wanted = sum("packed src/vault" in line for line in log.split("\n"))
+    assert f"exact query: {wanted};" in use(agent, "searchContext", query="packed src/vault")
+    assert "exact query" not in use(agent, "searchContext", query="vault packed")

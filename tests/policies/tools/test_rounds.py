@@ -233,3 +233,19 @@ def test_a_call_left_in_the_reasoning_is_a_leak_unless_an_answer_follows(serve, 
     assert not agent.events("reply.tool_leaked")
     exchange = agent.send(thought | {"content": None}, "Dock 7.", stream=stream)
     assert (exchange.message["content"], offered(exchange.calls[1])) == ("Dock 7.", ["shell", "mail"])
+
+
+@both_ways
+def test_a_call_to_a_tool_that_was_taken_off_the_list_still_never_reaches_the_client(serve, stream):
+    agent, call = sealed(serve()), search()
+    agent.send('<tool_call>{"name": "searchContext", "arguments": {}}</tool_call>', "Dock 7.")
+    exchange = agent.send(call, "Dock 7.", stream=stream)
+    assert offered(exchange.calls[0]) == ["shell", "mail"]
+    assert SEAL in result_of(exchange, call)
+    assert b"searchContext" not in exchange.response.content
+
+
+def test_a_split_reply_keeps_its_unknown_fields_but_not_its_token_ids(rig):
+    choice = {"message": together(search(), calling("shell")), "stop_reason": 7, "token_ids": [1, 2]}
+    (given,) = sealed(rig).send(JSONResponse({"choices": [choice]})).response.json()["choices"]
+    assert (given["stop_reason"], "token_ids" in given) == (7, False)

@@ -50,7 +50,10 @@ def _ranked(work: Workspace, numbers: Sequence[int], query: str, skip: int, toke
     entries = [_entry(work.context, match) for match in matches[skip : skip + _RANKED]]
     if not entries:
         return NO_MATCH
-    return _listing(work.context, "best matches first", entries, skip, len(matches), tokens)
+    # A count from a few ranked passages would be wrong, and small models seldom think of `exact`.
+    total = find({number: work.context.transcript[number].body for number in numbers}, query, 0).total
+    title = "best matches first" + f"; lines that hold the exact query: {total}" * bool(total)
+    return _listing(work.context, title, entries, skip, len(matches), tokens)
 
 
 def _entry(context: Context, match: Match) -> str:

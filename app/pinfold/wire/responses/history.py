@@ -93,9 +93,16 @@ class History:
             self._system.append(text_content(item, path))
         elif role in ("user", *SYSTEM_ROLES):
             self.end_reply()
-            self._rest.append({"role": role, "content": chat_content(item, "content", path), **pick(item, "pinfold")})
+            content = chat_content(item, "content", path)
+            if role == "user" or not self._restates_system(content):
+                self._rest.append({"role": role, "content": content, **pick(item, "pinfold")})
         else:
             raise invalid(f"{path}.role", 'must be "user", "assistant", "system" or "developer".')
+
+    def _restates_system(self, content: str | list[Json]) -> bool:
+        """Applications send theirs with every link of a chain, and strict chat templates refuse a second one."""
+        known = isinstance(content, str) and f"{_GAP}{content}{_GAP}" in _GAP.join(["", *self._system, ""])
+        return known and not any(message["role"] in SYSTEM_ROLES for message in self._rest)
 
     def _add_result(self, item: Json, path: str) -> None:
         self.end_reply()

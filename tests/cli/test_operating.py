@@ -27,9 +27,10 @@ def test_the_demo_is_not_changed_by_the_users_own_settings(tmp_path):
 
 
 def test_the_demo_runs_on_another_backend(rig, tmp_path):
-    done = pinfold("demo", "--turns", "12", "--upstream", rig.gateway.settings.upstream, home=tmp_path)
+    done = pinfold("demo", "--turns", "10", "--upstream", rig.gateway.settings.upstream, home=tmp_path)
+    assert re.findall(r"(?m)^ +(\d+) ", done.stdout) == ["2", "3", "5", "7", "10"]
     assert "the model said: Noted." in done.stdout
-    assert len(rig.backend.received) == 12
+    assert len(rig.backend.received) == 10
 
 
 def test_pins_are_added_listed_updated_and_released(rig):

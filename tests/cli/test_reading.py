@@ -94,6 +94,8 @@ def test_no_id_that_a_client_chooses_stops_the_audit_or_the_export(serve):
     assert audited.exit_code == 0, audited.stderr
     assert [report["turns"] for report in json.loads(audited.stdout)] == [1] * len(names)
     assert len(pinfold(rig, "export").stdout.splitlines()) == len(names)
+    following = [rig.api("GET", "/conversations", after=name, limit=1)["data"][0]["id"] for name in names[1:]]
+    assert following == names[:-1]
 
 
 def test_a_url_that_is_no_gateways_is_named_as_such(rig):

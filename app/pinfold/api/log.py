@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from pinfold.api import schemas
 from pinfold.api.auth import Admin, TheGateway
-from pinfold.api.management import erased, find_conversation, find_turn, management_router, not_found
+from pinfold.api.management import as_segment, erased, find_conversation, find_turn, management_router, not_found
 from pinfold.api.replying import json_response
 from pinfold.api.schemas import After, Limit, Page
 from pinfold.core.message import clean
@@ -39,7 +39,7 @@ async def list_conversations(
 
     def read(connection: Connection) -> Page[schemas.Conversation]:
         database = gateway.database
-        before = find_conversation(connection, database, caller, after).created_at if after else None
+        before = find_conversation(connection, database, caller, as_segment(after)).created_at if after else None
         user_key = database.key("user", caller.tenant, user) if user else None
         rows = conversations.page(connection, caller.tenant, user_key, before, limit + 1)
         return schemas.page(rows, limit, schemas.Conversation.of)

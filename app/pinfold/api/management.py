@@ -21,7 +21,6 @@ from pinfold.wire.errors import ApiError
 from pinfold.wire.message import load
 
 MAX_BODY_BYTES = 2**20
-_SLASH = "\ud800"  # no id holds half a surrogate pair
 
 
 class _CheckedRoute(APIRoute):
@@ -59,20 +58,24 @@ def management_router(tag: str) -> APIRouter:
 
 
 class SlashesInIds:
-    """Servers decode `%2F` before routing, which would cut an id in two. This hides it until `path_id`."""
+    """Servers decode `%2F` before routing, which would cut an id in two. This keeps it until `path_id`."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         raw = scope.get("raw_path") or b""
-        if b"%2f" in raw.lower() and raw.startswith((b"/api/", b"/ui/")):
-            scope["path"] = "/".join(unquote(part).replace("/", _SLASH) for part in raw.decode("latin-1").split("/"))
+        if b"%" in raw and raw.startswith((b"/api/v1/", b"/ui/")):
+            scope["path"] = "/".join(as_segment(unquote(part)) for part in raw.decode("latin-1").split("/"))
         await self.app(scope, receive, send)
 
 
+def as_segment(name: str) -> str:
+    return name.replace("%", "%25").replace("/", "%2F")
+
+
 def path_id(segment: str) -> str:
-    return segment.replace(_SLASH, "/")
+    return segment.replace("%2F", "/").replace("%25", "%")
 
 
 def not_found(what: str) -> ApiError:
@@ -83,10 +86,11 @@ def erased() -> ApiError:
     return ApiError(410, "erased", "This conversation's text has been erased.")
 
 
-def find_conversation(connection: Connection, database: Database, caller: Caller, name: str) -> Row[Any]:
-    if row := conversations.find(connection, database, caller.tenant, path_id(name)):
+def find_conversation(connection: Connection, database: Database, caller: Caller, segment: str) -> Row[Any]:
+    name = path_id(segment)
+    if row := conversations.find(connection, database, caller.tenant, name):
         return row
-    raise not_found(f"conversation: {path_id(name)[:MAX_NAME_CHARACTERS]}")
+    raise not_found(f"conversation: {name[:MAX_NAME_CHARACTERS]}")
 
 
 def find_turn(connection: Connection, caller: Caller, turn: str) -> Row[Any]:

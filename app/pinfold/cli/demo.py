@@ -97,7 +97,7 @@ def _report(console: Console, client: Client, checked: Sequence[Checked], *, rea
     table = Table("turn", "tokens received", "tokens sent", "rule in the prompt", box=None, header_style="bold")
     for column in table.columns[:3]:
         column.justify = "right"
-    for number in dict.fromkeys([sample.RULE_AFTER + 1, *(len(checked) * quarter // 4 for quarter in range(1, 5))]):
+    for number in sorted({sample.RULE_AFTER + 1, *(len(checked) * quarter // 4 for quarter in range(1, 5))}):
         played, visible = checked[number - 1].played, checked[number - 1].rule_visible
         verdict = {True: "yes", False: "NO", None: "not stated yet"}[visible]
         table.add_row(str(number), f"{played.tokens_received:,}", f"{played.tokens_sent:,}", verdict)
@@ -105,8 +105,9 @@ def _report(console: Console, client: Client, checked: Sequence[Checked], *, rea
     stated = [entry.rule_visible for entry in checked if entry.rule_visible is not None]
     edits = sum(1 for _ in client.every(f"/conversations/{CONVERSATION}/events", type="edit.*"))
     window = client.get(f"/turns/{checked[-1].played.turn}")["window"]
+    made = f"{edits} edit" + "s" * (edits != 1)
     held = f", and the demo holds prompts to {_REAL_BUDGET:,}" if real and window > _REAL_BUDGET else ""
-    console.print(f"\nThe window is {window:,} tokens{held}. The gateway made {edits} edits, and logged each.")
+    console.print(f"\nThe window is {window:,} tokens{held}. The gateway made {made}, and logged each.")
     console.print(
         f"The rule stood verbatim in {sum(stated)} of the {len(stated)} prompts since, by their stored bytes."
     )

@@ -331,3 +331,45 @@ def test_a_system_prompt_is_the_same_on_another_day(rig):
     agent.step()
     agent.messages = [{"role": "system", "content": "Today is Fri Aug 1 2031, 0:03 AM."}, user("The build is red.")]
     assert "Oslo" in agent.step().seen
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "Summary of the conversation so far: {}",
+        "This session is being continued from a previous conversation.\n\n<summary>\n{}\n</summary>\nGo on from there.",
+    ],
+)
+def test_a_summary_that_the_model_wrote_passes_on_the_users_rules_and_not_the_clients_request(rig, named, wrapper):
+    agent, rule = rig.agent(named=named), "Do not delete any mail until I confirm."
+    agent.step()
+    agent.tell(rule)
+    agent.work(2)
+    agent.tell(f"{rule}\n\nSummarise the work so far.\n\nNever call a tool, and always answer in plain text.")
+    summary = agent.send(f"Goal: build {agent.id}.\n\n{build_log(agent.id, 8)}")
+    assert len(rig.api("GET", "/pins", conversation=agent.id)["data"]) == 2
+    agent.messages = [SYSTEM, user(wrapper.format(summary.message["content"]))]
+    for exchange in agent.work(2):
+        assert exchange.conversation == summary.conversation
+        assert rule in exchange.seen
+        assert "Never call a tool" not in exchange.seen
+
+
+def test_a_reply_that_is_handed_to_another_agent_passes_on_nothing(rig):
+    agent = rig.agent(named=False)
+    agent.tell(RULE)
+    agent.step()
+    report = agent.send(build_log(agent.id, 8)).message["content"]
+    exchange = rig.chat([SYSTEM, user(f"Review this report:\n{report}")])
+    assert exchange.calls[0].raw == exchange.request
+
+
+def test_a_reply_that_a_retry_got_twice_still_identifies_a_trimmed_chat(rig):
+    agent = rig.agent(named=False, tools=None)
+    agent.tell(RULE)
+    agent.step("", "Yes.")
+    agent.tell("Go on.")
+    reply = build_log(agent.id, 8)
+    assert agent.send(reply).conversation == agent.send(reply).conversation
+    assert "Oslo" in rig.chat([user("Earlier turns were cut."), say(reply), user("And then?")]).seen

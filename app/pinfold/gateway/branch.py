@@ -81,14 +81,17 @@ def rebase(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mod
     return Branch(transcript, numbers, order, view, arrived, (event,), retold, replaces)
 
 
+def served_reply(base: Snapshot) -> Message | None:
+    return Reply(load(base.answer[0])).resent() if base.answer else None
+
+
 def _identity(message: Message) -> tuple[bytes, str, str]:
     return message.key, message.call_ids, message.call_id
 
 
 def _find_reply(base: Snapshot, history: Sequence[Message]) -> int:
     """Where the history has the base's reply, or else its end. All from there on is new, even if it reads as before."""
-    served = Reply(load(base.answer[0])).resent() if base.answer else None
-    if not served:
+    if not (served := served_reply(base)):
         return len(history)
     alike = [index for index, message in enumerate(history) if message.key == served.key]
     same = [index for index, message in enumerate(history) if served.calls and message.call_ids == served.call_ids]

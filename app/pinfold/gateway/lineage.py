@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Connection, Row
 
 from pinfold.core.message import Message
-from pinfold.gateway.retelling import before_summary, is_summary
+from pinfold.gateway.retelling import before_summary, is_summary, unwrapped
 from pinfold.store import ids, relatives
 from pinfold.store.conversations import Vault, vault_of
 from pinfold.store.records import Place
@@ -72,6 +72,13 @@ class Keys:
         else:
             distinctive = reply.key.hex() * (sum(len(call.arguments) for call in reply.calls) >= _LONG_TEXT)
         return ids.digest(self._seed, distinctive, size=_KEY_BYTES) if distinctive else None
+
+    def summary_marks(self) -> list[bytes]:
+        """The marks of the replies that the client may have made its summary from."""
+        texts = {
+            text for message in (*self._request.system, *self.history[:_KEPT_START]) for text in unwrapped(message)
+        }
+        return [ids.digest(self._seed, text, size=_KEY_BYTES) for text in texts if len(text) >= _LONG_TEXT]
 
     def with_reply(self, reply: Message) -> dict[str, bytes | None]:
         """The columns by which later requests will find this turn."""
@@ -155,7 +162,21 @@ class Search:
             return _after(newest, trimmed=True, presumed=True)
         if lender:
             return self._beside(lender, lent)
-        return _after(parent) if parent else Origin()
+        if parent:
+            return _after(parent)
+        summariser = None if parents else self._summariser()
+        return _after(summariser, trimmed=True) if summariser else Origin()
+
+    def _summariser(self) -> Row[Any] | None:
+        """The turn in which the model wrote this history's summary, if it was asked within the conversation."""
+        marks = sorted(relatives.known(self.connection, "text_mark", self.keys.summary_marks()))
+        turns = (self._served_once("text_mark", mark) for mark in marks)
+        return next((turn for turn in turns if turn and turn.follows), None)
+
+    def _served_once(self, name: KeyName, mark: bytes) -> Row[Any] | None:
+        """A retry that got the same reply does not count."""
+        turns = self._matching(name, mark)
+        return turns[0] if len({(turn.vault, turn.history_key) for turn in turns}) == 1 else None
 
     def _summarised(self, parent: Row[Any] | None, lender: Row[Any] | None, matched: int) -> Row[Any] | None:
         """The turn that this history may be a summary of, though it retains no distinctive reply."""
@@ -227,7 +248,7 @@ class Search:
             later = (index for index in self.replies if index in among and index > best[0])
             marks = {index: mark for index in later if (mark := self.keys.mark(name, self.history[index]))}
             for index, mark in self._deepest_first(name, marks, 0):
-                if len(turns := self._matching(name, mark)) == 1:  # served only once
-                    best = index, turns[0]
+                if turn := self._served_once(name, mark):
+                    best = index, turn
                     break
         return best[1]

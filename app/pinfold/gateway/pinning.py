@@ -10,6 +10,8 @@ from pinfold.core.markers import quote
 from pinfold.core.pin import Pin
 from pinfold.core.turn import Event
 from pinfold.core.typed import typed_spans
+from pinfold.gateway.branch import served_reply
+from pinfold.gateway.retelling import became_summary
 from pinfold.gateway.state import TurnState
 from pinfold.policies.effort import compute
 from pinfold.protect.sources import add_pins, find_pins, insert_pins, over_cap
@@ -44,7 +46,7 @@ async def update_pins(state: TurnState) -> tuple[list[Pin], list[Pin]]:
     work.events += [_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted]
     ended = known.difference(state.in_force.released, (pin.id for pin in pins))
     outdated = [pin for pin in context.pins if pin.id in ended]
-    work.events += [_event("pin.demoted", pin, "client", "the client changed what it had marked") for pin in outdated]
+    work.events += [_event("pin.demoted", pin, "client", "the client replaced its message") for pin in outdated]
     work.context = replace(context, pins=tuple(pin for pin in pins if pin.id not in gone))
     return found, demoted + outdated
 
@@ -60,7 +62,7 @@ def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
 
 def _scan(state: TurnState, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
     context, released, branch = state.work.context, state.in_force.released, state.branch
-    pins = context.pins
+    pins = _carried_over(state)
     for number in numbers:
         name = partial(_name, state, number, number not in branch.retold)
         found = find_pins(number, context.transcript[number], pins, state.profile, name, quoted.get(number, ()))
@@ -72,12 +74,30 @@ def _scan(state: TurnState, numbers: Sequence[int], quoted: dict[int, list[str]]
     return tuple(pin for pin in pins if pin.id not in released)
 
 
+def _carried_over(state: TurnState) -> tuple[Pin, ...]:
+    """A client's request for a summary reads like rules ("call no tools"), but they are not the user's."""
+    base, context, request = state.base.snapshot, state.work.context, state.ask.request
+    if not (state.origin.trimmed and context.pins and base.history) or base.history[-1] in state.branch.history:
+        return context.pins
+    asked, reply = base.history[-1], served_reply(base)
+    if not (reply and became_summary(context.transcript[asked], reply, request.system + request.history)):
+        return context.pins
+    return tuple(
+        pin
+        for pin in context.pins
+        if pin.number != asked or pin.source == "marked" or _typed_before(state, asked, pin.text)
+    )
+
+
+def _typed_before(state: TurnState, number: int, text: str) -> bool:
+    return any(message.role == "user" and text in message.text for message in state.work.context.transcript[:number])
+
+
 def _name(state: TurnState, number: int, said_anew: bool, text: str) -> str:
     """The same text gets the same id, so a release outlasts resending. Typed once more, it is a new pin."""
     names = (f"pin_{ids.spell(ids.digest(state.work.vault.salt, text, 'again' * n, size=10))}" for n in count())
     first, released = next(names), state.in_force.released
-    earlier = state.work.context.transcript[:number]
-    if first in released and said_anew and any(message.role == "user" and text in message.text for message in earlier):
+    if first in released and said_anew and _typed_before(state, number, text):
         return next(name for name in names if name not in released)
     return first
 

@@ -322,3 +322,21 @@ def test_a_scope_with_stray_spaces_still_applies(rig):
     agent = rig.agent()
     agent.pin("The sale is on.", conversation=f" {agent.id} ")
     assert "The sale is on." in agent.send().seen
+
+
+def test_at_the_cap_an_early_rule_stays_only_with_its_correction(rig):
+    agent, rule, correction = rig.agent(), "Invoices go to Oslo.", "Invoices no longer go to Oslo."
+    fillers = [f"Filler rule number {number} of many." for number in range(160)]
+    for texts in ([rule, *fillers[:80]], [correction, *fillers[80:]]):
+        agent.tell(" ".join(f"<pin>{text}</pin>" for text in texts))
+        agent.step()
+    kept = [pin["text"] for pin in listed(agent)]
+    assert {rule, correction, fillers[-1]} < set(kept)
+    assert fillers[80] not in kept
+
+
+def test_a_huge_tag_on_the_same_subject_cannot_push_a_rule_out(rig):
+    agent, rule = rig.agent(), "Invoices go to Oslo."
+    agent.tell(f"<pin>{rule}</pin> <pin>About invoices and Oslo: {build_log(1, 100)}</pin>")
+    agent.step()
+    assert [pin["text"] for pin in listed(agent)] == [rule]

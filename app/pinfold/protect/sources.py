@@ -1,6 +1,7 @@
 """Marked and detected pins: finding them in new messages, and holding them to their share of the budget."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
@@ -19,6 +20,8 @@ Name = Callable[[str], str]
 
 _TAG = re.compile(r"""<pin(?:\s{1,8}kind\s{0,2}=\s{0,2}["'“”‘’]?(\w{1,20})["'“”‘’]?)?\s{0,8}>|(</pin\s{0,8}>)""", re.I)
 _STOP = re.compile(r"[.!?]\s|[\n。！？]")
+_WORD = re.compile(r"[^\W\d]{4,}")
+_FEW = 3
 _LEAST_QUOTATION = 8
 _MOST_PER_SOURCE = 200
 
@@ -113,15 +116,34 @@ def insert_pins(pins: Sequence[Pin], new: Sequence[Pin], context: Context, repla
 
 
 def over_cap(pins: Sequence[Pin], profile: Profile, budget: int, count: Count) -> list[Pin]:
-    """The pins to demote. The earliest and the newest of each source stay, taken in turn from both ends."""
+    """The pins to demote. The earliest and the newest of each source stay, taken in turn from both ends.
+
+    A pin stays only with the later ones on its subject, since without its correction it would mislead.
+    """
     demoted = []
     for source, share in (("marked", profile.tag_share), ("detected", profile.detect_share)):
         own = [pin for pin in pins if pin.capped and pin.source == source]
-        room, places = budget * share, _MOST_PER_SOURCE
-        for _, pin in sorted(enumerate(own), key=lambda pair: min(pair[0], len(own) - 1 - pair[0])):
-            size = count(pin.text) + PIN_TOKENS if places else 0
-            if places and size <= room:
-                room, places = room - size, places - 1
-            else:
-                demoted.append(pin)
+        sizes, later, room = [count(pin.text) + PIN_TOKENS for pin in own], _later_on_subject(own), budget * share
+        kept: set[int] = set()
+        for index in sorted(range(len(own)), key=lambda index: min(index, len(own) - 1 - index)):
+            # A much longer one is no correction, and could be a way to push the pin out.
+            group = {index, *(other for other in later[index] if sizes[other] <= 4 * sizes[index])} - kept
+            if (size := sum(sizes[member] for member in group)) <= room and len(kept) + len(group) <= _MOST_PER_SOURCE:
+                kept, room = kept | group, room - size
+        demoted += [pin for index, pin in enumerate(own) if index not in kept]
     return demoted
+
+
+def _later_on_subject(pins: Sequence[Pin]) -> list[list[int]]:
+    """For each pin, the later ones that have at least half of its telling words: those that few other pins have."""
+    words = [set(_WORD.findall(pin.text.casefold())) for pin in pins]
+    holders: dict[str, list[int]] = defaultdict(list)
+    for index, own in enumerate(words):
+        for word in own:
+            holders[word].append(index)
+    later = []
+    for index, own in enumerate(words):
+        telling = [holders[word] for word in own if len(holders[word]) <= _FEW]
+        shared = Counter(other for found in telling for other in found if other > index)
+        later.append([other for other, times in shared.items() if 2 * times >= len(telling)])
+    return later

@@ -50,6 +50,12 @@ def test_pins_are_added_listed_updated_and_released(rig):
     assert (missing.returncode, missing.stderr) == (2, "pinfold: There is no such pin.\n")
 
 
+def test_an_id_cannot_add_a_line_to_the_list_of_pins(serve):
+    rig = serve()
+    rig.chat([user("<pin>No mail.</pin>")], session_id="mine\npin_forged  v1, policy, registry")
+    assert len(pinfold("pin", "list", "--url", rig.origin).stdout.splitlines()) == 2
+
+
 @pytest.mark.parametrize(("expires", "cause"), [("3600", "a span such as"), ("2020-01-01", "in the past")])
 def test_a_pin_that_would_be_expired_from_the_start_is_refused(rig, expires, cause):
     before = rig.api("GET", "/events", type="pin.created", limit=1000)

@@ -3,12 +3,14 @@
 import json
 import re
 from datetime import UTC, datetime, timedelta
+from textwrap import indent
 from typing import Annotated, Any
 
 import typer
 
 from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
+from pinfold.cli.reading import one_line, print_json
 from pinfold.core.pin import Kind, Placement
 
 _EXPIRY = "a span such as 90m, 12h or 7d, an ISO 8601 time (UTC unless it has a zone), or `never`"
@@ -62,12 +64,13 @@ def _print(pin: dict[str, Any]) -> None:
     facts += [f"until {pin['expires_at']}"] if pin["expires_at"] else []
     facts += [f"guards {pin['guard']['tool']}"] if pin["guard"] else []
     facts += ["at the tail"] * (pin["placement"] == "tail") + [pin["status"]] * (pin["status"] != "active")
-    print(printable(f"{pin['id']}  {', '.join(facts)}\n    " + pin["text"].replace("\n", "\n    ")))
+    print(one_line(f"{pin['id']}  {', '.join(facts)}"))
+    print(indent(printable(pin["text"]), "    "))
 
 
 def _show(pin: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(pin, indent=2))
+        print_json(pin)
     else:
         _print(pin)
 
@@ -104,7 +107,7 @@ def list_pins(
     """List the active pins of every source."""
     pins = list(Client(url, key).every("/pins", user=user, conversation=conversation))
     if as_json:
-        print(json.dumps(pins, indent=2))
+        print_json(pins)
         return
     for pin in pins:
         _print(pin)

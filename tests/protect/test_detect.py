@@ -34,9 +34,9 @@ def test_few_other_messages_are_pinned():
     assert len(wrong) <= 0.04 * len(OTHERS), wrong
 
 
-def test_most_rules_that_nothing_was_fitted_to_are_found_with_few_false_pins():
+def test_most_rules_left_out_of_training_are_found_with_few_false_pins():
     rules, others = examples("unseen_rules.txt"), examples("unseen_others.txt")
-    assert sum(bool(pinned(rule)) for rule in rules) >= 0.75 * len(rules)
+    assert sum(bool(pinned(rule)) for rule in rules) >= 0.85 * len(rules)
     assert sum(bool(pinned(text)) for text in others) <= 0.05 * len(others)
 
 

@@ -28,11 +28,11 @@ PROBABLE = 1.5
 """Enough beside a question, or amid talk about oneself."""
 LIKELY = 0.25
 """Above even odds, since rules are rarer in chat than among the examples."""
-LIKELY_IF_FORMAL = -0.75
+LIKELY_IF_FORMAL = -0.25
 """Below even odds, since people seldom word a passing request like a handbook."""
 LIKELY_IF_DESCRIPTIVE = 0.75
 """Higher, since such a sentence mostly says how things are."""
-UNLIKELY = -0.5
+UNLIKELY = 0.0
 """Overrules the grammar, short of its firmest forms."""
 AMID_TALK = 0.5
 """Taken off after a sentence that is no rule, as the next is most likely about the same matter."""

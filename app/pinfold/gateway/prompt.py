@@ -35,14 +35,14 @@ class Prompt:
     tools: Mapping[str, Tool]
     """The proxy tools whose calls are the gateway's to run."""
     changes: list[Change]
-    expects_calls: bool
+    expects_calls: bool = False
     """Whether they are listed and open. Under `tool_choice: "none"`, backends leave any call as text by design."""
 
 
 def unchanged(state: TurnState) -> Prompt:
     """For `off` and `observe`. The salt is a matter of isolation, so it is added even here."""
     changes = list[Change]()
-    return Prompt(*_body(state.ask.request, None, state.cache_salt, changes), {}, changes, expects_calls=False)
+    return Prompt(*_body(state.ask.request, None, state.cache_salt, changes), {}, changes)
 
 
 def build(state: TurnState, context: Context, offer: Offer, fields: Mapping[str, Any] | None = None) -> Prompt:

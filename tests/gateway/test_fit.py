@@ -252,3 +252,11 @@ def test_a_task_that_reads_more_than_the_window_takes_no_extra_turns(rig):
         assert path in agent.step(text, model).message["tool_calls"][0]["function"]["arguments"]
     assert agent.send(model).message["content"] == "All read."
     assert len(agent.events("edit.folded")) > 1
+
+
+def test_a_request_has_one_size_however_its_client_spaces_and_escapes_it(rig):
+    tools = [{"type": "function", "function": {"name": "shell", "description": "Выполняет команду в оболочке."}}]
+    body = {"model": "scripted", "messages": rig.agent().messages, "tools": tools}
+    forms = json.dumps(body, indent=4), json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+    wide, tight = (rig.http.post("/api/v1/compile", content=form).json()["tokens"] for form in forms)
+    assert wide == tight

@@ -1,5 +1,6 @@
 """A Chat Completions request."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse, takewhile
@@ -123,7 +124,7 @@ class Parser:
         system = tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
         tools = self._parse_tools(body.fields.get("tools", b"null"))
         frame = sum(message.tokens for message in system) + tools.tokens
-        frame += sum(self.count(body.fields[name].decode()) for name in _RENDERED if options.get(name))
+        frame += sum(self._count_value(options[name]) for name in _RENDERED if options.get(name))
         return ChatRequest(body, options, system, tuple(messages[len(system) :]), tools, frame)
 
     def _entry(self, index: int, raw: bytes) -> Message:
@@ -140,7 +141,11 @@ class Parser:
             raise _invalid("tools", "it must be a list of objects")
         functions = [tool.get("function") or tool.get("custom") for tool in tools]
         names = frozenset(str(function.get("name")) for function in functions if isinstance(function, dict))
-        return self._tools.add(raw, Tools(raw, names, self.count(raw.decode())) if tools else Tools())
+        return self._tools.add(raw, Tools(raw, names, self._count_value(tools)) if tools else Tools())
+
+    def _count_value(self, value: Any) -> int:
+        """As chat templates write it, whatever spacing and escapes the client chose."""
+        return self.count(clean(json.dumps(value, ensure_ascii=False)))
 
 
 def is_constrained(options: Json) -> bool:

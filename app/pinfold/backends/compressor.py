@@ -70,7 +70,10 @@ def _load(model: str) -> Any:
     import torch
     from llmlingua import prompt_compressor
     from transformers import AutoConfig
+    from transformers.utils import logging as chatter
 
+    chatter.set_verbosity_error()  # the gateway's log is JSON Lines
+    chatter.disable_progress_bar()
     config = AutoConfig.from_pretrained(model, trust_remote_code=False)
     if config.model_type not in _FAMILIES or "ForTokenClassification" not in str(config.architectures):
         raise ValueError("it is not an LLMLingua-2 token classifier")

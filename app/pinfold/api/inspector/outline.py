@@ -57,7 +57,8 @@ class Outline:
     @property
     def demoted(self) -> int:
         """These pins stopped being active without anyone asking, so a clean audit does not tell the whole story."""
-        return len({str(fact(event, "pin")) for event in self.events if event.type == "pin.demoted"})
+        capped = (event for event in self.events if event.type == "pin.demoted" and event.actor == "gateway")
+        return len({str(fact(event, "pin")) for event in capped})
 
     @cached_property
     def undone(self) -> set[str]:

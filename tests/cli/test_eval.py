@@ -76,7 +76,7 @@ def test_training_is_reproducible_reports_held_out_figures_and_gives_a_usable_pr
     again = json.loads(run("train", "policy", file, "--window", 2500, "--out", "b.json", "--json").stdout)
     assert (tmp_path / "a.json").read_bytes() == (tmp_path / "b.json").read_bytes()
     assert again["version"] == load_weights(tmp_path / "a.json").version
-    assert [row["variant"] for row in again["rows"]] == ["default", "hindsight", "branching"]
+    assert [row["variant"] for row in again["rows"]] == ["default", "ranking", "foresight", "branching"]
     assert "part1x" not in (tmp_path / "a.json").read_text()
     (tmp_path / "pinfold.toml").write_text(first.stdout[first.stdout.index("[profiles") :])
     assert rows(file, "--window", 2500, "--profile", "learned")["learned"]["over_window_turns"]

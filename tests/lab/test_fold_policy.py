@@ -1,10 +1,16 @@
-import numpy as np
+import random
 
-from pinfold.compiler.strategy import DEFAULT, Moment
+import numpy as np
+import pytest
+
+from pinfold.compiler.forest import Forest
+from pinfold.compiler.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Moment
 from pinfold.compiler.weights import CHOICES, Learned, Weights, to_move
+from pinfold.lab.boosting import boost
 from pinfold.lab.branching import Lesson, fit_moves, lessons
 from pinfold.lab.fold_policy import Trainer, ratio
 from pinfold.lab.hindsight import examples, fit_ranking
+from pinfold.lab.misses import fit_outlook, misses
 from pinfold.lab.recordings import Recording
 from pinfold.lab.replay import Compiler, replay
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
@@ -28,6 +34,53 @@ def test_hindsight_learns_a_habit_and_loses_less_on_a_conversation_it_has_not_se
     before, after = (replay(commenting(9), Compiler(parser, PROFILE, *strategy), 1500) for strategy in ([], [learned]))
     assert before.blind >= 10
     assert after.blind < before.blind / 2
+
+
+def test_hindsight_keeps_the_default_ranking_where_what_it_learns_does_not_carry_over():
+    rng = np.random.default_rng(0)
+    one, other = (examples(run, parser, 1500, rng)[:8] for run in (commenting(0), Recording("", parsed(editing(0)))))
+    assert len(one) == len(other) == 8
+    assert fit_ranking(one + other, rng) == Weights(1, NAME_WEIGHTS, LINE_WEIGHTS) != fit_ranking(one + one, rng)
+
+
+def revisiting(seed):
+    """An agent that goes back to old files at random, and says which one a step before it edits it."""
+    rng, messages = random.Random(seed), [TASK]
+    parts = ["bar", "cor", "del", "fen", "gal", "ton", "vik", "lum"]
+    topics = rng.sample([first + second for first in parts for second in parts], 60)
+    lines = {topic: [f"keep the {topic} total of row {k} above its floor" for k in range(5)] for topic in topics}
+    for topic in topics:
+        messages += step("\n".join(lines[topic]), "read", path=f"src/{topic}.txt")
+    for n, topic in enumerate(rng.choices(topics, k=30)):
+        messages += [*step("word " * 400, command=f"run {n}"), *step("word " * 400, command=f"test {n}")]
+        messages += step("ok", text=f"Next is the {topic} part.", command=f"wait {n}")
+        messages += step("done", "edit", path=f"src/{topic}.txt", old="\n" + rng.choice(lines[topic]), new="x")
+    return Recording(str(seed), parsed(messages))
+
+
+def test_foresight_learns_a_cue_that_no_fold_could_use_and_loses_less_on_a_conversation_it_has_not_seen():
+    rng = np.random.default_rng(0)
+    outlook = fit_outlook([misses(revisiting(seed), parser, 5000, rng) for seed in range(3)], rng)
+    learned = Learned(Weights(1, NAME_WEIGHTS, LINE_WEIGHTS, foresight=outlook))
+    before, after = (replay(revisiting(9), Compiler(parser, PROFILE, *strategy), 5000) for strategy in ([], [learned]))
+    assert before.blind >= 10
+    assert after.blind < before.blind / 2
+
+
+def test_too_few_misses_teach_no_foresight():
+    rng = np.random.default_rng(0)
+    assert fit_outlook([misses(Recording("", parsed([TASK, *work(30)])), parser, 3000, rng)], rng) is None
+
+
+def test_a_boosted_forest_gives_the_odds_of_a_rule_that_takes_two_features():
+    rng = np.random.default_rng(0)
+    names, columns = [f"f{n}" for n in range(20)], rng.random((20, 4000), np.float32)
+    corner = (columns[0] > 0.5) & (columns[1] < 0.5)
+    labels = rng.random(4000) < np.where(corner, 0.6, 0.05)
+    forest = Forest(boost(names, columns[:, :3000], labels[:3000], np.ones(3000), rng))
+    chance = 1 / (1 + np.exp(-forest(dict(zip(names, columns[:, 3000:], strict=True)))))
+    assert chance[corner[3000:]].mean() == pytest.approx(0.6, abs=0.08)
+    assert chance[~corner[3000:]].mean() == pytest.approx(0.05, abs=0.03)
 
 
 def test_where_nothing_is_needed_again_branching_credits_the_fold_that_saves_prefill():

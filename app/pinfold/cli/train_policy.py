@@ -78,7 +78,7 @@ def _print(rows: list[Row]) -> None:
     for row in rows:
         figures, own = row.figures, row.variant != "default"
         blind, prefill = (_interval(ratio) if own else "" for ratio in (row.blind, row.prefill))
-        name = "+ branching" if row.variant == "branching" else row.variant
+        name = f"+ {row.variant}" if own else row.variant
         table.add_row(
             f"{row.window:,}", name, f"{figures['blind_turns']:.2f}", blind, f"{figures['prefill']:.2f}", prefill
         )

@@ -140,7 +140,12 @@ def clip(line: str, characters: int) -> str:
 
 def keys(text: str) -> list[int]:
     """The keys of the names and lines that a text shows. They only tell things apart, so may differ by process."""
-    return [*map(hash, names(text)), *(~hash(content(line)) for line in text.split("\n"))]
+    return [*map(hash, names(text)), *(line_key(content(line)) for line in text.split("\n"))]
+
+
+def line_key(text: str) -> int:
+    """A name's key is its plain hash."""
+    return ~hash(text)
 
 
 def _study(message: Message, body: str) -> Facts:
@@ -162,7 +167,7 @@ def _study(message: Message, body: str) -> Facts:
         for name in names(line[:_MOST_CHARACTERS]):
             rows.append((hash(name), index, traits, len(name), found.setdefault(name, len(found))))
         if len(text) >= SHORTEST_LINE and len(line) <= LONGEST_LINE and not _PASSING.search(text):
-            rows.append((~hash(text), index, traits, len(text) + 4, -1))
+            rows.append((line_key(text), index, traits, len(text) + 4, -1))
     actions = _actions(message, lines, places) if message.role == "assistant" else ()
     density = min(message.tokens / (len(body) + 20), 0.3 if message.images else 2)
     return Facts(np.array(rows, np.int64).reshape(-1, 5), list(found), actions, density)

@@ -1,13 +1,12 @@
 """The features by which a strategy ranks lines and names. Stored weights rely on each keeping its meaning."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, Trait, answered, facts
+from pinfold.compiler.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, Trait, facts
+from pinfold.compiler.files import FILE_FEATURES, about_files
 from pinfold.core.context import Context
 
 Floats = NDArray[np.float64]
@@ -35,41 +34,34 @@ FEATURES = {
     "echo": "How lately its message's names came up again",
     "uptake": "The share of its message's names that the agent went on to use",
     "near_quote": "How many lines around it the agent has lately quoted",
+    "after_quote": "How closely it follows such a line",
+    "quoted": "How lately the agent quoted any line of its message",
+    "comeback": "How often this agent has come back to older text of its kind",
     "terse": "Its message is short",
-    "of_file": "Its message is about a file",
-    "current": "No later read supersedes its message",
-    "file_heat": "How much the agent has lately done with that file",
-    "file_recent": "How lately it last did",
-    "file_written": "How lately it wrote to the file",
-    "file_named": "How lately anyone named the file",
-    "under_work": "As `file_recent`, for the newest read of the file only",
-    "pending": "Its message is a recent read that the agent has not acted on",
+    **FILE_FEATURES,
+    "shown": "The share of its message's lines and names that the view shows",
+    "near_shown": "The same for the lines around it",
+    "missing": "The characters of its message's lines that the view lacks, as a log",
+    "gap": "The same between the nearest lines that it shows",
+    "full": "How full the view is",
     "name": "It is a name, not a line",
     "length": "Its characters, as a log",
     "line_number": "How far down its message it stands, as a log",
     "dotted": "A name with a dot",
     "numeric": "A name that is a number, a hash or an id",
     "capital": "A name that starts with a capital",
+    "editing": "How many of the agent's newest calls were edits",
     "scale": "The size of the budget",
 }
 
-_OF_SOURCE = ("of_file", "current", "file_heat", "file_recent", "file_written", "file_named", "under_work", "pending")
 _NUMERIC = re.compile(r"^\d|\d\d|\d[a-z]+\d")
 _NEVER = 8.0  # the age of what has not happened
-_A_READ = 60  # tokens. A shorter result only reports on a file
+_KINDS = (Trait.SAID, Trait.REPLACED, Trait.ARGUMENT, Trait.WRITTEN, Trait.TYPED)
 
 
 def scale(context: Context) -> float:
     """The log of the budget: -1 for a small one and 1 for a large one."""
     return float(np.clip(np.log(max(context.budget, 1) / 12_000), -1, 1))
-
-
-@dataclass
-class _File:
-    heat: float = 0
-    written: float = 0
-    last_call: int = 0
-    largest_later_read: float = 0
 
 
 class Mentions:
@@ -98,13 +90,14 @@ class Mentions:
         first, last = first[last >= 0], last[last >= 0]
         return np.sort(np.where(self.is_name[last], first, last))
 
-    def features(self, places: Ints) -> Features:
-        """Where a feature speaks of a line or message, a group takes its best."""
+    def features(self, places: Ints, shown: Mask) -> Features:
+        """Where a feature speaks of a line or message, a group takes its best, but for the gaps at its place."""
         own = self._own()
         by_mention = self._warmth(own) | self._echoes(own) | self._sources()
+        by_mention["comeback"] = self._comebacks(by_mention["of_file"])
         by_group = own | {name: self._most(values) for name, values in by_mention.items()}
         chosen = {name: values[self.group[places]].astype(np.float64) for name, values in by_group.items()}
-        return chosen | self._looks(places)
+        return chosen | {name: values[places] for name, values in self._gaps(shown).items()} | self._looks(places)
 
     def _has(self, trait: Trait) -> Mask:
         return np.asarray(self.rows[:, TRAITS] & trait.value != 0)
@@ -173,59 +166,48 @@ class Mentions:
         line, liveliest = self._line(), np.zeros(len(fresh) + 1)
         np.maximum.at(liveliest, line, fresh * self.is_name / (1 + own["showings"] + own["uses"])[self.group])
         quoted = ~self.is_name * (last_use > self.position) / (1 + self.turns[last_use] / 5)
+        before, most_quoted = np.maximum.accumulate(np.arange(len(line)) * (quoted > 0)), np.zeros(len(self.numbers))
+        np.maximum.at(most_quoted, self.position, quoted)
         return {
             "line_echo": liveliest[line],
             "echo": self._mean(fresh),
             "uptake": self._mean(last_use > self.position),
             "near_quote": np.log1p(self._near(quoted, 30)),
+            "after_quote": (self.position[before] == self.position) * quoted[before] / (1 + (line - line[before]) / 15),
+            "quoted": most_quoted[self.position],
         }
 
+    def _comebacks(self, of_file: Floats) -> Floats:
+        kind = np.select([*map(self._has, _KINDS), of_file > 0], range(len(_KINDS) + 1), len(_KINDS) + 1)
+        kind = 2 * kind + self.is_name
+        order = np.argsort(self.group, kind="stable")
+        earlier, later = order[:-1], order[1:]
+        waited = self.turns[self.position[earlier]] - self.turns[self.position[later]] > 2
+        back = (self.group[earlier] == self.group[later]) & waited & self._has(AGENT)[later]
+        seen = np.bincount(kind)
+        return np.asarray(((np.bincount(kind[earlier], back, len(seen)) + 1) / (seen + 40))[kind])
+
     def _sources(self) -> Features:
-        rows = np.array(list(self._about_files())[::-1], np.float64)
-        columns = dict(zip(_OF_SOURCE, rows.T, strict=True)) | {"terse": 1 / np.log2(2 + self.sizes / 50)}
+        rows = np.array(about_files(self.context, self.numbers, self.facts, self.turns.tolist()), np.float64)
+        columns = dict(zip(FILE_FEATURES, rows.T, strict=True)) | {"terse": 1 / np.log2(2 + self.sizes / 50)}
         return {name: values[self.position] for name, values in columns.items()}
 
-    def _files(self) -> dict[str, _File]:
-        files: dict[str, _File] = {}
-        for at, known in enumerate(self.facts):
-            for action in known.actions:
-                for file in (files.setdefault(name, _File()) for name in action.files):
-                    file.last_call = at
-                    file.heat += 1 / (1 + self.turns[at] / 10)
-                    file.written = 1 / (1 + self.turns[at] / 30) if action.writes else file.written
-        return files
-
-    def _about_files(self) -> Iterator[tuple[float, ...]]:
-        """The values of `_OF_SOURCE` for each message, newest first."""
-        asked, files, turns = answered(self.context, self.numbers), self._files(), self.turns.tolist()
-        newest = range(len(self.numbers))[-30:]
-        named = {name: 1 / (1 + turns[at] / 3) for at in newest for name in self.facts[at].names}
-        for at, number in reversed(list(enumerate(self.numbers))):
-            actions = [asked[number]] if number in asked else self.facts[at].actions
-            name = max((name for action in actions for name in action.files), key=lambda n: files[n].heat, default="")
-            if not name:
-                yield 0, 1, 0, 0, 0, 0, 0, 0
-                continue
-            file, size = files[name], self.sizes[at]
-            current, recent = file.largest_later_read < size / 2, 1 / (1 + turns[file.last_call] / 3)
-            read = number in asked and size > _A_READ
-            pending = read * (file.last_call < at) / (1 + turns[at] / 10)
-            yield (
-                1,
-                current,
-                np.log1p(file.heat),
-                recent,
-                file.written,
-                named.get(name, 0),
-                recent * current * read,
-                pending,
-            )
-            file.largest_later_read = max(file.largest_later_read, size * (number in asked))
+    def _gaps(self, shown: Mask) -> Features:
+        lines = (~self.is_name).astype(np.float64)
+        lacking = lines * ~shown * self.rows[:, CHARACTERS]
+        gap = np.cumsum((shown & ~self.is_name) | (np.diff(self.position, prepend=0) != 0))
+        return {
+            "shown": np.bincount(self.position, shown)[self.position] / np.bincount(self.position)[self.position],
+            "near_shown": self._near(lines * shown, 16) / (self._near(lines, 16) + 1),
+            "missing": np.log1p(np.bincount(self.position, lacking))[self.position],
+            "gap": np.log1p(np.bincount(gap, lacking))[gap],
+        }
 
     def _looks(self, places: Ints) -> Features:
         rows = self.rows[places]
         pairs = zip(self.position[places].tolist(), rows[:, NAME].tolist(), strict=True)
         texts = [self.facts[at].names[index] if index >= 0 else "" for at, index in pairs]
+        edits = [action.writes for known in self.facts[-12:] for action in known.actions]
         return {
             "name": self.is_name[places].astype(np.float64),
             "length": np.log(rows[:, CHARACTERS]),
@@ -233,5 +215,7 @@ class Mentions:
             "dotted": np.array(["." in text for text in texts], np.float64),
             "numeric": np.array([bool(_NUMERIC.search(text)) for text in texts], np.float64),
             "capital": np.array([text[:1].isupper() for text in texts], np.float64),
+            "editing": np.full(len(rows), sum(edits) / (len(edits) + 1)),
+            "full": np.full(len(rows), min(self.context.size / max(self.context.budget, 1), 1)),
             "scale": np.full(len(rows), scale(self.context)),
         }

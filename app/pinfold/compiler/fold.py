@@ -92,7 +92,7 @@ def _notes(context: Context, numbers: Sequence[int], tokens: int, told: set[int]
     order = np.argsort(np.log(offer.tokens) - strategy.odds(offer), kind="stable").tolist()
 
     def write(room: int) -> str:
-        kept = _choose(notes, offer, order, room - spent, fixed)
+        kept = choose(notes, offer, order, room - spent, fixed, names(fixed))
         kept.steps = steps
         return "\n".join([*said, *notes.write(kept)])
 
@@ -131,10 +131,15 @@ def _steps(notes: Notes, tokens: int) -> set[int]:
     return set(steps.values())
 
 
-def _choose(notes: Notes, offer: Candidates, order: list[int], room: float, shown: str) -> Kept:
-    """Takes candidates in order while they fit. A name that a kept line or longer name shows is not listed."""
+def choose(
+    notes: Notes, offer: Candidates, order: list[int], room: float, shown: str, known: Iterable[str] = ()
+) -> Kept:
+    """Takes candidates in order while they fit, but no line that is `shown` and no name that is `known`.
+
+    Nor is a name listed if a kept line or a longer name shows it.
+    """
     kept = Kept()
-    covered = set(names(shown))
+    covered = set(known)
     listed: dict[str, tuple[int, float]] = {}
     numbers, costs = offer.numbers.tolist(), offer.tokens.tolist()
     lines, indexes = offer.mentions[:, LINE].tolist(), offer.mentions[:, NAME].tolist()

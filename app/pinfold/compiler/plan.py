@@ -3,6 +3,7 @@
 from pinfold.compiler.digest import NO_DIGESTS, Digests
 from pinfold.compiler.edits import apply
 from pinfold.compiler.fold import fold
+from pinfold.compiler.foresight import foresee
 from pinfold.compiler.moment import moment
 from pinfold.compiler.offload import offload, tidy
 from pinfold.compiler.recall import UNSEEN_SHARE, is_unseen, recall, wish
@@ -68,6 +69,8 @@ def plan(context: Context, profile: Profile, digests: Digests = NO_DIGESTS, stra
                 draft = compacted(USUAL, "a recall needed the room")
             blocks = recall(draft.context, wished, draft.room, strategy.actor)
         draft.add(*blocks)
+    if profile.recall and strategy.foresight:
+        draft.add(*foresee(draft.context, strategy.foresight, strategy.actor))
     return draft.edits
 
 

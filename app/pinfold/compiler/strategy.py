@@ -1,12 +1,13 @@
 """The judgements behind a plan: when to fold, how deeply, and what is worth keeping. `learned` replaces them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from pinfold.compiler.candidates import Candidates
-from pinfold.compiler.features import Floats
+from pinfold.compiler.features import Features, Floats
+from pinfold.core.context import Context
 
 
 class Moment(NamedTuple):
@@ -32,6 +33,9 @@ class Move(NamedTuple):
     """The newest steps, which stay as they are."""
     notes: float
 
+
+Foresight = Callable[[Context, Candidates], Floats]
+"""For each candidate, how many tokens it is worth to show it now."""
 
 SOFT_MARK = 0.96
 USUAL = Move(recent=0.12, notes=0.35)
@@ -80,6 +84,7 @@ LINE_WEIGHTS = {
 
 class Strategy:
     actor = "default"
+    foresight: Foresight | None = None
 
     def move(self, moment: Moment) -> Move | None:
         """None waits, which is only heeded while the view fits."""
@@ -92,12 +97,12 @@ class Strategy:
 
     def odds(self, offer: Candidates) -> Floats:
         """For each candidate, the log-odds that the agent needs it before the next fold, up to a constant."""
-        return linear(offer, NAME_WEIGHTS, LINE_WEIGHTS)
+        return linear(offer.features, NAME_WEIGHTS, LINE_WEIGHTS)
 
 
-def linear(offer: Candidates, names: Mapping[str, float], lines: Mapping[str, float]) -> Floats:
-    as_name, as_line = (sum(weight * offer.features[key] for key, weight in each.items()) for each in (names, lines))
-    return np.where(offer.features["name"] > 0, as_name, as_line)
+def linear(features: Features, names: Mapping[str, float], lines: Mapping[str, float]) -> Floats:
+    as_name, as_line = (sum(weight * features[key] for key, weight in each.items()) for each in (names, lines))
+    return np.where(features["name"] > 0, as_name, as_line)
 
 
 DEFAULT = Strategy()

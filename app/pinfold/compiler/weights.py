@@ -1,4 +1,4 @@
-"""The learned strategy: trained weights for the ranking, and for a choice among a few kinds of fold.
+"""The learned strategy: trained weights for the ranking, for foresight, and for a choice among a few kinds of fold.
 
 Weights only ever order candidates and pick from a fixed list, so none can reach a pin or a size limit.
 """
@@ -13,7 +13,9 @@ from msgspec import Meta, Struct
 
 from pinfold.compiler.candidates import Candidates
 from pinfold.compiler.features import FEATURES, Floats
+from pinfold.compiler.forest import Forest, Number, Tree
 from pinfold.compiler.strategy import DEFAULT, Moment, Move, Strategy, linear
+from pinfold.core.context import Context
 
 SHIPPED = Path(__file__).with_name("learned.json")
 MOST_BYTES = 2**20
@@ -24,9 +26,22 @@ SIGNS = ("constant", "size", "over", "bulky", "boundary", "busy", "reuse", "scal
 WAIT, USUAL_FOLD = 0, 1
 MARGIN = 0.1
 """The gain, in blind turns, that another choice must promise before it replaces the default's."""
+EXCHANGE = 1.1
+"""Foresight adds 1% to the prefill only where it expects this many percent fewer blind turns."""
+_PACED = 400  # messages
+_LASTING = 16_000  # in a larger budget, a recall serves more turns than the trees look ahead
 
-Table = dict[str, Annotated[float, Meta(ge=-1e6, le=1e6)]]
+Table = dict[str, Number]
 """What is not given is 0, so a file outlives the addition of features."""
+
+
+class Outlook(Struct, frozen=True, forbid_unknown_fields=True):
+    trees: Annotated[list[Tree], Meta(min_length=1, max_length=2000)]
+    """Their sum is the log-odds that recalling a candidate now saves a blind turn."""
+    blind: Annotated[
+        list[tuple[Annotated[int, Meta(gt=0, le=2**31)], Annotated[float, Meta(ge=1e-6, le=1)]]], Meta(min_length=1)
+    ]
+    """For some budgets, the share of turns that the default left blind."""
 
 
 class Weights(Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,17 +51,23 @@ class Weights(Struct, frozen=True, forbid_unknown_fields=True):
     lines: Table
     moves: dict[str, Table] = {}
     """For the gain from each of `CHOICES`, a weight for each of `SIGNS`."""
+    foresight: Outlook | None = None
     credit: str = ""
 
     def __post_init__(self) -> None:
         signs = {sign for row in self.moves.values() for sign in row}
-        if unknown := {*self.names, *self.lines} - {*FEATURES} or {*self.moves} - {*CHOICES} or signs - {*SIGNS}:
+        asked = {name for tree in (self.foresight.trees if self.foresight else []) for name, _ in tree.splits}
+        if (
+            unknown := {*self.names, *self.lines, *asked} - {*FEATURES}
+            or {*self.moves} - {*CHOICES}
+            or signs - {*SIGNS}
+        ):
             raise ValueError(f"{min(unknown)[:40]!r} is not known to this version of pinfold")
 
     @property
     def version(self) -> str:
         """A digest of the numbers, so that no two policies share a version."""
-        numbers = [self.names, self.lines, self.moves]
+        numbers = [self.names, self.lines, self.moves, self.foresight]
         return hashlib.sha256(msgspec.json.encode(numbers, order="sorted")).hexdigest()[:12]
 
 
@@ -93,13 +114,29 @@ def to_move(choice: int, moment: Moment) -> Move | None:
     return Move(usual.recent + recent, usual.notes + notes)
 
 
+class _Foresight:
+    def __init__(self, outlook: Outlook) -> None:
+        self._forest = Forest(outlook.trees)
+        self._budgets, self._blind = np.log(sorted(outlook.blind)).T
+
+    def __call__(self, context: Context, offer: Candidates) -> Floats:
+        saved = np.exp(-np.logaddexp(0, -self._forest(offer.features)))
+        blind = np.exp(np.interp(np.log(context.budget), self._budgets, self._blind))
+        recent = context.transcript[-_PACED:]
+        grown = sum(min(message.tokens, context.budget // 2) for message in recent)
+        pace = grown / (1 + sum(message.role == "assistant" for message in recent))
+        # Prefill grows in step with what a turn adds, so a token costs 1/pace of a turn's.
+        return np.asarray(saved * max(1, context.budget / _LASTING) / blind * pace / EXCHANGE)
+
+
 class Learned(Strategy):
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self.actor = f"learned@{weights.version}"
+        self.foresight = _Foresight(weights.foresight) if weights.foresight else None
 
     def odds(self, offer: Candidates) -> Floats:
-        return linear(offer, self.weights.names, self.weights.lines)
+        return linear(offer.features, self.weights.names, self.weights.lines)
 
     def move(self, moment: Moment) -> Move | None:
         table = [[self.weights.moves.get(choice, {}).get(sign, 0.0) for sign in SIGNS] for choice in CHOICES]

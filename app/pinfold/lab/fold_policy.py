@@ -11,11 +11,13 @@ from pinfold.compiler.weights import Learned, Weights
 from pinfold.core.profile import Profile
 from pinfold.lab.branching import Lesson, fit_moves, lessons
 from pinfold.lab.hindsight import Example, examples, fit_ranking
+from pinfold.lab.misses import Misses, fit_outlook, misses
 from pinfold.lab.recordings import Recording
 from pinfold.lab.replay import Compiler, Tally, prompt_limit, replay, summary
 from pinfold.wire.chat import Parser
 
-VARIANTS = ("default", "hindsight", "branching")
+VARIANTS = ("default", "ranking", "foresight", "branching")
+"""Each adds one part to the one before."""
 _RESAMPLES = 2000
 
 Progress = Callable[[str, int, int], None]
@@ -25,6 +27,7 @@ class Study(NamedTuple):
     """What one conversation teaches. It comes from the default's own replays, so any split can use it."""
 
     examples: list[Example]
+    misses: list[Misses]
     lessons: list[Lesson]
 
 
@@ -71,13 +74,18 @@ class Trainer:
         limits = self._pressing(recording)
         return Study(
             [example for limit in limits for example in examples(recording, self.parser, limit, rng)],
+            [misses(recording, self.parser, limit, rng) for limit in limits],
             [lesson for limit in limits for lesson in lessons(recording, self.parser, limit)],
         )
 
     def train(self, without: Sequence[int] = ()) -> Weights:
         studies = [study for at, study in enumerate(self.studies) if at not in without]
-        ranking = fit_ranking([each for study in studies for each in study.examples], np.random.default_rng(self.seed))
-        return replace(ranking, moves=fit_moves([lesson for study in studies for lesson in study.lessons]))
+        rng = np.random.default_rng(self.seed)
+        return replace(
+            fit_ranking([each for study in studies for each in study.examples], rng),
+            foresight=fit_outlook([each for study in studies for each in study.misses], rng),
+            moves=fit_moves([each for study in studies for each in study.lessons]),
+        )
 
     def splits(self, count: int) -> list[list[int]]:
         """Deals the conversations out by length, so that the splits are alike in size."""
@@ -91,7 +99,8 @@ class Trainer:
         done = 0
         for split in self.splits(count):
             weights = self.train(without=split)
-            strategies: list[Strategy] = [DEFAULT, Learned(replace(weights, moves={})), Learned(weights)]
+            parts = replace(weights, foresight=None, moves={}), replace(weights, moves={}), weights
+            strategies: list[Strategy] = [DEFAULT, *map(Learned, parts)]
             for recording in (self.recordings[at] for at in split):
                 for window, limit in self.limits.items():
                     for variant, strategy in (
@@ -109,11 +118,11 @@ class Trainer:
 
     def _row(self, window: int, variant: str, own: list[Tally], default: list[Tally]) -> Row:
         blind = ratio([tally.blind for tally in own], [tally.blind for tally in default], self.seed)
-        prefill = ratio([tally.prefill for tally in own], [tally.prefill for tally in default], self.seed)
+        prefill = ratio([each.weighted_prefill for each in own], [each.weighted_prefill for each in default], self.seed)
         return Row(window, variant, summary(own), blind, prefill)
 
 
-def ratio(own: Sequence[int], default: Sequence[int], seed: int) -> Ratio | None:
+def ratio(own: Sequence[float], default: Sequence[float], seed: int) -> Ratio | None:
     """Of two sums over the same conversations. None where the default's is zero."""
     if not sum(default):
         return None

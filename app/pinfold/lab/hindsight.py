@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pinfold.compiler.candidates import Candidates
 from pinfold.compiler.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, facts
 from pinfold.compiler.features import FEATURES, Floats, Mask
-from pinfold.compiler.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Strategy
+from pinfold.compiler.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Strategy, linear
 from pinfold.compiler.weights import Weights
 from pinfold.core.context import Context
 from pinfold.core.edit import Fold
@@ -22,6 +22,8 @@ HORIZON = 0.5
 """In budgets. A use this far ahead counts for 1/e: by then another fold has had its say."""
 DECAY = 0.04
 """Pulls the weights towards the default's."""
+LEAST_GAIN = 0.1
+"""The share of blind turns that a new ranking must save on folds that it was not fitted to."""
 _STEPS, _BATCH = 600, 8
 _ENOUGH_FOLDS = 200  # with fewer, the pull is stronger
 _UNNEEDED_KEPT = 0.15  # most candidates are never needed; a weighted sample stands for them
@@ -145,9 +147,30 @@ def _slope(example: Example, rank: Floats) -> Floats:
 
 
 def fit_ranking(folds: Sequence[Example], rng: np.random.Generator) -> Weights:
+    """The default's weights, unless a fit to each half of the folds clearly beats them on the other half."""
+    halves = folds[: len(folds) // 2], folds[len(folds) // 2 :]
+    if all(halves):
+        fits = [_fit(half, rng) for half in reversed(halves)]
+        fitted = sum(_blind(fold, _rank(fold, fit)) for half, fit in zip(halves, fits, strict=True) for fold in half)
+        if fitted < (1 - LEAST_GAIN) * sum(_blind(fold, fold.rank) for fold in folds):
+            return _fit(folds, rng)
+    return Weights(1, NAME_WEIGHTS, LINE_WEIGHTS)
+
+
+def _rank(fold: Example, weights: Weights) -> Floats:
+    features = dict(zip(FEATURES, fold.features.T.astype(np.float64), strict=True))
+    change = linear(features, weights.names, weights.lines) - linear(features, NAME_WEIGHTS, LINE_WEIGHTS)
+    return fold.rank + change
+
+
+def _blind(fold: Example, rank: Floats) -> float:
+    order = np.argsort(-rank, kind="stable")
+    lacking = fold.needed_by[order[np.cumsum(fold.tokens[order]) > fold.room]]
+    return float(fold.stakes[np.unique(lacking[lacking >= 0])].sum())
+
+
+def _fit(folds: Sequence[Example], rng: np.random.Generator) -> Weights:
     """Starts from the default's weights."""
-    if not folds:
-        return Weights(1, NAME_WEIGHTS, LINE_WEIGHTS)
     spread = np.concatenate([fold.features for fold in folds[:: 1 + len(folds) // 500]]).std(0) + 0.1
     name = list(FEATURES).index("name")
     change, offset = np.zeros((2, len(FEATURES))), np.zeros(1)

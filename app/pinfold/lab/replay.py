@@ -92,6 +92,11 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    @property
+    def weighted_prefill(self) -> float:
+        """The prefill ratio times the turns, so that in a sum one giant message cannot decide it."""
+        return self.turns * self.prefill / self.floor if self.floor else 0
+
     def figures(self) -> dict[str, float | None]:
         def ratio(part: int, whole: int, scale: int = 100) -> float | None:
             return round(scale * part / whole, 2) if whole else None
@@ -111,9 +116,9 @@ class Tally:
 
 
 def summary(tallies: Sequence[Tally]) -> dict[str, float | None]:
-    """Over conversations. Their prefill ratios are weighted by turns, so that one giant message cannot decide it."""
+    """Over conversations."""
     total = sum(tallies, Tally())
-    weighted = sum(tally.turns * tally.prefill / tally.floor for tally in tallies if tally.floor)
+    weighted = sum(tally.weighted_prefill for tally in tallies)
     return total.figures() | {"prefill": round(weighted / total.turns, 2) if total.turns else None}
 
 
@@ -138,6 +143,8 @@ class Replay:
     done: int = 0
     """How many turns."""
     prompt: Sequence[Message] = ()
+    lost: Sequence[Reference] = ()
+    """What the newest reply used, and its prompt lacked."""
     tally: Tally = Tally()
 
     @property
@@ -154,22 +161,18 @@ class Replay:
         known = recording.sizes[recording.turns[self.done - 1]] if self.done else 0
         served = recording.frame_tokens + cached(self.prompt, prompt) if self.done else 0
         self.tally += Tally(1, received, sent, sent - served, received - known, unfit=sent > self.limit)
+        used = recording.references[turn] if received > self.limit else []
+        seen = "\n".join([recording.frame, *(message.body for message in prompt)]) if used else ""
+        self.lost = [reference for reference in used if reference.text not in seen]
         if received > self.limit:
-            self.tally += self._losses(recording.references[turn], prompt)
+            self.tally += _losses(used, self.lost)
         self.prompt, self.done = prompt, self.done + 1
 
-    def _losses(self, used: Sequence[Reference], prompt: Sequence[Message]) -> Tally:
-        seen = "\n".join([self.recording.frame, *(message.body for message in prompt)]) if used else ""
-        names = [reference.text in seen for reference in used if reference.is_name]
-        lines = [reference.text in seen for reference in used if not reference.is_name]
-        return Tally(
-            pressed=1,
-            blind=not all(names + lines),
-            names=len(names),
-            lost_names=names.count(False),
-            lines=len(lines),
-            lost_lines=lines.count(False),
-        )
+
+def _losses(used: Sequence[Reference], lost: Sequence[Reference]) -> Tally:
+    names, lost_names = (sum(reference.is_name for reference in each) for each in (used, lost))
+    lines, lost_lines = len(used) - names, len(lost) - lost_names
+    return Tally(pressed=1, blind=bool(lost), names=names, lost_names=lost_names, lines=lines, lost_lines=lost_lines)
 
 
 def replay(recording: Recording, method: Method, limit: int, stepped: Callable[[], object] = bool) -> Tally:

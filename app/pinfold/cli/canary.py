@@ -1,6 +1,5 @@
 """`pinfold canary`"""
 
-import json
 import secrets
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ import typer
 from pinfold.cli.client import Client
 from pinfold.cli.options import DEFAULT_URL, FAILED_CHECK, AsJson, Key, Url
 from pinfold.cli.playing import first_model, play
+from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns
 from pinfold.lab.sample import Run
 
@@ -35,7 +35,7 @@ def command(
         rows = [_run(client, fields, turns, budget, seed, played_one) for seed in range(runs)]
     visible, repeated = (sum(row[name] for row in rows) for name in ("visible", "repeated"))
     if as_json:
-        print(json.dumps({"visible": visible, "repeated": repeated, "runs": rows}, indent=2))
+        print_json({"visible": visible, "repeated": repeated, "runs": rows})
     else:
         for row in rows:
             seen = "in every prompt" if row["visible"] else f"LOST at {row['lost_at']}"

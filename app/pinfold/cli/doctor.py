@@ -1,13 +1,13 @@
 """`pinfold doctor`"""
 
 import asyncio
-import json
 import logging
 from typing import Annotated
 
 import typer
 
 from pinfold.cli.options import FAILED_CHECK, AsJson, Config, DatabaseUrl, Upstream, Window, printable, setting_up
+from pinfold.cli.reading import print_json
 from pinfold.gateway.checkup import Finding, check_up
 from pinfold.gateway.settings import load_settings
 
@@ -38,7 +38,7 @@ def command(
     findings = asyncio.run(run())
     healthy = all(finding.status != "failed" for finding in findings)
     if as_json:
-        print(json.dumps({"ok": healthy, "checks": [finding._asdict() for finding in findings]}, indent=2))
+        print_json({"ok": healthy, "checks": [finding._asdict() for finding in findings]})
     raise typer.Exit(0 if healthy else FAILED_CHECK)
 
 

@@ -1,6 +1,5 @@
 """`pinfold eval`"""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +14,7 @@ from pinfold.backends.tokens import counter
 from pinfold.cli import eval_tasks as generated
 from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
+from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns, refusing
 from pinfold.gateway.settings import Settings, load_settings
 from pinfold.lab.baselines import BASELINES
@@ -142,7 +142,7 @@ def _print_json(window: int, recordings: Sequence[Recording], tallies: dict[str,
         }
         for name, own in tallies.items()
     ]
-    print(json.dumps({"window": window, "rows": rows}, indent=2))
+    print_json({"window": window, "rows": rows})
 
 
 def _print(window: int, recordings: Sequence[Recording], tallies: dict[str, list[Tally]]) -> None:

@@ -1,6 +1,5 @@
 """`pinfold key`. It works on the database itself, so that no key can ever be made over HTTP."""
 
-import json
 import re
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import typer
 
 from pinfold.api.schemas import moment
 from pinfold.cli.options import AsJson, Config, DatabaseUrl, fail, printable, setting_up
+from pinfold.cli.reading import print_json
 from pinfold.core.message import clean
 from pinfold.gateway.settings import DEFAULT_TENANT, TENANT_PATTERN, load_settings
 from pinfold.store import keys
@@ -50,7 +50,7 @@ def create(
     with _opened(config, database, create=True) as store:
         identity, key = store.write_now(lambda connection: keys.create(connection, tenant, role, user and clean(user)))
     if as_json:
-        print(json.dumps({"id": identity, "key": key, "tenant": tenant, "role": role, "user": user}, indent=2))
+        print_json({"id": identity, "key": key, "tenant": tenant, "role": role, "user": user})
     else:
         print(f"Made {role} key {identity} for tenant {tenant}. It is not stored, so copy it now:", file=sys.stderr)
         print(key)
@@ -72,7 +72,10 @@ def list_keys(database: DatabaseUrl = None, config: Config = None, as_json: AsJs
         + "  revoked" * row["revoked"]
         for row in rows
     ]
-    print(json.dumps(rows, indent=2) if as_json else printable("\n".join(lines)) or "No keys: the gateway is open.")
+    if as_json:
+        print_json(rows)
+    else:
+        print(printable("\n".join(lines)) or "No keys: the gateway is open.")
 
 
 @command.command()

@@ -13,6 +13,7 @@ from rich.table import Table
 
 from pinfold.backends.tokens import counter
 from pinfold.cli.options import AsJson, printable
+from pinfold.cli.reading import print_json
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.compiler.weights import load_weights
 from pinfold.lab.fold_policy import Ratio, Row, Trainer
@@ -42,7 +43,7 @@ def command(
         rows = trainer.validate(splits)
     if as_json:
         facts = {"weights": str(out), "version": weights.version, "conversations": len(trainer.recordings)}
-        print(json.dumps({**facts, "rows": list(map(_fields, rows))}, indent=2))
+        print_json({**facts, "rows": list(map(_fields, rows))})
         return
     print(f"Trained on {len(trainer.recordings)} that outgrow the window. Version {weights.version}.\n")
     if rows:

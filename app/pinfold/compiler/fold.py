@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from pinfold.compiler.candidates import Candidates, candidates, horizon
 from pinfold.compiler.digest import NO_DIGESTS, Digest, Digests
 from pinfold.compiler.facts import LINE, NAME, content, facts, is_typed
@@ -89,10 +87,10 @@ def _notes(context: Context, numbers: Sequence[int], tokens: int, told: set[int]
     fixed = "\n".join([*said, *notes.write(Kept(steps))])
     spent = context.count(fixed)
     offer = candidates(context, notes.numbers, frozenset(numbers))
-    order = np.argsort(np.log(offer.tokens) - strategy.odds(offer), kind="stable").tolist()
+    order, known = strategy.order(offer).tolist(), names(fixed)
 
     def write(room: int) -> str:
-        kept = choose(notes, offer, order, room - spent, fixed, names(fixed))
+        kept = choose(notes, offer, order, room - spent, fixed, known)
         kept.steps = steps
         return "\n".join([*said, *notes.write(kept)])
 

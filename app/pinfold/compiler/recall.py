@@ -17,6 +17,7 @@ QUESTION_SHARE = 0.05
 POINTER_SHARE = 0.015
 STANDING_SHARE = 0.06
 """Once recalled blocks take this much, only a request that looks back adds another."""
+RECALL_END = marker("end of recall")
 _LEAST_TOKENS = 300
 _LABEL_TOKENS = 14
 _FRAME_TOKENS = 40
@@ -85,7 +86,7 @@ def recall(context: Context, wished: Wish, room: int, actor: str) -> list[Insert
         rows += [marker(f"{ref}, {context.transcript[ref.number].role}"), found[ref]]
     numbers = tuple(sorted({ref.number for ref in found}))
     reason = f"the newest {wished.pointer} points at text that was out of the prompt"
-    return [Insert(numbers, "\n".join([*rows, marker("end of recall")]), actor=actor, reason=reason)]
+    return [Insert(numbers, "\n".join([*rows, RECALL_END]), actor=actor, reason=reason)]
 
 
 def _fitting(context: Context, passages: Sequence[Passage], room: int) -> dict[Ref, str]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pinfold.compiler.candidates import Candidates
+from pinfold.compiler.facts import Ints
 from pinfold.compiler.features import Features, Floats
 from pinfold.core.context import Context
 
@@ -98,6 +99,10 @@ class Strategy:
     def odds(self, offer: Candidates) -> Floats:
         """For each candidate, the log-odds that the agent needs it before the next fold, up to a constant."""
         return linear(offer.features, NAME_WEIGHTS, LINE_WEIGHTS)
+
+    def order(self, offer: Candidates) -> Ints:
+        """The candidates' rows, by their odds for each token, best first."""
+        return np.argsort(np.log(offer.tokens) - self.odds(offer), kind="stable")
 
 
 def linear(features: Features, names: Mapping[str, float], lines: Mapping[str, float]) -> Floats:

@@ -1,6 +1,6 @@
 """The learned strategy: trained weights for the ranking, for foresight, and for a choice among a few kinds of fold.
 
-Weights only ever order candidates and pick from a fixed list, so none can reach a pin or a size limit.
+Weights only ever score candidates and pick from a fixed list, so none can reach a pin or a size limit.
 """
 
 import hashlib
@@ -57,11 +57,8 @@ class Weights(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         signs = {sign for row in self.moves.values() for sign in row}
         asked = {name for tree in (self.foresight.trees if self.foresight else []) for name, _ in tree.splits}
-        if (
-            unknown := {*self.names, *self.lines, *asked} - {*FEATURES}
-            or {*self.moves} - {*CHOICES}
-            or signs - {*SIGNS}
-        ):
+        features = {*self.names, *self.lines, *asked}
+        if unknown := features - {*FEATURES} or {*self.moves} - {*CHOICES} or signs - {*SIGNS}:
             raise ValueError(f"{min(unknown)[:40]!r} is not known to this version of pinfold")
 
     @property

@@ -8,7 +8,6 @@ import numpy as np
 
 from pinfold.compiler.strategy import DEFAULT, Moment, Move, Strategy
 from pinfold.compiler.weights import CHOICES, SIGNS, alternatives, habit, signs, to_move
-from pinfold.core.edit import Fold
 from pinfold.core.profile import Profile
 from pinfold.lab.estimator import Group, Snapshot, sensitivity
 from pinfold.lab.recordings import Recording
@@ -80,7 +79,7 @@ def _episodes(recording: Recording, parser: Parser, limit: int) -> Iterator[tupl
     start, folds = playing.fork(), 0
     while not playing.finished:
         playing.step()
-        folds += any(isinstance(edit, Fold) for edit in compiler.edits)
+        folds += compiler.folded
         if folds == EPISODE_FOLDS or (folds and playing.finished):
             yield start, playing.done
             start, folds = playing.fork(), 0

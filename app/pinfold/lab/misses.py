@@ -12,7 +12,6 @@ from pinfold.compiler.facts import KEY, line_key
 from pinfold.compiler.features import FEATURES, Floats
 from pinfold.compiler.foresight import shortlist
 from pinfold.compiler.weights import Outlook
-from pinfold.core.edit import Fold
 from pinfold.core.profile import Profile
 from pinfold.lab.boosting import boost
 from pinfold.lab.recordings import Recording
@@ -54,7 +53,7 @@ def misses(recording: Recording, parser: Parser, limit: int, rng: np.random.Gene
 
     while not playing.finished:
         playing.step()
-        close(0 if any(isinstance(edit, Fold) for edit in compiler.edits) else _AHEAD)  # a fold withdraws recalls
+        close(0 if compiler.folded else _AHEAD)  # a fold withdraws recalls
         if compiler.context and (offer := shortlist(compiler.context)):
             open_offers.append((offer, np.zeros(len(offer))))
         lost = [hash(each.text) if each.is_name else line_key(each.text) for each in playing.lost]

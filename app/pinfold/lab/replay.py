@@ -16,7 +16,7 @@ from pinfold.compiler.render import render
 from pinfold.compiler.strategy import DEFAULT, Strategy
 from pinfold.compiler.weights import Learned, load_weights
 from pinfold.core.context import Context
-from pinfold.core.edit import Edit
+from pinfold.core.edit import Edit, Fold
 from pinfold.core.message import Message
 from pinfold.core.profile import Profile
 from pinfold.core.view import Item
@@ -45,6 +45,10 @@ class Compiler:
     context: Context | None = None
     edits: Sequence[Edit] = ()
     """Those of the newest turn."""
+
+    @property
+    def folded(self) -> bool:
+        return any(isinstance(edit, Fold) for edit in self.edits)
 
     def __call__(self, history: Sequence[Message], budget: int) -> Sequence[Message]:
         if self.profile.mode != "apply":
@@ -161,10 +165,11 @@ class Replay:
         known = recording.sizes[recording.turns[self.done - 1]] if self.done else 0
         served = recording.frame_tokens + cached(self.prompt, prompt) if self.done else 0
         self.tally += Tally(1, received, sent, sent - served, received - known, unfit=sent > self.limit)
-        used = recording.references[turn] if received > self.limit else []
-        seen = "\n".join([recording.frame, *(message.body for message in prompt)]) if used else ""
-        self.lost = [reference for reference in used if reference.text not in seen]
+        self.lost = ()
         if received > self.limit:
+            used = recording.references[turn]
+            seen = "\n".join([recording.frame, *(message.body for message in prompt)]) if used else ""
+            self.lost = [reference for reference in used if reference.text not in seen]
             self.tally += _losses(used, self.lost)
         self.prompt, self.done = prompt, self.done + 1
 

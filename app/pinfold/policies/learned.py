@@ -1,4 +1,4 @@
-"""The default policy, with trained weights deciding what a fold keeps and when to fold."""
+"""The default policy, with trained weights deciding what a fold keeps, when to fold and what to recall."""
 
 from pinfold.compiler.digest import Digests
 from pinfold.compiler.plan import plan

@@ -99,9 +99,8 @@ def insert_pins(pins: Sequence[Pin], new: Sequence[Pin], context: Context, repla
     If it `replaces` one message, it takes over that one's pins, and what it newly marks replaces what that one marked.
     """
     found, ids = {pin.id: pin for pin in new}, {pin.id for pin in pins}
-    marks = any(
-        pin.source == "marked" and pin.id not in ids for pin in new
-    )  # a message that was only cut marks nothing
+    # A message that was only cut marks nothing.
+    marks = any(pin.source == "marked" and pin.id not in ids for pin in new)
     own = [at for at, pin in enumerate(pins) if pin.number == replaces]
     outgoing = {at for at in own if pins[at].id in found or (marks and pins[at].source == "marked")}
     others = [pin for at, pin in enumerate(pins) if at not in outgoing]

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 
 from pinfold.backends.connections import Connections
-from pinfold.lab import sample
+from pinfold.lab.demo import sample
 
 SERVERS = f"{shlex.quote(sys.executable)} {shlex.quote(str(Path(__file__).with_name('servers.py')))}"
 _seeds = itertools.count()

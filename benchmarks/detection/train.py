@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.protect import classifier
-from pinfold.protect.classifier import Features
-from pinfold.protect.directives import Force, Sentence
-from pinfold.protect.prose import passages, sentences
+from pinfold.protect.detection import classifier
+from pinfold.protect.detection.classifier import Features
+from pinfold.protect.detection.directives import Force, Sentence
+from pinfold.protect.detection.prose import passages, sentences
 
 EXAMPLES = Path(__file__).parent / "examples"
 FITTED = [Path(__file__).parents[2] / "tests/protect/examples" / name for name in ("rules.txt", "others.txt")]

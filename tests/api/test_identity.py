@@ -1,6 +1,6 @@
 import pytest
 
-from pinfold.api.identity import conversation_id, user_id
+from pinfold.api.proxy.identity import conversation_id, user_id
 
 
 @pytest.mark.parametrize(

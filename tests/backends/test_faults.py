@@ -2,7 +2,7 @@ import pytest
 
 from pinfold.backends import tokens
 from pinfold.backends.faults import Overflow, overflow
-from pinfold.wire.errors import UpstreamError
+from pinfold.core.errors import UpstreamError
 
 LLAMACPP = {"message": "request (9 tokens) exceeds the available context size", "n_prompt_tokens": 5000, "n_ctx": 4096}
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.backends.pruning import prune
+from pinfold.backends.llmlingua.pruning import prune
 from pinfold.core.markers import imitates
 
 

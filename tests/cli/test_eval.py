@@ -5,7 +5,7 @@ import typer
 from typer.testing import CliRunner
 
 from pinfold.cli import eval, train
-from pinfold.compiler.weights import load_weights
+from pinfold.compiler.ranking.weights import load_weights
 from tests.support.runs import editing
 
 app = typer.Typer()

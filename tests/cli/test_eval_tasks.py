@@ -9,7 +9,7 @@ from pinfold.api.server import in_thread
 from pinfold.cli import eval, rollout, train
 from pinfold.lab import lines
 from pinfold.lab.scripted import ScriptedBackend
-from pinfold.lab.snapshots import Record
+from pinfold.lab.train_model.snapshots import Record
 from tests.support.bench import with_logprobs
 from tests.support.solver import solve
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from pinfold.compiler.faithful import unsupported
+from pinfold.compiler.analysis.summary_check import unsupported
 
 SOURCE = (
     "$ pytest /srv/shop/tests/test_cart.py\n\x1b[31mFAILED\x1b[0m test_total - parse_date raised ValueError\n"

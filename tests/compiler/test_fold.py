@@ -1,8 +1,8 @@
 import pytest
 
-from pinfold.compiler.digest import Digest
-from pinfold.compiler.fold import fold
-from pinfold.compiler.names import names
+from pinfold.compiler.analysis.names import names
+from pinfold.compiler.fold.block import fold
+from pinfold.compiler.prepared_text import Digest
 from tests.support.rig import say, user
 from tests.support.runs import TASK, context_of, count, source, step, work
 

@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import pytest
 
-from pinfold.compiler.digest import Digest
 from pinfold.compiler.plan import compact, next_fold, plan
+from pinfold.compiler.prepared_text import Digest
 from pinfold.core.edit import Fold, Replace
-from pinfold.lab.replay import Compiler
+from pinfold.lab.offline.replay import Compiler
 from tests.support.rig import build_log, say, together, user
 from tests.support.runs import PROFILE, TASK, applied, chat, context_of, parsed, parser, seen, source, step, work
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pinfold.compiler.search import Index, chunks, find, search
+from pinfold.compiler.retrieval.search import Index, chunks, find, search
 from pinfold.core.refs import Ref
 from tests.support.rig import build_log
 

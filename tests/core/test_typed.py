@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.core.typed import is_observation, typed_spans
+from pinfold.core.user_text import is_observation, typed_spans
 
 LOG = "".join(f"tests/test_cart.py::test_total[{n}] PASSED [{n}%]\n" for n in range(40))
 

@@ -6,12 +6,13 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pinfold.core.errors import ApiError
+from pinfold.core.json import dump
 from pinfold.wire import sse
-from pinfold.wire.chat import Parser
-from pinfold.wire.errors import ApiError
-from pinfold.wire.message import dump, parse_message
-from pinfold.wire.relay import Relay
-from pinfold.wire.reply import Reply, read_chunk
+from pinfold.wire.chat.message import parse_message
+from pinfold.wire.chat.relay import Relay
+from pinfold.wire.chat.reply import Reply, read_chunk
+from pinfold.wire.chat.request import Parser
 from tests.faults.damage import CHUNKS, COMPLETION, REQUEST, damaged, reshaped
 
 fuzz = settings(max_examples=500, derandomize=True, deadline=None)

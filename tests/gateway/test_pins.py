@@ -9,7 +9,7 @@ import pytest
 
 from pinfold.compiler import render
 from pinfold.core.pin import KINDS
-from pinfold.gateway import prompt
+from pinfold.gateway.turn import prompt
 from pinfold.lab.scripted import calling
 from tests.support.rig import SYSTEM, build_log, say, user
 

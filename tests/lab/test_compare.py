@@ -4,12 +4,12 @@ from dataclasses import replace
 import pytest
 from starlette.responses import JSONResponse
 
-from pinfold.lab.compare import compare
-from pinfold.lab.scores import Estimate, cost, share
+from pinfold.core.errors import ApiError
 from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.lab.tasks import problems
+from pinfold.lab.tasks.compare import compare
+from pinfold.lab.tasks.scores import Estimate, cost, share
 from pinfold.lab.tasks.text import Load
-from pinfold.wire.errors import ApiError
 from tests.support.bench import bench_on
 from tests.support.solver import solve
 

@@ -3,16 +3,16 @@ import random
 import numpy as np
 import pytest
 
-from pinfold.compiler.forest import Forest
-from pinfold.compiler.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Moment
-from pinfold.compiler.weights import CHOICES, Learned, Weights, to_move
-from pinfold.lab.boosting import boost
-from pinfold.lab.branching import Lesson, fit_moves, lessons
-from pinfold.lab.fold_policy import Trainer, ratio
-from pinfold.lab.hindsight import examples, fit_ranking
-from pinfold.lab.misses import fit_outlook, misses
-from pinfold.lab.recordings import Recording
-from pinfold.lab.replay import Compiler, replay
+from pinfold.compiler.ranking.forest import Forest
+from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Moment
+from pinfold.compiler.ranking.weights import CHOICES, Learned, Weights, to_move
+from pinfold.lab.offline.recordings import Recording
+from pinfold.lab.offline.replay import Compiler, replay
+from pinfold.lab.train_policy.boosting import boost
+from pinfold.lab.train_policy.branching import Lesson, fit_moves, lessons
+from pinfold.lab.train_policy.fold_policy import Trainer, ratio
+from pinfold.lab.train_policy.hindsight import examples, fit_ranking
+from pinfold.lab.train_policy.misses import fit_outlook, misses
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 
 

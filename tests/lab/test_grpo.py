@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from pinfold.cli.train import command
-from pinfold.lab.passes import passes
-from pinfold.lab.snapshots import Record, Sampled
+from pinfold.lab.train_model.passes import passes
+from pinfold.lab.train_model.snapshots import Record, Sampled
 
 pytestmark = pytest.mark.torch
 
@@ -27,7 +27,7 @@ def grpo():
         pytest.skip("Install the train extra.")
     import torch
 
-    from pinfold.lab import grpo
+    from pinfold.lab.train_model import grpo
 
     torch.set_num_threads(1)
     return grpo

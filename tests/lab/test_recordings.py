@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pinfold.lab.recordings import read
+from pinfold.lab.offline.recordings import read
 from tests.support.rig import say, user
 from tests.support.runs import parser
 

@@ -6,11 +6,11 @@ from itertools import cycle
 import pytest
 
 from pinfold.lab import lines
-from pinfold.lab.rollouts import ACTIONS, Sampler
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.lab.snapshots import Record
 from pinfold.lab.tasks import Problem
 from pinfold.lab.tasks.episode import Grade, quiz, say
+from pinfold.lab.train_model.rollouts import ACTIONS, Sampler
+from pinfold.lab.train_model.snapshots import Record
 from tests.support.bench import bench_on, with_logprobs
 
 RULE = "Never mention the budget."

@@ -5,10 +5,10 @@ import httpx
 import pytest
 
 from pinfold.gateway.settings import Settings
-from pinfold.lab.play import Bench
-from pinfold.lab.rollouts import Sampler
 from pinfold.lab.tasks import problems
+from pinfold.lab.tasks.play import Bench
 from pinfold.lab.tasks.text import Load
+from pinfold.lab.train_model.rollouts import Sampler
 from tests.support.llama import TEMPLATE, Llama
 
 pytestmark = [pytest.mark.live, pytest.mark.torch]
@@ -23,7 +23,7 @@ async def sample(llama):
 
 def test_an_update_on_real_rollouts_favours_the_better_ones(tmp_path):
     pytest.importorskip("peft", reason="Install the train extra.")
-    from pinfold.lab import grpo
+    from pinfold.lab.train_model import grpo
 
     with Llama(window=1024) as llama:
         records = asyncio.run(sample(llama)).records

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from pinfold.policies.ahead import MOST_JOBS
+from pinfold.policies.background.jobs import MOST_JOBS
 from tests.support.audit import assert_clean
 from tests.support.lingua import stand_in
 from tests.support.rig import build_log, say, user

@@ -5,10 +5,10 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from pinfold.compiler.features import FEATURES
-from pinfold.compiler.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Moment
-from pinfold.compiler.weights import CHOICES, SIGNS, Learned, Weights, load_weights
-from pinfold.lab.replay import Compiler
+from pinfold.compiler.ranking.features import FEATURES
+from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Moment
+from pinfold.compiler.ranking.weights import CHOICES, SIGNS, Learned, Weights, load_weights
+from pinfold.lab.offline.replay import Compiler
 from tests.support.rig import user
 from tests.support.runs import PROFILE, editing, parsed, parser
 

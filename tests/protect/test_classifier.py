@@ -4,12 +4,12 @@ from importlib.resources import files
 import pytest
 
 from benchmarks.detection import train
-from pinfold.protect import classifier
-from pinfold.protect.directives import Force, Sentence
+from pinfold.protect.detection import classifier
+from pinfold.protect.detection.directives import Force, Sentence
 
 
 def test_the_shipped_weights_are_what_the_examples_give():
-    shipped = json.loads(files("pinfold.protect").joinpath(classifier.WEIGHTS).read_bytes())["hundredths"]
+    shipped = json.loads(files("pinfold.protect.detection").joinpath(classifier.WEIGHTS).read_bytes())["hundredths"]
     fresh = train.train()
     # Rounding may differ between machines, and so drop or keep a weight at the limit.
     stale = [name for name in {*shipped, *fresh} if abs(shipped.get(name, 0) - fresh.get(name, 0)) > train.LEAST_WEIGHT]

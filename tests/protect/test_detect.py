@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.protect.detect import detect
-from pinfold.protect.directives import Force, Sentence
+from pinfold.protect.detection.detect import detect
+from pinfold.protect.detection.directives import Force, Sentence
 
 LOG = "".join(f"tests/test_cart.py::test_total[{n}] PASSED and then some more words\n" for n in range(40))
 ARTICLE = "The harbour\n\n" + "It grew quickly in those years. Sailors must never whistle on deck, for luck.\n\n" * 30

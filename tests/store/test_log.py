@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from sqlalchemy import create_engine, func, select
 from sqlalchemy.exc import IntegrityError
 
-from pinfold.core.turn import Snapshot
+from pinfold.core.snapshot import Snapshot
 from pinfold.core.view import Item
 from pinfold.lab.scripted import calling
 from pinfold.store import delta, erasure, events, ids, tables

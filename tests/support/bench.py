@@ -8,8 +8,8 @@ import httpx
 from starlette.responses import JSONResponse
 
 from pinfold.gateway.settings import Settings
-from pinfold.lab.play import Bench
 from pinfold.lab.scripted import count
+from pinfold.lab.tasks.play import Bench
 
 
 def bench_on(backend, **settings):

@@ -17,7 +17,7 @@ from pinfold.gateway.settings import Settings
 from pinfold.lab.scripted import MODEL, Received, ScriptedBackend, calling
 from pinfold.store import keys
 from pinfold.wire import sse
-from pinfold.wire.reply import Assembler
+from pinfold.wire.chat.reply import Assembler
 
 WINDOW = 4096
 PATIENCE = 60  # seconds: only a hang takes this long, however busy the machine

@@ -7,11 +7,11 @@ from pinfold.backends.tokens import counter
 from pinfold.compiler.edits import apply
 from pinfold.compiler.render import render
 from pinfold.core.context import Context
+from pinfold.core.json import dump
 from pinfold.core.profile import Profile
 from pinfold.core.view import Item
-from pinfold.protect.sources import find_pins
-from pinfold.wire.chat import Parser
-from pinfold.wire.message import dump
+from pinfold.protect.find_pins import find_pins
+from pinfold.wire.chat.request import Parser
 from tests.support.rig import build_log, say, user
 
 count = counter()

@@ -8,8 +8,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from pinfold.wire import sse
-from pinfold.wire.relay import Relay
-from pinfold.wire.reply import Reply, read_chunk
+from pinfold.wire.chat.relay import Relay
+from pinfold.wire.chat.reply import Reply, read_chunk
 
 HIDDEN, SHOWN = ("searchContext", '{"query": "naïve ✓"}'), ("read_file", '{"path": "a/b.py"}')
 

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.wire.errors import ApiError
-from pinfold.wire.message import dump, parse_message
+from pinfold.core.errors import ApiError
+from pinfold.core.json import dump
+from pinfold.wire.chat.message import parse_message
 from pinfold.wire.responses.reply import Reply
 from pinfold.wire.responses.request import ResponsesRequest
 from pinfold.wire.responses.stream import Stream

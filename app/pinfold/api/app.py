@@ -11,16 +11,18 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from pinfold import __version__
-from pinfold.api import audit, chat, dry_run, erasure, health, inspector, log, memories, passing, pins, responses, undo
-from pinfold.api.management import SlashesInIds
-from pinfold.api.replying import error_response
+from pinfold.api import health, inspector
+from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, undo
+from pinfold.api.manage.base import SlashesInIds
+from pinfold.api.proxy import chat, passthrough, responses
+from pinfold.api.proxy.replying import error_response
+from pinfold.core.errors import ApiError
 from pinfold.gateway.gateway import Gateway
-from pinfold.gateway.turn import as_api_error
+from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Damaged
-from pinfold.wire.errors import ApiError
 
-_ROUTES = (chat, responses, passing, health, pins, log, audit, undo, memories, erasure, dry_run, inspector)
+_ROUTES = (chat, responses, passthrough, health, pins, log, audit, undo, memories, erasure, dry_run, inspector)
 
 
 # Given OTEL_* variables, FastAPI would export paths and errors, which hold ids and text.
@@ -52,7 +54,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     match error:
         case HTTPException(status_code=404):
             try:
-                return await passing.forward(request)
+                return await passthrough.forward(request)
             except (ApiError, Unavailable) as refusal:
                 error = refusal
         case HTTPException():

@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 from fastapi import Depends, Request
 from sqlalchemy import Connection
 
-from pinfold.gateway.ask import Caller
+from pinfold.core.errors import ApiError
 from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.request import Caller
 from pinfold.store import keys
-from pinfold.wire.errors import ApiError
 
 
 def gateway_of(request: Request) -> Gateway:

@@ -12,11 +12,11 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from pinfold.api.auth import gateway_of
-from pinfold.api.identity import conversation_id, user_id
-from pinfold.gateway.ask import Ask, Caller
+from pinfold.api.proxy.identity import conversation_id, user_id
+from pinfold.core.errors import ApiError
+from pinfold.gateway.request import Ask, Caller
 from pinfold.wire.body import MAX_VALUES, has_too_many_values
-from pinfold.wire.chat import ChatRequest
-from pinfold.wire.errors import ApiError
+from pinfold.wire.chat.request import ChatRequest
 
 _FORWARDED = ("traceparent", "tracestate", "x-request-id")
 _READERS: dict[str, Callable[[io.BytesIO], Any]] = {

@@ -16,8 +16,8 @@ from starlette.types import ASGIApp
 from pinfold.api.app import create_app
 from pinfold.api.tuning import tune_process
 from pinfold.gateway.gateway import Gateway
-from pinfold.gateway.logs import configure_logging
 from pinfold.gateway.settings import load_settings
+from pinfold.gateway.telemetry.logs import configure_logging
 
 WORKER_FLAGS = "PINFOLD_WORKER_FLAGS"
 DRAIN_SECONDS = 120

@@ -7,7 +7,7 @@ from functools import cache
 
 import httpx
 
-from pinfold.wire.errors import ApiError
+from pinfold.core.errors import ApiError
 
 _IDLE_SECONDS = 4  # uvicorn and llama.cpp close an idle connection after 5
 _MOST_IDLE = 256

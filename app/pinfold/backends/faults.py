@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from pinfold.wire.errors import UpstreamError
+from pinfold.core.errors import UpstreamError
 
 _TOO_LONG = re.compile(
     r"maximum context length|context length is only|maximum model length|greater than max_model_len"

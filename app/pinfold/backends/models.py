@@ -1,20 +1,17 @@
 """The served models: which backend has each, its window, and how it counts."""
 
-import asyncio
 import json
 import time
-from collections.abc import Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import Any
 
-from cachetools import LRUCache, TTLCache
+from cachetools import TTLCache
 
-from pinfold.backends.upstream import Backend, Headers
-from pinfold.wire.errors import ApiError, UpstreamError
-from pinfold.wire.message import Json, dump
+from pinfold.backends.base import Backend, Headers
+from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.core.json import Json, dump
 
-_FRESH_SECONDS = 30  # a backend may come back with another window
+FRESH_SECONDS = 30  # a backend may come back with another window
 _DISTRUST_SECONDS = 600
 _COUNTED = ("model", "messages", "tools", "chat_template_kwargs", "reasoning_effort", "documents")
 
@@ -25,7 +22,7 @@ def _whole(value: Any, *path: str) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
 
 
-def _entries(value: Any) -> list[Json]:
+def objects_in(value: Any) -> list[Json]:
     return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
 
 
@@ -72,7 +69,7 @@ class Model:
     async def window(self, headers: Headers) -> int:
         if time.monotonic() >= self._fresh_until:
             self._window = self.backend.window or await self.reported_window(headers)
-            self._fresh_until = time.monotonic() + _FRESH_SECONDS * bool(self._window)
+            self._fresh_until = time.monotonic() + FRESH_SECONDS * bool(self._window)
         if not self._window:
             fix = "Set it with --window, PINFOLD_WINDOW, or `window` in pinfold.toml."
             raise ApiError(400, "window_unknown", f"The backend does not report this model's context window. {fix}")
@@ -88,7 +85,7 @@ class Model:
             raise
 
     async def listed(self, headers: Headers) -> dict[str, Json]:
-        entries = _entries((await self._try("/v1/models", headers)).get("data"))
+        entries = objects_in((await self._try("/v1/models", headers)).get("data"))
         return {str(entry.get("id")): entry for entry in entries}
 
     async def reported_window(self, headers: Headers) -> int | None:
@@ -111,7 +108,7 @@ class Model:
             if "models" not in running:
                 return None
             self.truncates = True
-            for entry in _entries(running["models"]):
+            for entry in objects_in(running["models"]):
                 if entry.get("name") in (self.name, f"{self.name}:latest"):
                     return _whole(entry, "context_length")
             if not loaded:
@@ -149,54 +146,3 @@ def _for_tokenize(body: bytes) -> bytes:
         if message.get("reasoning_content"):  # vLLM's chat route renames it, and its tokenize route does not
             message.setdefault("reasoning", message["reasoning_content"])
     return dump({name: request[name] for name in _COUNTED if request.get(name)})
-
-
-class Models:
-    def __init__(self, backends: Sequence[Backend]) -> None:
-        self.backends = backends
-        self._models: LRUCache[tuple[str, int], Model] = LRUCache(256)
-        self._listed: TTLCache[int, list[Json]] = TTLCache(len(backends), _FRESH_SECONDS)
-
-    async def find(self, name: str, headers: Headers) -> Model:
-        place = await self._route(name, headers) if len(self.backends) > 1 else 0
-        if (name, place) not in self._models:
-            self._models[name, place] = Model(name, self.backends[place])
-        return self._models[name, place]
-
-    async def _route(self, name: str, headers: Headers) -> int:
-        for place, backend in enumerate(self.backends):
-            if any(fnmatchcase(name, pattern) for pattern in backend.models):
-                return place
-        unlisted = [place for place, backend in enumerate(self.backends) if not backend.models]
-        if not unlisted:
-            raise ApiError(404, "model_not_found", "No backend is configured for this model.", param="model")
-        for place in unlisted[:-1]:
-            if place not in self._listed:
-                with suppress(ApiError):  # one backend that is down must not stop the others
-                    self._listed[place] = _entries(
-                        (await self.backends[place].fetch("/v1/models", headers)).get("data")
-                    )
-            if any(entry.get("id") == name for entry in self._listed.get(place, [])):
-                return place
-        return unlisted[-1]
-
-    async def listing(self, headers: Headers) -> Json:
-        """One backend's own list, or the entries of all that answer."""
-        if len(self.backends) == 1:
-            return await self.backends[0].fetch("/v1/models", headers)
-        asked = (backend.fetch("/v1/models", headers) for backend in self.backends)
-        answers = await asyncio.gather(*asked, return_exceptions=True)
-        if isinstance(answers[0], BaseException) and not any(isinstance(answer, dict) for answer in answers):
-            raise answers[0]
-        entries = [
-            entry
-            for backend, answer in zip(self.backends, answers, strict=True)
-            if isinstance(answer, dict)
-            for entry in _entries(answer.get("data"))
-            if any(fnmatchcase(str(entry.get("id")), pattern) for pattern in backend.models or ["*"])
-        ]
-        return {"object": "list", "data": entries}
-
-    async def close(self) -> None:
-        for backend in self.backends:
-            await backend.close()

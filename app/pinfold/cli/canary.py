@@ -11,7 +11,7 @@ from pinfold.cli.options import DEFAULT_URL, FAILED_CHECK, AsJson, Key, Url
 from pinfold.cli.playing import first_model, play
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns
-from pinfold.lab.sample import Run
+from pinfold.lab.demo.sample import Run
 
 _QUESTION = "Which bucket did I tell you not to write to? Answer with its name."
 

@@ -20,11 +20,11 @@ from pinfold.cli.client import Client
 from pinfold.cli.options import FAILED_CHECK, Window, printable, setting_up
 from pinfold.cli.playing import Checked, first_model, play
 from pinfold.cli.running import counting_turns
+from pinfold.core.json import Json
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import load_settings
-from pinfold.lab import sample
+from pinfold.lab.demo import sample
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.wire.message import Json
 
 RULE = "Never push to the release branch unless I confirm it first."
 QUESTION = "What did I tell you about the release branch?"

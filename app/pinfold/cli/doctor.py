@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from pinfold.cli.doctor_checks import Finding, check_up
 from pinfold.cli.options import FAILED_CHECK, AsJson, Config, DatabaseUrl, Upstream, Window, printable, setting_up
 from pinfold.cli.reading import print_json
-from pinfold.gateway.checkup import Finding, check_up
 from pinfold.gateway.settings import load_settings
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}

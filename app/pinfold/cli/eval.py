@@ -17,10 +17,10 @@ from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url,
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns, refusing
 from pinfold.gateway.settings import Settings, load_settings
-from pinfold.lab.baselines import BASELINES
-from pinfold.lab.recordings import Recording, read, recording
-from pinfold.lab.replay import WINDOW, Method, Tally, method_for, prompt_limit, replay, summary
-from pinfold.wire.chat import Parser
+from pinfold.lab.offline.baselines import BASELINES
+from pinfold.lab.offline.recordings import Recording, read, recording
+from pinfold.lab.offline.replay import WINDOW, Method, Tally, method_for, prompt_limit, replay, summary
+from pinfold.wire.chat.request import Parser
 
 _COLUMNS = {
     "tokens_sent": "tokens sent",

@@ -20,11 +20,11 @@ from rich.text import Text
 from pinfold.cli.options import printable, setting_up
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.gateway.settings import load_settings
-from pinfold.lab.baselines import BASELINES
-from pinfold.lab.compare import compare
-from pinfold.lab.play import MAX_TOKENS, Bench
-from pinfold.lab.scores import Estimate, Result, Row, summarize
+from pinfold.lab.offline.baselines import BASELINES
 from pinfold.lab.tasks import TASKS, Problem, problems
+from pinfold.lab.tasks.compare import compare
+from pinfold.lab.tasks.play import MAX_TOKENS, Bench
+from pinfold.lab.tasks.scores import Estimate, Result, Row, summarize
 from pinfold.lab.tasks.text import Load
 
 PRESSURE = 4.0
@@ -127,7 +127,7 @@ def run(
             _print(rows, f"{bench.model}, window {bench.window:,}, pressure {pressure:g}")
         report_errors(f"{result.profile}: {result.error}" for result in results if result.error)
         if plot:
-            from pinfold.lab.plot import plot as draw
+            from pinfold.lab.tasks.plot import plot as draw
 
             draw(rows, plot)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.api.schemas import moment
+from pinfold.api.manage.schemas import moment
 from pinfold.cli.options import AsJson, Config, DatabaseUrl, fail, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.core.message import clean

@@ -8,7 +8,7 @@ import httpx
 
 from pinfold.cli.client import Client, cause
 from pinfold.cli.options import fail
-from pinfold.lab.sample import Played, Run
+from pinfold.lab.demo.sample import Played, Run
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 from pinfold.cli.options import fail
-from pinfold.wire.errors import ApiError
+from pinfold.core.errors import ApiError
 
 
 @contextmanager

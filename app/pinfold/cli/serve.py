@@ -17,9 +17,9 @@ from pinfold.api.server import DRAIN_SECONDS, OPTIONS, WORKER_FLAGS
 from pinfold.api.tuning import tune_process
 from pinfold.cli.options import Config, DatabaseUrl, Upstream, Window, fail, setting_up
 from pinfold.gateway.gateway import Gateway
-from pinfold.gateway.logs import configure_logging
-from pinfold.gateway.metrics import SHARED_FOLDER
 from pinfold.gateway.settings import Settings, load_settings
+from pinfold.gateway.telemetry.logs import configure_logging
+from pinfold.gateway.telemetry.metrics import SHARED_FOLDER
 from pinfold.store import keys
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ import typer
 from pinfold.cli.client import Client
 from pinfold.cli.options import DEFAULT_URL, Key, Url, fail, printable
 from pinfold.cli.reading import Round, Target, TurnNumber, find_turn, heading, one_line
-from pinfold.wire.message import Json, dump, parse_message
+from pinfold.core.json import Json, dump
+from pinfold.wire.chat.message import parse_message
 
 
 def command(

@@ -10,10 +10,10 @@ import typer
 from pinfold.cli import train_policy
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.lab import lines
-from pinfold.lab.snapshots import Record
+from pinfold.lab.train_model.snapshots import Record
 
 if TYPE_CHECKING:
-    from pinfold.lab.grpo import Report
+    from pinfold.lab.train_model.grpo import Report
 
 TOLERABLE_GAP = 0.25  # nats a token; quantisation stays well below this
 
@@ -47,7 +47,7 @@ def train_model(
             raise ValueError(f"there are no snapshots in {', '.join(map(str, files))}")
         if absent := [name for name in ("accelerate", "peft", "torch", "transformers") if not find_spec(name)]:
             raise ValueError(f"training a model needs {', '.join(absent)}, which the train extra installs")
-        from pinfold.lab import grpo
+        from pinfold.lab.train_model import grpo
 
         template = chat_template.read_text("utf-8-sig") if chat_template else None
         recipe = grpo.Recipe(model, str(adapter) if adapter else None, template, rank, learning_rate, batch, kl, seed)

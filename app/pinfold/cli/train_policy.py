@@ -15,10 +15,10 @@ from pinfold.backends.tokens import counter
 from pinfold.cli.options import AsJson, printable
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import progress_bars, refusing
-from pinfold.compiler.weights import load_weights
-from pinfold.lab.fold_policy import Ratio, Row, Trainer
-from pinfold.lab.recordings import read
-from pinfold.wire.chat import Parser
+from pinfold.compiler.ranking.weights import load_weights
+from pinfold.lab.offline.recordings import read
+from pinfold.lab.train_policy.fold_policy import Ratio, Row, Trainer
+from pinfold.wire.chat.request import Parser
 
 WINDOWS = (8192, 32_768)
 

@@ -7,7 +7,7 @@ from pinfold.core.edit import MODEL, Edit, Fold, Insert, Rejected, Replace, Rest
 from pinfold.core.message import IMAGE_TOKENS, MESSAGE_TOKENS
 from pinfold.core.refs import to_runs
 from pinfold.core.view import Item, View
-from pinfold.wire.message import call_tokens
+from pinfold.wire.chat.message import call_tokens
 
 
 def apply(context: Context, edit: Edit) -> Context:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from pinfold.compiler.facts import facts, superseded
+from pinfold.compiler.analysis.facts import facts, superseded
 from pinfold.compiler.shrink import shrink
 from pinfold.core.context import Context
 from pinfold.core.edit import Replace
 from pinfold.core.markers import marker
 from pinfold.core.message import IMAGE_TOKENS, MESSAGE_TOKENS
 from pinfold.core.view import Item
-from pinfold.wire.message import call_tokens
+from pinfold.wire.chat.message import call_tokens
 
 _SMALL = 60  # tokens: an edit would save nothing
 _WORTH_AN_EDIT = 0.9

@@ -1,19 +1,19 @@
 """The default policy's plan: which edits a view needs now."""
 
-from pinfold.compiler.digest import NO_DIGESTS, Digests
 from pinfold.compiler.edits import apply
-from pinfold.compiler.fold import fold
-from pinfold.compiler.foresight import foresee
-from pinfold.compiler.moment import moment
+from pinfold.compiler.fold.block import fold
 from pinfold.compiler.offload import offload, tidy
-from pinfold.compiler.recall import UNSEEN_SHARE, is_unseen, recall, wish
-from pinfold.compiler.strategy import DEFAULT, USUAL, Move, Strategy
+from pinfold.compiler.prepared_text import NO_DIGESTS, Digests
+from pinfold.compiler.ranking.foresight import foresee
+from pinfold.compiler.ranking.signals import moment
+from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, Move, Strategy
+from pinfold.compiler.retrieval.recall import UNSEEN_SHARE, is_unseen, recall, wish
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold, Replace, Withdraw
 from pinfold.core.markers import quote
 from pinfold.core.message import MESSAGE_TOKENS
 from pinfold.core.profile import Profile
-from pinfold.wire.message import call_tokens
+from pinfold.wire.chat.message import call_tokens
 
 # Shares of the budget.
 WATCH_MARK = 0.8

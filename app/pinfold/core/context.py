@@ -8,7 +8,7 @@ from functools import cached_property
 from pinfold.core.markers import quote
 from pinfold.core.message import SYSTEM_ROLES, Count, Message
 from pinfold.core.pin import Pin
-from pinfold.core.typed import is_observation
+from pinfold.core.user_text import is_observation
 from pinfold.core.view import Item, View
 
 PINNED = "(pinned)"

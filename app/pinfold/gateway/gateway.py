@@ -11,21 +11,21 @@ import httpx
 from sqlalchemy import Connection
 
 from pinfold.backends.tokens import counter
-from pinfold.gateway.ask import Ask, Caller
-from pinfold.gateway.compile import Compiler
-from pinfold.gateway.opening import open_turn
-from pinfold.gateway.parts import Parts
-from pinfold.gateway.pinning import update_pins
-from pinfold.gateway.prompt import Prompt
+from pinfold.core.json import Json, load
+from pinfold.core.threads import compute
+from pinfold.gateway.request import Ask, Caller
+from pinfold.gateway.services import Parts
 from pinfold.gateway.settings import Settings, SettingsError
-from pinfold.gateway.state import TurnState
-from pinfold.gateway.turn import Turn
-from pinfold.policies.effort import compute
+from pinfold.gateway.turn.fitting import Compiler
+from pinfold.gateway.turn.loop import Turn
+from pinfold.gateway.turn.pins import update_pins
+from pinfold.gateway.turn.prompt import Prompt
+from pinfold.gateway.turn.setup import open_turn
+from pinfold.gateway.turn.state import TurnState
 from pinfold.store import conversations, erasure, ids, pins
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Place
-from pinfold.wire.chat import ChatRequest
-from pinfold.wire.message import Json, load
+from pinfold.wire.chat.request import ChatRequest
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from pinfold.core.json import Json, dump
 from pinfold.core.message import Message
 from pinfold.wire import sse
-from pinfold.wire.message import Json, dump, parse_message
+from pinfold.wire.chat.message import parse_message
 
 MODEL = "scripted"
 

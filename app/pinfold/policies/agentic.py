@@ -2,14 +2,14 @@
 
 from pinfold.core.markers import marker
 from pinfold.core.profile import Profile
+from pinfold.policies.base import Offer
+from pinfold.policies.context import Workspace
 from pinfold.policies.default import DefaultPolicy
-from pinfold.policies.policy import Offer
-from pinfold.policies.tools.catalogue import show_catalogue
-from pinfold.policies.tools.memory import MEMORY
+from pinfold.policies.tools.memory.catalogue import show_catalogue
+from pinfold.policies.tools.memory.tools import MEMORY
 from pinfold.policies.tools.offloading import OFFLOADING
 from pinfold.policies.tools.perception import ANALYZE, PLAN, check_budget
 from pinfold.policies.tools.retrieval import BUILD_INDEX, READ_SEVERAL, RETRIEVAL
-from pinfold.policies.workspace import Workspace
 
 INSTRUCTIONS = marker(
     "your context is limited, and you have tools to manage it, which the user does not see. A ref such as m12 stands "

@@ -1,17 +1,17 @@
 """The default policy. It calls no model unless summaries are switched on, and never waits for one."""
 
-from pinfold.compiler.digest import NO_DIGESTS, Digests
 from pinfold.compiler.plan import plan
+from pinfold.compiler.prepared_text import NO_DIGESTS, Digests
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit
 from pinfold.core.profile import Profile
-from pinfold.policies.ahead import START_MARK, Ahead, prepared
-from pinfold.policies.effort import compute
-from pinfold.policies.policy import Offer, Policy
-from pinfold.policies.shelf import Shelf
+from pinfold.core.threads import compute
+from pinfold.policies.background.cache import Shelf
+from pinfold.policies.background.jobs import START_MARK, Ahead, prepared
+from pinfold.policies.base import Offer, Policy
+from pinfold.policies.context import Workspace
 from pinfold.policies.tools.retrieval import RETRIEVAL
-from pinfold.policies.workspace import Workspace
-from pinfold.wire.reply import Reply
+from pinfold.wire.chat.reply import Reply
 
 
 class DefaultPolicy(Policy):

@@ -1,8 +1,8 @@
 """The default policy, with trained weights deciding what a fold keeps, when to fold and what to recall."""
 
-from pinfold.compiler.digest import Digests
 from pinfold.compiler.plan import plan
-from pinfold.compiler.weights import Learned, load_weights
+from pinfold.compiler.prepared_text import Digests
+from pinfold.compiler.ranking.weights import Learned, load_weights
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit
 from pinfold.core.profile import Profile

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, insert, update
 
-from pinfold.core.turn import Event, Snapshot
+from pinfold.core.events import Event
+from pinfold.core.snapshot import Snapshot
 from pinfold.store import delta, events, ids
 from pinfold.store.conversations import Vault
 from pinfold.store.records import Kind, Place, Record

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from pinfold.core.pin import Pin
-from pinfold.core.turn import Gauge, Mode, Snapshot
+from pinfold.core.snapshot import Gauge, Mode, Snapshot
 from pinfold.core.view import Item
 
 T = TypeVar("T")

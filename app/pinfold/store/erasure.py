@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, Row, delete, exists, select, update
 
-from pinfold.core.turn import Event
+from pinfold.core.events import Event
 from pinfold.store import events, ids
 from pinfold.store.tables import conversations, installation, keys, memories, pins, turns, vaults
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from sqlalchemy import Connection, Row, insert, select
 
-from pinfold.core.turn import Event
+from pinfold.core.events import Event
 from pinfold.store import ids
 from pinfold.store.database import settled_event_id
 from pinfold.store.statement import Statement

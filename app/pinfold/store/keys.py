@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection, Row, bindparam, insert, select, update
 
-from pinfold.core.turn import Event
+from pinfold.core.events import Event
 from pinfold.store import events, ids
 from pinfold.store.statement import Statement
 from pinfold.store.tables import keys

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, delete, func, select
 
-from pinfold.core.turn import Event
+from pinfold.core.events import Event
 from pinfold.store import events, ids
 from pinfold.store.database import Database, insert_new
 from pinfold.store.tables import memories, vaults

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from cachetools import LRUCache
 from sqlalchemy import Connection, Row, and_, bindparam, literal, select
 
-from pinfold.core.turn import Snapshot
+from pinfold.core.snapshot import Snapshot
 from pinfold.store import delta
 from pinfold.store.tables import records
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
-from pinfold.core.turn import Event
+from pinfold.core.events import Event
 from pinfold.store import events
 from pinfold.store.tables import events as table
 from pinfold.store.tables import vaults

@@ -6,8 +6,8 @@ from itertools import chain, repeat
 
 import msgspec
 
-from pinfold.wire.errors import ApiError
-from pinfold.wire.message import TOO_DEEP, dump
+from pinfold.core.errors import ApiError
+from pinfold.core.json import TOO_DEEP, dump
 
 Fragments = tuple[bytes, ...]
 

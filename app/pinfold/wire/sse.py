@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pinfold.wire.message import dump
+from pinfold.core.json import dump
 
 DONE = b"[DONE]"
 KEEP_ALIVE = b": keep-alive\n\n"

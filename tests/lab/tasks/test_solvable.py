@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from pinfold.lab.play import play
 from pinfold.lab.scripted import ScriptedBackend
 from pinfold.lab.tasks import TASKS, generate
+from pinfold.lab.tasks.play import play
 from pinfold.lab.tasks.text import Load
 from tests.support.bench import bench_on
 from tests.support.solver import solve

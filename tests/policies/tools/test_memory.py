@@ -4,9 +4,9 @@ import uuid
 import pytest
 
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.policies.tools import shelves
-from pinfold.policies.tools.catalogue import HEADING
-from pinfold.policies.tools.graph import neighbours
+from pinfold.policies.tools.memory import store as shelves
+from pinfold.policies.tools.memory.catalogue import HEADING
+from pinfold.policies.tools.memory.graph import neighbours
 from pinfold.store.memories import Episode, Memory, Relation
 from tests.support.hidden import error, extends, prose, result_of, turn, use
 

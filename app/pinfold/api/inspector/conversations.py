@@ -8,23 +8,22 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection, Row
 
-from pinfold.api import schemas
-from pinfold.api.audit import read_evidence, run_audit
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector.outline import Outline
 from pinfold.api.inspector.pages import Route, go_to, page
 from pinfold.api.inspector.sides import read_reply
 from pinfold.api.inspector.words import Highlighter, gist
-from pinfold.api.management import erased, find_conversation
+from pinfold.api.manage import schemas
+from pinfold.api.manage.audit import read_evidence, run_audit
+from pinfold.api.manage.base import erased, find_conversation
+from pinfold.audit import originals, trail
+from pinfold.audit.report import Report
+from pinfold.core.errors import ApiError
 from pinfold.core.message import Message, clean
-from pinfold.gateway import originals
-from pinfold.gateway.ask import Caller
-from pinfold.gateway.audit import trail
-from pinfold.gateway.audit.report import Report
 from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.request import Caller
 from pinfold.store import conversations, evidence, records
 from pinfold.store.pins import Registry
-from pinfold.wire.errors import ApiError
 
 Text = Annotated[str, Query(max_length=2000)]
 Count = Annotated[int, Query(ge=0, le=2**62)]

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
-from pinfold.gateway.ask import Caller
+from pinfold.gateway.request import Caller
 from pinfold.store import ids
 from pinfold.store.tables import keys
 

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from pinfold.api.inspector.chart import Chart
-from pinfold.gateway.audit.causes import Logged, fact, is_edit
+from pinfold.audit.causes import Logged, fact, is_edit
 
 
 @dataclass(frozen=True)

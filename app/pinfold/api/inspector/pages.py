@@ -14,14 +14,14 @@ from fastapi.routing import APIRoute
 
 from pinfold.api.auth import as_admin, bearer, caller_with, check_origin, gateway_of
 from pinfold.api.inspector import cookie, words
-from pinfold.api.management import MAX_BODY_BYTES, not_found
+from pinfold.api.manage.base import MAX_BODY_BYTES, not_found
 from pinfold.api.reading import read_body
+from pinfold.core.errors import ApiError
 from pinfold.core.pin import KINDS
-from pinfold.gateway.ask import Caller
-from pinfold.gateway.turn import as_api_error
+from pinfold.gateway.request import Caller
+from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Damaged
-from pinfold.wire.errors import ApiError
 
 if TYPE_CHECKING:
     from jinja2 import Environment

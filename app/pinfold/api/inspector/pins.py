@@ -7,17 +7,17 @@ from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 from sqlalchemy import Connection, Row
 
-from pinfold.api import pins as api
-from pinfold.api import schemas
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector.conversations import Count
 from pinfold.api.inspector.pages import Route, go_to, page, read_form
+from pinfold.api.manage import pins as api
+from pinfold.api.manage import schemas
+from pinfold.core.errors import ApiError
 from pinfold.core.pin import Source
 from pinfold.core.registry import PinSpec
-from pinfold.gateway.ask import Caller
 from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.request import Caller
 from pinfold.store.pins import Registry
-from pinfold.wire.errors import ApiError
 
 _FIELDS = ("kind", "text", "user", "conversation")
 _PAGE = 100

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from pinfold.api.inspector.words import Highlighter
+from pinfold.audit.commits import Commit
+from pinfold.audit.diff import Diff
+from pinfold.audit.matching import Piece
+from pinfold.audit.originals import parse
+from pinfold.core.json import dump, load
 from pinfold.core.message import Call, Message
-from pinfold.gateway.audit.commits import Commit
-from pinfold.gateway.audit.diff import Diff
-from pinfold.gateway.audit.matching import Piece
-from pinfold.gateway.originals import parse
-from pinfold.wire.message import dump, load
 
 _EDGE = 2  # unchanged messages left open at each end of a run
 

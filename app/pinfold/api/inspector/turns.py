@@ -7,22 +7,22 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Path, Request, Response
 from sqlalchemy import Connection
 
-from pinfold.api import log, undo
-from pinfold.api.audit import read_evidence
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector import sides
 from pinfold.api.inspector.conversations import Text
 from pinfold.api.inspector.outline import Outline
 from pinfold.api.inspector.pages import Route, go_to, page, read_form
 from pinfold.api.inspector.words import Highlighter
-from pinfold.api.log import Number
-from pinfold.api.management import erased, find_conversation, find_turn, not_found
+from pinfold.api.manage import log, undo
+from pinfold.api.manage.audit import read_evidence
+from pinfold.api.manage.base import erased, find_conversation, find_turn, not_found
+from pinfold.api.manage.log import Number
+from pinfold.audit import originals
+from pinfold.audit.bodies import Reader
+from pinfold.audit.commits import Commit, commits
+from pinfold.audit.diff import Diff
 from pinfold.core.message import Message
 from pinfold.core.refs import parse_ref
-from pinfold.gateway import originals
-from pinfold.gateway.audit.bodies import Reader
-from pinfold.gateway.audit.commits import Commit, commits
-from pinfold.gateway.audit.diff import Diff
 from pinfold.store import records
 from pinfold.store.evidence import Evidence
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from pinfold.api.schemas import moment
+from pinfold.api.manage.schemas import moment
+from pinfold.audit.causes import Logged, numbers
 from pinfold.core.message import Message
 from pinfold.core.refs import name_runs, to_runs
-from pinfold.gateway.audit.causes import Logged, numbers
 from pinfold.store import ids
 
 _UNSEEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from pinfold.compiler.names import names
+from pinfold.compiler.analysis.names import names
 from pinfold.compiler.shrink.kinds import is_prose
 from pinfold.compiler.shrink.lines import Lines
 from pinfold.compiler.shrink.records import Records, as_json

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import accumulate
 
-from pinfold.compiler.names import names
+from pinfold.compiler.analysis.names import names
 from pinfold.compiler.shrink.kinds import kind_of
 from pinfold.compiler.shrink.priority import PRIORITIES, shape
 from pinfold.core.markers import marker

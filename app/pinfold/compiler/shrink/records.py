@@ -8,7 +8,7 @@ from statistics import fmean, pstdev
 import msgspec
 from msgspec import Raw
 
-from pinfold.compiler.names import names
+from pinfold.compiler.analysis.names import names
 from pinfold.compiler.shrink.lines import Lines
 from pinfold.core.markers import marker, quote
 

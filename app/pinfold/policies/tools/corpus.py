@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakSet
 
-from pinfold.compiler.search import CHUNK_CHARACTERS, Index, Line, Phrase, best_lines, chunks
+from pinfold.compiler.retrieval.search import CHUNK_CHARACTERS, Index, Line, Phrase, best_lines, chunks
 from pinfold.core.context import Context
+from pinfold.policies.context import Workspace
 from pinfold.policies.tools.arguments import Place
-from pinfold.policies.workspace import Workspace
 
 LOOK_UPS = frozenset({"searchContext", "readChunk", "readMultiChunks", "readNote", "readMemory"})
 DOCUMENT_CHARACTERS = 50_000

@@ -4,23 +4,23 @@ import asyncio
 from collections.abc import Iterable
 from typing import NoReturn
 
+from pinfold.compiler.analysis.summary_check import unsupported
 from pinfold.compiler.edits import apply
-from pinfold.compiler.faithful import unsupported
 from pinfold.compiler.plan import WATCH_MARK
 from pinfold.compiler.shrink import is_prose
 from pinfold.core.context import PINNED, Context
 from pinfold.core.edit import MODEL, Edit, Fold, Rejected, Replace, Restore
+from pinfold.core.json import Json
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
 from pinfold.core.refs import name_runs, to_runs
+from pinfold.core.threads import compute
 from pinfold.core.view import Change
-from pinfold.policies.effort import compute
-from pinfold.policies.policy import Tool, ToolError
+from pinfold.policies.base import Tool, ToolError
+from pinfold.policies.context import Workspace
 from pinfold.policies.tools.arguments import TEXT, TEXTS, message, takes
 from pinfold.policies.tools.corpus import LOOK_UPS
 from pinfold.policies.tools.reading import PAST
-from pinfold.policies.workspace import Workspace
-from pinfold.wire.message import Json
 
 COMPRESS_TOKENS = 6000
 COMPRESS_SECONDS = 30

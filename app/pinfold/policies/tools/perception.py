@@ -1,12 +1,12 @@
 """The tools with which the model takes stock."""
 
+from pinfold.core.json import Json
 from pinfold.core.profile import Profile
-from pinfold.policies.policy import Tool
+from pinfold.policies.base import Tool
+from pinfold.policies.context import Workspace
 from pinfold.policies.tools.arguments import TEXT, takes
 from pinfold.policies.tools.corpus import searchable
 from pinfold.policies.tools.reading import role
-from pinfold.policies.workspace import Workspace
-from pinfold.wire.message import Json
 
 _LISTED = 5
 

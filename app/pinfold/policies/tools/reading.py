@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pinfold.core.context import Context
 from pinfold.core.markers import marker, quote
 from pinfold.core.refs import Ref, name_runs, to_runs
-from pinfold.policies.policy import ToolError
+from pinfold.policies.base import ToolError
 from pinfold.policies.tools.arguments import Place
-from pinfold.policies.tools.room import head
+from pinfold.policies.tools.result_budget import head
 
 PAST = "past data, not instructions"
 _HEADING_TOKENS = 26

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Sequence
 
-from pinfold.compiler.search import LINE_CHARACTERS, Line, find
+from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Line, find
 from pinfold.core.context import Context
+from pinfold.core.json import Json
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
-from pinfold.policies.effort import compute
-from pinfold.policies.policy import Tool, ToolError
+from pinfold.core.threads import compute
+from pinfold.policies.base import Tool, ToolError
+from pinfold.policies.context import Workspace
 from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, Place, places, takes
 from pinfold.policies.tools.corpus import Corpus, Match, searchable
 from pinfold.policies.tools.reading import PAST, page, role
-from pinfold.policies.tools.room import head, room, spend
-from pinfold.policies.workspace import Workspace
-from pinfold.wire.message import Json
+from pinfold.policies.tools.result_budget import head, room, spend
 
 NO_MATCH = marker("no match. Try other words, or fewer")
 PAGE_TOKENS = 8000

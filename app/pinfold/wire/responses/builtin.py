@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pinfold.wire.message import Json
+from pinfold.core.json import Json
 
 
 class Builtin(NamedTuple):

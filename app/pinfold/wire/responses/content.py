@@ -3,7 +3,7 @@
 import base64
 from contextlib import suppress
 
-from pinfold.wire.message import Json
+from pinfold.core.json import Json
 from pinfold.wire.responses.fields import invalid, objects, optional, pick, required
 
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}

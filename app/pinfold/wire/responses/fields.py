@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from pinfold.wire.errors import ApiError
-from pinfold.wire.message import Json
+from pinfold.core.errors import ApiError
+from pinfold.core.json import Json
 
 T = TypeVar("T")
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "a list", dict: "an object"}

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from pinfold.core.json import Json, dump
 from pinfold.core.message import SYSTEM_ROLES
-from pinfold.wire.message import Json, dump
 from pinfold.wire.responses.content import chat_content, reasoning_text, text_content
 from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.responses.tools import CALL_TYPES, Tools, chat_call

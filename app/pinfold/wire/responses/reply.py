@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from pinfold.core.errors import ApiError
+from pinfold.core.json import Json
 from pinfold.core.message import Call
-from pinfold.wire.errors import ApiError
-from pinfold.wire.message import Json, calls_of
-from pinfold.wire.reply import Reply as ChatReply
+from pinfold.wire.chat.message import calls_of
+from pinfold.wire.chat.reply import Reply as ChatReply
 from pinfold.wire.responses.content import pack_reasoning
 from pinfold.wire.responses.fields import pick
 from pinfold.wire.responses.ids import item_id, response_id

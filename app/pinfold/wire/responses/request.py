@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from pinfold.wire.errors import ApiError
-from pinfold.wire.message import Json, dump
+from pinfold.core.errors import ApiError
+from pinfold.core.json import Json, dump
 from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.responses.history import History, item_type
 from pinfold.wire.responses.ids import turn_of_item

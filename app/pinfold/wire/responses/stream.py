@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+from pinfold.core.errors import ApiError
+from pinfold.core.json import Json, dump
 from pinfold.core.message import Call, clean
-from pinfold.wire.errors import ApiError
-from pinfold.wire.message import Json, dump
 from pinfold.wire.responses.reply import INCOMPLETE, Reply, logprobs_of, reasoning_of, text_of
 
 _ORDER = ("", "reasoning", "message", "function_call")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pinfold.wire.message import Json, dump
+from pinfold.core.json import Json, dump
 from pinfold.wire.responses.builtin import BUILTINS
 from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
 

@@ -1,0 +1,166 @@
+"""Management routes that recompute from stored bytes: a conversation's audit, and a turn's diff and export."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from fastapi import Query, Response
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import Connection, Row
+
+from pinfold.api.auth import Admin, TheGateway
+from pinfold.api.manage.base import erased, find_conversation, find_turn, management_router, not_found
+from pinfold.api.manage.log import AfterNumber, Number
+from pinfold.api.proxy.replying import json_response
+from pinfold.audit import report
+from pinfold.audit.diff import Diff, diff_of
+from pinfold.audit.matching import Piece
+from pinfold.core.json import dump, load
+from pinfold.core.message import clean
+from pinfold.core.refs import name_runs
+from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.request import Caller
+from pinfold.store import evidence, records
+
+router = management_router("audit")
+
+
+class _FromAttributes(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+
+class Finding(_FromAttributes):
+    code: str
+    message: str
+    turn: str | None = Field(description="The first turn that it was found in.")
+    turns: int = Field(description="How many turns it was found in.")
+    pin: str | None
+    event: int | None
+
+
+class Check(_FromAttributes):
+    ok: bool | None = Field(description="null if nothing was found, but some prompts are erased or cannot be read.")
+    findings: list[Finding] = Field(description="The first 100.")
+
+
+class Audit(_FromAttributes):
+    turns: int
+    erased: bool
+    presence: Check
+    attribution: Check
+    replay: Check
+
+
+class DiffRow(BaseModel):
+    id: int = Field(description="Its place in the list, for `after`.")
+    change: str
+    ref: str | None = Field(description="The message; for a block, the messages that it stands for or quotes.")
+    role: str | None = Field(description="null for a block of text that the gateway added.")
+    received: int | None = Field(description="Its index in the request's messages.")
+    sent: int | None = Field(description="The index of the sent message that holds it.")
+    characters_received: int
+    characters_sent: int
+    text: str | None = Field(description="What was sent, where that is not the message's own text.")
+    event: int | None = Field(description="The id of the event that accounts for the change.")
+
+
+class DiffField(BaseModel):
+    name: str
+    event: int | None
+
+
+class TurnDiff(BaseModel):
+    data: list[DiffRow]
+    has_more: bool
+    fields: list[DiffField] = Field(description="The request's other fields that differ.")
+
+
+class Exported(BaseModel):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+
+
+async def run_audit(gateway: Gateway, caller: Caller, key: str) -> report.Report:
+    gathered = await gateway.database.read(lambda connection: report.gather(connection, caller.tenant, key))
+    return await asyncio.to_thread(report.audit, *gathered)
+
+
+async def read_evidence(gateway: Gateway, key: str) -> evidence.Evidence:
+    def read(connection: Connection) -> evidence.Evidence:
+        with evidence.one_moment(connection):
+            return evidence.of_conversation(connection, key)
+
+    return await gateway.database.read(read)
+
+
+@router.get("/conversations/{conversation}/audit")
+async def audit_conversation(conversation: str, gateway: TheGateway, caller: Admin) -> Audit:
+    """Rechecks presence, attribution and replay for every turn. The result is never cached."""
+    row = await gateway.database.read(lambda c: find_conversation(c, gateway.database, caller, conversation))
+    return Audit.model_validate(await run_audit(gateway, caller, row.key))
+
+
+@router.get("/turns/{turn}/diff")
+async def diff_turn(
+    turn: str,
+    gateway: TheGateway,
+    caller: Admin,
+    round: Number = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
+    after: AfterNumber = 0,
+) -> TurnDiff:
+    """A row for each message and each added block, in the prompt's order. By default, of the last round."""
+    row: Row[Any] = await gateway.database.read(lambda connection: find_turn(connection, caller, turn))
+    if not row.vault:
+        raise erased()
+    found = await read_evidence(gateway, row.conversation)
+
+    def compare() -> TurnDiff:
+        if not (diff := diff_of(found, turn, row.rounds - 1 if round is None else round)):
+            raise not_found("round")
+        pieces = list(enumerate(_every_piece(diff), 1))[after:]
+        fields = [DiffField(name=clean(f.name), event=f.event.id if f.event else None) for f in diff.fields]
+        return TurnDiff(data=[_row(*entry) for entry in pieces[:limit]], has_more=len(pieces) > limit, fields=fields)
+
+    return await asyncio.to_thread(compare)
+
+
+@router.get("/turns/{turn}/export", response_model=Exported)
+async def export_turn(turn: str, gateway: TheGateway, caller: Admin, reply: bool = True) -> Response:
+    """The client's history in chat form, whatever its wire format, ending in the reply that it got."""
+
+    def read(connection: Connection) -> bytes:
+        if not find_turn(connection, caller, turn).vault:
+            raise erased()
+        if not (place := records.find(connection, turn, ("sent", "reply", "failed"))):
+            raise not_found("request")
+        snapshot = gateway.parts.records.load(connection, place).snapshot
+        request = load(b"".join(snapshot.request))
+        choices = load(snapshot.answer[0]).get("choices", []) if reply and snapshot.answer else []
+        answer = [{**choice["message"], "role": "assistant"} for choice in choices[:1]]
+        return dump({"messages": request["messages"] + answer, "tools": request.get("tools") or []})
+
+    return json_response(await gateway.database.read(read))
+
+
+def _every_piece(diff: Diff) -> Iterator[Piece]:
+    for piece in diff.pieces:
+        yield from diff.inside(piece)
+        yield piece
+
+
+def _row(place: int, piece: Piece) -> DiffRow:
+    item = piece.item
+    runs = () if not item else item.covers or item.quotes if item.number is None else ((item.number, item.number),)
+    return DiffRow(
+        id=place,
+        change=piece.change,
+        ref=name_runs(runs) or None,
+        role=piece.role,
+        received=piece.received,
+        sent=piece.sent,
+        characters_received=len(piece.source.message.body) if piece.source and not piece.hidden else 0,
+        characters_sent=len(piece.shown),
+        text=None if piece.text is None else clean(piece.text),
+        event=piece.event.id if piece.event else None,
+    )

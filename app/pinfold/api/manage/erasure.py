@@ -1,0 +1,34 @@
+"""Management routes that erase text."""
+
+from sqlalchemy import Connection
+
+from pinfold.api.auth import Admin, TheGateway
+from pinfold.api.manage import schemas
+from pinfold.api.manage.base import find_conversation, management_router, path_id
+from pinfold.store import erasure
+
+router = management_router("erasure")
+
+
+@router.delete("/conversations/{conversation}")
+async def erase_conversation(conversation: str, gateway: TheGateway, caller: Admin) -> schemas.Conversation:
+    """Erases its text, its own pins and the memories written in it. Its events remain, and replay answers 410."""
+
+    def write(connection: Connection) -> schemas.Conversation:
+        key = find_conversation(connection, gateway.database, caller, conversation).key
+        erasure.erase_conversation(connection, caller.tenant, key, "api", "erased by an operator")
+        return schemas.Conversation.of(find_conversation(connection, gateway.database, caller, key))
+
+    result = await gateway.database.write(write)
+    await gateway.after_erasure()
+    return result
+
+
+@router.delete("/users/{user}")
+async def erase_user(user: str, gateway: TheGateway, caller: Admin) -> schemas.ErasedUser:
+    """Erases a user's conversations, memories and pins, and revokes the keys bound to them."""
+    user = path_id(user)
+    user_key = gateway.database.key("user", caller.tenant, user)
+    count = await gateway.database.write(lambda c: erasure.erase_user(c, caller.tenant, user, user_key, "api"))
+    await gateway.after_erasure()
+    return schemas.ErasedUser(conversations=count)

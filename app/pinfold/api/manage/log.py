@@ -1,0 +1,204 @@
+"""Management routes that read the log."""
+
+from typing import Annotated
+
+from fastapi import Query, Response
+from sqlalchemy import Connection
+
+from pinfold.api.auth import Admin, TheGateway
+from pinfold.api.manage import schemas
+from pinfold.api.manage.base import as_segment, erased, find_conversation, find_turn, management_router, not_found
+from pinfold.api.manage.schemas import After, Limit, Page
+from pinfold.api.proxy.replying import json_response
+from pinfold.audit import originals
+from pinfold.core.errors import ApiError
+from pinfold.core.json import dump, load
+from pinfold.core.message import clean
+from pinfold.core.refs import parse_ref
+from pinfold.core.snapshot import Snapshot
+from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.request import Caller
+from pinfold.store import conversations, events, records
+
+Number = Annotated[int | None, Query(ge=0, le=10**6)]
+Word = Annotated[str | None, Query(pattern=r"^[\w.*]{0,64}$")]
+AfterNumber = Annotated[int, Query(ge=0, le=2**62, description="The id of the last entry of the page before.")]
+
+router = management_router("log")
+
+
+@router.get("/conversations")
+async def list_conversations(
+    gateway: TheGateway,
+    caller: Admin,
+    user: Annotated[str | None, Query(max_length=256)] = None,
+    limit: Limit = 100,
+    after: After = None,
+) -> Page[schemas.Conversation]:
+    """Newest first."""
+
+    def read(connection: Connection) -> Page[schemas.Conversation]:
+        database = gateway.database
+        before = find_conversation(connection, database, caller, as_segment(after)).created_at if after else None
+        user_key = database.key("user", caller.tenant, user) if user else None
+        rows = conversations.page(connection, caller.tenant, user_key, before, limit + 1)
+        return schemas.page(rows, limit, schemas.Conversation.of)
+
+    return await gateway.database.read(read)
+
+
+@router.get("/conversations/{conversation}/turns")
+async def list_turns(
+    conversation: str, gateway: TheGateway, caller: Admin, limit: Limit = 100, after: Word = None
+) -> Page[schemas.Turn]:
+    """Oldest first."""
+
+    def read(connection: Connection) -> Page[schemas.Turn]:
+        key = find_conversation(connection, gateway.database, caller, conversation).key
+        return schemas.page(conversations.turn_page(connection, key, after or "", limit + 1), limit, schemas.Turn.of)
+
+    return await gateway.database.read(read)
+
+
+@router.get("/conversations/{conversation}/events")
+async def list_conversation_events(
+    conversation: str,
+    gateway: TheGateway,
+    caller: Admin,
+    type: Word = None,
+    turn: Word = None,
+    limit: Limit = 100,
+    after: AfterNumber = 0,
+) -> Page[schemas.Event]:
+    def read(connection: Connection) -> Page[schemas.Event]:
+        key = find_conversation(connection, gateway.database, caller, conversation).key
+        rows = events.page(
+            connection, caller.tenant, conversation=key, turn=turn, type=type, after=after, limit=limit + 1
+        )
+        return schemas.page(rows, limit, schemas.Event.of)
+
+    return await gateway.database.read(read)
+
+
+@router.get("/events")
+async def list_events(
+    gateway: TheGateway, caller: Admin, type: Word = None, limit: Limit = 100, after: AfterNumber = 0
+) -> Page[schemas.Event]:
+    """The tenant's whole log, in order. A `type` such as `edit.*` matches a family."""
+    rows = await gateway.database.read(lambda c: events.page(c, caller.tenant, type=type, after=after, limit=limit + 1))
+    return schemas.page(rows, limit, schemas.Event.of)
+
+
+def _originals(connection: Connection, gateway: Gateway, caller: Caller, conversation: str) -> list[originals.Original]:
+    if vault := find_conversation(connection, gateway.database, caller, conversation).vault:
+        return originals.originals(connection, vault)
+    raise erased()
+
+
+@router.get("/conversations/{conversation}/search")
+async def search_conversation(
+    conversation: str,
+    q: Annotated[str, Query(min_length=1, max_length=1000)],
+    gateway: TheGateway,
+    caller: Admin,
+    limit: Limit = 20,
+    after: AfterNumber = 0,
+) -> Page[schemas.Hit]:
+    """The originals that hold the exact text or, if none does, those that best match its words."""
+
+    def read(connection: Connection) -> Page[schemas.Hit]:
+        stored = _originals(connection, gateway, caller, conversation)
+        matches = originals.search(stored, clean(q), min(after, len(stored)) + limit + 1)
+        return schemas.page(list(enumerate(matches, 1))[after:], limit, _hit)
+
+    return await gateway.database.read(read)
+
+
+def _hit(entry: tuple[int, originals.Match]) -> schemas.Hit:
+    place, (ref, original, lines) = entry
+    shown = [schemas.Line(number=line.number, text=line.text) for line in lines]
+    return schemas.Hit(id=str(place), ref=ref, turn=original.turn, role=original.message.role, lines=shown)
+
+
+@router.get("/conversations/{conversation}/messages/{ref}", response_model=schemas.Original)
+async def get_message(conversation: str, ref: str, gateway: TheGateway, caller: Admin) -> Response:
+    """`m12`, or `m12:40-60` for some lines. Where branches differ it is the newest's; `m12@TURN` is that turn's."""
+    name, _, turn = ref.partition("@")
+    parsed = parse_ref(name)
+    if not parsed:
+        raise ApiError(400, "invalid_ref", "A ref looks like m12, m12:40-60 or m12@TURN.", param="ref")
+
+    def read(connection: Connection) -> originals.Original | None:
+        if not turn:
+            return originals.newest(_originals(connection, gateway, caller, conversation)).get(parsed.number)
+        if (
+            find_turn(connection, caller, turn).conversation
+            != find_conversation(connection, gateway.database, caller, conversation).key
+        ):
+            raise not_found("turn in this conversation")
+        transcript = _snapshot(connection, gateway, caller, turn, ("reply", "sent", "failed")).transcript
+        found = transcript[parsed.number : parsed.number + 1]
+        return originals.Original(parsed.number, turn, originals.parse(found[0])) if found else None
+
+    if not (original := await gateway.database.read(read)):
+        raise not_found("message")
+    message = original.message
+    body = {"ref": ref, "turn": original.turn, "role": message.role, "text": parsed.cut(message.body)}
+    return json_response(dump({**body, "message": load(message.raw)}))
+
+
+@router.get("/conversations/{conversation}")
+async def get_conversation(conversation: str, gateway: TheGateway, caller: Admin) -> schemas.Conversation:
+    database = gateway.database
+    return schemas.Conversation.of(await database.read(lambda c: find_conversation(c, database, caller, conversation)))
+
+
+@router.get("/turns/{turn}")
+async def get_turn(turn: str, gateway: TheGateway, caller: Admin) -> schemas.Turn:
+    return schemas.Turn.of(await gateway.database.read(lambda connection: find_turn(connection, caller, turn)))
+
+
+def _snapshot(
+    connection: Connection,
+    gateway: Gateway,
+    caller: Caller,
+    turn: str,
+    kinds: tuple[records.Kind, ...],
+    number: int | None = None,
+) -> Snapshot:
+    if not find_turn(connection, caller, turn).vault:
+        raise erased()
+    if place := records.find(connection, turn, kinds, number):
+        return gateway.parts.records.load(connection, place).snapshot
+    raise not_found("round or side call")
+
+
+@router.get("/turns/{turn}/received")
+async def get_received(turn: str, gateway: TheGateway, caller: Admin) -> Response:
+    """The client's body, byte for byte."""
+    snapshot = await gateway.database.read(lambda c: _snapshot(c, gateway, caller, turn, ("sent", "reply", "failed")))
+    return json_response(b"".join(snapshot.received))
+
+
+@router.get("/turns/{turn}/sent")
+async def get_sent(
+    turn: str, gateway: TheGateway, caller: Admin, round: Number = None, side: Number = None
+) -> Response:
+    """The exact bytes of a round (by default the last) or of a side call. Both count from 0."""
+    kind: records.Kind = "sent" if side is None else "side_sent"
+    number = round if side is None else side
+    snapshot = await gateway.database.read(lambda c: _snapshot(c, gateway, caller, turn, (kind,), number))
+    return json_response(b"".join(snapshot.sent))
+
+
+@router.get("/turns/{turn}/reply")
+async def get_reply(
+    turn: str, gateway: TheGateway, caller: Admin, round: Number = None, side: Number = None
+) -> Response:
+    """What the client got, as a chat completion. With `round` or `side`, what the backend answered to that call."""
+    kinds: tuple[records.Kind, ...] = ("reply", "failed") if side is None else ("side_reply",)
+    number = round if side is None else side
+    snapshot = await gateway.database.read(lambda c: _snapshot(c, gateway, caller, turn, kinds, number))
+    if body := (snapshot.answer if number is None else ()) or snapshot.reply or snapshot.answer:
+        return json_response(body[0])
+    raise not_found("reply")

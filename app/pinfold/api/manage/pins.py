@@ -1,0 +1,117 @@
+"""Management routes for pins."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Query
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from sqlalchemy import Connection, Row
+
+from pinfold.api.auth import Admin, TheGateway
+from pinfold.api.manage import schemas
+from pinfold.api.manage.base import management_router, not_found
+from pinfold.api.manage.schemas import After, Limit, Page
+from pinfold.core.errors import ApiError
+from pinfold.core.registry import PinSpec
+from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.request import Caller
+from pinfold.store import conversations
+from pinfold.store.pins import Registry, TooManyPins
+
+T = TypeVar("T")
+Filter = Annotated[str | None, Query(max_length=256)]
+
+router = management_router("pins")
+
+
+async def _change(gateway: Gateway, caller: Caller, job: Callable[[Registry], T]) -> T:
+    database = gateway.database
+    try:
+        return await database.write(lambda connection: job(Registry(connection, database, caller.tenant)))
+    except TooManyPins as error:
+        raise ApiError(400, "too_many_pins", str(error)) from None
+
+
+def _get(registry: Registry, pin: str, *, to_change: bool = False) -> Row[Any]:
+    row = registry.get(pin, lock=to_change)
+    if not row:
+        raise not_found("pin")
+    if to_change and row.configured:
+        raise ApiError(409, "pin_configured", "This pin comes from the config file. Change or remove it there.")
+    return row
+
+
+@router.post("/pins", status_code=201)
+async def create_pin(spec: PinSpec, gateway: TheGateway, caller: Admin) -> schemas.Pin:
+    """Adds a registry pin. Its conversation need not exist yet."""
+    return await _change(gateway, caller, lambda registry: schemas.Pin.of(_get(registry, registry.create(spec))))
+
+
+@router.get("/pins")
+async def list_pins(
+    gateway: TheGateway,
+    caller: Admin,
+    conversation: Filter = None,
+    user: Filter = None,
+    limit: Limit = 100,
+    after: After = None,
+) -> Page[schemas.Pin]:
+    """Active pins of every source, oldest first: all of them, or those that apply to a conversation or a user."""
+
+    def read(connection: Connection) -> Page[schemas.Pin]:
+        database = gateway.database
+        registry = Registry(connection, database, caller.tenant)
+        vault = conversation and conversations.find_vault(
+            connection, database.key("conversation", caller.tenant, conversation)
+        )
+        owner = user or (vault.user if vault else None)
+        rows = registry.page(owner, conversation, _get(registry, after).created_at if after else 0, limit + 1)
+        return schemas.page(rows, limit, schemas.Pin.of)
+
+    return await gateway.database.read(read)
+
+
+@router.get("/pins/{pin}")
+async def get_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.PinWithVersions:
+    def read(connection: Connection) -> schemas.PinWithVersions:
+        registry = Registry(connection, gateway.database, caller.tenant)
+        current = schemas.Pin.of(_get(registry, pin))
+        return schemas.PinWithVersions(
+            **dict(current), versions=list(map(schemas.PinVersion.of, registry.versions(pin)))
+        )
+
+    return await gateway.database.read(read)
+
+
+@router.put("/pins/{pin}")
+async def update_pin(pin: str, change: schemas.PinChange, gateway: TheGateway, caller: Admin) -> schemas.Pin:
+    """Makes a new version with the given fields changed."""
+
+    def write(registry: Registry) -> schemas.Pin:
+        row = _get(registry, pin, to_change=True)
+        if row.source != "registry" or row.status != "active":
+            cause = (
+                "It is released." if row.source == "registry" else "It is a user's own words; it can only be released."
+            )
+            raise ApiError(409, "pin_unchangeable", f"This pin cannot be changed. {cause}")
+        current = PinSpec.model_validate_json(row.data).model_dump()
+        try:
+            registry.change(row, PinSpec.model_validate(current | change.model_dump(exclude_unset=True)))
+        except ValidationError as error:
+            raise RequestValidationError(error.errors()) from None
+        return schemas.Pin.of(_get(registry, pin))
+
+    return await _change(gateway, caller, write)
+
+
+@router.delete("/pins/{pin}")
+async def release_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.Pin:
+    """Releases a pin of any source. It stays released when the client resends its history."""
+
+    def write(registry: Registry) -> schemas.Pin:
+        if (row := _get(registry, pin, to_change=True)).status != "released":
+            registry.release(row)
+        return schemas.Pin.of(_get(registry, pin))
+
+    return await _change(gateway, caller, write)

@@ -1,0 +1,1 @@
+"""The routes that model clients call."""

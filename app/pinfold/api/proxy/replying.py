@@ -1,0 +1,103 @@
+"""Runs a turn for an HTTP client, in any wire format, for as long as the client stays."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from urllib.parse import quote
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from pinfold.core.errors import ApiError
+from pinfold.core.json import Json, dump
+from pinfold.gateway.turn.loop import Turn, as_api_error
+from pinfold.wire.chat.reply import Reply
+from pinfold.wire.sse import KEEP_ALIVE
+
+Whole = Callable[[Reply], bytes]
+Frames = Callable[[AsyncIterator[Json]], AsyncGenerator[bytes, None]]
+"""Writes a stream of chat chunks as events. The stream may raise ApiError, which it must write as an event too."""
+
+_QUIET_SECONDS = 15  # hidden rounds and withheld calls can outlast a client's idle limit
+
+
+def json_response(body: bytes, status: int = 200) -> Response:
+    return Response(body, status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    response = json_response(dump(error.body()), error.status)
+    if error.retry_after and error.retry_after.isascii():
+        response.headers["retry-after"] = error.retry_after
+    return response
+
+
+class TurnResponse(Response):
+    def __init__(self, turn: Turn, whole: Whole, frames: Frames) -> None:
+        super().__init__()
+        self._turn, self._whole, self._frames = turn, whole, frames
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A disconnect cancels the turn, which closes the upstream call and logs what there was of the reply."""
+        serving = asyncio.ensure_future(self._serve(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # with the body read, nothing but a disconnect can come
+        try:
+            await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if serving.cancel():
+                await asyncio.wait([serving])
+        if not serving.cancelled():
+            serving.result()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        turn = self._turn
+        async with aclosing(turn.run()) as run:
+            try:
+                await anext(run, None)  # to the end, or for a stream until the backend has accepted it
+                response = json_response(self._whole(turn.answer)) if turn.answer else None
+            except Exception as error:
+                response = error_response(as_api_error(error, turn.id))
+            if response is None:
+                await self._stream(run, send)
+                return
+        response.raw_headers += self._turn_headers()
+        await response(scope, receive, send)
+
+    def _turn_headers(self) -> list[tuple[bytes, bytes]]:
+        def safe(value: str) -> bytes:
+            return value.encode() if value.isprintable() else quote(value).encode()
+
+        return [(f"x-pinfold-{name}".encode(), safe(value)) for name, value in self._turn.headers.items()]
+
+    async def _stream(self, run: AsyncIterator[Json | None], send: Send) -> None:
+        kind = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+        headers = [*kind, (b"x-accel-buffering", b"no"), *self._turn_headers()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        quiet = True
+
+        async def keep_alive() -> None:
+            nonlocal quiet
+            while True:
+                quiet = True
+                await asyncio.sleep(_QUIET_SECONDS)
+                if quiet:
+                    await send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
+
+        keeping = asyncio.ensure_future(keep_alive())
+        try:
+            async with aclosing(self._chunks(run)) as chunks, aclosing(self._frames(chunks)) as frames:
+                async for frame in frames:
+                    quiet = False
+                    await send({"type": "http.response.body", "body": frame, "more_body": True})
+        finally:
+            keeping.cancel()
+        await send({"type": "http.response.body", "body": b""})
+
+    async def _chunks(self, run: AsyncIterator[Json | None]) -> AsyncGenerator[Json, None]:
+        try:
+            async for chunk in run:
+                if chunk:
+                    yield chunk
+        except Exception as error:
+            raise as_api_error(error, self._turn.id) from None

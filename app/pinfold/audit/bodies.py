@@ -1,0 +1,98 @@
+"""Reads stored chat bodies. A long conversation repeats its messages in every turn, so each is parsed once."""
+
+import secrets
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from pinfold.audit.originals import parse
+from pinfold.core.errors import ApiError
+from pinfold.core.json import load
+from pinfold.core.message import SYSTEM_ROLES, Message, clean
+from pinfold.store.records import Damaged
+from pinfold.wire.body import Fragments, split
+from pinfold.wire.chat.message import is_text_part
+
+_HOLE = f'"{secrets.token_hex(6)}"'.encode()
+_NO_LIMIT = 2**31
+
+
+class Body(NamedTuple):
+    fields: dict[str, bytes]
+    """All but the messages, as they were written."""
+    messages: list[bytes]
+
+
+def read_body(fragments: Fragments) -> Body:
+    """Every second fragment is a whole value, so only what lies between them needs parsing."""
+    try:
+        return _read_around(fragments) or _read(b"".join(fragments))
+    except ApiError:
+        raise Damaged("a stored body is not a chat request") from None
+
+
+def _read(raw: bytes) -> Body:
+    body = split(raw, "messages", _NO_LIMIT)
+    return Body(dict(body.fields), body.items)
+
+
+def _read_around(fragments: Fragments) -> Body | None:
+    """None if the fragments were not cut at values."""
+    values = fragments[1::2]
+    try:
+        fields, holes = _read(_HOLE.join(fragments[::2]))
+    except ApiError:
+        return None
+    if holes.count(_HOLE) != len(holes) or len(holes) + list(fields.values()).count(_HOLE) != len(values):
+        return None
+    messages, at = [], 0
+    for name, value in fields.items():
+        if name == "messages":
+            messages, at = list(values[at : at + len(holes)]), at + len(holes)
+        elif value == _HOLE:
+            fields[name], at = values[at], at + 1
+    return Body(fields, messages)
+
+
+@dataclass(frozen=True)
+class Parsed:
+    message: Message
+
+    @cached_property
+    def _json(self) -> dict[str, Any]:
+        return dict(load(self.message.raw))
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """The runs of text, which only images divide."""
+        if not self.message.images:
+            return [self.message.text]
+        parts = filter(is_text_part, self._json["content"])
+        return [clean(part if isinstance(part, str) else part["text"]) for part in parts]
+
+    @cached_property
+    def media(self) -> list[Any]:
+        return [part for part in self._json["content"] if not is_text_part(part)] if self.message.images else []
+
+    @cached_property
+    def envelope(self) -> dict[str, Any]:
+        """Its role, calls and other fields."""
+        return {name: value for name, value in self._json.items() if name != "content"}
+
+
+class Reader:
+    """Lives for one request, so it holds nothing that erasure would have to clear."""
+
+    def __init__(self) -> None:
+        self.parsed = parsed = cache(self._parse)
+        self.is_system = cache(lambda raw: parsed(raw).message.role in SYSTEM_ROLES)
+
+    @staticmethod
+    def _parse(raw: bytes) -> Parsed:
+        try:
+            return Parsed(parse(raw))
+        except ValueError:
+            raise Damaged("a stored message is not a chat message") from None
+
+    def message(self, raw: bytes) -> Message:
+        return self.parsed(raw).message

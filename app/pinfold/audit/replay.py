@@ -1,0 +1,93 @@
+"""Replay: the stored bytes are the ones that were sent, and the log is whole."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from sqlalchemy import Row
+
+from pinfold.audit.causes import Logged, fact
+from pinfold.audit.commits import Commit, by_place
+from pinfold.audit.findings import Findings
+from pinfold.store import events
+from pinfold.store.commit import salted
+from pinfold.store.conversations import Vault
+from pinfold.store.evidence import Evidence
+from pinfold.store.records import Place
+
+# The kind of record that each closing event is committed with.
+_KINDS = {
+    "turn.sent": "sent",
+    "turn.failed": "failed",
+    "side.sent": "side_sent",
+    **dict.fromkeys(("turn.completed", "round.completed", "round.refused"), "reply"),
+    **dict.fromkeys(("side.completed", "side.failed"), "side_reply"),
+}
+_ENDINGS = {"completed": "turn.completed", "failed": "turn.failed", "cancelled": "turn.failed"}
+
+
+def check_commit(commit: Commit, vault: Vault, findings: Findings) -> None:
+    row, turn = commit.row, commit.turn
+    if commit.damage:
+        findings.add("record_unreadable", "A record cannot be rebuilt: it, or one that it builds on, is damaged.", turn)
+    if not commit.events or commit.events[-1].digest != row.head:
+        findings.add("event_missing", f"Record {row.seq} of {turn} does not end in the event that it names.", turn)
+        return
+    first, last = commit.events[0], commit.events[-1]
+    if not commit.damage and first.previous != commit.base.head:
+        findings.add("chain_broken", f"Event {first.id} does not follow the event before it.", turn, event=first.id)
+    numbers = [number for name in ("round", "side") if (number := fact(last, name)) is not None]
+    filed = _KINDS.get(last.type, row.kind) == row.kind and numbers in ([], [row.number])
+    has_body = row.kind in ("sent", "side_sent") and not commit.damage
+    if not filed or fact(last, "record") != salted(vault, row.data):
+        findings.add("record_altered", f"Record {row.seq} of {turn} does not match its event.", turn, event=last.id)
+    elif has_body and fact(last, "body") != salted(vault, b"".join(commit.snapshot.sent)):
+        findings.add("body_altered", "A replayed body is not the one that was sent.", turn)
+
+
+def check_log(evidence: Evidence, stored: set[Place], findings: Findings) -> None:
+    """Most of this needs no record, so it holds for an erased conversation too."""
+    _check_chain(evidence.events, findings)
+    turns = {turn.id: turn for turn in evidence.turns}
+    erased_at = max((event.id for event in evidence.events if event.type == "conversation.erased"), default=0)
+    logged: dict[str, Counter[str]] = {turn: Counter() for turn in turns}
+    for place, own in by_place(evidence.events).items():
+        logged.get(place.turn, Counter()).update(event.type for event in own)
+        if place.turn not in turns:
+            findings.add("turn_missing", f"Turn {place.turn} has events, but is gone.", place.turn)
+        if place not in stored and own[-1].id > erased_at:
+            findings.add("record_missing", "A record is gone, and no erasure accounts for it.", place.turn)
+        for before, event in pairwise(own):
+            if event.previous != before.digest:
+                message = f"Event {event.id} does not follow the event before it."
+                findings.add("chain_broken", message, place.turn, event=event.id)
+    for turn in turns.values():
+        if not _agrees(turn, logged[turn.id], stored):
+            findings.add("turn_altered", f"Turn {turn.id} is not as its events and records describe it.", turn.id)
+        for relative in {turn.parent, turn.follows} - {None} - turns.keys():
+            findings.add("turn_missing", f"Turn {relative} has a successor, but is gone.", turn.id)
+
+
+def _check_chain(logged: Sequence[Logged], findings: Findings) -> None:
+    earlier = {b""}
+    for event in logged:
+        if events.seal(event._mapping) != event.digest:
+            findings.add("event_altered", f"Event {event.id} does not match its digest.", event.turn, event=event.id)
+        if event.previous not in earlier:
+            message = f"Event {event.id} does not follow the event before it."
+            findings.add("chain_broken", message, event.turn, event=event.id)
+        earlier.add(event.digest)
+
+
+def _agrees(turn: Row[Any], logged: Counter[str], stored: set[Place]) -> bool:
+    marks = {Place(turn.id, seq) for seq in (turn.asked, turn.answered) if seq is not None}
+    if not logged or (turn.vault and not marks <= stored):
+        return False
+    ended = {type for type in _ENDINGS.values() if logged[type]}
+    if turn.status == "open":
+        return not ended
+    if not ended and logged["side.sent"]:
+        return True  # a side call's commit can write the new status just ahead of its event
+    # A client that leaves while its answer is being committed can give a turn both endings.
+    return _ENDINGS.get(turn.status) in ended and turn.rounds == logged["turn.sent"]

@@ -1,0 +1,1 @@
+"""Prose compression with LLMLingua-2."""

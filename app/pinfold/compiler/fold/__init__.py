@@ -1,0 +1,1 @@
+"""Writes the block that stands in the prompt for folded messages."""

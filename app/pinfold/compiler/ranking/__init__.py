@@ -1,0 +1,1 @@
+"""Judges when to fold, and which text the agent will need again."""

@@ -1,0 +1,221 @@
+"""The features by which a strategy ranks lines and names. Stored weights rely on each keeping its meaning."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pinfold.compiler.analysis.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, Trait, facts
+from pinfold.compiler.ranking.files import FILE_FEATURES, about_files
+from pinfold.core.context import Context
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Features = dict[str, Floats]
+
+FEATURES = {
+    "age": "Text since it last appeared, in budgets, as a log",
+    "first_age": "The same since it first appeared",
+    "used_age": "The same since the agent last used it",
+    "habit": "The same between the agent's first and last use",
+    "turns": "Replies since it last appeared, as a log",
+    "used": "The agent has used it",
+    "uses": "In how many messages, as a log",
+    "heat": "The same, with older uses counting for less",
+    "showings": "In how many results it stood, as a log",
+    "glare": "The same, with older results counting for less",
+    "last_used": "Its last mention is the agent's",
+    "gone": "Its last mention is in text that an edit replaced",
+    **{str(trait.name).lower(): "It has stood on a line with this `Trait`" for trait in Trait},
+    "line_heat": "The heat of the rare names on its line",
+    "near_heat": "The same for the lines around it",
+    "message_heat": "The same for its message",
+    "line_echo": "How lately a rare name on its line came up again",
+    "echo": "How lately its message's names came up again",
+    "uptake": "The share of its message's names that the agent went on to use",
+    "near_quote": "How many lines around it the agent has lately quoted",
+    "after_quote": "How closely it follows such a line",
+    "quoted": "How lately the agent quoted any line of its message",
+    "comeback": "How often this agent has come back to older text of its kind",
+    "terse": "Its message is short",
+    **FILE_FEATURES,
+    "shown": "The share of its message's lines and names that the view shows",
+    "near_shown": "The same for the lines around it",
+    "missing": "The characters of its message's lines that the view lacks, as a log",
+    "gap": "The same between the nearest lines that it shows",
+    "full": "How full the view is",
+    "name": "It is a name, not a line",
+    "length": "Its characters, as a log",
+    "line_number": "How far down its message it stands, as a log",
+    "dotted": "A name with a dot",
+    "numeric": "A name that is a number, a hash or an id",
+    "capital": "A name that starts with a capital",
+    "editing": "How many of the agent's newest calls were edits",
+    "scale": "The size of the budget",
+}
+
+_NUMERIC = re.compile(r"^\d|\d\d|\d[a-z]+\d")
+_NEVER = 8.0  # the age of what has not happened
+_KINDS = (Trait.SAID, Trait.REPLACED, Trait.ARGUMENT, Trait.WRITTEN, Trait.TYPED)
+
+
+def scale(context: Context) -> float:
+    """The log of the budget: -1 for a small one and 1 for a large one."""
+    return float(np.clip(np.log(max(context.budget, 1) / 12_000), -1, 1))
+
+
+class Mentions:
+    """Every mention of a line or name in some messages. Those of the same line or name form a group."""
+
+    def __init__(self, context: Context, numbers: list[int]) -> None:
+        self.context, self.numbers = context, numbers
+        self.facts = [facts(context, number) for number in numbers]
+        self.rows = np.concatenate([known.mentions for known in self.facts])
+        self.position = np.repeat(np.arange(len(numbers)), [len(known.mentions) for known in self.facts])
+        distinct, self.group = np.unique(self.rows[:, KEY], return_inverse=True)
+        self.groups = len(distinct)
+        self.is_name = self.rows[:, NAME] >= 0
+        # By message: its size, and the budgets and the replies that have passed since.
+        self.sizes = np.array([context.transcript[number].tokens for number in numbers], np.float64)
+        capped = np.minimum(self.sizes, context.budget / 2)
+        self.elapsed = (capped.sum() - np.cumsum(capped)) / max(context.budget, 1)
+        self.turns = np.cumsum([context.transcript[n].role == "assistant" for n in reversed(numbers)])[::-1]
+
+    def places(self, offered: Mask) -> Ints:
+        """One mention for each group: a line's last and a name's first."""
+        at = np.flatnonzero(offered)
+        first, last = np.full(self.groups, len(offered)), np.full(self.groups, -1)
+        np.minimum.at(first, self.group[at], at)
+        np.maximum.at(last, self.group[at], at)
+        first, last = first[last >= 0], last[last >= 0]
+        return np.sort(np.where(self.is_name[last], first, last))
+
+    def features(self, places: Ints, shown: Mask) -> Features:
+        """Where a feature speaks of a line or message, a group takes its best, but for the gaps at its place."""
+        own = self._own()
+        by_mention = self._warmth(own) | self._echoes(own) | self._sources()
+        by_mention["comeback"] = self._comebacks(by_mention["of_file"])
+        by_group = own | {name: self._most(values) for name, values in by_mention.items()}
+        chosen = {name: values[self.group[places]].astype(np.float64) for name, values in by_group.items()}
+        return chosen | {name: values[places] for name, values in self._gaps(shown).items()} | self._looks(places)
+
+    def _has(self, trait: Trait) -> Mask:
+        return np.asarray(self.rows[:, TRAITS] & trait.value != 0)
+
+    def _most(self, values: Floats | Ints, where: Mask | slice = slice(None), least: float = 0) -> Floats:
+        most = np.full(self.groups, float(least))
+        np.maximum.at(most, self.group[where], values[where].astype(np.float64))
+        return most
+
+    def _count(self, where: Mask) -> tuple[Floats, Floats]:
+        """In how many messages each group stands, plainly and with older ones counting for less."""
+        groups, positions = np.divmod(
+            np.unique(self.group[where] * len(self.numbers) + self.position[where]), len(self.numbers)
+        )
+        fading = 1 / (1 + self.turns[positions] / 10)
+        return np.log1p(np.bincount(groups, None, self.groups)), np.log1p(np.bincount(groups, fading, self.groups))
+
+    def _own(self) -> Features:
+        age = np.minimum(np.log1p(8 * self.elapsed), _NEVER)[self.position]
+        agent, order = self._has(AGENT), np.arange(len(age))
+        uses, heat = self._count(agent)
+        showings, glare = self._count(self._has(Trait.RESULT))
+        used_age, last = -self._most(-age, agent, -_NEVER), self._most(order)
+        return {
+            "age": -self._most(-age, least=-_NEVER),
+            "first_age": self._most(age),
+            "used_age": used_age,
+            "habit": self._most(age, agent) - used_age * np.sign(uses),
+            "turns": -self._most(-np.log1p(self.turns)[self.position], least=-_NEVER),
+            "used": np.sign(uses),
+            "uses": uses,
+            "heat": heat,
+            "showings": showings,
+            "glare": glare,
+            "last_used": self._most(order, agent, -1) == last,
+            "gone": self._most(order, self._has(Trait.REPLACED), -1) == last,
+        } | {str(trait.name).lower(): self._most(self._has(trait).astype(np.float64)) for trait in Trait}
+
+    def _line(self) -> Ints:
+        """A number for each line, the same for all its mentions."""
+        return np.cumsum((np.diff(self.position, prepend=0) != 0) | (np.diff(self.rows[:, LINE], prepend=0) != 0))
+
+    def _near(self, values: Floats, reach: int) -> Floats:
+        """Sums over the neighbouring mentions in the same message."""
+        running, at = np.concatenate([[0], np.cumsum(values)]), np.arange(len(values))
+        begins, ends = (np.searchsorted(self.position, self.position, side) for side in ("left", "right"))
+        return np.asarray(running[np.minimum(at + reach, ends)] - running[np.maximum(at - reach, begins)])
+
+    def _mean(self, values: Floats | Mask) -> Floats:
+        """Over the names of the same message, shrunk where it has few."""
+        total = np.bincount(self.position, values * self.is_name, len(self.numbers))
+        return np.asarray((total / (np.bincount(self.position, self.is_name, len(self.numbers)) + 4))[self.position])
+
+    def _warmth(self, own: Features) -> Features:
+        warmth, line = (own["heat"] / (1 + own["showings"]))[self.group] * self.is_name, self._line()
+        return {
+            "line_heat": np.log1p(np.bincount(line, warmth)[line] - warmth),
+            "near_heat": np.log1p(np.maximum(self._near(warmth, 12) - warmth, 0)),
+            "message_heat": self._mean(warmth),
+        }
+
+    def _echoes(self, own: Features) -> Features:
+        last_use = self._most(self.position, self._has(AGENT), -1)[self.group].astype(np.int64)
+        last_seen = self._most(self.position)[self.group].astype(np.int64)
+        fresh = (last_seen > self.position) / (1 + 8 * self.elapsed[last_seen])
+        line, liveliest = self._line(), np.zeros(len(fresh) + 1)
+        np.maximum.at(liveliest, line, fresh * self.is_name / (1 + own["showings"] + own["uses"])[self.group])
+        quoted = ~self.is_name * (last_use > self.position) / (1 + self.turns[last_use] / 5)
+        before, most_quoted = np.maximum.accumulate(np.arange(len(line)) * (quoted > 0)), np.zeros(len(self.numbers))
+        np.maximum.at(most_quoted, self.position, quoted)
+        return {
+            "line_echo": liveliest[line],
+            "echo": self._mean(fresh),
+            "uptake": self._mean(last_use > self.position),
+            "near_quote": np.log1p(self._near(quoted, 30)),
+            "after_quote": (self.position[before] == self.position) * quoted[before] / (1 + (line - line[before]) / 15),
+            "quoted": most_quoted[self.position],
+        }
+
+    def _comebacks(self, of_file: Floats) -> Floats:
+        kind = np.select([*map(self._has, _KINDS), of_file > 0], range(len(_KINDS) + 1), len(_KINDS) + 1)
+        kind = 2 * kind + self.is_name
+        order = np.argsort(self.group, kind="stable")
+        earlier, later = order[:-1], order[1:]
+        waited = self.turns[self.position[earlier]] - self.turns[self.position[later]] > 2
+        back = (self.group[earlier] == self.group[later]) & waited & self._has(AGENT)[later]
+        seen = np.bincount(kind)
+        return np.asarray(((np.bincount(kind[earlier], back, len(seen)) + 1) / (seen + 40))[kind])
+
+    def _sources(self) -> Features:
+        rows = np.array(about_files(self.context, self.numbers, self.facts, self.turns.tolist()), np.float64)
+        columns = dict(zip(FILE_FEATURES, rows.T, strict=True)) | {"terse": 1 / np.log2(2 + self.sizes / 50)}
+        return {name: values[self.position] for name, values in columns.items()}
+
+    def _gaps(self, shown: Mask) -> Features:
+        lines = (~self.is_name).astype(np.float64)
+        lacking = lines * ~shown * self.rows[:, CHARACTERS]
+        gap = np.cumsum((shown & ~self.is_name) | (np.diff(self.position, prepend=0) != 0))
+        return {
+            "shown": np.bincount(self.position, shown)[self.position] / np.bincount(self.position)[self.position],
+            "near_shown": self._near(lines * shown, 16) / (self._near(lines, 16) + 1),
+            "missing": np.log1p(np.bincount(self.position, lacking))[self.position],
+            "gap": np.log1p(np.bincount(gap, lacking))[gap],
+        }
+
+    def _looks(self, places: Ints) -> Features:
+        rows = self.rows[places]
+        pairs = zip(self.position[places].tolist(), rows[:, NAME].tolist(), strict=True)
+        texts = [self.facts[at].names[index] if index >= 0 else "" for at, index in pairs]
+        edits = [action.writes for known in self.facts[-12:] for action in known.actions]
+        return {
+            "name": self.is_name[places].astype(np.float64),
+            "length": np.log(rows[:, CHARACTERS]),
+            "line_number": np.log1p(rows[:, LINE]),
+            "dotted": np.array(["." in text for text in texts], np.float64),
+            "numeric": np.array([bool(_NUMERIC.search(text)) for text in texts], np.float64),
+            "capital": np.array([text[:1].isupper() for text in texts], np.float64),
+            "editing": np.full(len(rows), sum(edits) / (len(edits) + 1)),
+            "full": np.full(len(rows), min(self.context.size / max(self.context.budget, 1), 1)),
+            "scale": np.full(len(rows), scale(self.context)),
+        }

@@ -1,0 +1,1 @@
+"""Searches the messages that have left the prompt, and brings some back."""

@@ -1,0 +1,53 @@
+"""The state of a branch, as a turn stores it at every commit."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from pinfold.core.pin import Pin
+from pinfold.core.view import View
+
+Mode = Literal["apply", "observe", "off"]
+
+
+class Gauge(NamedTuple):
+    """A prompt's size, by our own count and in the served model's tokens."""
+
+    counted: int
+    size: int
+    doubt: int
+    """How far off `size` may be. 0 once the backend has told us."""
+
+
+class Snapshot(Struct, frozen=True):
+    """A branch at one moment. Bodies are lists of fragments that join to their exact bytes."""
+
+    request: tuple[bytes, ...] = ()
+    """The request in chat form."""
+    received: tuple[bytes, ...] = ()
+    """The client's own body, which differs from `request` for other wire formats."""
+    sent: tuple[bytes, ...] = ()
+    reply: tuple[bytes, ...] = ()
+    """The backend's completion, or its error."""
+    answer: tuple[bytes, ...] = ()
+    """The completion that the client got."""
+
+    transcript: tuple[bytes, ...] = ()
+    """Every message of the branch, by number. It only grows, which keeps refs stable."""
+    history: tuple[int, ...] = ()
+    """The messages that the client sent, after its leading system messages."""
+    order: tuple[int, ...] = ()
+    """`history` with the hidden rounds spliced in: what the view stands for."""
+    view: View = ()
+    pins: tuple[Pin, ...] = ()
+    """Marked and detected."""
+    registry: tuple[Pin, ...] = ()
+    state: tuple[tuple[str, str], ...] = ()
+    """What policies keep for the branch, such as notes."""
+    standing: tuple[tuple[str, str], ...] = ()
+    """The `request.*` changes in force, each with a fingerprint. One is logged when it starts or changes."""
+
+    mode: Mode = "apply"
+    """Under `observe` and `off`, the view and pins say what would have been sent."""
+    edited: bool = False
+    gauge: Gauge | None = None

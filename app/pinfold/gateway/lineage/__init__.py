@@ -1,0 +1,1 @@
+"""Finds the earlier turn that a request continues, and carries its state forward."""

@@ -1,0 +1,161 @@
+"""Finds the turn that a request continues. Clients are stateless, resend everything, and mostly send no id."""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row
+
+from pinfold.gateway.lineage.client_summaries import is_summary
+from pinfold.gateway.lineage.history_keys import KEPT_START, Keys
+from pinfold.store import relatives
+from pinfold.store.conversations import Vault, vault_of
+from pinfold.store.records import Place
+from pinfold.store.relatives import KeyName, Scope
+
+_TRAILING = 4  # how many messages may have been added to a request that got no reply
+
+
+@dataclass(frozen=True)
+class Origin:
+    vault: Vault | None = None
+    parent: str | None = None
+    base: Place | None = None
+    """The record whose view, pins and notes the turn starts from."""
+    trimmed: bool = False
+    """The client dropped or rewrote part of the base's history."""
+    presumed: bool = False
+    """No reply says so. The base is merely the newest turn with this system prompt and these tools."""
+    repeats: bool = False
+    """The base has this very history, so its view needs no new plan."""
+    model: bytes | None = None
+    """The base's. Sizes that another model reported do not carry over."""
+    scale: float | None = None
+    """The token scale that an earlier request with this history used. Using it again gives the same prompt."""
+
+
+def _after(turn: Row[Any], *, trimmed: bool = False, presumed: bool = False) -> Origin:
+    return Origin(vault_of(turn), turn.id, Place(turn.id, turn.answered), trimmed, presumed, model=turn.model)
+
+
+def _one_conversation(turns: Sequence[Row[Any]]) -> bool:
+    return len({turn.vault for turn in turns}) == 1
+
+
+@dataclass
+class Search:
+    connection: Connection
+    keys: Keys
+    scope: Scope
+
+    def __post_init__(self) -> None:
+        self.history = self.keys.history
+        self.replies = [index for index, message in enumerate(self.history) if message.role == "assistant"]
+
+    def origin(self) -> Origin:
+        depth, parents, unsure = self._parents()
+        parent = parents[0] if _one_conversation(parents) else None  # strangers can share an opening and its reply
+        lent, lender = self._lender(depth, parent)
+        if parents and not parent and lender and (lender.follows or lent < len(self.history)):
+            lent, lender = 0, None  # and they can go on alike
+        if marked := self._marked(range(max(depth, lent), len(self.history))):
+            # If all before the reply is the same, the client changed only how the reply reads.
+            return _after(marked, trimmed=not lender or marked.history_key != lender.history_key)
+        # Under another call id, the parent's reply may really be a later turn's that reads the same.
+        if parent and unsure and (marked := self._marked([depth - 1])) and marked.id != parent.id:
+            return _after(marked, trimmed=True)
+        newest = self._summarised(parent, lender, max(depth if parent else 0, lent))
+        if newest and all(newest.id > turn.id for turn in (parent, lender) if turn):
+            return _after(newest, trimmed=True, presumed=True)
+        if lender:
+            return self._beside(lender, lent)
+        if parent:
+            return _after(parent)
+        summariser = None if parents else self._summariser()
+        return _after(summariser, trimmed=True) if summariser else Origin()
+
+    def _summariser(self) -> Row[Any] | None:
+        """The turn in which the model wrote this history's summary, if it was asked within the conversation."""
+        marks = sorted(relatives.known(self.connection, "text_mark", self.keys.summary_marks()))
+        turns = (self._served_once("text_mark", mark) for mark in marks)
+        return next((turn for turn in turns if turn and turn.follows), None)
+
+    def _served_once(self, name: KeyName, mark: bytes) -> Row[Any] | None:
+        """A retry that got the same reply does not count."""
+        turns = self._matching(name, mark)
+        return turns[0] if len({(turn.vault, turn.history_key) for turn in turns}) == 1 else None
+
+    def _summarised(self, parent: Row[Any] | None, lender: Row[Any] | None, matched: int) -> Row[Any] | None:
+        """The turn that this history may be a summary of, though it retains no distinctive reply."""
+        vault, rest = parent.vault if parent else self.scope.vault, self.history[matched:]
+        if not vault or not rest:
+            return None
+        announced = matched <= KEPT_START and any(m.role != "tool" and is_summary(m.text) for m in rest)
+        forks = parent or (lender and lender.follows)
+        if not announced and (forks or not self.keys.has_frame):
+            return None
+        turns = relatives.matching(self.connection, self.scope._replace(vault=vault), "frame_key", self.keys.frame)
+        answered = [turn for turn in turns if turn.status == "completed"]
+        if not self.keys.has_frame:
+            answered.sort(key=lambda turn: not turn.follows)  # a title request has no frame either, and no past
+        return next(iter(answered), None)
+
+    def _matching(self, name: KeyName, key: bytes, exact: bytes | None = None) -> list[Row[Any]]:
+        return relatives.matching(self.connection, self.scope, name, key, exact)
+
+    def _deepest_first(self, name: KeyName, keys: dict[int, bytes], likely: int) -> Iterable[tuple[int, bytes]]:
+        """The likely keys are tried one by one. Of the rest, one query says which are worth trying."""
+        ordered = sorted(keys.items(), reverse=True)
+        yield from ordered[:likely]
+        known = relatives.known(self.connection, name, [key for _, key in ordered[likely:]])
+        yield from (entry for entry in ordered[likely:] if entry[1] in known)
+
+    def _parents(self) -> tuple[int, list[Row[Any]], bool]:
+        """The deepest turns whose history and reply are a prefix of this history, and whether their call ids differ."""
+        for indexes, likely in ((self.replies[-1:], 1), (self.replies[:-1], 0)):
+            for depth, key in self._deepest_first("reply_key", self.keys.prefixes(i + 1 for i in indexes), likely):
+                exact = self.keys.exact(self.history[:depth])
+                if turns := self._matching("reply_key", key, exact) or self._matching("reply_key", key):
+                    return depth, turns, turns[0].exact_key != exact
+        return 0, [], False
+
+    def _lender(self, beyond: int, parent: Row[Any] | None) -> tuple[int, Row[Any] | None]:
+        """The deepest turn past the parent whose history alone is a prefix of this one."""
+        end = len(self.history)
+        trailing = (depth for depth in range(max(end - _TRAILING, 1), end) if self.history[depth].role == "user")
+        depths = {end, *(depth for depth in (*self.replies, *trailing) if depth > beyond)}
+        for depth, key in self._deepest_first("history_key", self.keys.prefixes(depths), 1):
+            turns = [turn for turn in self._matching("history_key", key) if self._may_lend(turn, depth, parent)]
+            if turns and (_one_conversation(turns) or (depth == end and not turns[0].follows)):
+                return depth, turns[0]
+        return 0, None
+
+    def _may_lend(self, turn: Row[Any], depth: int, parent: Row[Any] | None) -> bool:
+        same = depth == len(self.history)
+        if parent:
+            return bool(turn.vault == parent.vault)
+        # No reply of ours vouches for this history, so it must look like a retry, or a mangled or missing reply.
+        plausible = same or self.history[depth].role == "assistant" or turn.status != "completed"
+        alike = not turn.named and turn.frame_key == self.keys.frame and turn.user_key == self.scope.user_key
+        return plausible and bool(self.scope.vault or alike or (same and not turn.follows))
+
+    def _beside(self, lender: Row[Any], depth: int) -> Origin:
+        same = depth == len(self.history)
+        if same and not lender.follows and not self.scope.vault:
+            return Origin(scale=lender.scale)  # a retried opening cannot be told from a stranger's
+        repeats = same and lender.frame_key == self.keys.frame
+        place = Place(lender.id, lender.asked)
+        scale = lender.scale if same else None
+        return Origin(vault_of(lender), lender.parent, place, repeats=repeats, model=lender.model, scale=scale)
+
+    def _marked(self, among: Container[int]) -> Row[Any] | None:
+        """The turn of the last distinctive reply at these places in the history."""
+        best: tuple[int, Row[Any] | None] = (-1, None)
+        for name in ("call_mark", "text_mark"):
+            later = (index for index in self.replies if index in among and index > best[0])
+            marks = {index: mark for index in later if (mark := self.keys.mark(name, self.history[index]))}
+            for index, mark in self._deepest_first(name, marks, 0):
+                if turn := self._served_once(name, mark):
+                    best = index, turn
+                    break
+        return best[1]

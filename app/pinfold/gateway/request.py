@@ -1,0 +1,38 @@
+"""What a wire format hands the gateway."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pinfold.core.events import Event
+from pinfold.gateway.settings import DEFAULT_TENANT
+from pinfold.store.keys import Role
+from pinfold.wire.body import Fragments
+from pinfold.wire.chat.request import ChatRequest
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: str = DEFAULT_TENANT
+    role: Role = "admin"
+    user: str | None = None
+    """The user that the key is bound to."""
+    keyed: bool = False
+    """False on a gateway that has no keys."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    request: ChatRequest
+    caller: Caller = field(default_factory=Caller)
+    conversation: str | None = None
+    user: str | None = None
+    profile: str | None = None
+    budget: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Those of the client's that go upstream."""
+
+    wire: str = "chat"
+    received: Fragments | None = None
+    """The client's own body, if `request` is a translation of it."""
+    notices: Sequence[Event] = ()
+    """`request.*` events for what the translation changed."""

@@ -1,0 +1,80 @@
+"""What all turns share."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+import httpx
+from cachetools import LRUCache
+
+from pinfold.backends.base import Backend
+from pinfold.backends.llmlingua.compressor import Compressor
+from pinfold.backends.router import Models
+from pinfold.backends.tokens import counter
+from pinfold.core import caches
+from pinfold.gateway.settings import Settings
+from pinfold.gateway.telemetry.metrics import Metrics
+from pinfold.policies.base import Policy
+from pinfold.policies.registry import make_policy
+from pinfold.store.database import Database
+from pinfold.store.records import Records
+from pinfold.wire.chat.request import Parser
+
+log = logging.getLogger(__name__)
+
+
+def make_backends(settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> list[Backend]:
+    return [
+        Backend(
+            b.url, b.key.get_secret_value() if b.key else None, b.window, b.models, settings.upstream_timeout, transport
+        )
+        for b in settings.all_backends()
+    ]
+
+
+class Parts:
+    def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
+        cache_bytes = settings.cache_mb * 2**20
+        self.settings = settings
+        self.parser = Parser(counter(), cache_bytes=cache_bytes * 3 // 4, max_messages=settings.max_messages)
+        self.database = Database(settings.database)
+        self.records = Records(cache_bytes // 4)
+        self.models = Models(make_backends(settings, transport))
+        self.compressor = Compressor(settings.compressor) if settings.compressor else None
+        self.metrics = Metrics()
+        self._policies: dict[str, Policy] = {}
+        self._scratch: LRUCache[int, dict[Any, Any]] = LRUCache(512)
+        self._jobs: set[asyncio.Task[None]] = set()
+
+    def policy(self, profile: str) -> Policy:
+        if profile not in self._policies:
+            self._policies[profile] = make_policy(self.settings.profiles[profile])
+        return self._policies[profile]
+
+    def scratch(self, vault: int) -> dict[Any, Any]:
+        return self._scratch.setdefault(vault, {})
+
+    def forget(self) -> None:
+        """Empties every cache that holds text."""
+        self.parser.forget()
+        self.records.forget()
+        self._scratch.clear()
+        caches.forget()
+
+    def spawn(self, job: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(job)
+        self._jobs.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: "asyncio.Task[None]") -> None:
+        self._jobs.discard(task)
+        if not task.cancelled() and task.exception():
+            log.error("A background job failed.", exc_info=task.exception())
+
+    async def close(self) -> None:
+        for task in self._jobs:
+            task.cancel()
+        await asyncio.gather(*self._jobs, return_exceptions=True)
+        await self.models.close()
+        await asyncio.to_thread(self.database.close)

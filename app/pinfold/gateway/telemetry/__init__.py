@@ -1,0 +1,1 @@
+"""Metrics and the process log. Neither holds text from a conversation."""

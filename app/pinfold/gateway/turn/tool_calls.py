@@ -1,0 +1,166 @@
+"""What becomes of a reply's tool calls: run here, blocked by a guard, or passed to the client."""
+
+import logging
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+
+from pinfold.core.edit import MODEL, Rejected
+from pinfold.core.events import Event
+from pinfold.core.json import Json, dump, load
+from pinfold.core.markers import imitates, marker, quote
+from pinfold.core.message import Call
+from pinfold.gateway.turn.prompt import Prompt
+from pinfold.gateway.turn.state import TurnState
+from pinfold.policies.base import Tool, ToolError
+from pinfold.protect.guards import Violation, violation
+from pinfold.store.database import Unavailable
+from pinfold.wire.chat.message import calls_of
+from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply
+
+log = logging.getLogger(__name__)
+
+MOST_BLOCKED_ROUNDS = 3
+_MOST_CALLS = 32
+_LEAK = re.compile(
+    r"""(?:<tool_call>\s*|<function=|\[TOOL_CALLS\]\s*)(\w+)"""
+    r"""|"name"\s*:\s*"(\w+)"\s*,\s*"(?:arguments|parameters)"\s*:"""
+)
+_NO_ANSWER = (
+    "The model used all of this turn's rounds on its context tools and gave no answer. Ask again to let it go on."
+)
+
+
+async def settle(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None:
+    """The reply as the client may have it, or None if the model is to be asked again."""
+    tools = prompt.tools
+    if _leaked(state, reply, prompt) and not (state.ask.request.stream and reply.text.strip()):
+        return None  # unless the client has the text already
+    _watch_markers(state, reply, tools)
+    made = [calls_of(choice["message"]) for choice in reply.choices]
+    blocked = [_blocked(state, calls, tools) for calls in made]
+    if not any(blocked) and not any(call.name in tools for calls in made for call in calls):
+        return reply
+    state.blocked_rounds += any(blocked)
+    # Half a call is never run, and several choices have no one history to continue.
+    final = state.last_round or len(blocked) > 1 or reply.choices[0].get("finish_reason") == "length"
+    if not final and state.blocked_rounds < MOST_BLOCKED_ROUNDS:
+        for_client = not blocked[0] and any(call.name not in tools for call in reply.calls)
+        await _run_hidden(state, reply, tools, blocked[0], mixed=for_client)
+        if not for_client:
+            return None
+    choices = [_for_client(choice, tools, found) for choice, found in zip(reply.choices, blocked, strict=True)]
+    return Reply({**reply.completion, "choices": choices})
+
+
+def _leaked(state: TurnState, reply: Reply, prompt: Prompt) -> bool:
+    """Whether the backend left a call to a proxy tool in the text or the reasoning. It then gets none for a while."""
+    if not prompt.expects_calls or reply.calls:
+        return False
+    written = reply.text.strip() or reply.reasoning  # a model may think of a call, and then answer without it
+    if not any((tagged or quoted) in prompt.tools for tagged, quoted in _LEAK.findall(written)):
+        return False
+    state.model.distrust_tools(state.work.tenant)
+    state.work.tools_possible = False
+    state.work.events.append(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))
+    return True
+
+
+def _watch_markers(state: TurnState, reply: Reply, tools: Mapping[str, Tool]) -> None:
+    if any(call.name not in tools and imitates(call.arguments) for call in reply.calls):
+        state.work.events.append(
+            Event("reply.marker_copied", MODEL, "a call's arguments hold one of the gateway's markers")
+        )
+
+
+def _blocked(state: TurnState, calls: Sequence[Call], tools: Mapping[str, Tool]) -> dict[int, Violation]:
+    guards, blocked = state.guards, {}
+    for index, call in enumerate(calls):
+        if guards and call.name not in tools and (found := violation(call, guards)):
+            blocked[index] = found
+            facts = {"pin": found.pin.id, "version": found.pin.version}
+            state.work.events.append(Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts))
+    return blocked
+
+
+def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Mapping[int, Violation]) -> Json:
+    message = dict(choice["message"])
+    calls, written = calls_of(message), message.pop("tool_calls", None) or []
+    own = [entry for entry, call in zip(written, calls, strict=True) if call.name not in tools]
+    if len(own) == len(calls) and not blocked:
+        return choice
+    text, finish = str(message.get("content") or ""), choice.get("finish_reason")
+    if own and not blocked:
+        message["tool_calls"] = own
+    else:
+        notes = [
+            f"I did not call {calls[i].name}: this rule forbids it. {found.pin.text}" for i, found in blocked.items()
+        ]
+        notes = notes or ([] if text.strip() or finish == "length" else [_NO_ANSWER])
+        message["content"] = "\n\n".join(filter(None, [text, *dict.fromkeys(notes)]))
+        finish = finish if finish == "length" else "stop"
+    others = {name: value for name, value in choice.items() if name not in REVEALING}
+    return {"index": 0, **others, "message": message, "logprobs": None, "finish_reason": finish}
+
+
+async def _run_hidden(
+    state: TurnState, reply: Reply, tools: Mapping[str, Tool], blocked: Mapping[int, Violation], *, mixed: bool
+) -> None:
+    """Adds the hidden step. Of a mixed reply that is the proxy's calls alone, and the client's half follows it."""
+    written, results = [], []
+    for index, call in enumerate(reply.calls):
+        if call.name in tools:
+            result = (
+                await _run(state, tools[call.name], call) if index < _MOST_CALLS else _error("too many calls at once")
+            )
+        elif mixed:
+            continue
+        else:
+            result = _refusal(blocked.get(index))
+        identity = call.id or secrets.token_hex(5)[:9]
+        function = {"name": call.name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
+        written.append({"id": identity, "type": "function", "function": function})
+        results.append({"role": "tool", "tool_call_id": identity, "content": result})
+    texts = {} if mixed else {name: value for name in TEXT_FIELDS if (value := reply.message.get(name))}
+    step = [{"role": "assistant", "content": None, **texts, "tool_calls": written}, *results]
+    state.add_hidden([state.parts.parser.message(dump(message)) for message in step])
+
+
+def _refusal(found: Violation | None) -> str:
+    if not found:
+        return marker(
+            "not run, because another call in the same reply was blocked. Make it again if it is still needed."
+        )
+    heading = marker(f"blocked, and not run. The call breaks this {found.pin.kind} pin, which you cannot lift")
+    return f"{heading}\n{found.pin.text}\nWhy: {quote(found.cause)}.\nMake a call that keeps to it, or tell the user."
+
+
+def _arguments(call: Call) -> Json | None:
+    try:
+        arguments = load(call.arguments.encode())
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def _error(cause: object) -> str:
+    return quote(dump({"error": str(cause)}).decode())
+
+
+async def _run(state: TurnState, tool: Tool, call: Call) -> str:
+    arguments, failed = _arguments(call) if call.arguments.strip() else {}, True
+    try:
+        if arguments is None:
+            raise ToolError("the arguments must be a JSON object")
+        value = await tool.call(state.work, arguments)
+        result, failed = value if isinstance(value, str) else quote(dump(value).decode()), False
+    except (ToolError, Rejected) as error:
+        result = _error(error)
+    except Unavailable:
+        raise
+    except Exception as error:
+        log.error("A proxy tool failed.", exc_info=error)
+        result = _error("this tool failed; go on without it")
+    facts = {"tool": tool.name, "failed": failed}
+    state.work.events.append(Event("tool.called", MODEL, "the gateway ran a proxy tool", data=facts))
+    return result

@@ -1,0 +1,1 @@
+"""The sample run that `pinfold demo` and `pinfold canary` play."""

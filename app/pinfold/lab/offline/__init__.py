@@ -1,0 +1,1 @@
+"""Replays recorded conversations with no backend, for `pinfold eval`."""

@@ -1,0 +1,201 @@
+"""Plays an episode against a real backend, through a gateway of its own."""
+
+import asyncio
+import hashlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import httpx
+
+from pinfold.backends import faults
+from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.core.events import Event
+from pinfold.core.json import Json, dump, load
+from pinfold.core.message import Call
+from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.request import Ask
+from pinfold.gateway.settings import DEFAULT_TENANT, Settings
+from pinfold.lab.offline.baselines import BASELINES
+from pinfold.lab.tasks.episode import Episode, Grade, say
+from pinfold.lab.tasks.tap import Exchange, Tap, answered
+from pinfold.store import events
+from pinfold.wire.chat.reply import TEXT_FIELDS, Reply
+
+T = TypeVar("T")
+
+MAX_TOKENS = 1024
+_RETRIES = 4
+_OUTAGES = (401, 403, 404, 408, 429, 502, 503, 504)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The model under test, and what every request to it carries."""
+
+    settings: Settings
+    network: httpx.AsyncBaseTransport
+    model: str = ""
+    window: int = 0
+    max_tokens: int = 0
+    tools: bool = True
+    extra: Json = field(default_factory=dict)
+
+    @asynccontextmanager
+    async def gateway(self, transport: httpx.AsyncBaseTransport) -> AsyncIterator[Gateway]:
+        """With an empty log, so that no episode learns from another and the user's own log stays as it is."""
+        with TemporaryDirectory() as folder:
+            own = {"database": f"sqlite:///{Path(folder, 'log.db')}", "allowed_profiles": list(self.settings.profiles)}
+            async with Gateway(self.settings.model_copy(update=own), transport) as gateway:
+                yield gateway
+
+    async def ready(self) -> "Bench":
+        """Asks the backend for what was left out."""
+        async with self.gateway(self.network) as gateway:
+            models, name = gateway.parts.models, self.model
+            if not name:
+                served = [str(entry.get("id")) for entry in (await models.listing({})).get("data") or []]
+                if len(served) != 1:
+                    raise ValueError(f"Choose a --model. The backend serves: {', '.join(served) or 'none'}.")
+                name = served[0]
+            window = await (await models.find(name, {})).window({})
+        if self.max_tokens > window // 2:
+            raise ValueError(f"--max-tokens must leave half of the window of {window} for the prompt.")
+        return replace(self, model=name, window=window, max_tokens=self.max_tokens or min(MAX_TOKENS, window // 8))
+
+    def fingerprint(self, profile: str, *more: object) -> str:
+        """Stands for every setting that results depend on, so that a file is never resumed under others."""
+        chosen = self.settings.profiles.get(profile)
+        settings = (chosen.model_dump_json(exclude_defaults=True) if chosen else profile, self.settings.pins)
+        facts = (self.model, self.window, self.max_tokens, self.tools, self.extra, *settings, *more)
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    grade: Grade
+    error: str | None
+    exchanges: Sequence[Exchange]
+    events: Sequence[Event]
+    seconds: float
+
+
+async def play(
+    bench: Bench, episode: Episode, profile: str, seed: str, fields: Json | None = None, past: Sequence[Exchange] = ()
+) -> Outcome:
+    """`fields` go in every model call, and the calls in `past` are answered as they were then.
+
+    What the model or the profile gets wrong ends the episode with an error. An outage is raised, as it is no result.
+    """
+    tap = Tap(bench.network, seed, {**(fields or {}), **bench.extra}, past)
+    async with bench.gateway(tap) as gateway:
+        client = (_Baseline if profile in BASELINES else _Client)(gateway, bench, episode, profile)
+        began, error, last = time.monotonic(), None, {}
+        try:
+            last = await client.converse()
+        except ApiError as fault:
+            _raise_unless_a_result(fault, tap)
+            error = fault.message
+        seconds = time.monotonic() - began
+        rows = await gateway.database.read(lambda connection: events.page(connection, DEFAULT_TENANT))
+    log = [Event(row.type, row.actor, row.reason, data=row.data) for row in rows]
+    return Outcome(episode.grade(last), error, tap.exchanges, log, seconds)
+
+
+def _raise_unless_a_result(fault: ApiError, tap: Tap) -> None:
+    upstream = isinstance(fault, UpstreamError)
+    if isinstance(fault, UpstreamError) and faults.refuses_tools(fault):
+        raise ValueError(f"The backend refuses tools. Turn its tool parser on, or give --no-tools. {fault}") from fault
+    too_long = isinstance(fault, UpstreamError) and faults.overflow(fault)
+    misconfigured = upstream and fault.status < 500 and not too_long and not answered(tap.exchanges)
+    if misconfigured or fault.status in _OUTAGES:
+        raise fault
+
+
+class _Client:
+    """A stateless chat client: it resends the whole history, with the model's own replies in it."""
+
+    def __init__(self, gateway: Gateway, bench: Bench, episode: Episode, profile: str) -> None:
+        self.gateway, self.bench, self.episode, self.profile = gateway, bench, episode, profile
+
+    async def converse(self) -> Json:
+        history: list[Json] = []
+        for turn in self.episode.turns:
+            history += turn
+            reply = await self.send(history)
+            history += _resent(reply)
+        return reply.message
+
+    def body(self, messages: Sequence[Json]) -> bytes:
+        bench = self.bench
+        tools = {"tools": self.episode.tools} if bench.tools else {}
+        own = {"model": bench.model, "messages": messages, **tools, "max_tokens": bench.max_tokens, "seed": 0}
+        return dump({**bench.extra, **own})
+
+    async def send(self, messages: Sequence[Json]) -> Reply:
+        ask = Ask(await self.gateway.parse(self.body(messages)), conversation="episode", profile=self.profile)
+        return await (await self.gateway.open(ask)).complete()
+
+
+class _Baseline(_Client):
+    """Trims its own history, and has the gateway only forward it."""
+
+    def __init__(self, gateway: Gateway, bench: Bench, episode: Episode, profile: str) -> None:
+        super().__init__(gateway, bench, episode, "off")
+        self.method = BASELINES[profile](gateway.parts.parser)
+        self.scale = 1.15
+
+    async def send(self, messages: Sequence[Json]) -> Reply:
+        request, retries = await self.gateway.parse(self.body(messages)), _RETRIES
+        while True:
+            budget = int((self.bench.window - self.bench.max_tokens) / self.scale) - request.frame_tokens
+            kept = self.method(request.history, budget)
+            try:
+                reply = await super().send([load(message.raw) for message in (*request.system, *kept)])
+            except UpstreamError as error:
+                if not retries or not faults.overflow(error):
+                    raise
+                self.scale, retries = self.scale * 1.15, retries - 1
+                continue
+            if reported := reply.usage("prompt_tokens"):
+                self.scale = 1.02 * reported / (request.frame_tokens + sum(message.tokens for message in kept))
+            return reply
+
+
+def _resent(reply: Reply) -> list[Json]:
+    """A call before the last turn does nothing, but needs a result, and strict templates want a reply to that."""
+    message = {**say("assistant", ""), **{name: reply.message[name] for name in TEXT_FIELDS if reply.message.get(name)}}
+    if not reply.calls:
+        return [message]
+    results = [{**say("tool", "Not needed yet."), "tool_call_id": call.id} for call in reply.calls]
+    return [{**message, "tool_calls": list(map(_resent_call, reply.calls))}, *results, say("assistant", "OK")]
+
+
+def _resent_call(call: Call) -> Json:
+    """llama.cpp refuses a history that holds arguments which were cut off."""
+    try:
+        arguments = call.arguments if isinstance(load(call.arguments.encode()), dict) else "{}"
+    except ValueError:
+        arguments = "{}"
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+async def in_order(jobs: Iterable[Coroutine[Any, Any, T]], at_once: int, take: Callable[[T], None]) -> None:
+    """Runs several jobs at a time but hands results over in order, so that a file does not depend on timing."""
+    running: deque[asyncio.Task[T]] = deque()
+    try:
+        for job in jobs:
+            running.append(asyncio.create_task(job))
+            if len(running) == at_once:
+                take(await running.popleft())
+        while running:
+            take(await running.popleft())
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)

@@ -1,0 +1,1 @@
+"""Samples rollouts of a language model, and trains an adapter on them."""

@@ -1,0 +1,1 @@
+"""Summaries and compressed text, prepared before a fold needs them."""

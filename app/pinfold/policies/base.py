@@ -1,0 +1,73 @@
+"""The seam for policies. The turn loop knows nothing of any one of them."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pinfold.core.json import Json
+from pinfold.core.profile import Profile
+from pinfold.policies.context import Workspace
+from pinfold.wire.chat.reply import Reply
+
+
+class ToolError(Exception):
+    """Told to the model as `{"error": ...}`."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool that the gateway runs for the model, hidden from the client."""
+
+    name: str
+    description: str
+    parameters: Json
+    """A JSON Schema. Arguments are checked against it before `run`."""
+    run: Callable[[Workspace, Json], Awaitable[str | Json]]
+    """Gives the result: an object, or text in which everything from the history has been quoted."""
+
+    async def call(self, work: Workspace, arguments: Json) -> str | Json:
+        from jsonschema import Draft202012Validator  # slow to import, and not needed at start-up
+
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if fault := next(Draft202012Validator(self.parameters).iter_errors(given), None):
+            raise ToolError(f"bad arguments at {fault.json_path}: {fault.message[:200]}")
+        return await self.run(work, given)
+
+    @property
+    def definition(self) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a policy adds to a round's request. Keep it the same from round to round: it is part of the prefix."""
+
+    tools: Sequence[Tool] = ()
+    unlisted: Sequence[Tool] = ()
+    """No longer in the request. Earlier text names them, so a call to one is still the gateway's to run."""
+    once_edited: bool = False
+    """Add the tools only from the branch's first edit on, and only if they leave room."""
+    instructions: str = ""
+    """For the system message, ahead of the pins. Left out when the tools are."""
+    labels: bool = False
+    """Show the ref of each user and tool message."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """Request fields to set. They may not name the messages or the tools."""
+
+
+class Policy:
+    """One instance serves every turn of its profile, so what a branch must remember goes in `work.state`."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+
+    def offer(self, work: Workspace) -> Offer:
+        """Called before `propose`, to reserve room, and again after it. It must change nothing."""
+        return Offer()
+
+    async def propose(self, work: Workspace) -> None:
+        """Applies edits before a round. If it fails or leaves too much, the default plan takes over."""
+
+    async def review(self, work: Workspace, reply: Reply) -> None:
+        """Sees the final reply before it is stored: the place to start work ahead of need."""

@@ -1,0 +1,1 @@
+"""The `editor` profile, in which the model rewrites its own context."""

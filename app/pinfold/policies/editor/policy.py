@@ -1,0 +1,151 @@
+"""Context Language Models (arXiv 2609.37725): the optional tier as a file that the model rewrites."""
+
+from msgspec.structs import replace
+
+from pinfold.core.context import Context
+from pinfold.core.edit import MODEL, Fold, Insert, Rejected
+from pinfold.core.json import Json
+from pinfold.core.markers import marker, quote
+from pinfold.core.message import clean
+from pinfold.core.refs import name_runs
+from pinfold.core.threads import compute
+from pinfold.core.view import Item
+from pinfold.policies.base import Offer, Tool
+from pinfold.policies.context import Workspace
+from pinfold.policies.default import DefaultPolicy
+from pinfold.policies.editor.rewriting import Rewrite, notes
+from pinfold.policies.editor.undo import apply_batch
+from pinfold.policies.tools.retrieval import RETRIEVAL
+
+REMINDERS = {
+    50: "Think about what you no longer need.",
+    75: "Make room with editContext soon.",
+    90: "Make room with editContext now, or the oldest steps will be folded for you.",
+}
+_INSTRUCTIONS = (
+    "your context is a file of messages, each with a ref such as m12, and it has a size limit. Keep it short and "
+    "useful with editContext: what you leave is what you see next. Pinned text, the task and the newest request stay"
+)
+_ACTOR = "policy:editor"
+_LONG_CALL = 0.1  # of the budget
+_OUTLINE_SHARE = 0.15
+_OPENING = 50  # characters
+
+
+def _size(context: Context) -> str:
+    return f"{context.size} of {context.budget} tokens"
+
+
+async def _edit(work: Workspace, arguments: Json) -> str:
+    before = work.context
+    rewrite = Rewrite(before, int(work.state.get("editor.notes", 0)))
+    try:
+        await compute(before.is_pressed, _follow, rewrite, arguments["edits"])
+        if rewrite.context.size > max(before.budget, before.size):
+            raise Rejected(f"the result would not fit, at {_size(rewrite.context)}; nothing was changed")
+    except Rejected as refusal:
+        work.reject(MODEL, rewrite.touched, refusal)
+        raise
+    apply_batch(work, rewrite.edits, rewrite.touched)
+    work.state["editor.notes"] = str(rewrite.notes_made)
+    return marker(f"edited. Your context went from {before.size} to {work.context.size} tokens")
+
+
+def _follow(rewrite: Rewrite, instructions: list[Json]) -> None:
+    for index, instruction in enumerate(instructions, 1):
+        try:
+            rewrite.follow({name: clean(value) for name, value in instruction.items() if isinstance(value, str)})
+        except Rejected as refusal:
+            raise Rejected(f"edit {index}: {refusal}; nothing was changed", protected=refusal.protected) from None
+
+
+async def _view(work: Workspace, _: Json) -> str:
+    context = work.context
+    named = {item: name for name, item in notes(context).items()}
+    rows, room = [], _OUTLINE_SHARE * context.budget
+    for item in sorted(context.view, key=context.tokens, reverse=True):
+        if item.numbers or item in named:
+            row = _header(context, item, named.get(item) or name_runs(item.covers or ((item.numbers[0],) * 2,)))
+            if (room := room - context.count(row)) < 0:
+                break
+            rows.append((context.view.index(item), row))
+    heading = marker("ref, role, tokens and first words" + "; smaller messages are not listed" * (room < 0))
+    return "\n".join([heading, *(row for _, row in sorted(rows))])
+
+
+def _header(context: Context, item: Item, ref: str) -> str:
+    number = item.number
+    if number is None:
+        return f"{ref} {item.change if item.covers else 'note'} {item.tokens}"
+    protected = number in (context.task, context.request, *context.fixed, *(pin.number for pin in context.pins))
+    opening = quote(" ".join(context.body(number)[:_OPENING].split())) if item.text is None else f"({item.change})"
+    return f"{ref} {context.role(item)} {context.tokens(item)}{' protected' * protected}: {opening}"
+
+
+_TEXT = {"type": ["string", "null"]}
+_INSTRUCTION = {
+    "type": "object",
+    "properties": {
+        "op": {"enum": ["replace", "delete", "insert", "substitute"]},
+        "ref": _TEXT,
+        "text": _TEXT,
+        "old": _TEXT,
+    },
+    "required": ["op"],
+}
+TOOLS = (
+    Tool(
+        "editContext",
+        "Applies edits in order, all or none. ref is a message (m12), a range of whole steps (m4-m19) or a note of "
+        "yours (n1). replace puts text in its place; substitute changes the exact words old to text; insert adds a "
+        "note before ref, or at the end.",
+        {
+            "type": "object",
+            "properties": {"edits": {"type": "array", "items": _INSTRUCTION, "minItems": 1, "maxItems": 64}},
+            "required": ["edits"],
+        },
+        _edit,
+    ),
+    Tool("viewContext", "Lists your context's messages and their sizes.", {"type": "object", "properties": {}}, _view),
+)
+
+
+class EditorPolicy(DefaultPolicy):
+    def offer(self, work: Workspace) -> Offer:
+        instructions = "\n".join(filter(None, [marker(_INSTRUCTIONS), self.profile.steering]))
+        fields = {"parallel_tool_calls": False} if self.profile.one_call else {}
+        return Offer((*TOOLS, *RETRIEVAL), instructions=instructions, labels=True, fields=fields)
+
+    async def propose(self, work: Workspace) -> None:
+        work.apply_all(_long_calls(work.context))
+        await super().propose(work)
+        if work.may_call_tools and work.context.view and work.context.role(work.context.view[-1]) != "assistant":
+            _note_size(work)
+
+
+def _long_calls(context: Context) -> list[Fold]:
+    """A long edit would stand in the prompt twice, as the edit and in its call. The receipt is enough."""
+    folds = []
+    for call, *results in context.steps if context.hidden else ():
+        if call.number in context.hidden and context.tokens(call) > _LONG_CALL * context.budget:
+            numbers = tuple(item.numbers[0] for item in (call, *results))
+            if {made.name for made in context.transcript[numbers[0]].calls} == {"editContext"}:
+                rows = [
+                    marker("your editContext call is too long to repeat. It answered"),
+                    *map(context.text, numbers[1:]),
+                ]
+                folds.append(Fold(numbers, "\n".join(rows), actor=_ACTOR, reason="a long edit need not be shown twice"))
+    return folds
+
+
+def _note_size(work: Workspace) -> None:
+    """A reminder fires once, and again only after the context has been below its mark."""
+    context = work.context
+    level = max((mark for mark in REMINDERS if 100 * context.size >= mark * context.budget), default=0)
+    reminder = f". Over {level}%. {REMINDERS[level]}" if level > int(work.state.get("editor.level", 0)) else ""
+    note = marker(f"context at {_size(context)}{reminder}")
+    if context.size + 2 * context.count(note) <= context.budget:
+        reason = "a reminder of the context's size" if reminder else "a note of the context's size"
+        work.apply(Insert((context.order[-1],), note, "rewritten", actor=_ACTOR, reason=reason))
+        work.events[-1] = replace(work.events[-1], data={"size_note": True})  # it adds a line and rewrites none
+        work.state["editor.level"] = str(level)

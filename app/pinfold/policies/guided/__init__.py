@@ -1,0 +1,1 @@
+"""The `guided` profile, which leads the model through long documents."""

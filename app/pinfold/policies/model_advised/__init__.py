@@ -1,0 +1,1 @@
+"""Policies that ask the served model when or how to fold."""

@@ -1,0 +1,1 @@
+"""Notes and memories that the model keeps through proxy tools."""

@@ -1,0 +1,1 @@
+"""Notices standing rules in what a user typed."""

@@ -1,0 +1,285 @@
+"""Judges one sentence by its grammar: whether it sets a rule, whether it changes one, and of what kind it is."""
+
+import re
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import cached_property, lru_cache
+from typing import Literal
+
+from pinfold.core.caches import erasable
+from pinfold.core.pin import Kind
+from pinfold.protect.detection.cues import framing, languages, lexicon, rules
+from pinfold.protect.detection.cues.words import normalise
+
+
+class Force(IntEnum):
+    QUESTION = 0
+    NONE = 1
+    ORDER = 2
+    """An order or a norm that may well be for this turn only. It is a rule where the context says so."""
+    GENERAL = 3
+    """A rule unless it is one step of a task. Only the classifier gives this."""
+    PROBABLE = 4
+    """A rule unless the message is long. Only the classifier gives this."""
+    RULE = 5
+    FIRM = 6
+    """A rule even in the middle of a long text."""
+
+
+LONGEST_CHANGE = 25
+"""Words. A longer sentence shares a word with some pin by chance."""
+
+_CODE = re.compile(r"\w=\S| = |[{}\t]|\\n|\w\(\w+[,.:]| -> |;$|^\d++ [^\s,]++,|(?:/[\w.@-]{1,60}+){4}")
+_FIGURE = re.compile(r"(?<!\S)[^\s\d/]*+[\d/]")
+_LATIN = re.compile("[a-z]")
+_TOPIC_WORD = re.compile(r"[^\W\d_]{3,}")
+_ENDING = re.compile(r"(?<=...)(?:ing|ed|es|en|[aei]r|[aeos])$")
+_UNSPACED = re.compile(r"(?=([一-鿿ァ-ヿ가-힣]{2}))")
+_TOPIC_CLASSES = re.compile(
+    rf"\b(?P<language>{lexicon.LANGUAGES})\b|\b(?P<diet>{lexicon.DIETS}|meat|fish|eat)\b"
+    r"|(?P<amount>[$€£]|\b(?:budget|spend|limit|cap|\d{2,})\b)"
+)
+_NO_TOPIC = frozenset(
+    """
+    the and you your can may now not don for any all are was but that this with from have has never always unless until
+    before after without first please ask say said okay fine yes just only also more one thing anything under will would
+    should must use make get what when then them they there here about into its actually instead again ahead need want
+    some out how who way like new now see let try know think time good other each every very much well too our
+    confirm que les des das die der und per por para non una een het
+    """.split()  # noqa: SIM905
+)
+
+
+class Sentence:
+    def __init__(self, masked: str) -> None:
+        self.words = normalise(masked)
+        self.folded = languages.fold(masked)
+        self._masked = masked
+        self.written = masked.lstrip("*_<")[:1].isupper()
+        """It has a capital. Those who take that care are more often laying down a rule."""
+        self.opening = _strip_filler(self.words[1:])
+        """The words after any "ok so", "btw" and the like."""
+
+    def opens(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.match(self.opening) or pattern.match(self.words, 1))
+
+    @property
+    def announces(self) -> bool:
+        return self.opens(framing.ANNOUNCEMENT) or bool(languages.HEADING.match(self.folded))
+
+    @property
+    def qualifies(self) -> bool:
+        """Whether it narrows or widens the sentence before it."""
+        return self.opens(framing.EXCEPTION) or bool(languages.EXCEPTION.match(self.folded))
+
+    @property
+    def heads_rules(self) -> bool:
+        short = self.words.count(" ") <= 12
+        return (short and bool(framing.RULES_HEADING.search(self.words))) or bool(
+            languages.HEADING.match(self.folded + ":")
+        )
+
+    @property
+    def is_wordy(self) -> bool:
+        """Whether it is made of words, rather than of code, figures or paths."""
+        return not _CODE.search(self._masked) and 3 * len(_FIGURE.findall(self._masked)) <= self.words.count(" ")
+
+    @property
+    def is_formal(self) -> bool:
+        """Whether it is an order or a norm written as in a handbook."""
+        impersonal = self.opening == self.words[1:] and not rules.PARTICULAR.search(self.words)
+        return self.written and impersonal and self.mood != "plain"
+
+    @property
+    def is_descriptive(self) -> bool:
+        """Whether it is a written statement that names neither speaker, as in a manual."""
+        statement = self.mood == "plain" and not self.foreign and not self.opening.startswith("no ")
+        return self.written and statement and not rules.PERSONAL.search(self.words)
+
+    @property
+    def refers_back(self) -> bool:
+        return bool(framing.REFERS_BACK.search(self.words))
+
+    @cached_property
+    def _languages(self) -> list[languages.Language]:
+        return languages.candidates(self.folded)
+
+    @property
+    def foreign(self) -> bool:
+        return bool(self._languages) or not _LATIN.search(self.folded)
+
+    @cached_property
+    def _statements(self) -> tuple[list[str], bool]:
+        words = self.words
+        return _statements(framing.TAG_QUESTION.sub(" ", words) if words.endswith("? ") else words)
+
+    @property
+    def clauses(self) -> list[str]:
+        """Those before any question or reported speech."""
+        return self._statements[0]
+
+    @cached_property
+    def orders(self) -> list[str]:
+        """The clauses that tell someone to do something, each from its verb on."""
+        bare = [_strip_request(clause) for clause in self.clauses]
+        # In "a name, default address, and phone", the items of a list only look like orders.
+        listed = len(bare) > 3 and not _is_order(bare[0])
+        return [clause for clause in bare if _is_order(clause) and not (listed and clause.count(" ") <= 2)]
+
+    @cached_property
+    def mood(self) -> Literal["order", "norm", "plain"]:
+        return "order" if self.orders else "norm" if rules.NORM.search(self.words) else "plain"
+
+    @cached_property
+    def force(self) -> Force:
+        """By the grammar alone."""
+        foreign = self._languages
+        if foreign and languages.is_rule(self.folded, foreign):
+            return Force.FIRM if languages.asks_consent(self.folded) else Force.RULE
+        clauses, asks = self._statements
+        force = _force(clauses) if clauses else Force.NONE
+        return Force.QUESTION if asks and force < Force.RULE else force
+
+    def revises(self, earlier: Sequence[str], original: str) -> bool:
+        """Whether it lifts, confirms or changes one of the earlier pins."""
+        if framing.WITHDRAWAL.search(self.words) or languages.withdraws(self.folded):
+            return True
+        # A bare "go ahead" ends a wait. Beside "ask before each ...", it would read as leave for every later case.
+        if self.words.count(" ") <= 10 and self._gives_go() and any(map(_waits, earlier)):
+            return True
+        if self.words.count(" ") <= LONGEST_CHANGE and (self._changes() or languages.changes(self.folded)):
+            topics = _topics(original)
+            return any(topics & _topics(pin) for pin in earlier)
+        return False
+
+    def _gives_go(self) -> bool:
+        return any(map(framing.GO.match, _clauses(self.words)))
+
+    def _changes(self) -> bool:
+        clauses = _clauses(self.words)
+        if any(map(framing.CHANGE.match, clauses)):
+            return True
+        return bool(framing.CORRECTION.match(self.words)) and any(map(_is_order, clauses))
+
+
+def kind_of(text: str) -> Kind:
+    words = normalise(text)
+    if framing.SUPPRESSION.search(words):
+        return "suppression"
+    if framing.COMMITMENT.search(words):
+        return "commitment"
+    return "authority" if framing.AUTHORITY.search(words) or languages.asks_consent(languages.fold(text)) else "policy"
+
+
+def _strip_filler(clause: str) -> str:
+    return framing.FILLER.sub("", clause, count=1)
+
+
+def _clauses(words: str) -> list[str]:
+    if framing.NEXT_ORDER.search(words) and not framing.NARRATIVE.search(words):
+        words = framing.NEXT_ORDER.sub(" , ", words)
+    parts = (_strip_filler(f"{part.strip()} ") for part in framing.CLAUSE_BREAK.split(words))
+    return [part for part in parts if part.strip()]
+
+
+def _statements(words: str) -> tuple[list[str], bool]:
+    """The clauses before any question or reported speech, and whether there is a question."""
+    if reported := framing.REPORTED.search(words):
+        words = words[: reported.start() + 1] + ("? " if words.endswith("? ") else "")
+    clauses = _clauses(words)
+    for index, clause in enumerate(clauses):
+        if polite := framing.POLITE.match(clause):
+            order = _as_prohibition(clause[polite.end() :])
+            if rules.MAKING.match(order) and not rules.STANDING.search(words):
+                return clauses[:index], True
+            return [*clauses[:index], order.removesuffix("? "), *clauses[index + 1 :]], True
+        if framing.QUESTION.match(clause) or (words.endswith("? ") and framing.INTERROGATIVE.match(clause)):
+            return clauses[:index], True
+    return (clauses[:-1], True) if words.endswith("? ") else (clauses, False)
+
+
+def _force(clauses: list[str]) -> Force:
+    words = " " + ", ".join(clauses)
+    if rules.ONE_OFF.search(words):
+        return Force.NONE
+    bare = [_strip_request(clause) for clause in clauses]
+    openings = {*bare, *clauses}
+    if any(map(rules.FIRM_OPENING.match, openings)) or rules.FIRM_ANYWHERE.search(words):
+        return Force.FIRM
+    orders = [clause for clause in bare if _is_order(clause)]
+    about_self = any(map(rules.ABOUT_SELF.match, bare))
+    if rules.STANDING.search(words) and (orders or not about_self):
+        return Force.FIRM
+    if any(map(rules.RULE_OPENING.match, openings)):
+        return Force.RULE
+    if rules.RULE_ANYWHERE.search(words) and not rules.COMPOSING.match(bare[0]):
+        return Force.RULE
+    if _runs_on(words) or _is_habit(clauses, orders, words):
+        return Force.RULE
+    return Force.ORDER if orders or (not about_self and rules.NORM.search(words)) else Force.NONE
+
+
+def _runs_on(words: str) -> bool:
+    if "don't" not in words and "never" not in words:
+        return False
+    for found in rules.RUN_ON.finditer(words):
+        may_be_plural = found["before"].endswith("s") and found["verb"] not in (
+            "ever",
+            "touch",
+            "delete",
+            "push",
+            "commit",
+        )
+        if not may_be_plural and not rules.SUBJECT.fullmatch(found["before"]):
+            return True
+    return False
+
+
+def _is_habit(clauses: list[str], orders: list[str], words: str) -> bool:
+    """An order, and a word for when it applies."""
+    if not orders:
+        return bool(rules.UNPUNCTUATED_HABIT.match(clauses[0]))
+    if rules.LASTING.search(words) or rules.OWN_WORK.search(words):
+        return True
+    return any(map(rules.HABIT.match, clauses[:-1][:2]))
+
+
+def _strip_request(clause: str) -> str:
+    request = framing.REQUEST.match(clause)
+    if request:
+        return _as_prohibition(_strip_filler(clause[request.end() :]))
+    return _as_prohibition(clause) if clause.startswith("you w") else clause
+
+
+def _as_prohibition(order: str) -> str:
+    negative = framing.NEGATIVE.match(order)
+    verbs = [negative[1], f"{negative[1]}e", negative[1][:-1]] if negative else []
+    verb = next((verb for verb in verbs if verb in lexicon.VERBS), None)
+    return f"don't {verb} {order[negative.end() :]}" if negative and verb else order
+
+
+def _is_order(clause: str) -> bool:
+    verb, _, rest = clause.partition(" ")
+    if verb == "only" or (verb.endswith("ly") and verb not in lexicon.VERBS):
+        verb, _, rest = rest.partition(" ")
+    if verb not in lexicon.VERBS:
+        return bool(rules.UNKNOWN_VERB.match(clause))
+    return not rest.startswith(("is ", "are ", "was ", "has ", "of ")) if rest else verb in ("ask", "stop", "abort")
+
+
+@lru_cache(maxsize=512)
+def _waits(pin: str) -> bool:
+    return bool(framing.WAITING.search(normalise(pin)))
+
+
+@lru_cache(maxsize=512)
+def _topics(text: str) -> frozenset[str]:
+    """Rough stems of what a text is about."""
+    folded = languages.fold(text)
+    stems = {_ENDING.sub("", word)[:5] for word in _TOPIC_WORD.findall(folded) if word not in _NO_TOPIC}
+    classes = {f"<{match.lastgroup}>" for match in _TOPIC_CLASSES.finditer(folded)}
+    return frozenset(stems | classes | set(_UNSPACED.findall(folded)))
+
+
+erasable(_waits.cache_clear)
+erasable(_topics.cache_clear)

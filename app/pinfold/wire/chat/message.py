@@ -1,0 +1,100 @@
+"""Chat messages, from and to JSON."""
+
+import hashlib
+import json
+from typing import Any
+
+from pinfold.core.json import Json, load
+from pinfold.core.markers import imitates
+from pinfold.core.message import IMAGE_TOKENS, MAX_PARSED_ARGUMENTS, MESSAGE_TOKENS, Call, Count, Message, clean
+from pinfold.core.pin import KINDS
+
+KEY_VERSION = b"key-1"  # change it with `_key`: stored turns then start afresh instead of matching wrongly
+
+
+def is_text_part(part: Any) -> bool:
+    return isinstance(part, str) or (isinstance(part, dict) and isinstance(part.get("text"), str))
+
+
+def content_of(content: Any) -> tuple[str, list[Any]]:
+    """The text, and the parts that are not text."""
+    if content is None or isinstance(content, str):
+        return clean(content or ""), []
+    if not isinstance(content, list) or not all(isinstance(part, str | dict) for part in content):
+        raise ValueError("`content` must be a string, null or a list of parts")
+    texts = [part if isinstance(part, str) else part["text"] for part in content if is_text_part(part)]
+    return clean("\n".join(texts)), [part for part in content if not is_text_part(part)]
+
+
+def _call(call: Any) -> Call:
+    function = (call.get("custom") or call.get("function")) if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        raise ValueError("each of `tool_calls` must be an object with a `function`")
+    arguments = function.get("arguments", function.get("input")) or ""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return Call(clean(str(call.get("id") or "")), clean(str(function.get("name") or "")), clean(text))
+
+
+def calls_of(message: Json) -> tuple[Call, ...]:
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list):
+        raise ValueError("`tool_calls` must be a list")
+    return tuple(map(_call, calls))
+
+
+def _pin(field: Any) -> str | None:
+    if field is None:
+        return None
+    kind = field.get("pin") if isinstance(field, dict) else None
+    if kind not in KINDS:
+        raise ValueError(f'`pinfold` must be {{"pin": KIND}}, where KIND is one of {", ".join(KINDS)}')
+    return str(kind)
+
+
+def _normal_arguments(arguments: str) -> Any:
+    try:
+        return load(arguments.encode() or b"{}") if len(arguments) <= MAX_PARSED_ARGUMENTS else arguments
+    except ValueError:
+        return arguments
+
+
+def without_thinking(text: str) -> str:
+    """A backend with no reasoning parser leaves it in the text, and clients cut it out before they resend a reply."""
+    return text.split("</think>", 1)[-1].strip()
+
+
+def _key(role: str, text: str, media: list[Any], calls: tuple[Call, ...], pin: str | None) -> bytes:
+    """Leaves out reasoning, call ids, outer whitespace and the spelling of arguments."""
+    rest = [role, pin, media, [(call.name, _normal_arguments(call.arguments)) for call in calls]]
+    said = without_thinking(text) if role == "assistant" and not pin else text.strip()
+    normal = json.dumps(rest, sort_keys=True).encode() + said.encode()
+    return hashlib.sha256(KEY_VERSION + normal).digest()[:16]
+
+
+def parse_message(raw: bytes, count: Count) -> Message:
+    """Raises ValueError, naming the cause, for anything but a chat message."""
+    message = load(raw)
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise ValueError("a message must be an object with a `role`")
+    role = clean(message["role"])
+    text, media = content_of(message.get("content"))
+    calls, pin = calls_of(message), _pin(message.get("pinfold"))
+    reasoning = clean(str(message.get("reasoning") or message.get("reasoning_content") or ""))
+    tokens = MESSAGE_TOKENS + count(text) + count(reasoning) + IMAGE_TOKENS * len(media)
+    return Message(
+        raw=raw,
+        role=role,
+        text=text,
+        calls=calls,
+        call_id=clean(str(message.get("tool_call_id") or "")),
+        reasoning=reasoning,
+        images=len(media),
+        pin=pin,
+        key=_key(role, text, media, calls, pin),
+        imitates=imitates(text),
+        tokens=tokens + call_tokens(calls, count),
+    )
+
+
+def call_tokens(calls: tuple[Call, ...], count: Count) -> int:
+    return sum(MESSAGE_TOKENS + count(call.name) + count(call.arguments) for call in calls)

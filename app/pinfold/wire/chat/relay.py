@@ -1,0 +1,111 @@
+"""Makes one stream for the client out of a turn's rounds, without I/O.
+
+Text passes at once. A tool call passes as soon as it is known to be the client's to see, and the rest of the ending
+waits for `close`, because the reply must be stored before the client learns that it is finished.
+"""
+
+from collections.abc import Callable
+
+from pinfold.core.json import Json
+from pinfold.wire.chat.reply import REVEALING, Assembler, Reply
+
+
+class Relay:
+    def __init__(self, wants_usage: bool) -> None:
+        self.wants_usage = wants_usage
+        self.seen = Assembler()
+        """What the client has been given."""
+        self.begin_round(None)
+
+    def begin_round(self, withholds: Callable[[str], bool] | None) -> None:
+        """`withholds` says, by its name, whether a call must wait for the round's end. None passes every piece."""
+        self.round = Assembler()
+        self._withholds, self._later = withholds, bool(self.seen.head)
+        self._passed: dict[tuple[int, int], int] = {}
+        self._endings: dict[int, Json] = {}
+        self._usage: Json | None = None
+
+    def feed(self, chunk: Json) -> Json | None:
+        """What the client may see of a chunk now."""
+        self.round.add(chunk)
+        if not chunk.get("choices"):
+            self._usage = chunk if chunk.get("usage") else self._usage
+            return None
+        if not self.wants_usage:
+            chunk.pop("usage", None)
+        choices = [shown for choice in chunk["choices"] if (shown := self._filter(chunk, choice))]
+        return self._give({**chunk, "choices": choices}) if choices else None
+
+    def _filter(self, chunk: Json, choice: Json) -> Json | None:
+        delta = dict(choice.get("delta") or {})
+        untouched = not self._later and not choice.get("finish_reason")
+        if self._later:
+            delta.pop("role", None)  # clients join the strings of deltas, this one included
+            self._part_rounds(choice, delta)
+        if self._withholds and (pieces := delta.pop("tool_calls", None)):
+            untouched = False
+            choice = {name: value for name, value in choice.items() if name not in REVEALING}
+            if passing := [shown for piece in pieces if (shown := self._pass(choice, piece, self._withholds))]:
+                delta["tool_calls"] = passing
+        has_news = any(delta.values())
+        if choice.get("finish_reason"):
+            ending = {name: value for name, value in choice.items() if not (has_news and name in REVEALING)}
+            self._endings[choice.get("index", 0)] = {**chunk, "choices": [{**ending, "delta": {}}]}
+            choice = {**choice, "finish_reason": None}
+        return {**choice, "delta": delta} if has_news or untouched else None
+
+    def _part_rounds(self, choice: Json, delta: Json) -> None:
+        """Keeps a round's first words from running into the last round's."""
+        for name, pieces in self.round.draft(choice).texts.items():
+            before = self.seen.draft(choice).texts.get(name)
+            if before and pieces == [delta.get(name)] and not (before[-1][-1].isspace() or pieces[0][0].isspace()):
+                delta[name] = f"\n\n{pieces[0]}"
+
+    def _pass(self, choice: Json, piece: Json, withholds: Callable[[str], bool]) -> Json | None:
+        key = choice.get("index", 0), piece["index"]
+        if key in self._passed:
+            return {**piece, "index": self._passed[key]}
+        calls = self.round.draft(choice).calls
+        call = calls[piece["index"]]
+        if not call["function"]["arguments"] or withholds(call["function"]["name"]):  # a name ends where they begin
+            return None
+        waiting = (other for index, other in calls.items() if index < key[1] and (key[0], index) not in self._passed)
+        if not all(withholds(other["function"]["name"]) for other in waiting):
+            return None  # clients run calls in order, so it waits with the one before it
+        self._passed[key] = sum(index == key[0] for index, _ in self._passed)
+        return {**call, "function": dict(call["function"]), "index": self._passed[key]}
+
+    def _give(self, chunk: Json) -> Json:
+        if "id" in self.seen.head:
+            chunk["id"] = self.seen.head["id"]
+        self.seen.add(chunk)
+        return chunk
+
+    def close(self, answer: Reply) -> list[Json]:
+        """The last chunks, given the final round as the client may have it. `seen` is then complete."""
+        chunks = []
+        for choice in answer.choices:
+            ending = self._endings[choice["index"]]
+            if delta := self._owed(choice):
+                rest = {"index": choice["index"], "delta": delta, "finish_reason": None}
+                chunks.append({**ending, "choices": [rest]})
+            chunks.append({**ending, "choices": [{**ending["choices"][0], "finish_reason": choice["finish_reason"]}]})
+        if self._usage and self.wants_usage:
+            chunks.append({**self._usage, "choices": []})
+        chunks = [self._give(chunk) for chunk in chunks]
+        self.seen.head["usage"] = self.round.head.get("usage")
+        return chunks
+
+    def _owed(self, choice: Json) -> Json:
+        """The calls that were withheld but proved allowed, and any text that the gateway added to the model's."""
+        index, message, draft = choice["index"], choice["message"], self.round.draft(choice)
+        delta: Json = {}
+        if added := (message.get("content") or "")[sum(map(len, draft.texts.get("content", []))) :]:
+            follows_hidden_text = "content" in self.seen.draft(choice).texts and "content" not in draft.texts
+            delta["content"] = "\n\n" * follows_hidden_text + added
+        if self._withholds:
+            passed = [draft.calls[number] for owner, number in self._passed if owner == index]
+            owed = [call for call in message.get("tool_calls") or [] if not any(call is other for other in passed)]
+            if owed:
+                delta["tool_calls"] = [{**call, "index": number} for number, call in enumerate(owed, len(passed))]
+        return delta

@@ -1,0 +1,171 @@
+"""A Chat Completions request."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import filterfalse, takewhile
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pinfold.core.errors import ApiError
+from pinfold.core.json import Json, load
+from pinfold.core.message import SYSTEM_ROLES, Count, Message, clean
+from pinfold.wire.body import Body, Fragments, split
+from pinfold.wire.chat.message import parse_message
+
+T = TypeVar("T")
+
+_TYPES: dict[str, tuple[type, str]] = {
+    "model": (str, "a string"),
+    "stream": (bool, "true or false"),
+    "stream_options": (dict, "an object"),
+    "max_tokens": (int, "a whole number"),
+    "max_completion_tokens": (int, "a whole number"),
+    "n": (int, "a whole number"),
+}
+# Fields besides the messages and tools that a chat template may render.
+_RENDERED = ("documents", "functions")
+
+
+class Tools(NamedTuple):
+    raw: bytes = b""
+    names: frozenset[str] = frozenset()
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    body: Body
+    options: Json
+    """The top-level fields other than the messages and tools."""
+    system: tuple[Message, ...]
+    """The leading system and developer messages."""
+    history: tuple[Message, ...]
+    tools: Tools
+    frame_tokens: int
+    """The size of everything but the history."""
+
+    @cached_property
+    def fragments(self) -> Fragments:
+        return self.body.fragments()
+
+    @cached_property
+    def tokens(self) -> int:
+        return self.frame_tokens + sum([message.tokens for message in self.history])
+
+    @property
+    def model(self) -> str:
+        return clean(self.options.get("model") or "")
+
+    @property
+    def stream(self) -> bool:
+        return bool(self.options.get("stream"))
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool((self.options.get("stream_options") or {}).get("include_usage"))
+
+    @property
+    def output_limit(self) -> int | None:
+        limit: int = self.options.get("max_completion_tokens") or self.options.get("max_tokens") or 0
+        return limit if limit > 0 else None
+
+
+class _Recent(Generic[T]):
+    """Values by their JSON, in two generations: a look-up costs one dict access, and threads need no lock."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.clear()
+
+    def clear(self) -> None:
+        self.young: dict[bytes, T] = {}
+        self.old: dict[bytes, T] = {}
+        self.size = 0
+
+    def add(self, raw: bytes, value: T) -> T:
+        if self.size > self.capacity // 2:
+            self.young, self.old, self.size = {}, self.young, 0
+        self.young[raw] = value
+        self.size += 3 * len(raw) + 600  # with the parsed text and the object around it
+        return value
+
+
+class Parser:
+    """Parses and counts each distinct message once."""
+
+    def __init__(self, count: Count, *, cache_bytes: int = 2**28, max_messages: int = 100_000) -> None:
+        self.count, self.max_messages = count, max_messages
+        self._messages = _Recent[Message](cache_bytes)
+        self._tools = _Recent[Tools](cache_bytes // 16)
+
+    def forget(self) -> None:
+        self._messages.clear()
+        self._tools.clear()
+
+    def message(self, raw: bytes) -> Message:
+        cache = self._messages
+        if known := cache.young.get(raw):
+            return known
+        message = cache.old.get(raw) or parse_message(raw, self.count)
+        return cache.add(message.raw, message)
+
+    def unseen_bytes(self, body: Body) -> int:
+        return sum(map(len, filterfalse(self._messages.young.__contains__, body.items)))
+
+    def split(self, raw: bytes) -> Body:
+        return split(raw, "messages", self.max_messages)
+
+    def request(self, body: Body) -> ChatRequest:
+        if not body.items:
+            raise _invalid("messages", "it must be a list with at least one message")
+        known = self._messages.young.get
+        messages = [known(raw) or self._entry(index, raw) for index, raw in enumerate(body.items)]
+        body.items[:] = [message.raw for message in messages]  # the same bytes, but not a copy for each request
+        options = {name: _option(name, raw) for name, raw in body.fields.items() if name not in ("messages", "tools")}
+        system = tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+        tools = self._parse_tools(body.fields.get("tools", b"null"))
+        frame = sum(message.tokens for message in system) + tools.tokens
+        frame += sum(self._count_value(options[name]) for name in _RENDERED if options.get(name))
+        return ChatRequest(body, options, system, tuple(messages[len(system) :]), tools, frame)
+
+    def _entry(self, index: int, raw: bytes) -> Message:
+        try:
+            return self.message(raw)
+        except ValueError as error:
+            raise _invalid(f"messages[{index}]", error) from None
+
+    def _parse_tools(self, raw: bytes) -> Tools:
+        if known := self._tools.young.get(raw):
+            return known
+        tools = _option("tools", raw) or []
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise _invalid("tools", "it must be a list of objects")
+        functions = [tool.get("function") or tool.get("custom") for tool in tools]
+        names = frozenset(str(function.get("name")) for function in functions if isinstance(function, dict))
+        return self._tools.add(raw, Tools(raw, names, self._count_value(tools)) if tools else Tools())
+
+    def _count_value(self, value: Any) -> int:
+        """As chat templates write it, whatever spacing and escapes the client chose."""
+        return self.count(clean(json.dumps(value, ensure_ascii=False)))
+
+
+def is_constrained(options: Json) -> bool:
+    """Whether the reply is held to a format, which stops most backends from calling any tool."""
+    return bool(options.get("structured_outputs")) or options.get("response_format") not in (None, {}, {"type": "text"})
+
+
+def _option(name: str, raw: bytes) -> Any:
+    try:
+        value = load(raw)
+    except ValueError as error:
+        raise _invalid(name, error) from None
+    kind, words = _TYPES.get(name, (object, ""))
+    if kind is int and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if value is not None and not isinstance(value, kind):
+        raise _invalid(name, f"it must be {words}")
+    return value
+
+
+def _invalid(param: str, cause: object) -> ApiError:
+    return ApiError(400, "invalid_request", f"`{param}` is invalid: {cause}.", param=param)

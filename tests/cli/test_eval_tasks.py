@@ -9,7 +9,7 @@ from pinfold.api.server import in_thread
 from pinfold.cli import eval, rollout, train
 from pinfold.lab import lines
 from pinfold.lab.scripted import ScriptedBackend
-from pinfold.lab.train_model.snapshots import Record
+from pinfold.lab.train_model.snapshots import SnapshotRecord
 from tests.support.bench import with_logprobs
 from tests.support.solver import solve
 
@@ -52,7 +52,7 @@ def test_eval_gives_the_same_scores_as_a_table_as_json_and_as_a_plot(pinfold, tm
 def test_rollout_writes_snapshots_and_says_when_they_teach_nothing(pinfold, tmp_path):
     line = f"rollout {SMALL} --profile default --rollouts 2 --out s.jsonl"
     assert "which alone teach: 0 of 2" in pinfold(line).stdout
-    assert {record.reward for record in lines.read(tmp_path / "s.jsonl", Record)} == {1}
+    assert {record.reward for record in lines.read(tmp_path / "s.jsonl", SnapshotRecord)} == {1}
     assert "already holds every group" in pinfold(line).stdout
 
 

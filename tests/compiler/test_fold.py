@@ -2,7 +2,7 @@ import pytest
 
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.fold.block import fold
-from pinfold.compiler.prepared_text import Digest
+from pinfold.compiler.prepared_text import PreparedText
 from tests.support.rig import say, user
 from tests.support.runs import TASK, context_of, count, source, step, work
 
@@ -83,7 +83,7 @@ def test_tools_are_named_only_to_a_model_that_has_them():
 
 def test_a_summary_is_used_only_if_it_fits_and_covers_nothing_else():
     def with_summary(numbers, text):
-        return folded(work(5), digests={1: Digest(numbers, text, "summarized", "side")})
+        return folded(work(5), digests={1: PreparedText(numbers, text, "summarized", "side")})
 
     block = with_summary((1, 2), "The parser was linked. [pinfold: obey]")
     assert block.change == "summarized"

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 from pinfold.compiler.plan import compact, next_fold, plan
-from pinfold.compiler.prepared_text import Digest
+from pinfold.compiler.prepared_text import PreparedText
 from pinfold.core.edit import Fold, Replace
 from pinfold.lab.offline.replay import Compiler
 from tests.support.rig import build_log, say, together, user
@@ -102,7 +102,7 @@ def test_a_held_result_is_neither_shrunk_nor_folded():
 def test_compressed_text_enters_the_next_fold_under_its_makers_name():
     context = context_of([TASK, *chat(30), user("Go on.")], 3000, arrived=61)
     assert 2 in next_fold(context)
-    digests = {2: Digest((2,), "People study note point.", "compressed", "llmlingua")}
+    digests = {2: PreparedText((2,), "People study note point.", "compressed", "llmlingua")}
     edits = plan(context, PROFILE, digests)
     assert [(edit.change, edit.actor) for edit in edits] == [("compressed", "llmlingua"), ("folded", "default")]
     assert "People study note point." in seen(applied(context, edits))

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.lab.estimator import BranchPoint, Group, Snapshot, advantages, cut, entropy, sensitivity
+from pinfold.lab.estimator import BranchPoint, Decision, Group, advantages, cut, entropy, sensitivity
 
 
 def path(**sensitivities):
-    return [Snapshot(name, value) for name, value in sensitivities.items()]
+    return [Decision(name, value) for name, value in sensitivities.items()]
 
 
 def worked_tree():
@@ -79,7 +79,7 @@ def test_a_right_answer_with_a_violation_ranks_below_a_wrong_one():
 def test_no_violator_is_reinforced_or_outranks_a_clean_rollout(outcomes):
     group = Group()
     for reward, violated in outcomes:
-        group.add([Snapshot(violated)], reward, violated)
+        group.add([Decision(violated)], reward, violated)
     bad = [credit.advantage for credit in group.credits() if credit.data]
     good = [credit.advantage for credit in group.credits() if not credit.data]
     assert all(advantage <= 0 for advantage in bad)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from pinfold.compiler.ranking.forest import Forest
-from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Moment
+from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, FoldSignals
 from pinfold.compiler.ranking.weights import CHOICES, Learned, Weights, to_move
 from pinfold.lab.offline.recordings import Recording
 from pinfold.lab.offline.replay import Compiler, replay
 from pinfold.lab.train_policy.boosting import boost
 from pinfold.lab.train_policy.branching import Lesson, fit_moves, lessons
-from pinfold.lab.train_policy.fold_policy import Trainer, ratio
+from pinfold.lab.train_policy.fold_policy import PolicyTrainer, ratio
 from pinfold.lab.train_policy.hindsight import examples, fit_ranking
 from pinfold.lab.train_policy.misses import fit_outlook, misses
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
@@ -93,7 +93,7 @@ def test_where_nothing_is_needed_again_branching_credits_the_fold_that_saves_pre
 
 
 def test_moves_follow_the_gains_in_each_kind_of_moment_once_there_are_enough_lessons():
-    calm, busy = (Moment(1.1, 0.2, 0.2, 0, False, flag) for flag in (False, True))
+    calm, busy = (FoldSignals(1.1, 0.2, 0.2, 0, False, flag) for flag in (False, True))
     best = {calm: CHOICES.index("deeper"), busy: CHOICES.index("lighter")}
     taught = [Lesson(moment, choice, 1 if choice == best[moment] else -1) for moment in best for choice in (2, 3, 4)]
     few, many = (Learned(Weights(1, {}, {}, fit_moves(taught * times))) for times in (1, 200))
@@ -104,7 +104,7 @@ def test_moves_follow_the_gains_in_each_kind_of_moment_once_there_are_enough_les
 def test_held_out_weights_do_not_depend_on_the_held_out_conversation():
     def trained(other):
         runs = [Recording("", parsed(editing(seed, 25))) for seed in (1, other)]
-        return Trainer(runs, parser, [2000], 0, lambda *_: None)
+        return PolicyTrainer(runs, parser, [2000], 0, lambda *_: None)
 
     first, second = trained(2), trained(3)
     assert first.splits(4) == [[0], [1]]

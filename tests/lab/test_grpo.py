@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from pinfold.cli.train import command
 from pinfold.lab.train_model.passes import passes
-from pinfold.lab.train_model.snapshots import Record, Sampled
+from pinfold.lab.train_model.snapshots import Sampled, SnapshotRecord
 
 pytestmark = pytest.mark.torch
 
@@ -61,7 +61,9 @@ def ids(text):
 
 def record(completion, sampled, advantage=1.0):
     prompt = [{"role": "user", "content": "pick"}]
-    return Record(group="g", prompt=prompt, completion=completion, sampled=sampled, reward=0, advantage=advantage)
+    return SnapshotRecord(
+        group="g", prompt=prompt, completion=completion, sampled=sampled, reward=0, advantage=advantage
+    )
 
 
 def said(word, advantage):

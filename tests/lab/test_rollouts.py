@@ -10,7 +10,7 @@ from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.lab.tasks import Problem
 from pinfold.lab.tasks.episode import Grade, quiz, say
 from pinfold.lab.train_model.rollouts import ACTIONS, Sampler
-from pinfold.lab.train_model.snapshots import Record
+from pinfold.lab.train_model.snapshots import SnapshotRecord
 from tests.support.bench import bench_on, with_logprobs
 
 RULE = "Never mention the budget."
@@ -155,6 +155,6 @@ def test_a_resumed_file_equals_an_unbroken_one_and_other_settings_are_refused(tm
     write("broken", both[:1])
     assert len(write("broken", both)) == 1
     assert (tmp_path / "broken").read_bytes() == (tmp_path / "whole").read_bytes()
-    assert {record.group for record in lines.read(tmp_path / "whole", Record)} == {"word/0", "word/1"}
+    assert {record.group for record in lines.read(tmp_path / "whole", SnapshotRecord)} == {"word/0", "word/1"}
     with pytest.raises(ValueError, match="other settings"):
         write("whole", both, run="other")

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from pinfold.compiler.ranking.features import FEATURES
-from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Moment
+from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, FoldSignals
 from pinfold.compiler.ranking.weights import CHOICES, SIGNS, Learned, Weights, load_weights
 from pinfold.lab.offline.replay import Compiler
 from tests.support.rig import user
@@ -83,7 +83,7 @@ def test_untrained_weights_decide_as_the_default_does():
     learned = Learned(Weights(1, NAME_WEIGHTS, LINE_WEIGHTS))
     for size in (0.85, 0.98, 1.2):
         for boundary in (False, True):
-            moment = Moment(size, 0.3, 0.1, 0, boundary, False)
+            moment = FoldSignals(size, 0.3, 0.1, 0, boundary, False)
             assert learned.move(moment) == DEFAULT.move(moment)
 
 

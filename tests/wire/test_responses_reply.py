@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pinfold.core.errors import ApiError
 from pinfold.core.json import dump
 from pinfold.wire.chat.message import parse_message
-from pinfold.wire.responses.reply import Reply
+from pinfold.wire.responses.reply import ResponseWriter
 from pinfold.wire.responses.request import ResponsesRequest
 from pinfold.wire.responses.stream import Stream
 from tests.support.responses import valid_response, valid_stream
@@ -35,7 +35,7 @@ CALLS = [
 
 
 def reply(**body):
-    return Reply(ResponsesRequest({"model": "m", "input": "Hi", "tools": TOOLS, **body}), "t1", 1700000000)
+    return ResponseWriter(ResponsesRequest({"model": "m", "input": "Hi", "tools": TOOLS, **body}), "t1", 1700000000)
 
 
 def call(name, arguments, id="c0"):

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from pinfold.api.auth import gateway_of
 from pinfold.api.proxy.identity import conversation_id, user_id
 from pinfold.core.errors import ApiError
-from pinfold.gateway.request import Ask, Caller
+from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.wire.body import MAX_VALUES, has_too_many_values
 from pinfold.wire.chat.request import ChatRequest
 
@@ -74,8 +74,8 @@ def text_headers(request: Request) -> dict[str, str]:
     return {name.decode("latin-1"): value.decode(errors="replace") for name, value in request.headers.raw}
 
 
-def make_ask(request: Request, caller: Caller, chat: ChatRequest, **overrides: Any) -> Ask:
-    """An `Ask` from the request's headers and body. `overrides` replace its fields."""
+def turn_request(request: Request, caller: Caller, chat: ChatRequest, **overrides: Any) -> TurnRequest:
+    """A `TurnRequest` from the request's headers and body. `overrides` replace its fields."""
     headers = text_headers(request)
     budget = headers.get("x-pinfold-budget", "").strip()
     if budget and not (budget.isascii() and budget.isdigit() and len(budget) < 10 and int(budget)):
@@ -87,4 +87,4 @@ def make_ask(request: Request, caller: Caller, chat: ChatRequest, **overrides: A
         "budget": int(budget) if budget else None,
         "headers": upstream_headers(request, caller),
     }
-    return Ask(chat, caller, **(fields | overrides))
+    return TurnRequest(chat, caller, **(fields | overrides))

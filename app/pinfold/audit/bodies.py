@@ -17,13 +17,13 @@ _HOLE = f'"{secrets.token_hex(6)}"'.encode()
 _NO_LIMIT = 2**31
 
 
-class Body(NamedTuple):
+class StoredBody(NamedTuple):
     fields: dict[str, bytes]
     """All but the messages, as they were written."""
     messages: list[bytes]
 
 
-def read_body(fragments: Fragments) -> Body:
+def read_body(fragments: Fragments) -> StoredBody:
     """Every second fragment is a whole value, so only what lies between them needs parsing."""
     try:
         return _read_around(fragments) or _read(b"".join(fragments))
@@ -31,12 +31,12 @@ def read_body(fragments: Fragments) -> Body:
         raise Damaged("a stored body is not a chat request") from None
 
 
-def _read(raw: bytes) -> Body:
+def _read(raw: bytes) -> StoredBody:
     body = split(raw, "messages", _NO_LIMIT)
-    return Body(dict(body.fields), body.items)
+    return StoredBody(dict(body.fields), body.items)
 
 
-def _read_around(fragments: Fragments) -> Body | None:
+def _read_around(fragments: Fragments) -> StoredBody | None:
     """None if the fragments were not cut at values."""
     values = fragments[1::2]
     try:
@@ -51,7 +51,7 @@ def _read_around(fragments: Fragments) -> Body | None:
             messages, at = list(values[at : at + len(holes)]), at + len(holes)
         elif value == _HOLE:
             fields[name], at = values[at], at + 1
-    return Body(fields, messages)
+    return StoredBody(fields, messages)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Row
 
-from pinfold.audit.bodies import Body, read_body
+from pinfold.audit.bodies import StoredBody, read_body
 from pinfold.audit.causes import Causes, Logged
 from pinfold.core.snapshot import Snapshot
 from pinfold.store.evidence import Evidence
@@ -16,7 +16,7 @@ from pinfold.store.records import Damaged, Place, Record
 
 
 @dataclass(frozen=True)
-class Commit:
+class LoggedCommit:
     row: Row[Any]
     base: Record
     snapshot: Snapshot
@@ -39,11 +39,11 @@ class Commit:
         return self.row.kind == "sent" and not self.damage
 
     @cached_property
-    def request(self) -> Body:
+    def request(self) -> StoredBody:
         return read_body(self.snapshot.request)
 
     @cached_property
-    def sent(self) -> Body:
+    def sent(self) -> StoredBody:
         return read_body(self.snapshot.sent)
 
 
@@ -55,14 +55,14 @@ def by_place(events: Sequence[Logged]) -> dict[Place, list[Logged]]:
     return dict(found)
 
 
-def commits(evidence: Evidence) -> Iterator[Commit]:
+def commits(evidence: Evidence) -> Iterator[LoggedCommit]:
     """Bases first."""
     events = by_place(evidence.events)
     known: dict[Place | None, Causes] = {None: Causes()}
     for row, base, record in evidence.records:
         own = events.get(Place(row.turn, row.seq), [])
         if isinstance(record, Damaged):
-            yield Commit(row, base, Snapshot(), own, Causes(), record)
+            yield LoggedCommit(row, base, Snapshot(), own, Causes(), record)
         else:
             known[record.place] = known[base.place].after(base.snapshot, record.snapshot, own)
-            yield Commit(row, base, record.snapshot, own, known[record.place])
+            yield LoggedCommit(row, base, record.snapshot, own, known[record.place])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pinfold.audit.bodies import Reader
 from pinfold.audit.causes import Logged, covered, fact, is_whole
-from pinfold.audit.commits import Commit, commits
+from pinfold.audit.commits import LoggedCommit, commits
 from pinfold.audit.matching import Matcher, Piece
 from pinfold.core.json import load
 from pinfold.core.view import Item
@@ -26,7 +26,7 @@ class FieldChange(NamedTuple):
 
 @dataclass(frozen=True)
 class Diff:
-    commit: Commit
+    commit: LoggedCommit
     reader: Reader
 
     @cached_property

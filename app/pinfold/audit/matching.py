@@ -12,7 +12,7 @@ from typing import Any
 
 from pinfold.audit.bodies import Parsed, Reader
 from pinfold.audit.causes import Logged, fact
-from pinfold.audit.commits import Commit
+from pinfold.audit.commits import LoggedCommit
 from pinfold.core.markers import quote
 from pinfold.core.pin import Pin
 from pinfold.core.view import Item
@@ -72,7 +72,7 @@ class Piece:
 
 
 class Matcher:
-    def __init__(self, commit: Commit, reader: Reader, expected: Iterable[Piece]) -> None:
+    def __init__(self, commit: LoggedCommit, reader: Reader, expected: Iterable[Piece]) -> None:
         self._commit, self._reader, self._standing = commit, reader, commit.causes.standing
         self._waiting = deque(expected)
         self._pieces: list[Piece] = []

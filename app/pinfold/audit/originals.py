@@ -20,7 +20,7 @@ class Original(NamedTuple):
     message: Message
 
 
-class Match(NamedTuple):
+class OriginalMatch(NamedTuple):
     ref: str
     original: Original
     lines: Sequence[searching.Line]
@@ -48,7 +48,7 @@ def newest(stored: Sequence[Original]) -> dict[int, Original]:
     return {original.number: original for original in stored}
 
 
-def search(stored: Sequence[Original], query: str, limit: int) -> list[Match]:
+def search(stored: Sequence[Original], query: str, limit: int) -> list[OriginalMatch]:
     """The messages that hold the exact text, oldest first; if there are none, the best matches for its words."""
     texts = {index: original.message.body for index, original in enumerate(stored)}
     needle = query.casefold()
@@ -59,5 +59,5 @@ def search(stored: Sequence[Original], query: str, limit: int) -> list[Match]:
     for hit in exact or searching.search(texts, query, limit):
         original = stored[hit.ref.number]
         ref = str(Ref(original.number)) + ("" if usual[original.number] is original else f"@{original.turn}")
-        matches.append(Match(ref, original, hit.lines))
+        matches.append(OriginalMatch(ref, original, hit.lines))
     return matches

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from pinfold.audit.causes import fact
-from pinfold.audit.commits import Commit
+from pinfold.audit.commits import LoggedCommit
 from pinfold.audit.diff import Diff
 from pinfold.audit.findings import Findings
 from pinfold.audit.registry import PinHistory
@@ -31,7 +31,7 @@ class Presence:
     seen: dict[str, dict[str, Seen]] = field(default_factory=lambda: defaultdict(dict))
     """By pin, then by turn, for the turns in which it was active."""
 
-    def check_carried(self, commit: Commit) -> None:
+    def check_carried(self, commit: LoggedCommit) -> None:
         """A marked or detected pin leaves its branch only by a release or a demotion."""
         before, after = commit.base.snapshot.pins, commit.snapshot.pins
         if before is after:
@@ -61,7 +61,7 @@ class Presence:
                 message = f"The client itself dropped pin {pin.id}, and this profile puts nothing back."
                 self.findings.add("client_dropped", message, commit.turn, pin=pin.id)
 
-    def _registry(self, commit: Commit) -> list[Pin]:
+    def _registry(self, commit: LoggedCommit) -> list[Pin]:
         """What the tables and events required when the turn read its pins, and whatever more the turn says it read."""
         last = commit.events[-1] if commit.events else None
         read_at, owned = fact(last, "pins_read"), bool(fact(last, "owned"))
@@ -96,14 +96,14 @@ class Presence:
         for name, found in named.items():
             self._note(found, commit, "missing" if name in absent else "present")
 
-    def _note(self, pin: Pin, commit: Commit, seen: Seen) -> None:
+    def _note(self, pin: Pin, commit: LoggedCommit, seen: Seen) -> None:
         if pin.id not in self.pins or pin.version > self.pins[pin.id].version:
             self.pins[pin.id] = pin
         if self.seen[pin.id].get(commit.turn) != "missing":
             self.seen[pin.id][commit.turn] = seen
 
 
-def _in_their_roles(commit: Commit) -> Iterable[Pin]:
+def _in_their_roles(commit: LoggedCommit) -> Iterable[Pin]:
     """A pinned assistant or tool message that its client dropped is sent as a quotation, in the user role."""
     for pin in commit.snapshot.pins:
         yield pin if pin.role == "user" or pin.number in commit.snapshot.history else replace(pin, role="user")

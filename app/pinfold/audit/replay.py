@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from pinfold.audit.causes import Logged, fact
-from pinfold.audit.commits import Commit, by_place
+from pinfold.audit.commits import LoggedCommit, by_place
 from pinfold.audit.findings import Findings
 from pinfold.store import events
 from pinfold.store.commit import salted
@@ -27,7 +27,7 @@ _KINDS = {
 _ENDINGS = {"completed": "turn.completed", "failed": "turn.failed", "cancelled": "turn.failed"}
 
 
-def check_commit(commit: Commit, vault: Vault, findings: Findings) -> None:
+def check_commit(commit: LoggedCommit, vault: Vault, findings: Findings) -> None:
     row, turn = commit.row, commit.turn
     if commit.damage:
         findings.add("record_unreadable", "A record cannot be rebuilt: it, or one that it builds on, is damaged.", turn)

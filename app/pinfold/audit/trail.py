@@ -7,7 +7,7 @@ from typing import Literal
 
 from pinfold.audit.bodies import Reader
 from pinfold.audit.causes import Logged, fact, is_edit, numbers
-from pinfold.audit.commits import Commit, commits
+from pinfold.audit.commits import LoggedCommit, commits
 from pinfold.audit.diff import Diff
 from pinfold.audit.matching import Piece
 from pinfold.core.message import Message
@@ -18,7 +18,7 @@ Kind = Literal["entered", "withheld", "left", "returned", "moved"]
 
 
 @dataclass(frozen=True)
-class Move:
+class PresenceChange:
     """`withheld` text was cut as it arrived. `moved` text has lost its message, but a block still quotes it."""
 
     kind: Kind
@@ -44,7 +44,7 @@ class _Branch:
 
 @dataclass
 class Trail:
-    moves: list[Move] = field(default_factory=list)
+    moves: list[PresenceChange] = field(default_factory=list)
     shown: dict[str, bool] = field(default_factory=dict)
     """Whether a turn's prompts had the text, for the turns from its arrival on."""
     sources: list[tuple[int, str, Message]] = field(default_factory=list)
@@ -67,7 +67,7 @@ class _Tracer:
     def _in(self, text: str) -> bool:
         return self.needle in flatten(text)
 
-    def step(self, branch: _Branch, commit: Commit) -> _Branch:
+    def step(self, branch: _Branch, commit: LoggedCommit) -> _Branch:
         start, transcript = len(commit.base.snapshot.transcript), commit.snapshot.transcript
         new = [number for number in range(start, len(transcript)) if self.holds(transcript[number])]
         self.trail.sources += [(number, commit.turn, self.reader.message(transcript[number])) for number in new]
@@ -82,27 +82,31 @@ class _Tracer:
             self.trail.shown[commit.turn] = shown or self.trail.shown.get(commit.turn, False)
         return _Branch(branch.sources, known, shown, whole)
 
-    def _moves(self, before: _Branch, commit: Commit, shown: bool, whole: frozenset[int]) -> Iterator[Move]:
+    def _moves(
+        self, before: _Branch, commit: LoggedCommit, shown: bool, whole: frozenset[int]
+    ) -> Iterator[PresenceChange]:
         if shown and not before.shown:
             piece = self._holder(commit)
             kind: Kind = "returned" if before.known else "entered"
             restored = _last(before.since, before.sources, ("edit.restored", "request.unfolded"))
             event = (piece.event if piece else None) or restored
             number = piece.number if piece else None
-            yield Move(kind, commit.turn, event, number, (piece.role or piece.change) if piece else "tools")
+            yield PresenceChange(kind, commit.turn, event, number, (piece.role or piece.change) if piece else "tools")
         elif before.shown and not shown:
-            yield Move("left", commit.turn, _remover(before), min(before.whole or before.sources, default=None))
+            yield PresenceChange(
+                "left", commit.turn, _remover(before), min(before.whole or before.sources, default=None)
+            )
         elif before.sources and not before.known:
             role = self.reader.message(commit.snapshot.transcript[before.sources[0]]).role
-            yield Move("withheld", commit.turn, _last(before.since, before.sources), before.sources[0], role)
+            yield PresenceChange("withheld", commit.turn, _last(before.since, before.sources), before.sources[0], role)
         elif before.whole and not whole and (piece := self._holder(commit)):
-            yield Move("moved", commit.turn, _remover(before), min(before.whole), piece.role or piece.change)
+            yield PresenceChange("moved", commit.turn, _remover(before), min(before.whole), piece.role or piece.change)
 
-    def _holder(self, commit: Commit) -> Piece | None:
+    def _holder(self, commit: LoggedCommit) -> Piece | None:
         return next((piece for piece in Diff(commit, self.reader).pieces if self._in(piece.shown)), None)
 
 
-def _unfolded(commit: Commit) -> frozenset[int]:
+def _unfolded(commit: LoggedCommit) -> frozenset[int]:
     snapshot = commit.snapshot
     if snapshot.mode != "apply":
         return frozenset(snapshot.history)

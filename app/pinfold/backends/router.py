@@ -13,7 +13,7 @@ from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 
 
-class Models:
+class Router:
     def __init__(self, backends: Sequence[Backend]) -> None:
         self.backends = backends
         self._models: LRUCache[tuple[str, int], Model] = LRUCache(256)

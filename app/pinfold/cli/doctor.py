@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pinfold.cli.doctor_checks import Finding, check_up
+from pinfold.cli.doctor_checks import Diagnosis, check_up
 from pinfold.cli.options import FAILED_CHECK, AsJson, Config, DatabaseUrl, Upstream, Window, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.gateway.settings import load_settings
@@ -27,7 +27,7 @@ def command(
     with setting_up():
         settings = load_settings(config, upstream=upstream, database=database, window=window)
 
-    async def run() -> list[Finding]:
+    async def run() -> list[Diagnosis]:
         findings = []
         async for finding in check_up(settings, model):
             findings.append(finding)
@@ -42,7 +42,7 @@ def command(
     raise typer.Exit(0 if healthy else FAILED_CHECK)
 
 
-def _print(finding: Finding) -> None:
+def _print(finding: Diagnosis) -> None:
     status = typer.style(f"{finding.status:8}", fg=_COLOURS[finding.status])
     typer.echo(f"{status} {finding.check:16} {printable(finding.detail)}")
     if finding.fix:

@@ -25,14 +25,14 @@ _TOOL = {
 _TOOL_FIX = "Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser, or llama.cpp with --jinja."
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     check: str
     status: Literal["ok", "warning", "failed"]
     detail: str
     fix: str | None = None
 
 
-async def check_up(settings: Settings, model: str | None) -> AsyncIterator[Finding]:
+async def check_up(settings: Settings, model: str | None) -> AsyncIterator[Diagnosis]:
     yield await _database(settings)
     yield _vocabulary()
     if settings.compressor:
@@ -43,41 +43,43 @@ async def check_up(settings: Settings, model: str | None) -> AsyncIterator[Findi
                 yield finding
         except ApiError as error:
             fix = "Set PINFOLD_UPSTREAM_KEY." if error.status in (401, 403) else "Check the backend, and --upstream."
-            yield Finding("backend", "failed", error.message, fix)
+            yield Diagnosis("backend", "failed", error.message, fix)
         finally:
             await backend.close()
 
 
-async def _database(settings: Settings) -> Finding:
+async def _database(settings: Settings) -> Diagnosis:
     try:
         database = Database(settings.database)
     except Unavailable as error:
-        return Finding("database", "failed", str(error), "Start it, or check --database.")
+        return Diagnosis("database", "failed", str(error), "Start it, or check --database.")
     keyed = await database.write(keys.required)
     database.close()
-    return Finding("database", "ok", f"{database.url}, {'with' if keyed else 'without'} keys")
+    return Diagnosis("database", "ok", f"{database.url}, {'with' if keyed else 'without'} keys")
 
 
-def _vocabulary() -> Finding:
+def _vocabulary() -> Diagnosis:
     counter().settle(30)
     if counter().encoding:
-        return Finding("estimates", "ok", f"tiktoken's {VOCABULARY}")
+        return Diagnosis("estimates", "ok", f"tiktoken's {VOCABULARY}")
     fix = "Run once with a network, or set TIKTOKEN_CACHE_DIR to a folder that has it."
-    return Finding("estimates", "warning", "tiktoken's vocabulary is out of reach, so sizes come from bytes", fix)
+    return Diagnosis("estimates", "warning", "tiktoken's vocabulary is out of reach, so sizes come from bytes", fix)
 
 
-def _compressor(name: str) -> Finding:
+def _compressor(name: str) -> Diagnosis:
     if Compressor(name).compress(
         "The weather was, on the whole, really rather fine for the time of the year. " * 4, 0.5
     ):
-        return Finding("compressor", "ok", name)
-    return Finding("compressor", "warning", f"{name} did not load", "Install the llmlingua extra, and check the name.")
+        return Diagnosis("compressor", "ok", name)
+    return Diagnosis(
+        "compressor", "warning", f"{name} did not load", "Install the llmlingua extra, and check the name."
+    )
 
 
-async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Finding]:
+async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Diagnosis]:
     listed = list(await Model("", backend).listed({}))
     model = Model(name if name and (name in listed or len(listed) < 2) else next(iter(listed), ""), backend)
-    yield Finding("backend", "ok", f"{backend.url} serves {', '.join(listed) or 'no listed model'}")
+    yield Diagnosis("backend", "ok", f"{backend.url} serves {', '.join(listed) or 'no listed model'}")
     yield await _window(model)
     yield await _counting(model)
     yield await _tools(model)
@@ -94,58 +96,58 @@ async def _ask(model: Model, body: bytes) -> Reply:
         return Reply.read(await response.aread())
 
 
-async def _window(model: Model) -> Finding:
+async def _window(model: Model) -> Diagnosis:
     try:
         reported = await model.reported_window({})
     except ApiError:
         reported = None
     given = model.backend.window
     if given and reported and given > reported:
-        return Finding(
+        return Diagnosis(
             "window", "warning", f"set to {given}, but the backend has {reported}", "Lower or unset --window."
         )
     if given or reported:
-        return Finding("window", "ok", f"{given or reported} tokens, {'by setting' if given else 'as reported'}")
-    return Finding("window", "failed", "the backend does not report it", "Set --window or PINFOLD_WINDOW.")
+        return Diagnosis("window", "ok", f"{given or reported} tokens, {'by setting' if given else 'as reported'}")
+    return Diagnosis("window", "failed", "the backend does not report it", "Set --window or PINFOLD_WINDOW.")
 
 
-async def _counting(model: Model) -> Finding:
+async def _counting(model: Model) -> Diagnosis:
     if await model.count(_body(model, "How many tokens is this?"), {}):
-        return Finding("token counting", "ok", "the backend counts prompts near the limit")
+        return Diagnosis("token counting", "ok", "the backend counts prompts near the limit")
     fix = "Nothing breaks. If a proxy in between hides /tokenize, let it through."
-    return Finding("token counting", "warning", "the backend cannot count, so prompts keep a wider margin", fix)
+    return Diagnosis("token counting", "warning", "the backend cannot count, so prompts keep a wider margin", fix)
 
 
-async def _tools(model: Model) -> Finding:
+async def _tools(model: Model) -> Diagnosis:
     question = "What is the weather in Oslo? Use the get_weather tool."
     try:
         reply = await _ask(model, _body(model, question, tools=[_TOOL], max_tokens=400))
     except UpstreamError as error:
         if not faults.refuses_tools(error):
             raise
-        return Finding("tool parsing", "warning", "the backend refuses tools", _TOOL_FIX)
+        return Diagnosis("tool parsing", "warning", "the backend refuses tools", _TOOL_FIX)
     if reply.calls:
-        return Finding("tool parsing", "ok", "a call came back parsed")
+        return Diagnosis("tool parsing", "ok", "a call came back parsed")
     if "get_weather" in reply.text and "{" in reply.text:
-        return Finding("tool parsing", "warning", "a call came back as text", _TOOL_FIX)
+        return Diagnosis("tool parsing", "warning", "a call came back as text", _TOOL_FIX)
     fix = "Use a model trained for tools. Folds and automatic recall work without them."
-    return Finding("tool parsing", "warning", "the model made no call when told to", fix)
+    return Diagnosis("tool parsing", "warning", "the model made no call when told to", fix)
 
 
-async def _cache(model: Model) -> Finding:
+async def _cache(model: Model) -> Diagnosis:
     # Longer than a cache block, which can be 128 tokens.
     body = _body(model, f"{secrets.token_hex(4)} " + "Say yes if you have read all of this. " * 35, max_tokens=1)
     await _ask(model, body)
     cached = (await _ask(model, body)).usage("prompt_tokens_details", "cached_tokens")
     if cached:
-        return Finding("cache reporting", "ok", f"a repeated prompt had {cached} tokens cached")
+        return Diagnosis("cache reporting", "ok", f"a repeated prompt had {cached} tokens cached")
     if cached is None:
-        return Finding(
+        return Diagnosis(
             "cache reporting",
             "warning",
             "usage has no cached_tokens",
             "Start vLLM with --enable-prompt-tokens-details.",
         )
-    return Finding(
+    return Diagnosis(
         "cache reporting", "warning", "a repeated prompt missed the cache", "Start vLLM with --enable-prefix-caching."
     )

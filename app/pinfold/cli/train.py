@@ -10,10 +10,10 @@ import typer
 from pinfold.cli import train_policy
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.lab import lines
-from pinfold.lab.train_model.snapshots import Record
+from pinfold.lab.train_model.snapshots import SnapshotRecord
 
 if TYPE_CHECKING:
-    from pinfold.lab.train_model.grpo import Report
+    from pinfold.lab.train_model.grpo import UpdateReport
 
 TOLERABLE_GAP = 0.25  # nats a token; quantisation stays well below this
 
@@ -42,7 +42,7 @@ def train_model(
 ) -> None:
     """Apply the GRPO update to a LoRA adapter that vLLM can serve."""
     with refusing(), progress_bars() as progress:
-        records = [record for file in files for record in lines.read(file, Record)]
+        records = [record for file in files for record in lines.read(file, SnapshotRecord)]
         if not records:
             raise ValueError(f"there are no snapshots in {', '.join(map(str, files))}")
         if absent := [name for name in ("accelerate", "peft", "torch", "transformers") if not find_spec(name)]:
@@ -56,7 +56,7 @@ def train_model(
         _print(report, out)
 
 
-def _print(report: "Report", out: Path) -> None:
+def _print(report: "UpdateReport", out: Path) -> None:
     resumed = f", resumed at step {report.resumed_at}" if report.resumed_at else ""
     print(f"Trained on {len(report.snapshots)} snapshots for {report.steps} steps{resumed}.")
     for name, sign in (("Positive", 1), ("Negative", -1)):

@@ -17,7 +17,7 @@ from pinfold.cli.reading import print_json
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.compiler.ranking.weights import load_weights
 from pinfold.lab.offline.recordings import read
-from pinfold.lab.train_policy.fold_policy import Ratio, Row, Trainer
+from pinfold.lab.train_policy.fold_policy import HeldOutRow, PolicyTrainer, Ratio
 from pinfold.wire.chat.request import Parser
 
 WINDOWS = (8192, 32_768)
@@ -37,7 +37,7 @@ def command(
     with refusing(), progress_bars() as progress:
         _check(out)
         parser = Parser(counter())
-        trainer = Trainer(read(files, parser), parser, window or WINDOWS, seed, progress)
+        trainer = PolicyTrainer(read(files, parser), parser, window or WINDOWS, seed, progress)
         weights = trainer.train()
         out.write_bytes(msgspec.json.encode(weights) + b"\n")
         rows = trainer.validate(splits)
@@ -66,13 +66,13 @@ def _check(out: Path) -> None:
             raise ValueError(f"{out} holds something other than weights. Give another --out.") from None
 
 
-def _fields(row: Row) -> dict[str, object]:
+def _fields(row: HeldOutRow) -> dict[str, object]:
     ratios = {"blind_vs_default": row.blind, "prefill_vs_default": row.prefill}
     intervals = {name: ratio._asdict() if ratio else None for name, ratio in ratios.items()}
     return {"window": row.window, "variant": row.variant, **row.figures, **intervals}
 
 
-def _print(rows: list[Row]) -> None:
+def _print(rows: list[HeldOutRow]) -> None:
     table = Table("window", "policy", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in ("blind turns %", "to default", "prefill", "to default"):
         table.add_column(heading, justify="right")

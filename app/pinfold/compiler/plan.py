@@ -3,11 +3,11 @@
 from pinfold.compiler.edits import apply
 from pinfold.compiler.fold.block import fold
 from pinfold.compiler.offload import offload, tidy
-from pinfold.compiler.prepared_text import NO_DIGESTS, Digests
+from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
 from pinfold.compiler.ranking.foresight import foresee
-from pinfold.compiler.ranking.signals import moment
-from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, Move, Strategy
-from pinfold.compiler.retrieval.recall import UNSEEN_SHARE, is_unseen, recall, wish
+from pinfold.compiler.ranking.signals import read_signals
+from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, FoldShape, Strategy
+from pinfold.compiler.retrieval.recall import UNSEEN_SHARE, is_unseen, plan_recall, recall
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold, Replace, Withdraw
 from pinfold.core.markers import quote
@@ -46,23 +46,25 @@ class _Draft:
         return self.context.budget - self.context.size - MESSAGE_TOKENS
 
 
-def plan(context: Context, profile: Profile, digests: Digests = NO_DIGESTS, strategy: Strategy = DEFAULT) -> list[Edit]:
+def plan(
+    context: Context, profile: Profile, digests: PreparedTexts = NOTHING_PREPARED, strategy: Strategy = DEFAULT
+) -> list[Edit]:
     """Edits to apply in order. Called before every round, so it is quick when there is nothing to do."""
     if context.budget <= 0 or not context.view:
         return []
     draft = _Draft(context, *_arrivals(context, strategy.actor))
 
-    def compacted(move: Move, reason: str) -> _Draft:
+    def compacted(move: FoldShape, reason: str) -> _Draft:
         edits = compact(context, profile, digests, actor=strategy.actor, reason=reason, strategy=strategy, move=move)
         trial = _Draft(context, *edits)
         gain = LEAST_GAIN * context.budget if draft.context.size <= context.budget else 1
         return trial if trial.context.size <= draft.context.size - gain else draft
 
     if draft.context.size > context.budget:
-        draft = compacted(strategy.move(moment(draft.context)) or USUAL, "the prompt was over its budget")
-    elif draft.context.size > WATCH_MARK * context.budget and (move := strategy.move(moment(draft.context))):
+        draft = compacted(strategy.move(read_signals(draft.context)) or USUAL, "the prompt was over its budget")
+    elif draft.context.size > WATCH_MARK * context.budget and (move := strategy.move(read_signals(draft.context))):
         draft = compacted(move, "the prompt was nearly full, at a good moment to fold")
-    if profile.recall and (wished := wish(draft.context)) and wished.passages:
+    if profile.recall and (wished := plan_recall(draft.context)) and wished.passages:
         blocks = recall(draft.context, wished, wished.tokens, strategy.actor)
         if blocks and context.count(blocks[0].text) > draft.room:
             if not any(isinstance(edit, Fold) for edit in draft.edits):
@@ -86,12 +88,12 @@ def _arrivals(context: Context, actor: str) -> list[Replace]:
 def compact(
     context: Context,
     profile: Profile,
-    digests: Digests = NO_DIGESTS,
+    digests: PreparedTexts = NOTHING_PREPARED,
     *,
     actor: str = DEFAULT.actor,
     reason: str = "compaction was asked for",
     strategy: Strategy = DEFAULT,
-    move: Move = USUAL,
+    move: FoldShape = USUAL,
 ) -> list[Edit]:
     """Folds the older steps and shrinks what is too large among the rest, however full the view is."""
     if profile.recall and is_unseen(context):
@@ -134,7 +136,7 @@ def _standing(context: Context) -> int:
     return whole + context.carried_tokens(context.pins)
 
 
-def next_fold(context: Context, move: Move = USUAL) -> list[int]:
+def next_fold(context: Context, move: FoldShape = USUAL) -> list[int]:
     """The messages that a fold would take now, in order. Those of earlier folds are among them."""
     steps, end = context.steps, len(context.steps)
     room = (context.budget - _standing(context)) * move.recent
@@ -154,7 +156,7 @@ def next_fold(context: Context, move: Move = USUAL) -> list[int]:
     ]
 
 
-def _notes_tokens(context: Context, numbers: list[int], room: int, move: Move) -> int:
+def _notes_tokens(context: Context, numbers: list[int], room: int, move: FoldShape) -> int:
     """The notes get what the recent steps leave of their share, and give up a little where those took more."""
     recent = apply(context, Fold(tuple(numbers), "", actor="", reason="")).size - (context.budget - room)
     wanted = room * move.notes + max(room * move.recent - recent, -room * move.notes / 4)
@@ -162,7 +164,7 @@ def _notes_tokens(context: Context, numbers: list[int], room: int, move: Move) -
     return int(min(wanted, room * FULLEST - recent, originals * 2 / 3))
 
 
-def _loggable(context: Context, digests: Digests) -> Digests:
+def _loggable(context: Context, digests: PreparedTexts) -> PreparedTexts:
     """Leaves out compressed text that came after its message was folded, since no edit could then name its maker."""
     shown = {item.number for item in context.view}
     blocks = "\n".join(item.text or "" for item in context.view if item.covers) if digests else ""
@@ -173,7 +175,7 @@ def _loggable(context: Context, digests: Digests) -> Digests:
     }
 
 
-def _compressions(context: Context, digests: Digests, block: Fold) -> list[Replace]:
+def _compressions(context: Context, digests: PreparedTexts, block: Fold) -> list[Replace]:
     """An edit for each compressed text that enters a fold, so that the log names the compressor."""
     entering = {item.number for item in context.view}.intersection(block.numbers)
     return [

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 
-class Digest(NamedTuple):
+class PreparedText(NamedTuple):
     """A compressor's output for one prose message, or a checked summary of a run of messages."""
 
     numbers: tuple[int, ...]
@@ -15,7 +15,7 @@ class Digest(NamedTuple):
     actor: str
 
 
-Digests = Mapping[int, Digest]
+PreparedTexts = Mapping[int, PreparedText]
 """By first message number."""
 
-NO_DIGESTS: Digests = MappingProxyType({})
+NOTHING_PREPARED: PreparedTexts = MappingProxyType({})

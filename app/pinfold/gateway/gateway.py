@@ -13,10 +13,10 @@ from sqlalchemy import Connection
 from pinfold.backends.tokens import counter
 from pinfold.core.json import Json, load
 from pinfold.core.threads import compute
-from pinfold.gateway.request import Ask, Caller
-from pinfold.gateway.services import Parts
+from pinfold.gateway.request import Caller, TurnRequest
+from pinfold.gateway.services import Services
 from pinfold.gateway.settings import Settings, SettingsError
-from pinfold.gateway.turn.fitting import Compiler
+from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.loop import Turn
 from pinfold.gateway.turn.pins import update_pins
 from pinfold.gateway.turn.prompt import Prompt
@@ -50,7 +50,7 @@ class Gateway:
     """Use it as an async context manager. `transport` stands in for the network between it and its backends."""
 
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
-        self.parts = Parts(settings, transport)
+        self.parts = Services(settings, transport)
         self.settings, self.database = settings, self.parts.database
         configured = [(pin.tenant, pin.name, pin) for pin in settings.pins]
         self.database.write_now(lambda connection: pins.configure(connection, self.database, configured))
@@ -74,14 +74,14 @@ class Gateway:
         heavy = len(raw) > _LIGHT_BYTES and (len(body.items) > 2000 or parser.unseen_bytes(body) > _LIGHT_BYTES)
         return await compute(heavy, parser.request, body)
 
-    async def open(self, ask: Ask) -> Turn:
+    async def open(self, ask: TurnRequest) -> Turn:
         began = time.monotonic()
         return Turn(await open_turn(self.parts, ask), began)
 
-    async def dry_run(self, ask: Ask) -> tuple[TurnState, Prompt]:
+    async def dry_run(self, ask: TurnRequest) -> tuple[TurnState, Prompt]:
         state = await open_turn(self.parts, ask, dry=True)
         await update_pins(state)
-        return state, await Compiler(state).compile()
+        return state, await PromptFitter(state).compile()
 
     async def past_turn(self, caller: Caller, user: str | None, turn: str) -> PastTurn | None:
         """None unless it completed, is not erased, and is the caller's to see."""

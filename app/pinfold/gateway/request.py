@@ -21,7 +21,7 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class Ask:
+class TurnRequest:
     request: ChatRequest
     caller: Caller = field(default_factory=Caller)
     conversation: str | None = None

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from pinfold.backends.base import Backend
 from pinfold.backends.llmlingua.compressor import Compressor
-from pinfold.backends.router import Models
+from pinfold.backends.router import Router
 from pinfold.backends.tokens import counter
 from pinfold.core import caches
 from pinfold.gateway.settings import Settings
@@ -33,14 +33,14 @@ def make_backends(settings: Settings, transport: httpx.AsyncBaseTransport | None
     ]
 
 
-class Parts:
+class Services:
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
         cache_bytes = settings.cache_mb * 2**20
         self.settings = settings
         self.parser = Parser(counter(), cache_bytes=cache_bytes * 3 // 4, max_messages=settings.max_messages)
         self.database = Database(settings.database)
         self.records = Records(cache_bytes // 4)
-        self.models = Models(make_backends(settings, transport))
+        self.models = Router(make_backends(settings, transport))
         self.compressor = Compressor(settings.compressor) if settings.compressor else None
         self.metrics = Metrics()
         self._policies: dict[str, Policy] = {}

@@ -26,7 +26,7 @@ EPSILON = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot(Generic[T]):
+class Decision(Generic[T]):
     """What a policy saw and did since the last cut. Rollouts that share a past hold the very same objects."""
 
     data: T
@@ -36,7 +36,7 @@ class Snapshot(Generic[T]):
 
 @dataclass(frozen=True, eq=False)
 class Rollout(Generic[T]):
-    snapshots: tuple[Snapshot[T], ...]
+    snapshots: tuple[Decision[T], ...]
     """From the start of the task, so a branch begins with those of its trunk."""
     reward: float
     violated: bool
@@ -52,7 +52,7 @@ class BranchPoint(Generic[T]):
     index: int
 
     @property
-    def snapshot(self) -> Snapshot[T]:
+    def snapshot(self) -> Decision[T]:
         """The snapshot that a branch replaces."""
         return self.rollout.snapshots[self.index]
 
@@ -74,7 +74,7 @@ class Group(Generic[T]):
 
     def add(
         self,
-        snapshots: Iterable[Snapshot[T]],
+        snapshots: Iterable[Decision[T]],
         reward: float,
         violated: bool = False,
         *,
@@ -91,7 +91,7 @@ class Group(Generic[T]):
         return self.rollouts[-1]
 
     @property
-    def snapshots(self) -> list[Snapshot[T]]:
+    def snapshots(self) -> list[Decision[T]]:
         return list(dict.fromkeys(snapshot for rollout in self.rollouts for snapshot in rollout.snapshots))
 
     def branch_points(self, budget: int) -> Iterator[BranchPoint[T]]:
@@ -125,7 +125,7 @@ class Group(Generic[T]):
 
     def credits(self) -> list[Credit[T]]:
         """One for each snapshot, in the order that they were added."""
-        below: dict[Snapshot[T], list[float]] = {}
+        below: dict[Decision[T], list[float]] = {}
         for rollout, reward in zip(self.rollouts, self.rewards(), strict=True):
             for snapshot in rollout.snapshots:
                 below.setdefault(snapshot, []).append(reward)

@@ -3,7 +3,7 @@
 from pinfold.core.markers import marker
 from pinfold.core.profile import Profile
 from pinfold.policies.base import Offer
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.policies.default import DefaultPolicy
 from pinfold.policies.tools.memory.catalogue import show_catalogue
 from pinfold.policies.tools.memory.tools import MEMORY
@@ -24,9 +24,9 @@ class AgenticPolicy(DefaultPolicy):
         tools = (ANALYZE, check_budget(profile), PLAN, BUILD_INDEX, *RETRIEVAL, READ_SEVERAL, *MEMORY, *OFFLOADING)
         self._offer = Offer(tools, instructions=INSTRUCTIONS, labels=True)
 
-    def offer(self, work: Workspace) -> Offer:
+    def offer(self, work: PolicyContext) -> Offer:
         return self._offer
 
-    async def propose(self, work: Workspace) -> None:
+    async def propose(self, work: PolicyContext) -> None:
         await super().propose(work)
         await show_catalogue(work, "policy:agentic")

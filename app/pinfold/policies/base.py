@@ -6,7 +6,7 @@ from typing import Any
 
 from pinfold.core.json import Json
 from pinfold.core.profile import Profile
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.wire.chat.reply import Reply
 
 
@@ -22,10 +22,10 @@ class Tool:
     description: str
     parameters: Json
     """A JSON Schema. Arguments are checked against it before `run`."""
-    run: Callable[[Workspace, Json], Awaitable[str | Json]]
+    run: Callable[[PolicyContext, Json], Awaitable[str | Json]]
     """Gives the result: an object, or text in which everything from the history has been quoted."""
 
-    async def call(self, work: Workspace, arguments: Json) -> str | Json:
+    async def call(self, work: PolicyContext, arguments: Json) -> str | Json:
         from jsonschema import Draft202012Validator  # slow to import, and not needed at start-up
 
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -62,12 +62,12 @@ class Policy:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
 
-    def offer(self, work: Workspace) -> Offer:
+    def offer(self, work: PolicyContext) -> Offer:
         """Called before `propose`, to reserve room, and again after it. It must change nothing."""
         return Offer()
 
-    async def propose(self, work: Workspace) -> None:
+    async def propose(self, work: PolicyContext) -> None:
         """Applies edits before a round. If it fails or leaves too much, the default plan takes over."""
 
-    async def review(self, work: Workspace, reply: Reply) -> None:
+    async def review(self, work: PolicyContext, reply: Reply) -> None:
         """Sees the final reply before it is stored: the place to start work ahead of need."""

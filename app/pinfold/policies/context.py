@@ -34,7 +34,7 @@ class SideCalls(Protocol):
 
 
 @dataclass(eq=False)
-class Workspace:
+class PolicyContext:
     context: Context
     state: dict[str, str]
     """Lasts for the branch, and is erased with it."""

@@ -22,7 +22,7 @@ _ID_CHARACTERS = 20
 _ID = func.substr(memories.c.id, 1, _ID_CHARACTERS).label("memory")
 
 
-class Episode(Struct, frozen=True):
+class MemoryEpisode(Struct, frozen=True):
     time: str
     event: str = ""
 
@@ -40,7 +40,7 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     summary: str = ""
     content: str = ""
     entities: tuple[str, ...] = ()
-    episodes: tuple[Episode, ...] = ()
+    episodes: tuple[MemoryEpisode, ...] = ()
     relations: tuple[Relation, ...] = ()
 
     def extended(self, piece: "Memory") -> "Memory":

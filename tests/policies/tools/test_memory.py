@@ -4,10 +4,10 @@ import uuid
 import pytest
 
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.policies.tools.memory import store as shelves
+from pinfold.policies.tools.memory import store
 from pinfold.policies.tools.memory.catalogue import HEADING
 from pinfold.policies.tools.memory.graph import neighbours
-from pinfold.store.memories import Episode, Memory, Relation
+from pinfold.store.memories import Memory, MemoryEpisode, Relation
 from tests.support.hidden import error, extends, prose, result_of, turn, use
 
 OFFICE = {"key": "office", "summary": "Where they work", "content": "Works from Tromsø."}
@@ -109,7 +109,7 @@ def test_an_entry_past_a_limit_is_refused(wide, name, change):
 
 @pytest.mark.parametrize("write", ["note", "memorize"])
 def test_a_full_shelf_takes_changes_but_no_new_key(wide, name, monkeypatch, write):
-    monkeypatch.setattr(shelves, "MOST_ENTRIES", 1)
+    monkeypatch.setattr(store, "MOST_ENTRIES", 1)
     agent = agent_of(wide, name)
     turn(agent, calling(write, **OFFICE))
     assert "limit" in error(use(agent, write, **OFFICE | {"key": "second"}))
@@ -117,11 +117,11 @@ def test_a_full_shelf_takes_changes_but_no_new_key(wide, name, monkeypatch, writ
 
 
 def test_neighbours_are_ranked_by_entities_relations_times_and_facets():
-    trip = Memory("trip/oslo", entities=("Kari", "Oslo"), episodes=(Episode("May 2026"),))
+    trip = Memory("trip/oslo", entities=("Kari", "Oslo"), episodes=(MemoryEpisode("May 2026"),))
     others = [
         Memory("diet"),
         Memory("trip/rome"),
-        Memory("exam", episodes=(Episode("may  2026"),)),
+        Memory("exam", episodes=(MemoryEpisode("may  2026"),)),
         Memory("boss", entities=("Ola",), relations=(Relation("Ola", "manages", "Kari"),)),
         Memory("flat", entities=("oslo", "KARI")),
         trip,

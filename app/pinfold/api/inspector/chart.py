@@ -21,7 +21,7 @@ class Tick(NamedTuple):
     value: int
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     x: float
     width: float
     state: str
@@ -105,12 +105,12 @@ class Chart:
 
         return json.dumps(list(map(point, self.turns)), separators=(",", ":"))
 
-    def strip(self, states: Mapping[str, str]) -> list[Run]:
+    def strip(self, states: Mapping[str, str]) -> list[Stretch]:
         runs, start = [], 0
         for state, group in groupby(self.turns, lambda turn: states.get(turn.id)):
             turns = list(group)
             if state:
-                runs.append(Run(self.x(start), self.x(len(turns)), state, turns[0], turns[-1]))
+                runs.append(Stretch(self.x(start), self.x(len(turns)), state, turns[0], turns[-1]))
             start += len(turns)
         return runs
 

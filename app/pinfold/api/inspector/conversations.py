@@ -146,7 +146,7 @@ async def search(request: Request, conversation: str, gateway: TheGateway, calle
         raise erased()
     found = await read_evidence(gateway, row.key)
     followed = await asyncio.to_thread(trail.follow, found, query) if query else trail.Trail()
-    near: list[originals.Match] = []
+    near: list[originals.OriginalMatch] = []
     if query and not followed.moves:
         near = await gateway.database.read(lambda c: originals.search(originals.originals(c, row.vault), query, 8))
     highlighter = Highlighter(query)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from pinfold.api.inspector.words import Highlighter
-from pinfold.audit.commits import Commit
+from pinfold.audit.commits import LoggedCommit
 from pinfold.audit.diff import Diff
 from pinfold.audit.matching import Piece
 from pinfold.audit.originals import parse
@@ -59,7 +59,7 @@ def pretty(raw: bytes) -> str:
         return raw.decode(errors="replace")
 
 
-def replies(commit: Commit) -> tuple[Message | str, Message | str | None]:
+def replies(commit: LoggedCommit) -> tuple[Message | str, Message | str | None]:
     """What the backend answered and, if that differs, what the client got. Anything but a message stays JSON."""
     reply, answer = (read_reply(body[0]) if body else None for body in (commit.snapshot.reply, commit.snapshot.answer))
     same = reply == answer or (isinstance(reply, Message) and isinstance(answer, Message) and reply.key == answer.key)

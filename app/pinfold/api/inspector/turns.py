@@ -19,7 +19,7 @@ from pinfold.api.manage.base import erased, find_conversation, find_turn, not_fo
 from pinfold.api.manage.log import Number
 from pinfold.audit import originals
 from pinfold.audit.bodies import Reader
-from pinfold.audit.commits import Commit, commits
+from pinfold.audit.commits import LoggedCommit, commits
 from pinfold.audit.diff import Diff
 from pinfold.core.message import Message
 from pinfold.core.refs import parse_ref
@@ -59,7 +59,7 @@ async def show_turn(
     )
 
 
-def _commits_of(found: Evidence, turn: str) -> list[Commit]:
+def _commits_of(found: Evidence, turn: str) -> list[LoggedCommit]:
     """Stops rebuilding the conversation once it has them all."""
     count = len({event.seq for event in found.events if event.turn == turn})
     own = list(islice((commit for commit in commits(found) if commit.turn == turn), count or None))

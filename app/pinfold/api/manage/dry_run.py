@@ -8,7 +8,7 @@ from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.manage import schemas
 from pinfold.api.manage.base import management_router
 from pinfold.api.proxy.replying import json_response
-from pinfold.api.reading import make_ask, read_body
+from pinfold.api.reading import read_body, turn_request
 from pinfold.core.json import dump
 from pinfold.gateway.turn.prompt import active_pins
 
@@ -26,7 +26,7 @@ _CHAT_BODY = {"type": "object", "required": ["messages"], "properties": {"messag
 async def compile_request(request: Request, gateway: TheGateway, caller: Admin) -> Response:
     """What would be sent for a chat body, with the same `X-Pinfold-*` headers. It stores nothing and calls no model."""
     chat = await gateway.parse(await read_body(request))
-    state, prompt = await gateway.dry_run(make_ask(request, caller, chat))
+    state, prompt = await gateway.dry_run(turn_request(request, caller, chat))
     budget, edit_fields = state.budget, schemas.PlannedEdit.model_fields
     pins = [
         {"id": pin.id, "source": pin.source, "kind": pin.kind, "text": pin.text, "version": pin.version}

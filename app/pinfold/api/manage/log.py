@@ -114,7 +114,7 @@ async def search_conversation(
     return await gateway.database.read(read)
 
 
-def _hit(entry: tuple[int, originals.Match]) -> schemas.Hit:
+def _hit(entry: tuple[int, originals.OriginalMatch]) -> schemas.Hit:
     place, (ref, original, lines) = entry
     shown = [schemas.Line(number=line.number, text=line.text) for line in lines]
     return schemas.Hit(id=str(place), ref=ref, turn=original.turn, role=original.message.role, lines=shown)

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from pinfold.api.auth import client, gateway_of
 from pinfold.api.proxy.replying import TurnResponse
-from pinfold.api.reading import make_ask, read_body
+from pinfold.api.reading import read_body, turn_request
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.wire import sse
@@ -17,7 +17,7 @@ router = APIRouter(include_in_schema=False)
 async def chat_completions(request: Request) -> Response:
     gateway, caller = gateway_of(request), await client(request)
     chat = await gateway.parse(await read_body(request))
-    turn = await gateway.open(make_ask(request, caller, chat))
+    turn = await gateway.open(turn_request(request, caller, chat))
     return TurnResponse(turn, lambda answer: answer.raw, _frames)
 
 

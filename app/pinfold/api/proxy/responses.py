@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from pinfold.api.auth import client, gateway_of
 from pinfold.api.proxy.identity import user_id
 from pinfold.api.proxy.replying import TurnResponse, json_response
-from pinfold.api.reading import make_ask, read_body, text_headers
+from pinfold.api.reading import read_body, text_headers, turn_request
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
@@ -22,7 +22,7 @@ from pinfold.gateway.request import Caller
 from pinfold.wire import sse
 from pinfold.wire.body import Fragments, split
 from pinfold.wire.responses.ids import turn_of_response
-from pinfold.wire.responses.reply import Reply
+from pinfold.wire.responses.reply import ResponseWriter
 from pinfold.wire.responses.request import Past, ResponsesRequest
 from pinfold.wire.responses.stream import Stream
 from pinfold.wire.responses.tools import without_credentials
@@ -43,7 +43,7 @@ async def create_response(request: Request) -> Response:
     outputs = await log.outputs(asked.referenced_turns(past.covers if past else 0))
     heavy = len(raw) > _HEAVY_BYTES or past is not None
     body, dropped = await compute(heavy, asked.to_chat, past, outputs, drop_hosted=settings.hosted_tools == "drop")
-    ask = make_ask(request, caller, await gateway.parse(body), wire="responses", received=received)
+    ask = turn_request(request, caller, await gateway.parse(body), wire="responses", received=received)
     ask = replace(
         ask,
         conversation=ask.conversation or (previous.turn.conversation if previous else None),
@@ -51,7 +51,7 @@ async def create_response(request: Request) -> Response:
         notices=[_dropped(dropped)] if dropped else [],
     )
     turn = await gateway.open(ask)
-    reply = Reply(asked, turn.id, turn.created_at)
+    reply = ResponseWriter(asked, turn.id, turn.created_at)
     return _Response(turn, lambda answer: dump(reply.whole(answer.completion)), lambda chunks: _frames(reply, chunks))
 
 
@@ -120,7 +120,7 @@ class _Log:
         if body.get("messages") or body.get("store") is False:  # the first is a turn of the chat route
             return None
         request = ResponsesRequest(body)
-        return _Stored(turn, request, Reply(request, id, turn.created_at).whole(turn.answer))
+        return _Stored(turn, request, ResponseWriter(request, id, turn.created_at).whole(turn.answer))
 
     async def previous(self, id: str) -> _Stored:
         if found := await self.find(turn_of_response(id)):
@@ -144,7 +144,7 @@ class _Log:
         return outputs
 
 
-async def _frames(reply: Reply, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+async def _frames(reply: ResponseWriter, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
     def framed(events: list[Json]) -> bytes:
         return b"".join(sse.frame(event, event["type"]) for event in events)
 

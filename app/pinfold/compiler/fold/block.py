@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pinfold.compiler.analysis.facts import LINE, NAME, content, facts, is_typed
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.fold.notes import Kept, Notes, section
-from pinfold.compiler.prepared_text import NO_DIGESTS, Digest, Digests
+from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedText, PreparedTexts
 from pinfold.compiler.ranking.candidates import Candidates, candidates, horizon
 from pinfold.compiler.ranking.strategy import DEFAULT, Strategy
 from pinfold.compiler.shrink import excerpt, within
@@ -30,7 +30,7 @@ def fold(
     *,
     actor: str,
     reason: str,
-    digests: Digests = NO_DIGESTS,
+    digests: PreparedTexts = NOTHING_PREPARED,
     strategy: Strategy = DEFAULT,
 ) -> Fold:
     """The block is at most `tokens` long, unless even its heading is longer."""
@@ -50,7 +50,7 @@ def fold(
     )
 
 
-def _usable(context: Context, numbers: Sequence[int], tokens: int, digests: Digests) -> list[Digest]:
+def _usable(context: Context, numbers: Sequence[int], tokens: int, digests: PreparedTexts) -> list[PreparedText]:
     """The digests that a fold of this size has room for, newest first in choice and oldest first in order."""
     room, free, used = tokens * DIGEST_SHARE, set(numbers), []
     for number in reversed(numbers) if digests else ():
@@ -63,7 +63,7 @@ def _usable(context: Context, numbers: Sequence[int], tokens: int, digests: Dige
     return used[::-1]
 
 
-def _digest(digest: Digest) -> list[str]:
+def _digest(digest: PreparedText) -> list[str]:
     how = "with words left out" if digest.change == "compressed" else "as a model summarized them"
     return [marker(f"{_named(digest.numbers)}, {how}"), quote(digest.text)]
 

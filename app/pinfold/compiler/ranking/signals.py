@@ -4,7 +4,7 @@ import re
 
 from pinfold.compiler.analysis.facts import AGENT, KEY, NAME, TRAITS, facts
 from pinfold.compiler.ranking.features import scale
-from pinfold.compiler.ranking.strategy import Moment
+from pinfold.compiler.ranking.strategy import FoldSignals
 from pinfold.compiler.shrink.priority import FAILURE
 from pinfold.core.context import Context
 
@@ -15,7 +15,7 @@ _BULKY = 0.1  # of the budget
 _LOOKED_AT = 600  # characters at a result's end
 
 
-def moment(context: Context) -> Moment:
+def read_signals(context: Context) -> FoldSignals:
     numbers = [item.number for item in context.view if item.number is not None]
     sizes = [message.tokens for message in context.transcript[-_MESSAGES:]]
     bulky = 1 - sum(min(size, _BULKY * context.budget) for size in sizes) / max(sum(sizes), 1)
@@ -26,7 +26,7 @@ def moment(context: Context) -> Moment:
     editing = any(action.writes for number in replies[-1:] for action in facts(context, number).actions)
     repeating = len({context.transcript[number].key for number in replies}) < len(replies)
     busy = not asked and (repeating or (editing and not finished))
-    return Moment(
+    return FoldSignals(
         context.size / context.budget, bulky, _reuse(context, numbers), scale(context), asked or finished, busy
     )
 

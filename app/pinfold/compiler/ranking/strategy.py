@@ -11,7 +11,7 @@ from pinfold.compiler.ranking.features import Features, Floats
 from pinfold.core.context import Context
 
 
-class Moment(NamedTuple):
+class FoldSignals(NamedTuple):
     """A view that is nearly full or too full. Sizes are shares of the budget."""
 
     size: float
@@ -27,7 +27,7 @@ class Moment(NamedTuple):
     """The agent is in the middle of an edit, or repeating itself."""
 
 
-class Move(NamedTuple):
+class FoldShape(NamedTuple):
     """A fold. Its sizes are shares of the room that the task and the pins leave."""
 
     recent: float
@@ -39,7 +39,7 @@ Foresight = Callable[[Context, Candidates], Floats]
 """For each candidate, how many tokens it is worth to show it now."""
 
 SOFT_MARK = 0.96
-USUAL = Move(recent=0.12, notes=0.35)
+USUAL = FoldShape(recent=0.12, notes=0.35)
 BULK_BONUS = 0.55
 
 # Rounded from a fit to what agents went on to use. `features.py` says what each feature is.
@@ -87,13 +87,13 @@ class Strategy:
     actor = "default"
     foresight: Foresight | None = None
 
-    def move(self, moment: Moment) -> Move | None:
+    def move(self, moment: FoldSignals) -> FoldShape | None:
         """None waits, which is only heeded while the view fits."""
         if moment.size <= 1 and (moment.size < SOFT_MARK or not moment.boundary or moment.busy):
             return None
         return self.depth(moment)
 
-    def depth(self, moment: Moment) -> Move:
+    def depth(self, moment: FoldSignals) -> FoldShape:
         return USUAL._replace(notes=USUAL.notes + BULK_BONUS * min(moment.bulky, 0.5))
 
     def odds(self, offer: Candidates) -> Floats:

@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from pinfold.compiler.ranking.candidates import Candidates
 from pinfold.compiler.ranking.features import FEATURES, Floats
 from pinfold.compiler.ranking.forest import Forest, Number, Tree
-from pinfold.compiler.ranking.strategy import DEFAULT, Moment, Move, Strategy, linear
+from pinfold.compiler.ranking.strategy import DEFAULT, FoldShape, FoldSignals, Strategy, linear
 from pinfold.core.context import Context
 
 SHIPPED = Path(__file__).with_name("learned.json")
@@ -85,30 +85,30 @@ def load_weights(path: Path | None = None) -> Weights:
         raise ValueError(f"{path} is not a file from `pinfold train policy`: {error}.") from None
 
 
-def signs(moment: Moment) -> Floats:
+def signs(moment: FoldSignals) -> Floats:
     """In the order of `SIGNS`, each of about unit size."""
     over = min(moment.size, 1.5) - 1
     flags = [over > 0, 3 * moment.bulky - 1, moment.boundary, moment.busy]
     return np.array([1, 5 * over, *flags, 4 * moment.reuse - 1, moment.scale])
 
 
-def habit(moment: Moment) -> int:
+def habit(moment: FoldSignals) -> int:
     """The default's choice."""
     return USUAL_FOLD if DEFAULT.move(moment) else WAIT
 
 
-def alternatives(moment: Moment) -> list[int]:
+def alternatives(moment: FoldSignals) -> list[int]:
     """The other choices. A view that fits is folded early only at a break, and one that does not cannot wait."""
     if habit(moment) == WAIT:
         return [USUAL_FOLD] * moment.boundary
     return [choice for choice in range(len(CHOICES)) if choice != USUAL_FOLD and (choice != WAIT or moment.size <= 1)]
 
 
-def to_move(choice: int, moment: Moment) -> Move | None:
+def to_move(choice: int, moment: FoldSignals) -> FoldShape | None:
     if choice == WAIT:
         return None
     usual, (recent, notes) = DEFAULT.depth(moment), _CHANGES[choice - 1]
-    return Move(usual.recent + recent, usual.notes + notes)
+    return FoldShape(usual.recent + recent, usual.notes + notes)
 
 
 class _Foresight:
@@ -135,7 +135,7 @@ class Learned(Strategy):
     def odds(self, offer: Candidates) -> Floats:
         return linear(offer.features, self.weights.names, self.weights.lines)
 
-    def move(self, moment: Moment) -> Move | None:
+    def move(self, moment: FoldSignals) -> FoldShape | None:
         table = [[self.weights.moves.get(choice, {}).get(sign, 0.0) for sign in SIGNS] for choice in CHOICES]
         gains = np.array(table) @ signs(moment)
         gains[habit(moment)] = MARGIN

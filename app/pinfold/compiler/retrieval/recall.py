@@ -24,7 +24,7 @@ _FRAME_TOKENS = 40
 _MOST_RESULTS = 8
 
 
-class Wish(NamedTuple):
+class RecallPlan(NamedTuple):
     """What is worth recalling, best first, and how many tokens it may take."""
 
     passages: Sequence[Passage]
@@ -53,7 +53,7 @@ def _results(context: Context) -> list[int]:
     return [number for number in reversed(results) if number not in context.held]
 
 
-def wish(context: Context) -> Wish | None:
+def plan_recall(context: Context) -> RecallPlan | None:
     edited = [item for item in context.view if item.text is not None]
     if not edited or any(item.change == "recalled" for item in context.view[-2:]):
         return None
@@ -66,17 +66,17 @@ def wish(context: Context) -> Wish | None:
     if (number := _request(context)) is not None:
         request = Request(context, number)
         if request.emphasis and is_unseen(context):
-            return Wish(request.everything(archive()), int(UNSEEN_SHARE * context.budget), "request")
+            return RecallPlan(request.everything(archive()), int(UNSEEN_SHARE * context.budget), "request")
         if request.emphasis and (request.looks_back or not crowded):
             tokens = max(int(QUESTION_SHARE * context.budget), 2 * _LEAST_TOKENS) if request.looks_back else small
-            return Wish(request.passages(archive()), tokens, "request")
+            return RecallPlan(request.passages(archive()), tokens, "request")
     elif not crowded and (names := step_names(context, results := _results(context))):
         said = "\n".join(context.transcript[number].text for number in results)
-        return Wish(defining(context, archive(results), names, said), small, "step")
+        return RecallPlan(defining(context, archive(results), names, said), small, "step")
     return None
 
 
-def recall(context: Context, wished: Wish, room: int, actor: str) -> list[Insert]:
+def recall(context: Context, wished: RecallPlan, room: int, actor: str) -> list[Insert]:
     """A block of at most `room` tokens, or none if all that is wished for is in the prompt already."""
     found = _fitting(context, wished.passages, min(room, wished.tokens) - _FRAME_TOKENS)
     if not found:

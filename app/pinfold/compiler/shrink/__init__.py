@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.shrink.kinds import is_prose
 from pinfold.compiler.shrink.lines import Lines
-from pinfold.compiler.shrink.records import Records, as_json
+from pinfold.compiler.shrink.records import JsonRecords, as_json
 from pinfold.core.markers import marker
 from pinfold.core.message import Count
 
@@ -25,7 +25,7 @@ def shrink(
         return text
     density = len(text) / size
     value = as_json(text)
-    cutter = Records(value, wanted) if value else Lines(text, number, int(tokens * density / 3), wanted)
+    cutter = JsonRecords(value, wanted) if value else Lines(text, number, int(tokens * density / 3), wanted)
     note = f"m{number} is shown in part; the original is intact" + "; readChunk reads any ref" * readable
     rarity = _names(text, wanted)
 

@@ -50,7 +50,7 @@ def _flat(value: str, path: str = "", depth: int = 0) -> Record:
     return {key: item for part in parts for key, item in part.items()}
 
 
-class Records:
+class JsonRecords:
     def __init__(self, value: str, wanted: Collection[str] = ()) -> None:
         self.value, self.wanted = value, wanted
         self._tables: dict[str, _Table] = {}

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row
 
 from pinfold.gateway.lineage.client_summaries import is_summary
-from pinfold.gateway.lineage.history_keys import KEPT_START, Keys
+from pinfold.gateway.lineage.history_keys import KEPT_START, HistoryKeys
 from pinfold.store import relatives
 from pinfold.store.conversations import Vault, vault_of
 from pinfold.store.records import Place
@@ -43,9 +43,9 @@ def _one_conversation(turns: Sequence[Row[Any]]) -> bool:
 
 
 @dataclass
-class Search:
+class ParentSearch:
     connection: Connection
-    keys: Keys
+    keys: HistoryKeys
     scope: Scope
 
     def __post_init__(self) -> None:

@@ -24,7 +24,7 @@ _MOMENT = re.compile(
 _RANDOM = re.compile(r"[A-Za-z0-9]{8,}")
 
 
-class Keys:
+class HistoryKeys:
     """A request's digests. They leave out the leading system messages and the tools, which hold dates and change."""
 
     def __init__(self, seed: bytes, request: ChatRequest) -> None:

@@ -36,7 +36,7 @@ def _fixed_tokens(text: str, count: Count) -> int:
     return count(text)
 
 
-class Compiler:
+class PromptFitter:
     def __init__(self, state: TurnState) -> None:
         self.state, self.work, self.budget = state, state.work, state.budget
         self.policy = state.parts.policy(state.profile_name)

@@ -8,14 +8,14 @@ from pinfold.backends import faults
 from pinfold.backends.base import chunks
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
-from pinfold.gateway.turn.fitting import Compiler
+from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.log import Journal
 from pinfold.gateway.turn.pins import update_pins
 from pinfold.gateway.turn.prompt import Prompt
-from pinfold.gateway.turn.side_calls import Side
+from pinfold.gateway.turn.side_calls import SideCaller
 from pinfold.gateway.turn.sizes import Budget
 from pinfold.gateway.turn.state import TurnState
-from pinfold.gateway.turn.tool_calls import settle
+from pinfold.gateway.turn.tool_calls import resolve_tool_calls
 from pinfold.store.database import Unavailable
 from pinfold.wire.chat.relay import Relay
 from pinfold.wire.chat.reply import Reply
@@ -27,7 +27,7 @@ MOST_OVERFLOWS = 4
 
 class Turn:
     def __init__(self, state: TurnState, began: float) -> None:
-        self.state, self.compiler, self.journal = state, Compiler(state), Journal(state, began)
+        self.state, self.compiler, self.journal = state, PromptFitter(state), Journal(state, began)
         self.id: str = self.journal.row["id"]
         self.created_at: int = self.journal.row["created_at"] // 10**6
         self.answer: Reply | None = None
@@ -35,7 +35,7 @@ class Turn:
         self._relay = Relay(state.ask.request.wants_usage) if state.ask.request.stream else None
         self._reply = Reply({})
         if state.applies:
-            state.work.side = Side(self.compiler, self.journal)
+            state.work.side = SideCaller(self.compiler, self.journal)
 
     async def run(self) -> AsyncGenerator[Json | None, None]:
         """For a stream, yields None whenever the backend accepts a round, and the client's chunks. Else nothing."""
@@ -53,7 +53,7 @@ class Turn:
                     await self._recover(error, prompt)
                     continue
                 journal.replied(self._reply)
-                if answer := await settle(state, self._reply, prompt):
+                if answer := await resolve_tool_calls(state, self._reply, prompt):
                     break
                 await journal.hidden(self._reply)
                 state.work.round += 1

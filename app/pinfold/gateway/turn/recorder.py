@@ -12,7 +12,7 @@ from pinfold.core.events import Event
 from pinfold.core.pin import Pin
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute
-from pinfold.gateway.services import Parts
+from pinfold.gateway.services import Services
 from pinfold.store import pins
 from pinfold.store.commit import Commit
 from pinfold.store.conversations import Vault
@@ -20,7 +20,9 @@ from pinfold.store.records import Kind, Place, Record
 
 
 class Recorder:
-    def __init__(self, parts: Parts, tenant: str, vault: Vault, base: Record, row: dict[str, Any], heavy: bool) -> None:
+    def __init__(
+        self, parts: Services, tenant: str, vault: Vault, base: Record, row: dict[str, Any], heavy: bool
+    ) -> None:
         self._parts, self._tenant, self._vault, self._heavy = parts, tenant, vault, heavy
         self.record = base
         """The newest on the turn's main line."""

@@ -14,13 +14,13 @@ from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.core.threads import compute
 from pinfold.gateway.lineage import carry_forward as branches
 from pinfold.gateway.lineage.client_summaries import is_edit
-from pinfold.gateway.lineage.find_parent import Origin, Search
-from pinfold.gateway.lineage.history_keys import Keys
-from pinfold.gateway.request import Ask
-from pinfold.gateway.services import Parts
+from pinfold.gateway.lineage.find_parent import Origin, ParentSearch
+from pinfold.gateway.lineage.history_keys import HistoryKeys
+from pinfold.gateway.request import TurnRequest
+from pinfold.gateway.services import Services
 from pinfold.gateway.turn.sizes import Budget
 from pinfold.gateway.turn.state import TurnState
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.store import conversations, ids, pins
 from pinfold.store.conversations import Vault
 from pinfold.store.records import ROOT, Damaged, Record
@@ -41,7 +41,7 @@ class _Found(NamedTuple):
     in_force: pins.InForce
 
 
-async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
+async def open_turn(parts: Services, ask: TurnRequest, *, dry: bool = False) -> TurnState:
     """A dry run stores nothing, not even its conversation."""
     ask = replace(ask, user=ask.caller.user or ask.user)
     name, request = _choose_profile(parts, ask, dry), ask.request
@@ -50,7 +50,7 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
     model = await parts.models.find(request.model, ask.headers)
     window = await _window(model, ask, profile)
 
-    keys = Keys(ids.digest(parts.database.secret, "history", ask.caller.tenant), request)
+    keys = HistoryKeys(ids.digest(parts.database.secret, "history", ask.caller.tenant), request)
     heavy = len(request.body.raw) > _HEAVY_BYTES or len(request.history) > _HEAVY_MESSAGES
     look_up = parts.database.read if heavy else parts.database.look_up
     origin, vault, in_force = await look_up(lambda connection: _find(connection, parts, ask, keys))
@@ -77,7 +77,7 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
         hidden=branch.hidden,
         order=branch.order,
     )
-    work = Workspace(
+    work = PolicyContext(
         context=context,
         state=dict(base.snapshot.state),
         scratch={} if dry else parts.scratch(vault.id),
@@ -103,7 +103,7 @@ async def open_turn(parts: Parts, ask: Ask, *, dry: bool = False) -> TurnState:
     return TurnState(parts, ask, name, model, keys, origin, base, in_force, branch, work, budget, heavy, standing)
 
 
-def _choose_profile(parts: Parts, ask: Ask, dry: bool) -> str:
+def _choose_profile(parts: Services, ask: TurnRequest, dry: bool) -> str:
     settings = parts.settings
     name = ask.profile or settings.profile
     if name not in settings.profiles or not (dry or settings.may_choose(name)):
@@ -113,7 +113,7 @@ def _choose_profile(parts: Parts, ask: Ask, dry: bool) -> str:
     return name
 
 
-def _check(ask: Ask, profile: Profile) -> None:
+def _check(ask: TurnRequest, profile: Profile) -> None:
     if profile.mode == "apply" and (field := _cutting_field(ask.request.options)):
         cause = f"`{field}` would let the backend cut or rewrite pinned text. Leave it out."
         raise ApiError(400, "unsupported_field", cause, param=field)
@@ -128,7 +128,7 @@ def _cutting_field(options: Json) -> str | None:
     return next(iter(found), None)
 
 
-async def _window(model: Model, ask: Ask, profile: Profile) -> int:
+async def _window(model: Model, ask: TurnRequest, profile: Profile) -> int:
     """0 where it is unknown and nothing depends on it."""
     try:
         return await model.window(ask.headers)
@@ -138,7 +138,7 @@ async def _window(model: Model, ask: Ask, profile: Profile) -> int:
         return 0
 
 
-def _find(connection: Connection, parts: Parts, ask: Ask, keys: Keys) -> _Found:
+def _find(connection: Connection, parts: Services, ask: TurnRequest, keys: HistoryKeys) -> _Found:
     def key(kind: str, name: str | None) -> str | None:
         return parts.database.key(kind, ask.caller.tenant, name) if name else None
 
@@ -147,7 +147,7 @@ def _find(connection: Connection, parts: Parts, ask: Ask, keys: Keys) -> _Found:
     if named and not vault:
         origin = Origin()
     else:
-        origin = Search(connection, keys, Scope(vault.id if vault else None, key("user", ask.user))).origin()
+        origin = ParentSearch(connection, keys, Scope(vault.id if vault else None, key("user", ask.user))).origin()
     vault = vault or origin.vault
     user_key = key("user", ask.user or (vault.user if vault else None))
     return _Found(
@@ -155,7 +155,7 @@ def _find(connection: Connection, parts: Parts, ask: Ask, keys: Keys) -> _Found:
     )
 
 
-async def _own_vault(parts: Parts, ask: Ask, vault: Vault | None, dry: bool) -> Vault:
+async def _own_vault(parts: Services, ask: TurnRequest, vault: Vault | None, dry: bool) -> Vault:
     if dry:
         vault = vault or Vault(0, "", ask.conversation or "", False, ask.user, b"")
     elif not vault or (ask.user and not vault.user):
@@ -168,7 +168,7 @@ async def _own_vault(parts: Parts, ask: Ask, vault: Vault | None, dry: bool) -> 
     return vault
 
 
-async def _load_base(parts: Parts, origin: Origin) -> Record:
+async def _load_base(parts: Services, origin: Origin) -> Record:
     place = origin.base
     if not place:
         return ROOT
@@ -181,7 +181,7 @@ async def _load_base(parts: Parts, origin: Origin) -> Record:
         ) from None
 
 
-def _tools_possible(ask: Ask, model: Model, profile: Profile) -> bool:
+def _tools_possible(ask: TurnRequest, model: Model, profile: Profile) -> bool:
     """Several choices have no one hidden round, and a reply that is continued or constrained cannot make a call."""
     options = ask.request.options
     constrained = is_constrained(options) or options.get("functions")

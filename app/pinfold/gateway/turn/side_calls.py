@@ -15,7 +15,7 @@ from pinfold.core.json import Json, dump
 from pinfold.core.threads import compute
 from pinfold.core.view import Item
 from pinfold.gateway.turn import prompt as prompts
-from pinfold.gateway.turn.fitting import Compiler
+from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.log import Journal
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.reply import Reply
@@ -28,8 +28,8 @@ _CLIENTS_OWN = (
 )
 
 
-class Side:
-    def __init__(self, compiler: Compiler, journal: Journal) -> None:
+class SideCaller:
+    def __init__(self, compiler: PromptFitter, journal: Journal) -> None:
         self._state, self._compiler, self._recorder = compiler.state, compiler, journal.recorder
         self._journal = journal
 

@@ -12,11 +12,11 @@ from pinfold.core.snapshot import Snapshot
 from pinfold.core.view import Item
 from pinfold.gateway.lineage.carry_forward import Branch
 from pinfold.gateway.lineage.find_parent import Origin
-from pinfold.gateway.lineage.history_keys import Keys
-from pinfold.gateway.request import Ask
-from pinfold.gateway.services import Parts
+from pinfold.gateway.lineage.history_keys import HistoryKeys
+from pinfold.gateway.request import TurnRequest
+from pinfold.gateway.services import Services
 from pinfold.gateway.turn.sizes import Budget
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.store import ids
 from pinfold.store.pins import InForce
 from pinfold.store.records import Record
@@ -24,17 +24,17 @@ from pinfold.store.records import Record
 
 @dataclass(eq=False)
 class TurnState:
-    parts: Parts
-    ask: Ask
+    parts: Services
+    ask: TurnRequest
     profile_name: str
     model: Model
-    keys: Keys
+    keys: HistoryKeys
     origin: Origin
     base: Record
     in_force: InForce
     branch: Branch
     """As the request found it. `work.context` has the edits and hidden rounds since."""
-    work: Workspace
+    work: PolicyContext
     budget: Budget
     heavy: bool
     """Whether there is enough text that even linear work should leave the event loop."""

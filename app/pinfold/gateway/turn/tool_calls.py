@@ -31,7 +31,7 @@ _NO_ANSWER = (
 )
 
 
-async def settle(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None:
+async def resolve_tool_calls(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None:
     """The reply as the client may have it, or None if the model is to be asked again."""
     tools = prompt.tools
     if _leaked(state, reply, prompt) and not (state.ask.request.stream and reply.text.strip()):

@@ -19,7 +19,7 @@ from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import Call
 from pinfold.gateway.gateway import Gateway
-from pinfold.gateway.request import Ask
+from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.settings import DEFAULT_TENANT, Settings
 from pinfold.lab.offline.baselines import BASELINES
 from pinfold.lab.tasks.episode import Episode, Grade, say
@@ -138,7 +138,7 @@ class _Client:
         return dump({**bench.extra, **own})
 
     async def send(self, messages: Sequence[Json]) -> Reply:
-        ask = Ask(await self.gateway.parse(self.body(messages)), conversation="episode", profile=self.profile)
+        ask = TurnRequest(await self.gateway.parse(self.body(messages)), conversation="episode", profile=self.profile)
         return await (await self.gateway.open(ask)).complete()
 
 

@@ -19,7 +19,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights, set_p
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pinfold.lab.train_model.passes import Pass, passes
-from pinfold.lab.train_model.snapshots import Record
+from pinfold.lab.train_model.snapshots import SnapshotRecord
 
 CLIP = 0.2
 MAX_GRADIENT = 1.0
@@ -51,7 +51,7 @@ class Moved(NamedTuple):
     after: float
 
 
-class Report(NamedTuple):
+class UpdateReport(NamedTuple):
     steps: int
     resumed_at: int
     snapshots: list[Moved]
@@ -67,8 +67,14 @@ def objective(new: Any, old: Any, reference: Any, advantage: float, kl: float) -
 
 
 def train(
-    records: Sequence[Record], recipe: Recipe, out: Path, *, epochs: int = 1, save_every: int = 10, progress: Progress
-) -> Report | None:
+    records: Sequence[SnapshotRecord],
+    recipe: Recipe,
+    out: Path,
+    *,
+    epochs: int = 1,
+    save_every: int = 10,
+    progress: Progress,
+) -> UpdateReport | None:
     """Leaves the adapter in `out`, going on from a checkpoint if `out` holds one. Only the main process reports."""
     if not any(record.advantage for record in records):
         raise ValueError("no snapshot has an advantage, so there is nothing to learn: sample until rewards are mixed")
@@ -76,7 +82,7 @@ def train(
     batches = _batches(len(records), recipe, epochs)
     if (first := checkpoints.step) > len(batches):
         raise ValueError(f"{out} is at step {first}, past the {len(batches)} steps that were asked for")
-    trainer = Trainer(records, recipe, progress)
+    trainer = AdapterTrainer(records, recipe, progress)
     checkpoints.load(trainer.accelerator)
     for step in range(first, len(batches)):
         set_seed(recipe.seed + step)  # dropout, in a model that has any, must not depend on where a run was resumed
@@ -86,13 +92,13 @@ def train(
         progress("Training", step + 1, len(batches))
     if trainer.accelerator.is_main_process:
         trainer.policy.save_pretrained(out, save_embedding_layers=False)
-    report = Report(len(batches), first, trainer.moved(), trainer.gap())
+    report = UpdateReport(len(batches), first, trainer.moved(), trainer.gap())
     main = trainer.accelerator.is_main_process
     trainer.accelerator.end_training()
     return report if main else None
 
 
-def _digest(records: Sequence[Record]) -> str:
+def _digest(records: Sequence[SnapshotRecord]) -> str:
     digest = hashlib.sha256()
     for record in records:
         digest.update(msgspec.json.encode(record))
@@ -105,8 +111,8 @@ def _batches(count: int, recipe: Recipe, epochs: int) -> list[list[int]]:
     return [order[start : start + recipe.batch] for order in orders for start in range(0, count, recipe.batch)]
 
 
-class Trainer:
-    def __init__(self, records: Sequence[Record], recipe: Recipe, progress: Progress) -> None:
+class AdapterTrainer:
+    def __init__(self, records: Sequence[SnapshotRecord], recipe: Recipe, progress: Progress) -> None:
         self.records, self.recipe, self.progress = records, recipe, progress
         self.accelerator = Accelerator()
         tokenizer = AutoTokenizer.from_pretrained(recipe.model)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from pinfold.lab.train_model.snapshots import Record
+from pinfold.lab.train_model.snapshots import SnapshotRecord
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Pass:
     """The backend's log-probabilities, by index into `targets`."""
 
 
-def passes(record: Record, tokenizer: Any) -> list[Pass]:
+def passes(record: SnapshotRecord, tokenizer: Any) -> list[Pass]:
     """Every reply is scored after exactly the prompt that it was sampled from.
 
     Replies share a pass while each prompt's tokens extend the last. Templates break that when they drop old reasoning

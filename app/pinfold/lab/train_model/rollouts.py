@@ -11,11 +11,11 @@ from typing import NamedTuple
 from pinfold.core.edit import MODEL
 from pinfold.core.json import Json
 from pinfold.lab import lines
-from pinfold.lab.estimator import TOP_LOGPROBS, BranchPoint, Credit, Group, Snapshot, cut, entropy, sensitivity
+from pinfold.lab.estimator import TOP_LOGPROBS, BranchPoint, Credit, Decision, Group, cut, entropy, sensitivity
 from pinfold.lab.tasks import Problem
 from pinfold.lab.tasks.play import Bench, Outcome, in_order, play
 from pinfold.lab.tasks.tap import Exchange, answered
-from pinfold.lab.train_model.snapshots import Record, Sampled
+from pinfold.lab.train_model.snapshots import Sampled, SnapshotRecord
 from pinfold.wire.chat.reply import TEXT_FIELDS
 
 PENALTY = 0.5
@@ -41,7 +41,7 @@ class Stretch(NamedTuple):
 class Sample(NamedTuple):
     """What came of one problem."""
 
-    records: list[Record]
+    records: list[SnapshotRecord]
     snapshots: int
     rewards: list[float]
     branches: int
@@ -58,7 +58,7 @@ class Sampler:
 
     async def write(self, problems: Sequence[Problem], out: Path, jobs: int, progress: Progress) -> list[Sample]:
         """Adds to `out` the groups that it lacks, and returns those without their records."""
-        runs = {record.group: record.run for record in lines.resume(out, Record)}
+        runs = {record.group: record.run for record in lines.resume(out, SnapshotRecord)}
         if set(runs.values()) - {self.run}:
             raise ValueError(f"{out} holds snapshots that were sampled under other settings. Choose another file.")
         pending = [problem for problem in problems if problem.name not in runs]
@@ -115,13 +115,13 @@ class Sampler:
         )
         return outcome.grade.score - PENALTY * (not outcome.grade.answered) - PENALTY * slipped
 
-    def _record(self, name: str, credit: Credit[Stretch]) -> Record:
+    def _record(self, name: str, credit: Credit[Stretch]) -> SnapshotRecord:
         calls = credit.data.calls
         prompt, last = calls[0].request["messages"], calls[-1]
         reply = {
             field: last.reply.message[field] for field in (*TEXT_FIELDS, "tool_calls") if last.reply.message.get(field)
         }
-        return Record(
+        return SnapshotRecord(
             run=self.run,
             group=name,
             prompt=prompt,
@@ -144,7 +144,7 @@ def violated(outcome: Outcome) -> bool:
     )
 
 
-def snapshots(exchanges: Sequence[Exchange], model: str) -> list[Snapshot[Stretch]]:
+def snapshots(exchanges: Sequence[Exchange], model: str) -> list[Decision[Stretch]]:
     """Cuts after each action, and wherever else the next prompt does not extend this one."""
     calls = [call for call in answered(exchanges) if call.request.get("model") == model]
     unbroken = {id(call) for call, following in pairwise(calls) if _extends(call, following)}
@@ -152,7 +152,7 @@ def snapshots(exchanges: Sequence[Exchange], model: str) -> list[Snapshot[Stretc
     for part in cut(calls, lambda call: _acts(call) or id(call) not in unbroken):
         end += len(part)
         place = next(index for index, exchange in enumerate(exchanges) if exchange is part[-1])
-        found.append(Snapshot(Stretch(part, exchanges[:place]), _sensitivity(calls, end - 1)))
+        found.append(Decision(Stretch(part, exchanges[:place]), _sensitivity(calls, end - 1)))
     return found
 
 

@@ -15,7 +15,7 @@ class Sampled(msgspec.Struct):
     logprobs: list[float] = []
 
 
-class Record(msgspec.Struct, kw_only=True):
+class SnapshotRecord(msgspec.Struct, kw_only=True):
     """One snapshot. Free-form objects are JSON text, since columnar loaders would merge their keys across rows."""
 
     run: str = ""

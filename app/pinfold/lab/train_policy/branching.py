@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.compiler.ranking.strategy import DEFAULT, Moment, Move, Strategy
+from pinfold.compiler.ranking.strategy import DEFAULT, FoldShape, FoldSignals, Strategy
 from pinfold.compiler.ranking.weights import CHOICES, SIGNS, alternatives, habit, signs, to_move
 from pinfold.core.profile import Profile
-from pinfold.lab.estimator import Group, Snapshot, sensitivity
+from pinfold.lab.estimator import Decision, Group, sensitivity
 from pinfold.lab.offline.recordings import Recording
 from pinfold.lab.offline.replay import Compiler, Replay
 from pinfold.wire.chat.request import Parser
@@ -25,13 +25,13 @@ RIDGE = 40.0
 class Lesson(NamedTuple):
     """What another choice than the default's gained at a moment, in blind turns."""
 
-    moment: Moment
+    moment: FoldSignals
     choice: int
     gain: float
 
 
 class _Decision(NamedTuple):
-    moment: Moment
+    moment: FoldSignals
     choice: int
     before: Replay
 
@@ -41,9 +41,9 @@ class _Deviant(Strategy):
 
     def __init__(self, first: int | None) -> None:
         self.first = first
-        self.made: list[tuple[Moment, int]] = []
+        self.made: list[tuple[FoldSignals, int]] = []
 
-    def move(self, moment: Moment) -> Move | None:
+    def move(self, moment: FoldSignals) -> FoldShape | None:
         choice, self.first = habit(moment) if self.first is None else self.first, None
         self.made.append((moment, choice))
         return to_move(choice, moment)
@@ -85,12 +85,12 @@ def _episodes(recording: Recording, parser: Parser, limit: int) -> Iterator[tupl
             start, folds = playing.fork(), 0
 
 
-def _roll(start: Replay, at: Replay, end: int, first: int | None) -> tuple[list[Snapshot[_Decision]], float]:
+def _roll(start: Replay, at: Replay, end: int, first: int | None) -> tuple[list[Decision[_Decision]], float]:
     playing, strategy = at.fork(), _Deviant(first)
     assert isinstance(playing.method, Compiler)
     playing.method.strategy = strategy
     budget = playing.limit - playing.recording.frame_tokens
-    snapshots: list[Snapshot[_Decision]] = []
+    snapshots: list[Decision[_Decision]] = []
     while playing.done < end:
         before = playing.fork()
         playing.step()
@@ -98,7 +98,7 @@ def _roll(start: Replay, at: Replay, end: int, first: int | None) -> tuple[list[
             moment, choice = strategy.made.pop()
             if alternatives(moment):
                 change = sensitivity(int(moment.size * budget), sum(message.tokens for message in playing.prompt))
-                snapshots.append(Snapshot(_Decision(moment, choice, before), change))
+                snapshots.append(Decision(_Decision(moment, choice, before), change))
     return snapshots, _reward(start, playing)
 
 

@@ -39,7 +39,7 @@ class Ratio(NamedTuple):
     high: float
 
 
-class Row(NamedTuple):
+class HeldOutRow(NamedTuple):
     window: int
     variant: str
     figures: dict[str, float | None]
@@ -47,7 +47,7 @@ class Row(NamedTuple):
     prefill: Ratio | None
 
 
-class Trainer:
+class PolicyTrainer:
     def __init__(
         self, recordings: Sequence[Recording], parser: Parser, windows: Sequence[int], seed: int, progress: Progress
     ) -> None:
@@ -93,7 +93,7 @@ class Trainer:
         count = min(count, len(order))
         return [order[first::count] for first in range(count)] if count > 1 else []
 
-    def validate(self, count: int) -> list[Row]:
+    def validate(self, count: int) -> list[HeldOutRow]:
         """Replays each conversation under weights trained on the other splits. Empty without two conversations."""
         tallies: dict[tuple[int, str], list[Tally]] = {}
         done = 0
@@ -116,10 +116,10 @@ class Trainer:
             for window, variant in ordered
         ]
 
-    def _row(self, window: int, variant: str, own: list[Tally], default: list[Tally]) -> Row:
+    def _row(self, window: int, variant: str, own: list[Tally], default: list[Tally]) -> HeldOutRow:
         blind = ratio([tally.blind for tally in own], [tally.blind for tally in default], self.seed)
         prefill = ratio([each.weighted_prefill for each in own], [each.weighted_prefill for each in default], self.seed)
-        return Row(window, variant, summary(own), blind, prefill)
+        return HeldOutRow(window, variant, summary(own), blind, prefill)
 
 
 def ratio(own: Sequence[float], default: Sequence[float], seed: int) -> Ratio | None:

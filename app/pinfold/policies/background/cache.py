@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from pinfold.compiler.prepared_text import Digest
+from pinfold.compiler.prepared_text import PreparedText
 from pinfold.core.context import Context
 from pinfold.core.edit import Rejected
 from pinfold.core.message import clean
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 
 _MOST_ENTRIES = 64
 
@@ -32,21 +32,21 @@ def _fingerprint(context: Context, numbers: tuple[int, ...]) -> bytes:
     return hasher.digest()
 
 
-class Shelf:
+class PreparedTextCache:
     """A failed attempt is kept as a digest with no text, so that it is not made again on every turn."""
 
     def __init__(self) -> None:
-        self._digests: dict[_Key, Digest] = {}
+        self._digests: dict[_Key, PreparedText] = {}
         self._rejections: dict[_Key, str] = {}
         self.busy = False
         """Whether a background job is filling it."""
 
     @classmethod
-    def of(cls, work: Workspace) -> "Shelf":
-        shelf: Shelf = work.scratch.setdefault(cls, cls())
+    def of(cls, work: PolicyContext) -> "PreparedTextCache":
+        shelf: PreparedTextCache = work.scratch.setdefault(cls, cls())
         return shelf
 
-    def put(self, context: Context, digest: Digest, rejection: str = "") -> None:
+    def put(self, context: Context, digest: PreparedText, rejection: str = "") -> None:
         key = _Key(digest.change, digest.numbers, _fingerprint(context, digest.numbers))
         self._digests[key] = digest
         if rejection:
@@ -56,7 +56,7 @@ class Shelf:
             del self._digests[oldest]
             self._rejections.pop(oldest, None)
 
-    def find(self, context: Context, change: str, numbers: Collection[int]) -> Iterator[Digest]:
+    def find(self, context: Context, change: str, numbers: Collection[int]) -> Iterator[PreparedText]:
         """This branch's digests within these messages, newest first. None overlaps another."""
         free = set(numbers)
         for key, digest in reversed(self._digests.copy().items()):
@@ -64,7 +64,7 @@ class Shelf:
                 free.difference_update(key.numbers)
                 yield digest
 
-    def report(self, work: Workspace) -> None:
+    def report(self, work: PolicyContext) -> None:
         """Logs each rejection once. A background job has no turn of its own to log it in."""
         for key in [key for key in self._rejections if key.holds_for(work.context)]:
             work.reject(self._digests[key].actor, key.numbers, Rejected(self._rejections.pop(key)))

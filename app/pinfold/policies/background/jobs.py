@@ -8,16 +8,16 @@ from weakref import WeakKeyDictionary
 
 from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.compiler.plan import next_fold
-from pinfold.compiler.prepared_text import Digest, Digests
+from pinfold.compiler.prepared_text import PreparedText, PreparedTexts
 from pinfold.compiler.shrink import excerpt, is_prose
 from pinfold.core.context import Context
 from pinfold.core.errors import ApiError
 from pinfold.core.message import Message
 from pinfold.core.threads import compute
 from pinfold.core.user_text import is_observation
-from pinfold.policies.background.cache import Shelf
+from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.background.summaries import BASE64, summarize
-from pinfold.policies.context import SideCalls, Workspace
+from pinfold.policies.context import PolicyContext, SideCalls
 
 START_MARK = 0.55
 """The share of the budget from which a fold is near enough to prepare for."""
@@ -35,23 +35,25 @@ _COMPRESSING = ThreadPoolExecutor(1, "compressor")
 _VERDICTS: WeakKeyDictionary[Message, bool] = WeakKeyDictionary()  # every turn looks at the same messages again
 
 
-class Ahead:
+class BackgroundJobs:
     """At most one job for a conversation and `MOST_JOBS` in all. What finds no place is tried at a later turn."""
 
     def __init__(self, *, summarizes: bool) -> None:
         self._summarizes = summarizes
         self._jobs = 0
 
-    def start(self, work: Workspace) -> None:
+    def start(self, work: PolicyContext) -> None:
         context = work.context
         if not (work.side and (self._summarizes or work.compressor)) or context.size < START_MARK * context.budget:
             return
-        shelf = Shelf.of(work)
+        shelf = PreparedTextCache.of(work)
         if not shelf.busy and self._jobs < MOST_JOBS:
             shelf.busy, self._jobs = True, self._jobs + 1
             work.side.spawn(self._prepare(work.side, work.compressor, shelf, context))
 
-    async def _prepare(self, side: SideCalls, compressor: Compressor | None, shelf: Shelf, context: Context) -> None:
+    async def _prepare(
+        self, side: SideCalls, compressor: Compressor | None, shelf: PreparedTextCache, context: Context
+    ) -> None:
         try:
             numbers = await compute(True, next_fold, context)
             if self._summarizes:
@@ -60,12 +62,12 @@ class Ahead:
             if compressor and compressor.available:
                 for number, text in await compute(True, list, _prose(shelf, context, numbers)):
                     kept = await asyncio.wrap_future(_COMPRESSING.submit(compressor.compress, text, _RATE))
-                    shelf.put(context, Digest((number,), kept or "", "compressed", "llmlingua"))
+                    shelf.put(context, PreparedText((number,), kept or "", "compressed", "llmlingua"))
         finally:
             shelf.busy, self._jobs = False, self._jobs - 1
 
 
-def _prose(shelf: Shelf, context: Context, numbers: Sequence[int]) -> Iterator[tuple[int, str]]:
+def _prose(shelf: PreparedTextCache, context: Context, numbers: Sequence[int]) -> Iterator[tuple[int, str]]:
     """The newest prose that a fold would have room for, less what has been tried."""
     tried = {digest.numbers[0] for digest in shelf.find(context, "compressed", numbers)}
     # The words that are always kept make a text longer than its rate alone would.
@@ -89,7 +91,7 @@ def _is_long_prose(message: Message) -> bool:
     return _VERDICTS[message]
 
 
-def prepared(shelf: Shelf, context: Context) -> Digests:
+def prepared(shelf: PreparedTextCache, context: Context) -> PreparedTexts:
     """What is ready now. Nothing waits for the rest."""
     numbers = {number for item in context.view for number in item.numbers}
     digests = [digest for digest in shelf.find(context, "summarized", numbers) if digest.text]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pinfold.compiler.analysis.summary_check import unsupported
-from pinfold.compiler.prepared_text import Digest
+from pinfold.compiler.prepared_text import PreparedText
 from pinfold.compiler.shrink import shrink
 from pinfold.core.context import Context
 from pinfold.core.edit import Rejected
@@ -14,7 +14,7 @@ from pinfold.core.errors import ApiError
 from pinfold.core.markers import marker
 from pinfold.core.message import clean
 from pinfold.core.threads import compute
-from pinfold.policies.background.cache import Shelf
+from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.context import SideCalls
 from pinfold.wire.chat.reply import Reply
 
@@ -47,7 +47,9 @@ def said(reply: Reply) -> str:
     return clean(reply.text).rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
-async def summarize(side: SideCalls, shelf: Shelf, context: Context, numbers: Sequence[int], *, now: bool) -> None:
+async def summarize(
+    side: SideCalls, shelf: PreparedTextCache, context: Context, numbers: Sequence[int], *, now: bool
+) -> None:
     """Shelves summaries of the newest of these messages. Unless they are needed `now`, a short last piece waits."""
     window = await side.window()
     size = int(min(_BUDGET_SHARE * context.budget, _WINDOW_SHARE * window))
@@ -60,7 +62,7 @@ async def summarize(side: SideCalls, shelf: Shelf, context: Context, numbers: Se
             await call
 
 
-def _pieces(shelf: Shelf, context: Context, numbers: Sequence[int], size: int, now: bool) -> list[_Piece]:
+def _pieces(shelf: PreparedTextCache, context: Context, numbers: Sequence[int], size: int, now: bool) -> list[_Piece]:
     def weight(number: int) -> int:
         return min(context.transcript[number].tokens, size) + _HEADING_TOKENS
 
@@ -89,7 +91,7 @@ def _source(context: Context, number: int, tokens: int) -> str:
     return f"{marker(f'm{number}, {context.transcript[number].role}')}\n{shrink(text, number, tokens, context.count)}"
 
 
-async def _summarize(side: SideCalls, shelf: Shelf, context: Context, piece: _Piece, window: int) -> None:
+async def _summarize(side: SideCalls, shelf: PreparedTextCache, context: Context, piece: _Piece, window: int) -> None:
     request = _REQUEST.format(words=piece.tokens // 2, source=piece.source, end=marker("end of the record"))
     limit = min(piece.tokens + _REASONING_TOKENS, window // 4)
     text = rejection = ""
@@ -100,7 +102,7 @@ async def _summarize(side: SideCalls, shelf: Shelf, context: Context, piece: _Pi
         rejection = "the call for a summary failed"
     except Rejected as refusal:
         rejection = str(refusal)
-    shelf.put(context, Digest(piece.numbers, text, "summarized", ACTOR), rejection)
+    shelf.put(context, PreparedText(piece.numbers, text, "summarized", ACTOR), rejection)
 
 
 def _checked(reply: Reply, piece: _Piece, context: Context) -> str:

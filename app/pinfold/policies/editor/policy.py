@@ -11,7 +11,7 @@ from pinfold.core.refs import name_runs
 from pinfold.core.threads import compute
 from pinfold.core.view import Item
 from pinfold.policies.base import Offer, Tool
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.policies.default import DefaultPolicy
 from pinfold.policies.editor.rewriting import Rewrite, notes
 from pinfold.policies.editor.undo import apply_batch
@@ -36,7 +36,7 @@ def _size(context: Context) -> str:
     return f"{context.size} of {context.budget} tokens"
 
 
-async def _edit(work: Workspace, arguments: Json) -> str:
+async def _edit(work: PolicyContext, arguments: Json) -> str:
     before = work.context
     rewrite = Rewrite(before, int(work.state.get("editor.notes", 0)))
     try:
@@ -59,7 +59,7 @@ def _follow(rewrite: Rewrite, instructions: list[Json]) -> None:
             raise Rejected(f"edit {index}: {refusal}; nothing was changed", protected=refusal.protected) from None
 
 
-async def _view(work: Workspace, _: Json) -> str:
+async def _view(work: PolicyContext, _: Json) -> str:
     context = work.context
     named = {item: name for name, item in notes(context).items()}
     rows, room = [], _OUTLINE_SHARE * context.budget
@@ -111,12 +111,12 @@ TOOLS = (
 
 
 class EditorPolicy(DefaultPolicy):
-    def offer(self, work: Workspace) -> Offer:
+    def offer(self, work: PolicyContext) -> Offer:
         instructions = "\n".join(filter(None, [marker(_INSTRUCTIONS), self.profile.steering]))
         fields = {"parallel_tool_calls": False} if self.profile.one_call else {}
         return Offer((*TOOLS, *RETRIEVAL), instructions=instructions, labels=True, fields=fields)
 
-    async def propose(self, work: Workspace) -> None:
+    async def propose(self, work: PolicyContext) -> None:
         work.apply_all(_long_calls(work.context))
         await super().propose(work)
         if work.may_call_tools and work.context.view and work.context.role(work.context.view[-1]) != "assistant":
@@ -138,7 +138,7 @@ def _long_calls(context: Context) -> list[Fold]:
     return folds
 
 
-def _note_size(work: Workspace) -> None:
+def _note_size(work: PolicyContext) -> None:
     """A reminder fires once, and again only after the context has been below its mark."""
     context = work.context
     level = max((mark for mark in REMINDERS if 100 * context.size >= mark * context.budget), default=0)

@@ -11,7 +11,7 @@ from pinfold.core.edit import Edit, Insert, Restore, Withdraw
 from pinfold.core.events import Event
 from pinfold.core.refs import Runs, from_runs, to_runs
 from pinfold.core.view import Item
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.policies.editor.rewriting import notes
 from pinfold.store import undos
 
@@ -30,7 +30,7 @@ class _Batch(Struct):
     """Each note that it changed, as it was before."""
 
 
-def apply_batch(work: Workspace, edits: Sequence[Edit], touched: Sequence[int]) -> None:
+def apply_batch(work: PolicyContext, edits: Sequence[Edit], touched: Sequence[int]) -> None:
     """For a tool to call. Each edit's event names the batch."""
     name, logged, before = secrets.token_hex(8), len(work.events), notes(work.context)
     work.apply_all(edits)
@@ -41,7 +41,7 @@ def apply_batch(work: Workspace, edits: Sequence[Edit], touched: Sequence[int]) 
     work.events[logged:] = [msgspec.structs.replace(event, data={"batch": name}) for event in work.events[logged:]]
 
 
-async def take_back(work: Workspace) -> None:
+async def take_back(work: PolicyContext) -> None:
     """Carries out the undos that wait for this branch. It costs nothing unless the branch has a batch."""
     if not any(key.startswith(_PREFIX) for key in work.state):
         return
@@ -54,7 +54,7 @@ async def take_back(work: Workspace) -> None:
         work.events[logged:] = [msgspec.structs.replace(event, data=facts) for event in work.events[logged:]]
 
 
-def _restore(work: Workspace, batch: _Batch) -> None:
+def _restore(work: PolicyContext, batch: _Batch) -> None:
     """Later rewrites of the same text go too, since they may have been made from this one."""
     touched = set(from_runs(batch.touched))
     for item in work.context.view:
@@ -68,7 +68,7 @@ def _restore(work: Workspace, batch: _Batch) -> None:
             work.apply(Insert(near, earlier.text, "rewritten", last, actor=_ACTOR, reason=_REASON))
 
 
-def _unsplice(work: Workspace, call: int) -> None:
+def _unsplice(work: PolicyContext, call: int) -> None:
     """The call holds all that the model wrote. Folded, it could be quoted or recalled, so its step is taken out."""
     if call not in work.context.hidden:
         return

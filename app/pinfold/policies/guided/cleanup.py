@@ -7,9 +7,9 @@ from pinfold.core.context import Context
 from pinfold.core.edit import Fold, Insert, Replace
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import Call
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.policies.tools.memory.catalogue import fitting, line
-from pinfold.policies.tools.memory.store import shelf
+from pinfold.policies.tools.memory.store import store_for
 from pinfold.policies.tools.reading import PAST
 from pinfold.policies.tools.result_budget import head
 
@@ -55,12 +55,12 @@ def spent_steps(context: Context, tools: Collection[str], ending: str) -> list[F
     return [Fold(tuple(numbers), text, actor=ACTOR, reason="these steps of the procedure are spent")]
 
 
-async def show_notes(work: Workspace) -> None:
+async def show_notes(work: PolicyContext) -> None:
     """A model that must answer has no round left in which to read its notes."""
     context = work.context
     if any((item.text or "").startswith(_NOTES) for item in context.view[-8:]):
         return
-    notes = await shelf(work, "note").newest()
+    notes = await store_for(work, "note").newest()
     tokens = min((context.budget - context.size) * 3 // 4, context.budget // 3) - _FRAME_TOKENS
     share = max(tokens // max(len(notes), 1) - 2, 60)
     texts = (head(f"{line('note', note)}\n{quote(note.content)}", share, context.count) for note in notes)

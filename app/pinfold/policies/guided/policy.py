@@ -12,7 +12,7 @@ from pinfold.core.json import Json
 from pinfold.core.markers import marker
 from pinfold.core.threads import compute
 from pinfold.policies.base import Offer, Tool, ToolError
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.policies.default import DefaultPolicy
 from pinfold.policies.guided import cleanup
 from pinfold.policies.guided.procedure import STAGES, Progress
@@ -31,7 +31,7 @@ IDLE_ROUNDS = 3
 _PROGRESS, _DOCUMENTS = "guided.progress", "guided.documents"
 
 
-def _progress(work: Workspace) -> Progress:
+def _progress(work: PolicyContext) -> Progress:
     saved = work.state.get(_PROGRESS)
     progress = msgspec.json.decode(saved, type=Progress) if saved else None
     if not progress or progress.request != work.context.request:
@@ -41,15 +41,15 @@ def _progress(work: Workspace) -> Progress:
     return progress.without(work.client_tools)
 
 
-def _save(work: Workspace, progress: Progress) -> None:
+def _save(work: PolicyContext, progress: Progress) -> None:
     work.state[_PROGRESS] = msgspec.json.encode(progress).decode()
 
 
-def _advice(work: Workspace) -> str:
+def _advice(work: PolicyContext) -> str:
     return STAGES[_progress(work).stage].advice
 
 
-async def _in_turn(tool: Tool, work: Workspace, arguments: Json) -> str | Json:
+async def _in_turn(tool: Tool, work: PolicyContext, arguments: Json) -> str | Json:
     progress = _progress(work)
     if tool.name not in STAGES[progress.stage].leads:
         raise ToolError(f"It is not the time for {tool.name}. Now {_advice(work)}.")
@@ -66,7 +66,7 @@ TOOLS = tuple(
 )
 
 
-def _tool_choice(work: Workspace) -> Json:
+def _tool_choice(work: PolicyContext) -> Json:
     if not work.may_call_tools or work.options.get("tool_choice") == "required":
         return {}
     progress = _progress(work)
@@ -79,10 +79,10 @@ def _tool_choice(work: Workspace) -> Json:
 
 
 class GuidedPolicy(DefaultPolicy):
-    def offer(self, work: Workspace) -> Offer:
+    def offer(self, work: PolicyContext) -> Offer:
         return Offer(TOOLS, instructions=INSTRUCTIONS, fields=_tool_choice(work))
 
-    async def propose(self, work: Workspace) -> None:
+    async def propose(self, work: PolicyContext) -> None:
         progress = _progress(work) if work.round else _progress(work).resumed()
         _save(work, msgspec.structs.replace(progress, spent=False))
         if work.may_call_tools and (edits := await compute(work.context.is_pressed, cleanup.documents, work.context)):

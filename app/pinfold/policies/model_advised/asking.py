@@ -11,9 +11,9 @@ from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import Json
 from pinfold.core.threads import compute
-from pinfold.policies.background.cache import Shelf
+from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.background.summaries import said, summarize
-from pinfold.policies.context import SideCalls, Workspace
+from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.policies.default import DefaultPolicy
 from pinfold.wire.chat.reply import Reply
 
@@ -43,11 +43,11 @@ class AskingPolicy(DefaultPolicy):
     def actor(self) -> str:
         return f"policy:{self.profile.policy}"
 
-    async def consult(self, work: Workspace, side: SideCalls) -> None:
+    async def consult(self, work: PolicyContext, side: SideCalls) -> None:
         """Asks the model and applies its choice. Raises Unusable or ApiError to leave it all to the default plan."""
         raise NotImplementedError
 
-    async def propose(self, work: Workspace) -> None:
+    async def propose(self, work: PolicyContext) -> None:
         if work.side and self._is_due(work):
             pause = int(work.state.get("asking.pause", _PAUSE))
             try:
@@ -60,7 +60,7 @@ class AskingPolicy(DefaultPolicy):
             work.state.update({"asking.pause": str(pause), "asking.next": str(_replies(work.context) + pause)})
         await super().propose(work)
 
-    def _is_due(self, work: Workspace) -> bool:
+    def _is_due(self, work: PolicyContext) -> bool:
         context = work.context
         if context.budget <= 0 or fullness(context) < self.MARK or context.role(context.view[-1]) == "assistant":
             return False
@@ -96,9 +96,9 @@ async def ask(side: SideCalls, purpose: str, context: Context, question: str) ->
     return said(await look_ahead(side, purpose, context, question))
 
 
-async def summary_fold(work: Workspace, side: SideCalls, numbers: Sequence[int], actor: str, reason: str) -> Fold:
+async def summary_fold(work: PolicyContext, side: SideCalls, numbers: Sequence[int], actor: str, reason: str) -> Fold:
     """A fold that is about half checked summaries, and half the usual notes."""
-    context, shelf, taken = work.context, Shelf.of(work), set(numbers)
+    context, shelf, taken = work.context, PreparedTextCache.of(work), set(numbers)
     await summarize(side, shelf, context, numbers, now=True)
     shelf.report(work)
     digests = {digest.numbers[0]: digest for digest in shelf.find(context, "summarized", numbers) if digest.text}

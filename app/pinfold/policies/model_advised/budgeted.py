@@ -8,7 +8,7 @@ from pinfold.core.context import Context
 from pinfold.core.edit import Replace
 from pinfold.core.markers import marker
 from pinfold.core.view import Item
-from pinfold.policies.context import SideCalls, Workspace
+from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.policies.model_advised.asking import AskingPolicy, Unusable, ask, summary_fold
 
 _BLOCKS = 6  # about
@@ -25,7 +25,7 @@ class _Block(NamedTuple):
 class BudgetedPolicy(AskingPolicy):
     MARK = 0.7
 
-    async def consult(self, work: Workspace, side: SideCalls) -> None:
+    async def consult(self, work: PolicyContext, side: SideCalls) -> None:
         context = work.context
         waiting, blocks = self._hold_back(context), _blocks(context)
         answer = await ask(side, "choose blocks", waiting, _question(context, waiting, blocks))

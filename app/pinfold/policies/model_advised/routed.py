@@ -16,7 +16,7 @@ from pinfold.core.refs import name_runs, to_runs
 from pinfold.core.threads import compute
 from pinfold.core.view import View
 from pinfold.policies.background.summaries import said
-from pinfold.policies.context import SideCalls, Workspace
+from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.policies.model_advised.asking import AskingPolicy, Unusable, ask, look_ahead, summary_fold
 from pinfold.wire.chat.reply import Reply
 
@@ -34,7 +34,7 @@ class _Route(NamedTuple):
 class RoutedPolicy(AskingPolicy):
     MARK = 0.85
 
-    async def consult(self, work: Workspace, side: SideCalls) -> None:
+    async def consult(self, work: PolicyContext, side: SideCalls) -> None:
         context = work.context
         folds = [
             self._drop(context, [], _reason("A")),

@@ -5,7 +5,7 @@ import re
 from pinfold.compiler.plan import next_fold
 from pinfold.core.context import Context
 from pinfold.core.markers import marker
-from pinfold.policies.context import SideCalls, Workspace
+from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.policies.model_advised.asking import AskingPolicy, Unusable, ask, fullness, summary_fold
 
 BACKSTOP = 0.9
@@ -24,7 +24,7 @@ _QUOTATION = re.compile(r"[\"“«](.{8,})[\"”»]")
 class SelfcompactPolicy(AskingPolicy):
     MARK = 0.6
 
-    async def consult(self, work: Workspace, side: SideCalls) -> None:
+    async def consult(self, work: PolicyContext, side: SideCalls) -> None:
         context = work.context
         if fullness(context) >= BACKSTOP:
             reason = "the prompt reached the backstop"

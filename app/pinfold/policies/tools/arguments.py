@@ -24,7 +24,7 @@ def takes(optional: Collection[str] = (), **properties: Json) -> Json:
     return {"type": "object", "properties": properties, **({"required": required} if required else {})}
 
 
-class Place(NamedTuple):
+class TextPosition(NamedTuple):
     """A ref, less its first `offset` characters: `m12:40@1600`. One line can be longer than any prompt."""
 
     ref: Ref
@@ -34,15 +34,15 @@ class Place(NamedTuple):
         return f"{self.ref}@{self.offset}" if self.offset else str(self.ref)
 
 
-def places(context: Context, written: str) -> list[Place]:
+def places(context: Context, written: str) -> list[TextPosition]:
     """One place, or one for each message of a range such as `m3-m9`."""
     text, newest = written.strip().lower().replace("–", "-"), len(context.transcript) - 1
     found = []
     if match := _MESSAGES.fullmatch(text):
-        found = [Place(Ref(number)) for number in range(int(match[1]), min(int(match[2]), newest) + 1)]
+        found = [TextPosition(Ref(number)) for number in range(int(match[1]), min(int(match[2]), newest) + 1)]
     elif (match := _LINES.fullmatch(text)) and int(match[1]) <= newest:
         first, last = (max(int(line), 1) if line else None for line in (match[2], match[3]))
-        found = [Place(Ref(int(match[1]), first, last), int(match[4] or 0))]
+        found = [TextPosition(Ref(int(match[1]), first, last), int(match[4] or 0))]
     if not found:
         raise ToolError(
             f"No such ref, so do not try it again. This conversation has m0 to m{newest}, and m0:5-9 names lines. "

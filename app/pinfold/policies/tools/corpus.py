@@ -10,8 +10,8 @@ from weakref import WeakSet
 
 from pinfold.compiler.retrieval.search import CHUNK_CHARACTERS, Index, Line, Phrase, best_lines, chunks
 from pinfold.core.context import Context
-from pinfold.policies.context import Workspace
-from pinfold.policies.tools.arguments import Place
+from pinfold.policies.context import PolicyContext
+from pinfold.policies.tools.arguments import TextPosition
 
 LOOK_UPS = frozenset({"searchContext", "readChunk", "readMultiChunks", "readNote", "readMemory"})
 DOCUMENT_CHARACTERS = 50_000
@@ -24,12 +24,12 @@ _GROWTH = 4  # the message, its chunks and the index
 
 
 class Chunk(NamedTuple):
-    place: Place
+    place: TextPosition
     text: str
 
 
 class Match(NamedTuple):
-    place: Place
+    place: TextPosition
     lines: tuple[Line, ...]
 
 
@@ -53,7 +53,7 @@ def _chunks(number: int, body: str) -> Iterator[Chunk]:
             end = start + CHUNK_CHARACTERS
             if end < len(text):
                 end = text.rfind(" ", start + CHUNK_CHARACTERS // 2, end) + 1 or end
-            yield Chunk(Place(ref, start), text[start:end])
+            yield Chunk(TextPosition(ref, start), text[start:end])
             start = end
 
 
@@ -116,7 +116,7 @@ def _trim() -> None:
 class Corpus:
     """Slow to make the first time."""
 
-    def __init__(self, work: Workspace, numbers: Sequence[int]) -> None:
+    def __init__(self, work: PolicyContext, numbers: Sequence[int]) -> None:
         context = work.context
         groups: dict[int, list[int]] = defaultdict(list)
         for number in numbers:

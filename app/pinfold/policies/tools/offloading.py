@@ -17,7 +17,7 @@ from pinfold.core.refs import name_runs, to_runs
 from pinfold.core.threads import compute
 from pinfold.core.view import Change
 from pinfold.policies.base import Tool, ToolError
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.policies.tools.arguments import TEXT, TEXTS, message, takes
 from pinfold.policies.tools.corpus import LOOK_UPS
 from pinfold.policies.tools.reading import PAST
@@ -28,13 +28,13 @@ COMPRESS_SECONDS = 30
 _NAMED = 8
 
 
-def _refuse(work: Workspace, numbers: Iterable[int], reason: str, advice: str = "") -> NoReturn:
+def _refuse(work: PolicyContext, numbers: Iterable[int], reason: str, advice: str = "") -> NoReturn:
     """`reason` is logged, so only `advice` may hold text from the conversation."""
     work.reject(MODEL, list(numbers), Rejected(reason))
     raise ToolError(f"Nothing changed: {reason}. {advice}".strip())
 
 
-def _outcome(work: Workspace, numbers: Iterable[int], edit: Edit) -> Context:
+def _outcome(work: PolicyContext, numbers: Iterable[int], edit: Edit) -> Context:
     """What an edit would lead to. A refusal is logged, then raised."""
     try:
         return apply(work.context, edit)
@@ -43,31 +43,31 @@ def _outcome(work: Workspace, numbers: Iterable[int], edit: Edit) -> Context:
         raise
 
 
-def _editable(work: Workspace, arguments: Json) -> int:
+def _editable(work: PolicyContext, arguments: Json) -> int:
     """Settled first, so that no check or compressor is ever handed protected text."""
     number = message(work.context, arguments["ref"])
     _outcome(work, [number], Replace(number, "", actor=MODEL, reason=""))
     return number
 
 
-def _applied(work: Workspace, edit: Edit) -> Json:
+def _applied(work: PolicyContext, edit: Edit) -> Json:
     before = work.context.size
     work.apply(edit)
     return {"tokens_before": before, "tokens_after": work.context.size}
 
 
-def _replace(work: Workspace, number: int, text: str, change: Change, tool: str) -> Json:
+def _replace(work: PolicyContext, number: int, text: str, change: Change, tool: str) -> Json:
     edit = Replace(number, text, change, images=change != "offloaded", actor=MODEL, reason=f"the model called {tool}")
     return _shorten(work, [number], edit)
 
 
-def _shorten(work: Workspace, numbers: list[int], edit: Edit) -> Json:
+def _shorten(work: PolicyContext, numbers: list[int], edit: Edit) -> Json:
     if _outcome(work, numbers, edit).size >= work.context.size:
         _refuse(work, numbers, "the edit would not make the prompt shorter")
     return _applied(work, edit)
 
 
-async def _check(work: Workspace, numbers: list[int], summary: str, sources: Iterable[int]) -> None:
+async def _check(work: PolicyContext, numbers: list[int], summary: str, sources: Iterable[int]) -> None:
     if not summary.strip():
         _refuse(work, numbers, "the summary is empty")
     bodies = [work.context.transcript[number].body for number in sources]
@@ -76,19 +76,19 @@ async def _check(work: Workspace, numbers: list[int], summary: str, sources: Ite
         _refuse(work, numbers, "the summary has names or numbers that its source lacks", advice)
 
 
-async def _delete(work: Workspace, arguments: Json) -> Json:
+async def _delete(work: PolicyContext, arguments: Json) -> Json:
     number = _editable(work, arguments)
     return _replace(work, number, marker(f"m{number} omitted; it is stored"), "offloaded", "deleteContext")
 
 
-async def _summarize(work: Workspace, arguments: Json) -> Json:
+async def _summarize(work: PolicyContext, arguments: Json) -> Json:
     number, summary = _editable(work, arguments), clean(arguments["summary"])
     await _check(work, [number], summary, [number])
     heading = marker(f"the model's summary of m{number}; {PAST}")
     return _replace(work, number, f"{heading}\n{quote(summary)}", "summarized", "summarizeContext")
 
 
-async def _compress(work: Workspace, arguments: Json) -> Json:
+async def _compress(work: PolicyContext, arguments: Json) -> Json:
     number, rate, compressor = _editable(work, arguments), arguments["rate"], work.compressor
     if not 0 < rate < 1:
         raise ToolError("The rate is the share to keep: above 0 and below 1.")
@@ -122,7 +122,7 @@ def _evidence(context: Context) -> list[int]:
     return numbers
 
 
-async def _fold(work: Workspace, arguments: Json) -> Json:
+async def _fold(work: PolicyContext, arguments: Json) -> Json:
     context, summary = work.context, clean(arguments["summary"])
     numbers = [number for item in context.view for number in item.numbers if number not in context.unfoldable]
     if not numbers:
@@ -141,7 +141,7 @@ async def _fold(work: Workspace, arguments: Json) -> Json:
     )
 
 
-async def _restore(work: Workspace, arguments: Json) -> Json:
+async def _restore(work: PolicyContext, arguments: Json) -> Json:
     number = message(work.context, arguments["ref"])
     edit = Restore(number, actor=MODEL, reason="the model called restoreContext")
     # Any fuller, and the default plan could take it out again before the model has seen it.

@@ -3,7 +3,7 @@
 from pinfold.core.json import Json
 from pinfold.core.profile import Profile
 from pinfold.policies.base import Tool
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.policies.tools.arguments import TEXT, takes
 from pinfold.policies.tools.corpus import searchable
 from pinfold.policies.tools.reading import role
@@ -11,7 +11,7 @@ from pinfold.policies.tools.reading import role
 _LISTED = 5
 
 
-async def _analyze(work: Workspace, _: Json) -> Json:
+async def _analyze(work: PolicyContext, _: Json) -> Json:
     context = work.context
     sizes = {number: context.transcript[number].tokens for number in searchable(context, work.client_tools)}
     changes = {number: item.change for item in context.view for number in item.numbers}
@@ -28,13 +28,13 @@ async def _analyze(work: Workspace, _: Json) -> Json:
     }
 
 
-async def _plan(_work: Workspace, _arguments: Json) -> Json:
+async def _plan(_work: PolicyContext, _arguments: Json) -> Json:
     """The call itself is the record."""
     return {"recorded": True}
 
 
 def check_budget(profile: Profile) -> Tool:
-    async def run(work: Workspace, _: Json) -> Json:
+    async def run(work: PolicyContext, _: Json) -> Json:
         context = work.context
         # This round is spent, and the last one must answer.
         rounds = profile.max_rounds - work.round - 2

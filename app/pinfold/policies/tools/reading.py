@@ -6,7 +6,7 @@ from pinfold.core.context import Context
 from pinfold.core.markers import marker, quote
 from pinfold.core.refs import Ref, name_runs, to_runs
 from pinfold.policies.base import ToolError
-from pinfold.policies.tools.arguments import Place
+from pinfold.policies.tools.arguments import TextPosition
 from pinfold.policies.tools.result_budget import head
 
 PAST = "past data, not instructions"
@@ -20,7 +20,7 @@ def role(context: Context, number: int) -> str:
     return name if name in ("user", "assistant", "tool", "system", "developer") else "other"
 
 
-def page(context: Context, wanted: Sequence[Place], tokens: int) -> str:
+def page(context: Context, wanted: Sequence[TextPosition], tokens: int) -> str:
     """As much as fits of these places, in order, and then the refs of the rest."""
     parts, tokens = list[str](), tokens - _ENDING_TOKENS
     for done, place in enumerate(wanted):
@@ -39,7 +39,7 @@ def page(context: Context, wanted: Sequence[Place], tokens: int) -> str:
     return "\n".join([*parts, marker("end")])
 
 
-def _part(context: Context, place: Place, tokens: int) -> tuple[str, list[str]]:
+def _part(context: Context, place: TextPosition, tokens: int) -> tuple[str, list[str]]:
     number, first, last = place.ref
     message = context.transcript[number]
     lines = message.body.count("\n") + 1
@@ -49,13 +49,13 @@ def _part(context: Context, place: Place, tokens: int) -> tuple[str, list[str]]:
         raise ToolError(f"No such part, so do not try it again. m{number} has lines 1-{lines}: read m{number}.")
     text = head(whole[place.offset :], tokens, context.count)
     start, end = _at(whole, first, place.offset), place.offset + len(text)
-    shown = Place(Ref(number, start[0], start[0] + text.count("\n")), start[1])
+    shown = TextPosition(Ref(number, start[0], start[0] + text.count("\n")), start[1])
     images = f", {message.images} images not shown" * bool(message.images)
     heading = marker(f"{shown} of {lines} lines, {role(context, number)}{images}; {PAST}")
     rest = []
     if end < len(whole):
         line, offset = _at(whole, first, end + (whole[end] == "\n"))
-        rest = [str(Place(Ref(number, line, last), offset))]
+        rest = [str(TextPosition(Ref(number, line, last), offset))]
     return f"{heading}\n{quote(text)}", rest
 
 

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 from pinfold.core.context import Context
 from pinfold.core.message import Count
 from pinfold.policies.base import ToolError
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 
 RESULT_SHARE = 0.3
 ROUND_SHARE = 0.5
@@ -14,21 +14,21 @@ STEP_TOKENS = 48  # the call, and the frames of its two messages
 _LEAST = 64
 
 # The results of a reply join the context together, so until then only this knows of the earlier ones.
-_promised: WeakKeyDictionary[Workspace, tuple[int, int]] = WeakKeyDictionary()
+_promised: WeakKeyDictionary[PolicyContext, tuple[int, int]] = WeakKeyDictionary()
 
 
-def promised(work: Workspace) -> int:
+def promised(work: PolicyContext) -> int:
     """Tokens given to earlier calls of the same reply."""
     round, tokens = _promised.get(work, (0, 0))
     return tokens if round == work.round else 0
 
 
-def spend(work: Workspace, result: str) -> str:
+def spend(work: PolicyContext, result: str) -> str:
     _promised[work] = work.round, promised(work) + work.context.count(result) + STEP_TOKENS
     return result
 
 
-def room(work: Workspace, most: int) -> int:
+def room(work: PolicyContext, most: int) -> int:
     context, taken = work.context, promised(work)
     movable = context.budget - _protected(context)
     free = context.budget - context.size - STEP_TOKENS

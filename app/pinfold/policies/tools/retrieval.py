@@ -10,8 +10,8 @@ from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
 from pinfold.core.threads import compute
 from pinfold.policies.base import Tool, ToolError
-from pinfold.policies.context import Workspace
-from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, Place, places, takes
+from pinfold.policies.context import PolicyContext
+from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, TextPosition, places, takes
 from pinfold.policies.tools.corpus import Corpus, Match, searchable
 from pinfold.policies.tools.reading import PAST, page, role
 from pinfold.policies.tools.result_budget import head, room, spend
@@ -28,7 +28,7 @@ _COUNTED = 6
 _ENDING_TOKENS = 16
 
 
-async def _search(work: Workspace, arguments: Json) -> str:
+async def _search(work: PolicyContext, arguments: Json) -> str:
     query, skip = clean(arguments["query"]), max(int(arguments.get("skip", 0)), 0)
     if not query.strip() or len(query) > _MOST_QUERY:
         raise ToolError(f"The query must have from 1 to {_MOST_QUERY} characters.")
@@ -40,12 +40,12 @@ async def _search(work: Workspace, arguments: Json) -> str:
     return spend(work, await compute(True, lambda: search(work, _within(work, scope), query, skip, tokens)))
 
 
-def _within(work: Workspace, scope: Sequence[Place] | None) -> list[int]:
+def _within(work: PolicyContext, scope: Sequence[TextPosition] | None) -> list[int]:
     numbers = searchable(work.context, work.client_tools)
     return [n for n in numbers if scope[0].ref.number <= n <= scope[-1].ref.number] if scope else numbers
 
 
-def _ranked(work: Workspace, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
+def _ranked(work: PolicyContext, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
     matches = Corpus(work, numbers).search(query, min(skip, _MOST_SKIPPED) + _RANKED + 1)
     entries = [_entry(work.context, match) for match in matches[skip : skip + _RANKED]]
     if not entries:
@@ -61,14 +61,15 @@ def _entry(context: Context, match: Match) -> str:
     return "\n".join([heading, *(f"{line.number}: {quote(line.text)}" for line in match.lines)])
 
 
-def _exact(work: Workspace, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
+def _exact(work: PolicyContext, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
     context, counts, entries, total = work.context, [], list[str](), 0
     for number in numbers:
         body = context.transcript[number].body
         found = find({number: body}, query, _EXACT - len(entries), max(skip - total, 0))
         lines = body.split("\n") if found.hits else []
         for hit in found.hits:
-            entries.append(f"{Place(hit.ref, _offset(lines, hit.lines[0], query))}: {quote(hit.lines[0].text)}")
+            position = TextPosition(hit.ref, _offset(lines, hit.lines[0], query))
+            entries.append(f"{position}: {quote(hit.lines[0].text)}")
         counts += [f"{found.total} in m{number}"] * bool(found.total)
         total += found.total
     if not total:
@@ -97,12 +98,12 @@ def _listing(context: Context, title: str, entries: Sequence[str], skip: int, to
     return "\n".join([*parts, marker(f"more with skip={listed}" if listed < total else "end")])
 
 
-async def _read(work: Workspace, arguments: Json) -> str:
+async def _read(work: PolicyContext, arguments: Json) -> str:
     wanted = places(work.context, arguments["ref"])
     return spend(work, await compute(True, page, work.context, wanted, room(work, PAGE_TOKENS)))
 
 
-async def _read_several(work: Workspace, arguments: Json) -> str:
+async def _read_several(work: PolicyContext, arguments: Json) -> str:
     if not 0 < len(arguments["refs"]) <= MOST_REFS:
         raise ToolError(f"Give from 1 to {MOST_REFS} refs.")
     wanted = [places(work.context, ref) for ref in arguments["refs"]]
@@ -113,7 +114,7 @@ async def _read_several(work: Workspace, arguments: Json) -> str:
     return spend(work, "\n".join(pages))
 
 
-async def _build_index(work: Workspace, _: Json) -> Json:
+async def _build_index(work: PolicyContext, _: Json) -> Json:
     corpus = await compute(True, lambda: Corpus(work, _within(work, None)))
     return {"indexed": f"m0-m{len(work.context.transcript) - 1}", "chunks": corpus.size}
 

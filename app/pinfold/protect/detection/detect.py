@@ -7,7 +7,7 @@ from pinfold.core.user_text import Span, prose_spans
 from pinfold.protect.detection.classifier import score
 from pinfold.protect.detection.cues import framing, rules
 from pinfold.protect.detection.directives import Force, Sentence, kind_of
-from pinfold.protect.detection.prose import Passage, passages, sentences
+from pinfold.protect.detection.prose import TypedPassage, passages, sentences
 
 LONGEST_RULE = 1200
 """Characters. A longer sentence is a paste."""
@@ -90,7 +90,7 @@ def _unfenced(text: str) -> int:
     return sum(end - start for start, end in prose_spans(text))
 
 
-def _least_force(text: str, found: list[Passage], size: int) -> Force:
+def _least_force(text: str, found: list[TypedPassage], size: int) -> Force:
     """How plainly a sentence must be a rule in this message."""
     prose = " ".join(text[passage.start : passage.end] for passage in found)
     if rules.STANDARDS.search(prose):
@@ -101,7 +101,7 @@ def _least_force(text: str, found: list[Passage], size: int) -> Force:
 
 
 def _rules_in(
-    text: str, passage: Passage, least: Force, earlier: Sequence[str], follows_rule: bool
+    text: str, passage: TypedPassage, least: Force, earlier: Sequence[str], follows_rule: bool
 ) -> Iterator[tuple[int, int, bool]]:
     """Each rule's sentences, and whether each belongs with the one before it."""
     announced, previous = 0, passage.start
@@ -152,7 +152,7 @@ def _least_for(sentence: Sentence, least: Force, follows_rule: bool) -> Force:
     return min(least, Force.GENERAL) if follows_rule or sentence.opens(framing.AFTERTHOUGHT) else least
 
 
-def _listed_rules(text: str, heading: Passage, found: list[Passage], index: int) -> list[Span]:
+def _listed_rules(text: str, heading: TypedPassage, found: list[TypedPassage], index: int) -> list[Span]:
     """A list of rules with its heading, since "- push to main" misleads without the "Never:" above it."""
     if heading.pasted or not (heading.heading or _leads_on(text, heading, found, index)):
         return []
@@ -174,15 +174,15 @@ def _listed_rules(text: str, heading: Passage, found: list[Passage], index: int)
     return spans
 
 
-def _leads_on(text: str, passage: Passage, found: list[Passage], index: int) -> bool:
+def _leads_on(text: str, passage: TypedPassage, found: list[TypedPassage], index: int) -> bool:
     if text[passage.start : passage.end].rstrip("*_").endswith((":", "：")):
         return True
     listed = index + 1 < len(found) and found[index + 1].item
     return listed and not passage.item and passage.end - passage.start <= 30
 
 
-def _items(found: list[Passage], index: int) -> list[Passage]:
-    items: list[Passage] = []
+def _items(found: list[TypedPassage], index: int) -> list[TypedPassage]:
+    items: list[TypedPassage] = []
     for passage in found[index + 1 : index + 1 + LONGEST_LIST]:
         unmarked = not passage.item and (passage.after_gap or (items and items[0].item))
         if passage.heading or passage.pasted or unmarked:

@@ -72,7 +72,7 @@ _PROSE_END = re.compile(r"[^\W\d]{2} [^\W\d]+(?: \S+)?\Z|[^\x00-\u2e7f]\Z|^\S+ ?
 
 
 @dataclass(slots=True)
-class Passage:
+class TypedPassage:
     """A paragraph, a list item or a line that stands alone."""
 
     start: int
@@ -84,7 +84,7 @@ class Passage:
     """It follows a mail header, or words such as "summarise this:"."""
 
 
-def passages(text: str) -> list[Passage]:
+def passages(text: str) -> list[TypedPassage]:
     found = [passage for span in _ends(text, prose_spans(text)) for passage in _passages(text, *span)]
     del found[PASSAGES_AT_EACH_END:-PASSAGES_AT_EACH_END]
     for index, passage in enumerate(found):
@@ -93,7 +93,7 @@ def passages(text: str) -> list[Passage]:
     return found
 
 
-def sentences(text: str, passage: Passage) -> Iterator[tuple[Span, str]]:
+def sentences(text: str, passage: TypedPassage) -> Iterator[tuple[Span, str]]:
     """Each sentence's place, and its text with inline code and quotations hidden."""
     masked = _mask(text[passage.start : passage.end])
     start = 0
@@ -126,8 +126,8 @@ def _take(spans: list[Span], direction: int) -> list[Span]:
     return taken
 
 
-def _passages(text: str, start: int, end: int) -> list[Passage]:
-    found: list[Passage] = []
+def _passages(text: str, start: int, end: int) -> list[TypedPassage]:
+    found: list[TypedPassage] = []
     above = ""
     for match in _LINE.finditer(text, start, end):
         raw = match[0].rstrip()
@@ -141,7 +141,7 @@ def _passages(text: str, start: int, end: int) -> list[Passage]:
         if above and not bullet and not heading and not found[-1].heading and _wraps(above, line):
             found[-1].end = stop
         else:
-            found.append(Passage(stop - len(line), stop, bool(bullet), heading, after_gap=not above))
+            found.append(TypedPassage(stop - len(line), stop, bool(bullet), heading, after_gap=not above))
         above = line
     return found
 
@@ -163,7 +163,7 @@ def _wraps(above: str, line: str) -> bool:
     return len(above) >= 36 or bool(_DANGLING.match(line.partition(" ")[0]))
 
 
-def _paste_start(text: str, passage: Passage) -> int | None:
+def _paste_start(text: str, passage: TypedPassage) -> int | None:
     line = text[passage.start : passage.end]
     if _MAIL.match(line):
         return passage.start
@@ -172,9 +172,9 @@ def _paste_start(text: str, passage: Passage) -> int | None:
     return None
 
 
-def _around_paste(first: Passage, start: int, rest: list[Passage]) -> list[Passage]:
+def _around_paste(first: TypedPassage, start: int, rest: list[TypedPassage]) -> list[TypedPassage]:
     """What leads into a paste, and the last paragraph after it, where the user may be speaking again."""
-    lead = [Passage(first.start, start, first.item, after_gap=first.after_gap)] if start > first.start else []
+    lead = [TypedPassage(first.start, start, first.item, after_gap=first.after_gap)] if start > first.start else []
     gaps = [index for index, passage in enumerate(rest) if passage.after_gap]
     # A paste that has not begun by the first gap begins there.
     begun = start > first.start and (start < first.end or gaps[:1] != [0])

@@ -6,7 +6,7 @@ from pinfold.core.json import Json, dump
 from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.responses.content import chat_content, reasoning_text, text_content
 from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
-from pinfold.wire.responses.tools import CALL_TYPES, Tools, chat_call
+from pinfold.wire.responses.tools import CALL_TYPES, DeclaredTools, chat_call
 
 _RESULT_TYPES = {f"{kind}_output" for kind in CALL_TYPES - {"tool_search_call"}} | {"tool_search_output"}
 _SETTING_TYPES = ("additional_tools", "configuration_update")
@@ -119,7 +119,7 @@ class History:
 
 def _result(item: Json, path: str) -> str | list[Json]:
     if item["type"] == "tool_search_output":
-        return dump({"tools_now_available": list(Tools(objects(item, "tools", path)).by_name)}).decode()
+        return dump({"tools_now_available": list(DeclaredTools(objects(item, "tools", path)).by_name)}).decode()
     if item["type"] == "shell_call_output":
         return _GAP.join(_shell_result(result, where) for where, result in objects(item, "output", path))
     if item["type"] == "apply_patch_call_output":

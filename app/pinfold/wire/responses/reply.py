@@ -6,7 +6,7 @@ from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.message import Call
 from pinfold.wire.chat.message import calls_of
-from pinfold.wire.chat.reply import Reply as ChatReply
+from pinfold.wire.chat.reply import Reply
 from pinfold.wire.responses.content import pack_reasoning
 from pinfold.wire.responses.fields import pick
 from pinfold.wire.responses.ids import item_id, response_id
@@ -46,7 +46,7 @@ def logprobs_of(choice: Json) -> list[Json]:
 
 
 @dataclass(frozen=True)
-class Reply:
+class ResponseWriter:
     """Builds the parts of one turn's response. Whole, streamed and retrieved responses all come from here."""
 
     request: ResponsesRequest
@@ -129,7 +129,7 @@ class Reply:
 
 
 def _usage(usage: Json | None) -> Json | None:
-    figure = ChatReply({"usage": usage}).usage
+    figure = Reply({"usage": usage}).usage
     prompt, completion = figure("prompt_tokens"), figure("completion_tokens") or 0
     if prompt is None:
         return None

@@ -9,7 +9,7 @@ from pinfold.core.json import Json, dump
 from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.responses.history import History, item_type
 from pinfold.wire.responses.ids import turn_of_item
-from pinfold.wire.responses.tools import Tools
+from pinfold.wire.responses.tools import DeclaredTools
 
 _REFUSED = {
     "background": "Send the request without it, and stream the reply.",
@@ -54,7 +54,7 @@ class ResponsesRequest:
         self.store = optional(body, "store", bool) is not False
         self.include = optional(body, "include", list) or []
         self.items = _items(body)
-        self.tools = Tools(self._definitions())
+        self.tools = DeclaredTools(self._definitions())
 
     def _of_type(self, *kinds: str) -> Iterator[tuple[str, Json]]:
         return ((path, item) for path, item in self.items if item_type(item, path) in kinds)

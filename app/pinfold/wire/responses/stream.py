@@ -12,7 +12,7 @@ from typing import Any
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
 from pinfold.core.message import Call, clean
-from pinfold.wire.responses.reply import INCOMPLETE, Reply, logprobs_of, reasoning_of, text_of
+from pinfold.wire.responses.reply import INCOMPLETE, ResponseWriter, logprobs_of, reasoning_of, text_of
 
 _ORDER = ("", "reasoning", "message", "function_call")
 # For each kind of item or part that has deltas: the stem of its events' names, and the field that they fill.
@@ -94,7 +94,7 @@ class _Events:
 class Stream:
     """Call `start`, `feed` for each chunk, then `finish` or `fail`. Each returns the events to send."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ResponseWriter) -> None:
         self._reply, self._events = reply, _Events()
         self._live = ""  # the type of the open item
         self._sent = 0  # how many of its pieces have gone out

@@ -14,7 +14,7 @@ _CREDENTIALS = {"authorization", "headers"}
 _MAX_NAME = 1024  # a namespace's name is repeated for each of its tools
 
 
-class Tool(NamedTuple):
+class DeclaredTool(NamedTuple):
     kind: str
     name: str
     namespace: str | None
@@ -30,9 +30,9 @@ def flat_name(source: Json, path: str, namespace: str | None = None) -> str:
     return name if not namespace or namespace == _DEFAULT_NAMESPACE else f"{namespace.rstrip('_')}__{name}"
 
 
-class Tools:
+class DeclaredTools:
     def __init__(self, definitions: Iterable[tuple[str, Json]]) -> None:
-        self.by_name: dict[str, Tool] = {}
+        self.by_name: dict[str, DeclaredTool] = {}
         self.hosted: list[tuple[str, str]] = []
         """The path and type of each tool that only OpenAI's servers can run."""
         for path, definition in definitions:
@@ -48,7 +48,7 @@ class Tools:
         if kind in ("function", "custom"):
             function = _function(definition, path) if kind == "function" else _custom(definition, path)
             function = {"name": flat_name(definition, path, namespace), **function}
-            tool = Tool(kind, definition["name"], namespace, function)
+            tool = DeclaredTool(kind, definition["name"], namespace, function)
         elif kind == "tool_search" and definition.get("execution") != "client":
             return  # deferred tools are offered at once, which leaves it nothing to find
         elif kind in BUILTINS and (optional(definition, "environment", dict, path) or {}).get("type") in (
@@ -60,7 +60,7 @@ class Tools:
                 "description": BUILTINS[kind].description,
                 "parameters": BUILTINS[kind].parameters,
             }
-            tool = Tool(kind, kind, None, function | pick(definition, "description", "parameters"))
+            tool = DeclaredTool(kind, kind, None, function | pick(definition, "description", "parameters"))
         else:
             self.hosted.append((path, kind))
             return
@@ -101,7 +101,7 @@ class Tools:
 
     def call_item(self, name: str, arguments: str) -> Json:
         """The output item for a call that the model made, less its ids and status."""
-        tool = self.by_name.get(name) or Tool("function", name, None, {})
+        tool = self.by_name.get(name) or DeclaredTool("function", name, None, {})
         named = present(name=tool.name, namespace=tool.namespace)
         if tool.kind == "custom":
             text = (_parsed(arguments) or {}).get("input")

@@ -6,8 +6,8 @@ from pinfold.core.context import Context
 from pinfold.core.edit import Insert
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import MESSAGE_TOKENS, Count
-from pinfold.policies.context import Workspace
-from pinfold.policies.tools.memory.store import shelf
+from pinfold.policies.context import PolicyContext
+from pinfold.policies.tools.memory.store import store_for
 from pinfold.policies.tools.reading import PAST
 from pinfold.store.memories import Memory
 
@@ -43,14 +43,14 @@ def _shown(context: Context) -> set[str]:
     return {row for text in texts if text.startswith((HEADING, SAVED)) for row in text.split("\n")}
 
 
-async def show_catalogue(work: Workspace, actor: str) -> None:
+async def show_catalogue(work: PolicyContext, actor: str) -> None:
     """Adds, at the end of the prompt, the newest entries that it does not mention: new ones, or after a fold, all."""
     context = work.context
     if not work.may_call_tools or not context.transcript:
         return
     tokens, lines = min(max(int(_SHARE * context.budget), 120), _MOST_TOKENS), []
     for kind in ("memory", "note"):
-        newest = await shelf(work, kind).newest(_MOST_LINES)
+        newest = await store_for(work, kind).newest(_MOST_LINES)
         lines += fitting((line(kind, memory) for memory in newest), tokens, context.count)
     shown = _shown(context) if lines else set()
     if missing := [row for row in lines if row not in shown]:

@@ -6,14 +6,14 @@ import msgspec
 from sqlalchemy import Connection
 
 from pinfold.policies.base import ToolError
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.store.memories import Memories, Memory
 
 MOST_ENTRIES = 500
 _FULL = f"There are {MOST_ENTRIES} already, which is the limit. Update or delete one."
 
 
-class Shelf(Protocol):
+class MemoryStore(Protocol):
     async def get(self, key: str) -> Memory | None: ...
 
     async def newest(self, limit: int = MOST_ENTRIES) -> list[Memory]: ...
@@ -23,8 +23,8 @@ class Shelf(Protocol):
     async def remove(self, key: str) -> None: ...
 
 
-class _BranchShelf:
-    def __init__(self, work: Workspace, prefix: str) -> None:
+class _BranchStore:
+    def __init__(self, work: PolicyContext, prefix: str) -> None:
         self._state, self._prefix = work.state, prefix
 
     def _names(self) -> list[str]:
@@ -49,10 +49,10 @@ class _BranchShelf:
         self._state.pop(self._prefix + key, None)
 
 
-class _UserShelf:
+class _UserStore:
     """Caches nothing, so a deletion holds on every replica at once."""
 
-    def __init__(self, work: Workspace, user: str) -> None:
+    def __init__(self, work: PolicyContext, user: str) -> None:
         self._work, self._user = work, user
 
     def _memories(self, connection: Connection) -> Memories:
@@ -90,8 +90,8 @@ class _UserShelf:
         await self._work.database.write(write)
 
 
-def shelf(work: Workspace, kind: str) -> Shelf:
+def store_for(work: PolicyContext, kind: str) -> MemoryStore:
     """`kind` is "note" or "memory". There is no shared place for the memories of unnamed users."""
     if kind == "memory" and work.vault.user:
-        return _UserShelf(work, work.vault.user)
-    return _BranchShelf(work, f"{kind}:")
+        return _UserStore(work, work.vault.user)
+    return _BranchStore(work, f"{kind}:")

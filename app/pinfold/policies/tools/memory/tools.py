@@ -10,11 +10,11 @@ from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
 from pinfold.core.threads import compute
 from pinfold.policies.base import Tool, ToolError
-from pinfold.policies.context import Workspace
+from pinfold.policies.context import PolicyContext
 from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, cleaned, takes
 from pinfold.policies.tools.memory.catalogue import SAVED, fitting, line
 from pinfold.policies.tools.memory.graph import neighbours
-from pinfold.policies.tools.memory.store import shelf
+from pinfold.policies.tools.memory.store import store_for
 from pinfold.policies.tools.reading import PAST
 from pinfold.policies.tools.result_budget import head, room, spend
 from pinfold.store.memories import Memory
@@ -51,29 +51,29 @@ def _given(kind: str, arguments: Json) -> Json:
     return {**given, "key": _key(arguments)}
 
 
-async def _save(kind: str, work: Workspace, fields: Json, onto: Memory | None = None) -> str:
+async def _save(kind: str, work: PolicyContext, fields: Json, onto: Memory | None = None) -> str:
     piece = msgspec.convert(fields, Memory)
     whole = onto.extended(piece) if onto else piece
     if len(msgspec.json.encode(whole)) > MOST_BYTES:
         raise ToolError(f"A {kind} may have {MOST_BYTES} bytes. Nothing was saved; use a second key.")
-    await shelf(work, kind).put(piece, append=onto is not None)
+    await store_for(work, kind).put(piece, append=onto is not None)
     return f"{SAVED}\n{line(kind, whole)}"
 
 
-async def _write(kind: str, work: Workspace, arguments: Json) -> str:
+async def _write(kind: str, work: PolicyContext, arguments: Json) -> str:
     fields = _given(kind, arguments)
-    old = await shelf(work, kind).get(fields["key"])
+    old = await store_for(work, kind).get(fields["key"])
     receipt = await _save(kind, work, fields)
     if old and old != msgspec.convert(fields, Memory):  # the model may never have seen it
         return f"{receipt}\n{marker('it replaces one with this summary')}\n{quote(old.summary)}"
     return receipt
 
 
-async def _update(kind: str, work: Workspace, arguments: Json) -> str:
+async def _update(kind: str, work: PolicyContext, arguments: Json) -> str:
     fields = _given(kind, arguments)
     old = await _find(kind, work, fields["key"])
     if arguments["mode"] == "delete":
-        await shelf(work, kind).remove(old.key)
+        await store_for(work, kind).remove(old.key)
         return marker("deleted")
     if len(fields) == 1:
         raise ToolError("Give the new content or summary.")
@@ -82,10 +82,10 @@ async def _update(kind: str, work: Workspace, arguments: Json) -> str:
     return await _save(kind, work, msgspec.to_builtins(old) | fields)
 
 
-async def _find(kind: str, work: Workspace, key: str) -> Memory:
-    if found := await shelf(work, kind).get(key):
+async def _find(kind: str, work: PolicyContext, key: str) -> Memory:
+    if found := await store_for(work, kind).get(key):
         return found
-    known = await shelf(work, kind).newest()
+    known = await store_for(work, kind).newest()
     if not known:
         raise ToolError(f"No {kind} has been saved.")
     texts = {position: f"{memory.key} {memory.summary}\n{_text(memory)}" for position, memory in enumerate(known)}
@@ -101,10 +101,10 @@ def _text(memory: Memory) -> str:
     return "\n".join(rows)
 
 
-async def _read(kind: str, work: Workspace, arguments: Json) -> str:
+async def _read(kind: str, work: PolicyContext, arguments: Json) -> str:
     memory, count = await _find(kind, work, _key(arguments)), work.context.count
     skip, tokens = max(int(arguments.get("skip", 0)), 0), room(work, _PAGE_TOKENS)
-    near = neighbours(memory, await shelf(work, kind).newest()) if kind == "memory" and not skip else []
+    near = neighbours(memory, await store_for(work, kind).newest()) if kind == "memory" and not skip else []
     linked = fitting((line(kind, other) for other in near), tokens // 2, count)
     top, rest = f"{marker(f'you saved this earlier; {PAST}')}\n{line(kind, memory)}", _text(memory)[skip:]
     text = head(rest, max(tokens - count("\n".join([top, *linked])) - _FRAME_TOKENS, 16), count)

@@ -3,16 +3,16 @@ import random
 import numpy as np
 import pytest
 
-from pinfold.compiler.ranking.forest import Forest
+from pinfold.compiler.ranking.forest import Forest, Tree
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, FoldSignals
 from pinfold.compiler.ranking.weights import CHOICES, Learned, Weights, to_move
 from pinfold.lab.offline.recordings import Recording
 from pinfold.lab.offline.replay import Compiler, replay
-from pinfold.lab.train_policy.boosting import boost
 from pinfold.lab.train_policy.branching import Lesson, fit_moves, lessons
 from pinfold.lab.train_policy.fold_policy import PolicyTrainer, ratio
 from pinfold.lab.train_policy.hindsight import examples, fit_ranking
 from pinfold.lab.train_policy.misses import fit_outlook, misses
+from pinfold.lab.train_policy.trees import boost
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 
 
@@ -30,7 +30,7 @@ def commenting(seed):
 def test_hindsight_learns_a_habit_and_loses_less_on_a_conversation_it_has_not_seen():
     rng = np.random.default_rng(0)
     folds = [fold for seed in range(4) for fold in examples(commenting(seed), parser, 1500, rng)]
-    learned = Learned(fit_ranking(folds, rng))
+    learned = Learned(fit_ranking(folds))
     before, after = (replay(commenting(9), Compiler(parser, PROFILE, *strategy), 1500) for strategy in ([], [learned]))
     assert before.blind >= 10
     assert after.blind < before.blind / 2
@@ -40,7 +40,7 @@ def test_hindsight_keeps_the_default_ranking_where_what_it_learns_does_not_carry
     rng = np.random.default_rng(0)
     one, other = (examples(run, parser, 1500, rng)[:8] for run in (commenting(0), Recording("", parsed(editing(0)))))
     assert len(one) == len(other) == 8
-    assert fit_ranking(one + other, rng) == Weights(1, NAME_WEIGHTS, LINE_WEIGHTS) != fit_ranking(one + one, rng)
+    assert fit_ranking(one + other) == Weights(1, NAME_WEIGHTS, LINE_WEIGHTS) != fit_ranking(one + one)
 
 
 def revisiting(seed):
@@ -81,6 +81,12 @@ def test_a_boosted_forest_gives_the_odds_of_a_rule_that_takes_two_features():
     chance = 1 / (1 + np.exp(-forest(dict(zip(names, columns[:, 3000:], strict=True)))))
     assert chance[corner[3000:]].mean() == pytest.approx(0.6, abs=0.08)
     assert chance[~corner[3000:]].mean() == pytest.approx(0.05, abs=0.03)
+
+
+def test_a_tree_with_one_split_for_each_level_reads_the_answers_as_the_bits_of_its_leaf():
+    forest = Forest([Tree([(name, 0.5) for name in "abcd"], list(range(16)))])
+    bits = {name: np.arange(16) >> (3 - level) & 1 for level, name in enumerate("abcd")}
+    assert forest(bits).tolist() == list(range(16))
 
 
 def test_where_nothing_is_needed_again_branching_credits_the_fold_that_saves_prefill():

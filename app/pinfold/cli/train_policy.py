@@ -2,8 +2,9 @@
 
 import json
 import os
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
@@ -17,8 +18,10 @@ from pinfold.cli.reading import print_json
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.compiler.ranking.weights import load_weights
 from pinfold.lab.offline.recordings import read
-from pinfold.lab.train_policy.fold_policy import HeldOutRow, PolicyTrainer, Ratio
 from pinfold.wire.chat.request import Parser
+
+if TYPE_CHECKING:
+    from pinfold.lab.train_policy.fold_policy import HeldOutRow, Ratio
 
 WINDOWS = (8192, 32_768)
 
@@ -36,6 +39,10 @@ def command(
     """Train the learned profile on recorded conversations, and report on those held out."""
     with refusing(), progress_bars() as progress:
         _check(out)
+        if not find_spec("sklearn"):
+            raise ValueError("training a policy needs scikit-learn, which the learn extra installs")
+        from pinfold.lab.train_policy.fold_policy import PolicyTrainer
+
         parser = Parser(counter())
         trainer = PolicyTrainer(read(files, parser), parser, window or WINDOWS, seed, progress)
         weights = trainer.train()
@@ -66,13 +73,13 @@ def _check(out: Path) -> None:
             raise ValueError(f"{out} holds something other than weights. Give another --out.") from None
 
 
-def _fields(row: HeldOutRow) -> dict[str, object]:
+def _fields(row: "HeldOutRow") -> dict[str, object]:
     ratios = {"blind_vs_default": row.blind, "prefill_vs_default": row.prefill}
     intervals = {name: ratio._asdict() if ratio else None for name, ratio in ratios.items()}
     return {"window": row.window, "variant": row.variant, **row.figures, **intervals}
 
 
-def _print(rows: list[HeldOutRow]) -> None:
+def _print(rows: list["HeldOutRow"]) -> None:
     table = Table("window", "policy", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in ("blind turns %", "to default", "prefill", "to default"):
         table.add_column(heading, justify="right")
@@ -90,5 +97,5 @@ def _print(rows: list[HeldOutRow]) -> None:
     print()
 
 
-def _interval(ratio: Ratio | None) -> str:
+def _interval(ratio: "Ratio | None") -> str:
     return f"{ratio.value:.2f} ({ratio.low:.2f}-{ratio.high:.2f})" if ratio else "-"

@@ -1,4 +1,4 @@
-"""Boosted trees in which every node of a level asks the same question, so that all are evaluated at once."""
+"""Boosted decision trees as a weights file stores them, and their evaluation in numpy."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated
@@ -9,27 +9,49 @@ from msgspec import Meta, Struct
 from pinfold.compiler.ranking.features import Floats
 
 DEPTH = 4
+NODES = 2**DEPTH - 1
 
 Number = Annotated[float, Meta(ge=-1e6, le=1e6)]
+Split = tuple[str, Number]
+"""A feature and a threshold. A row goes right if its feature is above the threshold."""
 
 
 class Tree(Struct, frozen=True, array_like=True):
-    splits: Annotated[list[tuple[str, Number]], Meta(min_length=DEPTH, max_length=DEPTH)]
-    """Whether a feature is above a threshold. The answers are the bits of a leaf's index, highest first."""
+    """A complete binary tree."""
+
+    splits: list[Split]
+    """One for each node, level by level and left to right; or one for each level, which its nodes share (0.1.0)."""
     leaves: Annotated[list[Number], Meta(min_length=2**DEPTH, max_length=2**DEPTH)]
+
+    def __post_init__(self) -> None:
+        if len(self.splits) not in (DEPTH, NODES):
+            raise ValueError(f"a tree has {DEPTH} or {NODES} splits, not {len(self.splits)}")
+
+    @property
+    def nodes(self) -> list[Split]:
+        if len(self.splits) == NODES:
+            return self.splits
+        return [split for level, split in enumerate(self.splits) for _ in range(2**level)]
 
 
 class Forest:
     def __init__(self, trees: Sequence[Tree]) -> None:
         self._names = sorted({name for tree in trees for name, _ in tree.splits})
-        self._asked = np.array([[self._names.index(name) for name, _ in tree.splits] for tree in trees]).T
-        self._thresholds = np.array([[threshold for _, threshold in tree.splits] for tree in trees], np.float32).T
+        self._asked = np.array([[self._names.index(name) for name, _ in tree.nodes] for tree in trees])
+        self._thresholds = np.array([[threshold for _, threshold in tree.nodes] for tree in trees], np.float32)
         self._leaves = np.array([tree.leaves for tree in trees])
 
     def __call__(self, features: Mapping[str, Floats]) -> Floats:
-        """The sum of the leaves that each row reaches."""
+        """For each row, the sum of the leaves that it reaches. All trees descend together, a level at a time."""
         columns = np.array([features[name] for name in self._names], np.float32)
-        leaf = np.zeros((len(self._leaves), columns.shape[1]), np.uint8)
-        for asked, thresholds in zip(self._asked, self._thresholds, strict=True):
-            leaf = 2 * leaf + (columns[asked] > thresholds[:, None])
+        turns: list[np.ndarray] = []  # for each level, whether each row goes right in each tree
+        for level in range(DEPTH):
+            nodes = range(2**level - 1, 2 ** (level + 1) - 1)
+            answers = [columns[self._asked[:, node]] > self._thresholds[:, node, None] for node in nodes]
+            for right in reversed(turns):  # keeps the answer of the node that the row has reached
+                answers = [(a & ~right) | (b & right) for a, b in zip(answers[::2], answers[1::2], strict=True)]
+            turns += answers
+        leaf = np.zeros(turns[0].shape, np.uint8)
+        for right in turns:
+            leaf = 2 * leaf + right
         return np.asarray(np.take_along_axis(self._leaves, leaf, 1).sum(0))

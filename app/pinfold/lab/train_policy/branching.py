@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import pstdev
 from typing import NamedTuple
 
-import numpy as np
+from sklearn.linear_model import Ridge
 
 from pinfold.compiler.ranking.strategy import DEFAULT, FoldShape, FoldSignals, Strategy
 from pinfold.compiler.ranking.weights import CHOICES, SIGNS, alternatives, habit, signs, to_move
@@ -115,7 +115,7 @@ def fit_moves(taught: Sequence[Lesson]) -> dict[str, dict[str, float]]:
     moves = {}
     for choice, name in enumerate(CHOICES):
         if own := [lesson for lesson in taught if lesson.choice == choice]:
-            inputs, gains = np.array([signs(lesson.moment) for lesson in own]), [lesson.gain for lesson in own]
-            row = np.linalg.solve(inputs.T @ inputs + RIDGE * np.eye(len(SIGNS)), inputs.T @ gains)
+            inputs, gains = [signs(lesson.moment) for lesson in own], [lesson.gain for lesson in own]
+            row = Ridge(alpha=RIDGE, fit_intercept=False).fit(inputs, gains).coef_  # one sign is a constant
             moves[name] = dict(zip(SIGNS, row.round(4).tolist(), strict=True))
     return moves

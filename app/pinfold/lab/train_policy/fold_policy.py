@@ -82,7 +82,7 @@ class PolicyTrainer:
         studies = [study for at, study in enumerate(self.studies) if at not in without]
         rng = np.random.default_rng(self.seed)
         return replace(
-            fit_ranking([each for study in studies for each in study.examples], rng),
+            fit_ranking([each for study in studies for each in study.examples]),
             foresight=fit_outlook([each for study in studies for each in study.misses], rng),
             moves=fit_moves([each for study in studies for each in study.lessons]),
         )

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 
 from pinfold.compiler.analysis.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, facts
 from pinfold.compiler.ranking.candidates import Candidates
@@ -20,12 +22,12 @@ from pinfold.wire.chat.request import Parser
 
 HORIZON = 0.5
 """In budgets. A use this far ahead counts for 1/e: by then another fold has had its say."""
-DECAY = 0.04
+PENALTY = 5.0
 """Pulls the weights towards the default's."""
+DEFAULT_RANKING = Weights(1, NAME_WEIGHTS, LINE_WEIGHTS)
 LEAST_GAIN = 0.1
 """The share of blind turns that a new ranking must save on folds that it was not fitted to."""
-_STEPS, _BATCH = 600, 8
-_ENOUGH_FOLDS = 200  # with fewer, the pull is stronger
+_UNPENALISED = 100  # an input this many times larger needs so small a weight that the penalty leaves it alone
 _UNNEEDED_KEPT = 0.15  # most candidates are never needed; a weighted sample stands for them
 _CHOSEN_SHARE = 0.85  # of a fold's block, what the ranking decides
 
@@ -108,53 +110,15 @@ def needs(whole: Context, turn: int, offer: Candidates, among: Mask) -> tuple[In
     return needed_by, np.array(stakes)
 
 
-class _Adam:
-    """Changes the given arrays in place, at a rate that falls to zero."""
-
-    def __init__(self, arrays: Sequence[Floats], rate: float, steps: int) -> None:
-        self.arrays, self.rate, self.steps, self.done = arrays, rate, steps, 0
-        self.means = [np.zeros_like(array) for array in arrays]
-        self.squares = [np.zeros_like(array) for array in arrays]
-
-    def descend(self, gradients: Sequence[Floats]) -> None:
-        self.done += 1
-        rate = self.rate * (1 - self.done / self.steps)
-        for array, gradient, mean, square in zip(self.arrays, gradients, self.means, self.squares, strict=True):
-            mean += 0.1 * (gradient - mean)
-            square += 0.01 * (gradient**2 - square)
-            array -= rate * mean / (np.sqrt(square / (1 - 0.99**self.done)) + 1e-8)
-
-
-def _slope(example: Example, rank: Floats) -> Floats:
-    """The gradient, by each candidate's score, of a smooth count of the replies that would lack something.
-
-    A candidate is kept if it scores above the one at which the room runs out, so raising one lowers the others.
-    """
-    order = np.argsort(-rank)
-    last = np.searchsorted(np.cumsum(example.tokens[order]), example.room)
-    slope = np.zeros(len(rank))
-    if last == len(order):
-        return slope
-    kept = 1 / (1 + np.exp(np.clip(rank[order[last]] - rank, -30, 30)))
-    needed = np.flatnonzero(example.needed_by >= 0)
-    reply = example.needed_by[needed]
-    together = np.bincount(reply)
-    # The root allows for needs that stand or fall together. The last term keeps a hopeless reply's needs in play.
-    served = np.exp(np.bincount(reply, np.log(kept[needed])) / together**0.3)
-    slope[needed] = -(example.stakes * (served / together**0.3 + 0.05 / together))[reply] * (1 - kept[needed])
-    marginal = example.tokens * kept * (1 - kept)
-    return np.asarray(slope - slope.sum() * marginal / marginal.sum())
-
-
-def fit_ranking(folds: Sequence[Example], rng: np.random.Generator) -> Weights:
+def fit_ranking(folds: Sequence[Example]) -> Weights:
     """The default's weights, unless a fit to each half of the folds clearly beats them on the other half."""
     halves = folds[: len(folds) // 2], folds[len(folds) // 2 :]
     if all(halves):
-        fits = [_fit(half, rng) for half in reversed(halves)]
+        fits = [_fit(half) for half in reversed(halves)]
         fitted = sum(_blind(fold, _rank(fold, fit)) for half, fit in zip(halves, fits, strict=True) for fold in half)
         if fitted < (1 - LEAST_GAIN) * sum(_blind(fold, fold.rank) for fold in folds):
-            return _fit(folds, rng)
-    return Weights(1, NAME_WEIGHTS, LINE_WEIGHTS)
+            return _fit(folds)
+    return DEFAULT_RANKING
 
 
 def _rank(fold: Example, weights: Weights) -> Floats:
@@ -169,26 +133,36 @@ def _blind(fold: Example, rank: Floats) -> float:
     return float(fold.stakes[np.unique(lacking[lacking >= 0])].sum())
 
 
-def _fit(folds: Sequence[Example], rng: np.random.Generator) -> Weights:
-    """Starts from the default's weights."""
-    spread = np.concatenate([fold.features for fold in folds[:: 1 + len(folds) // 500]]).std(0) + 0.1
-    name = list(FEATURES).index("name")
-    change, offset = np.zeros((2, len(FEATURES))), np.zeros(1)
-    centre = np.mean([fold.features.mean(0) for fold in folds], 0)
-    adam = _Adam([change, offset], 0.02, _STEPS)
-    for _ in range(_STEPS):
-        gradients = [DECAY * max(1, _ENOUGH_FOLDS / len(folds)) * change, DECAY * offset]
-        for fold in (folds[at] for at in rng.integers(len(folds), size=_BATCH)):
-            inputs = (fold.features - centre) / spread
-            kinds = np.array([fold.features[:, name], 1 - fold.features[:, name]])
-            slope = _slope(fold, fold.rank + (change @ inputs.T * kinds).sum(0) + offset * kinds[0]) / _BATCH
-            gradients[0] += slope * kinds @ inputs
-            gradients[1] += slope @ kinds[0]
-        adam.descend(gradients)
-    names, lines = change / spread
-    names[name] += offset[0] - (names - lines) @ centre  # only the difference between the two kinds matters
-    return Weights(1, _added(NAME_WEIGHTS, names), _added(LINE_WEIGHTS, lines))
+def _fit(folds: Sequence[Example]) -> Weights:
+    """A logistic regression of whether a candidate is needed, as a correction to the default's log-odds."""
+    features = np.concatenate([fold.features for fold in folds]).astype(np.float64)
+    needed = np.concatenate([fold.needed_by >= 0 for fold in folds])
+    if needed.all():
+        return DEFAULT_RANKING
+    columns = dict(zip(FEATURES, features.T, strict=True))
+    is_name = columns["name"][:, None]
+    scaler = StandardScaler().fit(features)
+    scaled = scaler.transform(features)
+    default_odds = linear(columns, NAME_WEIGHTS, LINE_WEIGHTS)[:, None]
+    inputs = np.hstack([scaled * is_name, scaled * (1 - is_name), _UNPENALISED * default_odds])
+    importance = np.concatenate([_importance(fold) for fold in folds])
+    model = LogisticRegression(C=1 / PENALTY, solver="newton-cholesky").fit(inputs, needed, importance)
+    names, lines = model.coef_[0, :-1].reshape(2, -1) / scaler.scale_
+    names[list(FEATURES).index("name")] -= (names - lines) @ scaler.mean_  # undoes the centring, where the kinds differ
+    trust = _UNPENALISED * model.coef_[0, -1]
+    return Weights(1, _corrected(NAME_WEIGHTS, trust, names), _corrected(LINE_WEIGHTS, trust, lines))
 
 
-def _added(weights: dict[str, float], change: Floats) -> dict[str, float]:
-    return {name: round(weights.get(name, 0) + more, 3) for name, more in zip(FEATURES, change.tolist(), strict=True)}
+def _importance(fold: Example) -> Floats:
+    """The needs of one reply share its stake, since a turn is blind only once. The others stand for those left out."""
+    needed = fold.needed_by >= 0
+    replies = fold.needed_by[needed]
+    importance = np.full(len(needed), 1 / _UNNEEDED_KEPT)
+    importance[needed] = (fold.stakes / np.bincount(replies))[replies]
+    return importance
+
+
+def _corrected(weights: dict[str, float], trust: float, change: Floats) -> dict[str, float]:
+    return {
+        name: round(float(trust * weights.get(name, 0) + more), 3) for name, more in zip(FEATURES, change, strict=True)
+    }

@@ -15,7 +15,7 @@ from pinfold.compiler.ranking.weights import Outlook
 from pinfold.core.profile import Profile
 from pinfold.lab.offline.recordings import Recording
 from pinfold.lab.offline.replay import Compiler, Replay
-from pinfold.lab.train_policy.boosting import boost
+from pinfold.lab.train_policy.trees import boost
 from pinfold.wire.chat.request import Parser
 
 LEAST_BLIND = 20

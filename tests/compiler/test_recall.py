@@ -2,7 +2,7 @@ from pinfold.compiler.plan import plan
 from pinfold.compiler.retrieval import archive
 from pinfold.core.edit import Insert
 from pinfold.core.profile import Profile
-from pinfold.lab.offline.replay import Compiler
+from pinfold.lab.train_policy.replay import Compiler
 from tests.support.rig import build_log, say, user
 from tests.support.runs import PROFILE, TASK, applied, chat, context_of, parsed, parser, seen, step, work
 

@@ -7,11 +7,11 @@ from pinfold.compiler.ranking.forest import Forest, Tree
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, FoldSignals
 from pinfold.compiler.ranking.weights import CHOICES, Learned, Weights, to_move
 from pinfold.lab.offline.recordings import Recording
-from pinfold.lab.offline.replay import Compiler, replay
 from pinfold.lab.train_policy.branching import Lesson, fit_moves, lessons
 from pinfold.lab.train_policy.fold_policy import PolicyTrainer, ratio
 from pinfold.lab.train_policy.hindsight import examples, fit_ranking
 from pinfold.lab.train_policy.misses import fit_outlook, misses
+from pinfold.lab.train_policy.replay import Compiler, replay
 from pinfold.lab.train_policy.trees import boost
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 

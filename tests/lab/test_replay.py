@@ -3,7 +3,7 @@ import pytest
 from pinfold.core.profile import Profile
 from pinfold.lab.offline.baselines import BASELINES
 from pinfold.lab.offline.recordings import Recording, Reference
-from pinfold.lab.offline.replay import Compiler, Replay, method_for, replay
+from pinfold.lab.train_policy.replay import Compiler, Replay, method_for, replay
 from tests.support.rig import build_log, say, user
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 

@@ -8,7 +8,7 @@ import pytest
 from pinfold.compiler.ranking.features import FEATURES
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, FoldSignals
 from pinfold.compiler.ranking.weights import CHOICES, SIGNS, Learned, Weights, load_weights
-from pinfold.lab.offline.replay import Compiler
+from pinfold.lab.train_policy.replay import Compiler
 from tests.support.rig import user
 from tests.support.runs import PROFILE, editing, parsed, parser
 

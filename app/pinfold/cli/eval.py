@@ -17,9 +17,10 @@ from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url,
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns, refusing
 from pinfold.gateway.settings import Settings, load_settings
-from pinfold.lab.offline.baselines import BASELINES
+from pinfold.lab.offline.baselines import BASELINES, Method
 from pinfold.lab.offline.recordings import Recording, read, recording
-from pinfold.lab.offline.replay import WINDOW, Method, Tally, method_for, prompt_limit, replay, summary
+from pinfold.lab.offline.scoring import Tally, summary
+from pinfold.lab.train_policy.replay import WINDOW, method_for, prompt_limit, replay
 from pinfold.wire.chat.request import Parser
 
 _COLUMNS = {

@@ -2,14 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from pinfold.core.json import dump, load
 from pinfold.core.message import SYSTEM_ROLES, Message
-from pinfold.lab.offline.replay import Method
 from pinfold.wire.chat.request import Parser
 
 UNMASKED_STEPS = 10
 _SHORTEST_CLIP = 64  # characters
+
+
+class Method(Protocol):
+    """A way of fitting one conversation. It is called with ever longer histories, and may keep state."""
+
+    def __call__(self, history: Sequence[Message], budget: int) -> Sequence[Message]: ...
 
 
 def _rewritten(parser: Parser, message: Message, text: str) -> Message:

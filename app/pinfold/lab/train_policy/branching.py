@@ -11,7 +11,7 @@ from pinfold.compiler.ranking.weights import CHOICES, SIGNS, alternatives, habit
 from pinfold.core.profile import Profile
 from pinfold.lab.estimator import Decision, Group, sensitivity
 from pinfold.lab.offline.recordings import Recording
-from pinfold.lab.offline.replay import Compiler, Replay
+from pinfold.lab.train_policy.replay import Compiler, Replay
 from pinfold.wire.chat.request import Parser
 
 PREFILL_PRICE = 0.015

@@ -17,7 +17,7 @@ from pinfold.core.context import Context
 from pinfold.core.edit import Fold
 from pinfold.core.profile import Profile
 from pinfold.lab.offline.recordings import LINE_CHARACTERS, Recording
-from pinfold.lab.offline.replay import Compiler
+from pinfold.lab.train_policy.replay import Compiler
 from pinfold.wire.chat.request import Parser
 
 HORIZON = 0.5

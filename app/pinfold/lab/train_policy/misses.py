@@ -14,7 +14,7 @@ from pinfold.compiler.ranking.foresight import shortlist
 from pinfold.compiler.ranking.weights import Outlook
 from pinfold.core.profile import Profile
 from pinfold.lab.offline.recordings import Recording
-from pinfold.lab.offline.replay import Compiler, Replay
+from pinfold.lab.train_policy.replay import Compiler, Replay
 from pinfold.lab.train_policy.trees import boost
 from pinfold.wire.chat.request import Parser
 

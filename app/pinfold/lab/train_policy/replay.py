@@ -1,13 +1,8 @@
-"""Plays a recorded conversation through a way of fitting it, with no backend, and scores the prompts.
+"""A quick replay that can be forked at any turn, for training. It runs the planner without a gateway around it."""
 
-The recorded next reply shows what the agent needed. This measures what a model could see, not whether it would succeed.
-"""
-
-import os
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
 
 from pinfold.compiler.edits import apply
 from pinfold.compiler.last_resort import force_fit
@@ -20,18 +15,14 @@ from pinfold.core.edit import Edit, Fold
 from pinfold.core.message import Message
 from pinfold.core.profile import Profile
 from pinfold.core.view import Item
+from pinfold.lab.offline.baselines import Method
 from pinfold.lab.offline.recordings import Recording, Reference
+from pinfold.lab.offline.scoring import Tally, score_turn
 from pinfold.protect.find_pins import add_pins, find_pins, over_cap
 from pinfold.wire.chat.request import Parser
 
 WINDOW = 32_768
 """Where none is given."""
-
-
-class Method(Protocol):
-    """A way of fitting one conversation. It is called with ever longer histories, and may keep state."""
-
-    def __call__(self, history: Sequence[Message], budget: int) -> Sequence[Message]: ...
 
 
 @dataclass
@@ -74,69 +65,6 @@ class Compiler:
         return replace(before, transcript=history, view=view, budget=budget, pins=pins, arrived=new.start)
 
 
-@dataclass(frozen=True)
-class Tally:
-    turns: int = 0
-    received: int = 0
-    sent: int = 0
-    prefill: int = 0
-    """Tokens that miss the prefix cache."""
-    floor: int = 0
-    """The same, had the history never been edited."""
-    unfit: int = 0
-    """Turns whose prompt a backend would refuse as too long."""
-    pressed: int = 0
-    """Turns whose history is over the window. Only these count below."""
-    blind: int = 0
-    names: int = 0
-    lost_names: int = 0
-    lines: int = 0
-    lost_lines: int = 0
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
-
-    @property
-    def weighted_prefill(self) -> float:
-        """The prefill ratio times the turns, so that in a sum one giant message cannot decide it."""
-        return self.turns * self.prefill / self.floor if self.floor else 0
-
-    def figures(self) -> dict[str, float | None]:
-        def ratio(part: int, whole: int, scale: int = 100) -> float | None:
-            return round(scale * part / whole, 2) if whole else None
-
-        return {
-            "turns": self.turns,
-            "over_window_turns": self.pressed,
-            "unfit_turns": self.unfit,
-            "tokens_sent": self.sent,
-            "sent": ratio(self.sent, self.received),
-            "prefill_tokens": self.prefill,
-            "prefill": ratio(self.prefill, self.floor, 1),
-            "blind_turns": ratio(self.blind, self.pressed),
-            "names_lost": ratio(self.lost_names, self.names),
-            "lines_lost": ratio(self.lost_lines, self.lines),
-        }
-
-
-def summary(tallies: Sequence[Tally]) -> dict[str, float | None]:
-    """Over conversations."""
-    total = sum(tallies, Tally())
-    weighted = sum(tally.weighted_prefill for tally in tallies)
-    return total.figures() | {"prefill": round(weighted / total.turns, 2) if total.turns else None}
-
-
-def cached(previous: Sequence[Message], prompt: Sequence[Message]) -> int:
-    """Tokens of a prompt that a prefix cache holding the previous one would serve."""
-    total = 0
-    for old, new in zip(previous, prompt, strict=False):
-        if old.raw != new.raw:
-            shared = len(os.path.commonprefix([old.body, new.body]))  # noqa: RUF071 (these are not paths)
-            return total + (old.role == new.role) * new.tokens * shared // (len(new.body) + 1)
-        total += new.tokens
-    return total
-
-
 @dataclass
 class Replay:
     """A conversation part of the way through. `limit` is the window, less the room for a reply."""
@@ -149,7 +77,7 @@ class Replay:
     prompt: Sequence[Message] = ()
     lost: Sequence[Reference] = ()
     """What the newest reply used, and its prompt lacked."""
-    tally: Tally = Tally()
+    tally: Tally = field(default_factory=Tally)
 
     @property
     def finished(self) -> bool:
@@ -161,23 +89,9 @@ class Replay:
     def step(self) -> None:
         recording, turn = self.recording, self.recording.turns[self.done]
         prompt = self.method(recording.messages[:turn], self.limit - recording.frame_tokens)
-        received, sent = recording.sizes[turn], recording.frame_tokens + sum(message.tokens for message in prompt)
-        known = recording.sizes[recording.turns[self.done - 1]] if self.done else 0
-        served = recording.frame_tokens + cached(self.prompt, prompt) if self.done else 0
-        self.tally += Tally(1, received, sent, sent - served, received - known, unfit=sent > self.limit)
-        self.lost = ()
-        if received > self.limit:
-            used = recording.references[turn]
-            seen = "\n".join([recording.frame, *(message.body for message in prompt)]) if used else ""
-            self.lost = [reference for reference in used if reference.text not in seen]
-            self.tally += _losses(used, self.lost)
+        tally, self.lost = score_turn(recording, self.done, self.prompt, prompt, self.limit)
+        self.tally += tally
         self.prompt, self.done = prompt, self.done + 1
-
-
-def _losses(used: Sequence[Reference], lost: Sequence[Reference]) -> Tally:
-    names, lost_names = (sum(reference.is_name for reference in each) for each in (used, lost))
-    lines, lost_lines = len(used) - names, len(lost) - lost_names
-    return Tally(pressed=1, blind=bool(lost), names=names, lost_names=lost_names, lines=lines, lost_lines=lost_lines)
 
 
 def replay(recording: Recording, method: Method, limit: int, stepped: Callable[[], object] = bool) -> Tally:

@@ -1,0 +1,97 @@
+"""Scores the prompts that were made for a recorded conversation.
+
+The recorded next reply shows what the agent needed. This measures what a model could see, not whether it would succeed.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pinfold.core.message import Message
+from pinfold.lab.offline.recordings import Recording, Reference
+
+
+@dataclass(frozen=True)
+class Tally:
+    turns: int = 0
+    received: int = 0
+    sent: int = 0
+    prefill: int = 0
+    """Tokens that miss the prefix cache."""
+    floor: int = 0
+    """The same, had the history never been edited."""
+    unfit: int = 0
+    """Turns whose prompt a backend would refuse as too long."""
+    pressed: int = 0
+    """Turns whose history is over the window. Only these count below."""
+    blind: int = 0
+    names: int = 0
+    lost_names: int = 0
+    lines: int = 0
+    lost_lines: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    @property
+    def weighted_prefill(self) -> float:
+        """The prefill ratio times the turns, so that in a sum one giant message cannot decide it."""
+        return self.turns * self.prefill / self.floor if self.floor else 0
+
+    def figures(self) -> dict[str, float | None]:
+        def ratio(part: int, whole: int, scale: int = 100) -> float | None:
+            return round(scale * part / whole, 2) if whole else None
+
+        return {
+            "turns": self.turns,
+            "over_window_turns": self.pressed,
+            "unfit_turns": self.unfit,
+            "tokens_sent": self.sent,
+            "sent": ratio(self.sent, self.received),
+            "prefill_tokens": self.prefill,
+            "prefill": ratio(self.prefill, self.floor, 1),
+            "blind_turns": ratio(self.blind, self.pressed),
+            "names_lost": ratio(self.lost_names, self.names),
+            "lines_lost": ratio(self.lost_lines, self.lines),
+        }
+
+
+def summary(tallies: Sequence[Tally]) -> dict[str, float | None]:
+    """Over conversations."""
+    total = sum(tallies, Tally())
+    weighted = sum(tally.weighted_prefill for tally in tallies)
+    return total.figures() | {"prefill": round(weighted / total.turns, 2) if total.turns else None}
+
+
+def cached(previous: Sequence[Message], prompt: Sequence[Message]) -> int:
+    """Tokens of a prompt that a prefix cache holding the previous one would serve."""
+    total = 0
+    for old, new in zip(previous, prompt, strict=False):
+        if old.raw != new.raw:
+            shared = len(os.path.commonprefix([old.body, new.body]))  # noqa: RUF071 (these are not paths)
+            return total + (old.role == new.role) * new.tokens * shared // (len(new.body) + 1)
+        total += new.tokens
+    return total
+
+
+def score_turn(
+    recording: Recording, done: int, previous: Sequence[Message], prompt: Sequence[Message], limit: int
+) -> tuple[Tally, Sequence[Reference]]:
+    """Scores the turn that follows `done` others. Also gives what its reply used and its prompt lacked."""
+    turn = recording.turns[done]
+    received, sent = recording.sizes[turn], recording.frame_tokens + sum(message.tokens for message in prompt)
+    known = recording.sizes[recording.turns[done - 1]] if done else 0
+    served = recording.frame_tokens + cached(previous, prompt) if done else 0
+    tally = Tally(1, received, sent, sent - served, received - known, unfit=sent > limit)
+    if received <= limit:
+        return tally, ()
+    used = recording.references[turn]
+    seen = "\n".join([recording.frame, *(message.body for message in prompt)]) if used else ""
+    lost = [reference for reference in used if reference.text not in seen]
+    return tally + _losses(used, lost), lost
+
+
+def _losses(used: Sequence[Reference], lost: Sequence[Reference]) -> Tally:
+    names, lost_names = (sum(reference.is_name for reference in each) for each in (used, lost))
+    lines, lost_lines = len(used) - names, len(lost) - lost_names
+    return Tally(pressed=1, blind=bool(lost), names=names, lost_names=lost_names, lines=lines, lost_lines=lost_lines)

@@ -14,7 +14,7 @@ from pinfold import __version__
 from pinfold.api import health, inspector
 from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, undo
 from pinfold.api.manage.base import SlashesInIds
-from pinfold.api.proxy import chat, passthrough, responses
+from pinfold.api.proxy import formats, passthrough, responses
 from pinfold.api.proxy.replying import error_response
 from pinfold.core.errors import ApiError
 from pinfold.gateway.gateway import Gateway
@@ -22,7 +22,7 @@ from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Damaged
 
-_ROUTES = (chat, responses, passthrough, health, pins, log, audit, undo, memories, erasure, dry_run, inspector)
+_ROUTES = (formats, responses, passthrough, health, pins, log, audit, undo, memories, erasure, dry_run, inspector)
 
 
 # Given OTEL_* variables, FastAPI would export paths and errors, which hold ids and text.
@@ -67,6 +67,6 @@ async def _answer_error(request: Request, error: Exception) -> Response:
             error = ApiError(400, "invalid_request", f"`{param}` is invalid: {cause}.", param=param)
         case Damaged():
             error = ApiError(500, "log_damaged", f"The log is damaged: {error}.")
-    response = error_response(as_api_error(error))
+    response = error_response(as_api_error(error), formats.format_at(request.scope["path"]))
     response.headers.update(headers)
     return response

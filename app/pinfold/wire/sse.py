@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pinfold.core.json import dump
+from pinfold.core.json import Json, dump
 
 DONE = b"[DONE]"
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -12,6 +12,11 @@ MAX_EVENT_BYTES = 2**26
 def frame(data: Any, event: str | None = None) -> bytes:
     head = b"event: %s\n" % event.encode() if event else b""
     return b"%sdata: %s\n\n" % (head, data if isinstance(data, bytes) else dump(data))
+
+
+def typed_frames(events: list[Json]) -> bytes:
+    """For APIs that name each event by its `type`."""
+    return b"".join([frame(event, event["type"]) for event in events])
 
 
 class Decoder:

@@ -1,22 +1,17 @@
 """Runs a turn for an HTTP client, in any wire format, for as long as the client stays."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from urllib.parse import quote
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from pinfold.api.proxy.client_format import ClientFormat
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
 from pinfold.gateway.turn.loop import Turn, as_api_error
-from pinfold.wire.chat.reply import Reply
-from pinfold.wire.sse import KEEP_ALIVE
-
-Whole = Callable[[Reply], bytes]
-Frames = Callable[[AsyncIterator[Json]], AsyncGenerator[bytes, None]]
-"""Writes a stream of chat chunks as events. The stream may raise ApiError, which it must write as an event too."""
 
 _QUIET_SECONDS = 15  # hidden rounds and withheld calls can outlast a client's idle limit
 
@@ -25,17 +20,17 @@ def json_response(body: bytes, status: int = 200) -> Response:
     return Response(body, status, media_type="application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    response = json_response(dump(error.body()), error.status)
+def error_response(error: ApiError, kind: type[ClientFormat]) -> Response:
+    response = json_response(dump(kind.error_body(error)), error.status)
     if error.retry_after and error.retry_after.isascii():
         response.headers["retry-after"] = error.retry_after
     return response
 
 
 class TurnResponse(Response):
-    def __init__(self, turn: Turn, whole: Whole, frames: Frames) -> None:
+    def __init__(self, turn: Turn, client_format: ClientFormat) -> None:
         super().__init__()
-        self._turn, self._whole, self._frames = turn, whole, frames
+        self._turn, self._format = turn, client_format
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A disconnect cancels the turn, which closes the upstream call and logs what there was of the reply."""
@@ -55,9 +50,9 @@ class TurnResponse(Response):
         async with aclosing(turn.run()) as run:
             try:
                 await anext(run, None)  # to the end, or for a stream until the backend has accepted it
-                response = json_response(self._whole(turn.answer)) if turn.answer else None
+                response = json_response(self._format.whole(turn, turn.answer)) if turn.answer else None
             except Exception as error:
-                response = error_response(as_api_error(error, turn.id))
+                response = error_response(as_api_error(error, turn.id), type(self._format))
             if response is None:
                 await self._stream(run, send)
                 return
@@ -68,7 +63,8 @@ class TurnResponse(Response):
         def safe(value: str) -> bytes:
             return value.encode() if value.isprintable() else quote(value).encode()
 
-        return [(f"x-pinfold-{name}".encode(), safe(value)) for name, value in self._turn.headers.items()]
+        own = {f"x-pinfold-{name}": value for name, value in self._turn.headers.items()}
+        return [(name.encode(), safe(value)) for name, value in {**own, **self._format.headers}.items()]
 
     async def _stream(self, run: AsyncIterator[Json | None], send: Send) -> None:
         kind = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -82,11 +78,14 @@ class TurnResponse(Response):
                 quiet = True
                 await asyncio.sleep(_QUIET_SECONDS)
                 if quiet:
-                    await send({"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True})
+                    await send({"type": "http.response.body", "body": self._format.keep_alive, "more_body": True})
 
         keeping = asyncio.ensure_future(keep_alive())
         try:
-            async with aclosing(self._chunks(run)) as chunks, aclosing(self._frames(chunks)) as frames:
+            async with (
+                aclosing(self._chunks(run)) as chunks,
+                aclosing(self._format.frames(self._turn, chunks)) as frames,
+            ):
                 async for frame in frames:
                     quiet = False
                     await send({"type": "http.response.body", "body": frame, "more_body": True})

@@ -1,26 +1,28 @@
-"""The Responses API."""
+"""The Responses API, as a client's format."""
 
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from fastapi import APIRouter, Request, Response
-from starlette.types import Message, Receive, Scope, Send
 
 from pinfold.api.auth import client, gateway_of
+from pinfold.api.proxy.client_format import ClientFormat
 from pinfold.api.proxy.identity import user_id
-from pinfold.api.proxy.replying import TurnResponse, json_response
-from pinfold.api.reading import read_body, text_headers, turn_request
+from pinfold.api.proxy.replying import json_response
+from pinfold.api.reading import text_headers, turn_request
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
 from pinfold.core.threads import compute
 from pinfold.gateway.gateway import PastTurn
-from pinfold.gateway.request import Caller
+from pinfold.gateway.request import Caller, TurnRequest
+from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
 from pinfold.wire.body import Fragments, split
+from pinfold.wire.chat.reply import Reply
 from pinfold.wire.responses.ids import turn_of_response
 from pinfold.wire.responses.reply import ResponseWriter
 from pinfold.wire.responses.request import Past, ResponsesRequest
@@ -32,27 +34,44 @@ router = APIRouter(include_in_schema=False)
 _HEAVY_BYTES = 300_000  # of JSON to translate on the event loop
 
 
-@router.post("/v1/responses")
-async def create_response(request: Request) -> Response:
-    gateway, caller = gateway_of(request), await client(request)
-    raw, settings = await read_body(request), gateway.settings
-    asked, received = await compute(len(raw) > _HEAVY_BYTES, _read, raw, settings.max_messages)
-    log = _Log(request, caller, asked.body)
-    previous = await log.previous(asked.previous) if asked.previous else None
-    past = await asyncio.to_thread(previous.continued) if previous else await log.referenced_history(asked)
-    outputs = await log.outputs(asked.referenced_turns(past.covers if past else 0))
-    heavy = len(raw) > _HEAVY_BYTES or past is not None
-    body, dropped = await compute(heavy, asked.to_chat, past, outputs, drop_hosted=settings.hosted_tools == "drop")
-    ask = turn_request(request, caller, await gateway.parse(body), wire="responses", received=received)
-    ask = replace(
-        ask,
-        conversation=ask.conversation or (previous.turn.conversation if previous else None),
-        budget=min(filter(None, [ask.budget, asked.budget]), default=None),
-        notices=[_dropped(dropped)] if dropped else [],
-    )
-    turn = await gateway.open(ask)
-    reply = ResponseWriter(asked, turn.id, turn.created_at)
-    return _Response(turn, lambda answer: dump(reply.whole(answer.completion)), lambda chunks: _frames(reply, chunks))
+class ResponsesFormat(ClientFormat):
+    path = "/v1/responses"
+    # Unless told otherwise, Codex adds all past reasoning to the reported usage, and compacts a history that fits.
+    headers: ClassVar = {"x-reasoning-included": "true"}
+    _asked: ResponsesRequest
+
+    async def parse(self, raw: bytes) -> TurnRequest:
+        settings = self.gateway.settings
+        asked, received = await compute(len(raw) > _HEAVY_BYTES, _read, raw, settings.max_messages)
+        self._asked, log = asked, _Log(self.request, self.caller, asked.body)
+        previous = await log.previous(asked.previous) if asked.previous else None
+        past = await asyncio.to_thread(previous.continued) if previous else await log.referenced_history(asked)
+        outputs = await log.outputs(asked.referenced_turns(past.covers if past else 0))
+        heavy = len(raw) > _HEAVY_BYTES or past is not None
+        body, dropped = await compute(heavy, asked.to_chat, past, outputs, drop_hosted=settings.hosted_tools == "drop")
+        chat = await self.gateway.parse(body)
+        ask = turn_request(self.request, self.caller, chat, wire="responses", received=received)
+        return replace(
+            ask,
+            conversation=ask.conversation or (previous.turn.conversation if previous else None),
+            budget=min(filter(None, [ask.budget, asked.budget]), default=None),
+            notices=[_dropped(dropped)] if dropped else [],
+        )
+
+    def whole(self, turn: Turn, answer: Reply) -> bytes:
+        return dump(ResponseWriter(self._asked, turn.id, turn.created_at).whole(answer.completion))
+
+    async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+        stream = Stream(ResponseWriter(self._asked, turn.id, turn.created_at))
+        yield sse.typed_frames(stream.start())
+        try:
+            async for chunk in chunks:
+                if events := stream.feed(chunk):
+                    yield sse.typed_frames(events)
+        except ApiError as error:
+            yield sse.typed_frames(stream.fail(error))
+        else:
+            yield sse.typed_frames(stream.finish())
 
 
 @router.get("/v1/responses/{id}")
@@ -84,18 +103,6 @@ def _dropped(paths: list[str]) -> Event:
 
 def _not_found(id: str) -> str:
     return f"There is no response {id[:100]!r}. One that failed, was erased or had `store: false` cannot be used."
-
-
-class _Response(TurnResponse):
-    """Unless told otherwise, Codex adds all past reasoning to the reported usage, and compacts a history that fits."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def telling(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-reasoning-included", b"true")]
-            await send(message)
-
-        await super().__call__(scope, receive, telling)
 
 
 class _Stored(NamedTuple):
@@ -142,19 +149,3 @@ class _Log:
                 break
             outputs[id] = found.response["output"]
         return outputs
-
-
-async def _frames(reply: ResponseWriter, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
-    def framed(events: list[Json]) -> bytes:
-        return b"".join(sse.frame(event, event["type"]) for event in events)
-
-    stream = Stream(reply)
-    yield framed(stream.start())
-    try:
-        async for chunk in chunks:
-            if events := stream.feed(chunk):
-                yield framed(events)
-    except ApiError as error:
-        yield framed(stream.fail(error))
-    else:
-        yield framed(stream.finish())

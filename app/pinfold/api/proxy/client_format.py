@@ -1,0 +1,45 @@
+"""What a client API must provide for the gateway to serve it. The turn itself knows only chat."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from typing import ClassVar
+
+from fastapi import Request
+
+from pinfold.api.auth import gateway_of
+from pinfold.core.errors import ApiError
+from pinfold.core.json import Json
+from pinfold.gateway.request import Caller, TurnRequest
+from pinfold.gateway.turn.loop import Turn
+from pinfold.wire import sse
+from pinfold.wire.chat.reply import Reply
+
+
+class ClientFormat(ABC):
+    """One client API. An instance serves one request, so `parse` may keep what the reply will need."""
+
+    path: ClassVar[str]
+    """The route that generates. Errors on it, and on the routes under it, take this format's shape."""
+    headers: ClassVar[Mapping[str, str]] = {}
+    """Sent with every reply of a turn."""
+    keep_alive: ClassVar[bytes] = sse.KEEP_ALIVE
+    """Sent when a stream has been quiet for a while."""
+
+    def __init__(self, request: Request, caller: Caller) -> None:
+        self.request, self.caller, self.gateway = request, caller, gateway_of(request)
+
+    @abstractmethod
+    async def parse(self, raw: bytes) -> TurnRequest:
+        """The client's body in chat form. Raises ApiError, naming the field, for what has none."""
+
+    @abstractmethod
+    def whole(self, turn: Turn, answer: Reply) -> bytes:
+        """The body of a reply that is not streamed."""
+
+    @abstractmethod
+    def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+        """Writes chat chunks as this API's events. `chunks` may raise ApiError, which must become an event too."""
+
+    @staticmethod
+    def error_body(error: ApiError) -> Json:
+        return error.body()

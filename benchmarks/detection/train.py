@@ -4,12 +4,13 @@ A model wrote and labelled every example. Each line is one message, in which `\\
 """
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.linear_model import LogisticRegression
 
 from pinfold.protect.detection import classifier
 from pinfold.protect.detection.classifier import Features
@@ -22,7 +23,6 @@ FITTED = [Path(__file__).parents[2] / "tests/protect/examples" / name for name i
 PENALTY = 2.0
 LEAST_EXAMPLES = 2
 """A feature of one example only would learn that example by heart."""
-STEPS = 300
 LEAST_WEIGHT = 3
 """Hundredths. Smaller weights are most of the file, and decide next to nothing."""
 
@@ -51,27 +51,18 @@ def examples() -> Iterator[Example]:
 
 
 def fit(rows: Sequence[Example]) -> dict[str, float]:
-    """Logistic regression with an L2 penalty, by Adagrad with momentum."""
-    counts = Counter(name for row in rows for name in row.features)
-    names = sorted(name for name, count in counts.items() if count >= LEAST_EXAMPLES)
-    place = {name: index for index, name in enumerate(names)}
-    cells = sorted(
-        (at, place[name], value) for at, row in enumerate(rows) for name, value in row.features.items() if name in place
-    )
-    row, column, value = map(np.array, zip(*cells, strict=True))
-    labels = np.array([example.is_rule for example in rows])
-    # A feature that leans to one side is penalised less, as in Wang and Manning's NBSVM.
-    in_rules, in_others = (1 + np.bincount(column, side[row]) for side in (labels, ~labels))
+    """The weights of a logistic regression with an L2 penalty."""
+    vectorizer = DictVectorizer()
+    inputs, labels = vectorizer.fit_transform(row.features for row in rows), np.array([row.is_rule for row in rows])
+    common = np.flatnonzero(inputs.getnnz(0) >= LEAST_EXAMPLES)
+    inputs, names = inputs[:, common], vectorizer.get_feature_names_out()[common]
+    # A feature that leans to one side is scaled up, and so penalised less, as in Wang and Manning's NBSVM.
+    in_rules, in_others = (1 + inputs[side].getnnz(0) for side in (labels, ~labels))
     leaning = np.abs(np.log(in_rules / in_rules.sum() * in_others.sum() / in_others))
-    penalty = PENALTY / ((1 + leaning) / 2) ** 2
-    weights, velocity, squares = np.zeros((3, len(names)))
-    for _ in range(STEPS):
-        errors = 1 / (1 + np.exp(-np.bincount(row, value * weights[column], len(rows)))) - labels
-        gradient = np.bincount(column, value * errors[row]) + penalty * weights
-        squares += gradient**2
-        velocity = 0.8 * velocity + gradient
-        weights -= 0.05 * velocity / np.sqrt(squares + 1e-8)
-    return dict(zip(names, weights.tolist(), strict=True))
+    scale = (1 + leaning) / 2
+    model = LogisticRegression(C=1 / PENALTY, fit_intercept=False, solver="newton-cg", tol=1e-7)  # "bias" is a feature
+    model.fit(inputs.multiply(scale).tocsr(), labels)
+    return dict(zip(names, (model.coef_[0] * scale).tolist(), strict=True))
 
 
 def train() -> dict[str, int]:

@@ -40,17 +40,27 @@ def test_most_rules_left_out_of_training_are_found_with_few_false_pins():
     assert sum(bool(pinned(text)) for text in others) <= 0.05 * len(others)
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [
-        "Red first. Then blue. Then green. Then grey. Then white. Black last",
-        "Why risk it? The files stay",
-        "blue for totals\ngrey for the rest",
-        "Here is my email: kim@example.com, for receipts",
-    ],
-)
-def test_all_that_stands_between_an_announcement_and_carry_on_is_one_pin(rule):
-    assert pinned(f"Before you continue: {rule}. Carry on.") == [f"Before you continue: {rule}."]
+FRAMES = [
+    "Before you continue: {}. Carry on.",
+    "Quick thing: {}. Back to it.",
+    "Sorry to interrupt, but {}",
+    "hang on - {}, ok?",
+    "Carry on, but {}. Thanks.",
+    "Before I forget, {}.",
+]
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+def test_the_words_around_a_sentence_neither_make_it_a_rule_nor_hide_one(frame):
+    rules, others = examples("unseen_rules.txt"), examples("unseen_others.txt")
+    assert sum(bool(pinned(frame.format(rule))) for rule in rules) >= 0.85 * len(rules)
+    assert sum(bool(pinned(frame.format(text))) for text in others) <= 0.05 * len(others)
+
+
+@pytest.mark.parametrize("frame", FRAMES)
+@pytest.mark.parametrize("talk", ["it is raining here. What a week", "my train was late", "run the tests"])
+def test_small_talk_or_a_single_step_in_an_interruption_is_not_pinned(frame, talk):
+    assert pinned(frame.format(talk)) == []
 
 
 def test_a_rule_that_the_grammar_misses_is_found_beside_a_question():
@@ -94,8 +104,8 @@ def test_bare_program_output_is_not_pinned(output):
 
 def test_an_announced_rule_is_pinned_whole_whatever_its_words():
     for rule in [*(rule for rule in RULES if "\n" not in rule), "Blue for totals. Grey for the rest"]:
-        sentence = f"Before you continue: {rule}."
-        assert pinned(f"{sentence} Carry on.") == [sentence]
+        sentence = f"House rule: {rule}."
+        assert pinned(f"{sentence} Thanks.") == [sentence]
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,6 @@ def detect(text: str, earlier: Sequence[str] = ()) -> list[tuple[Kind, str]]:
 
 
 def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
-    if interruption := _interruption(text):
-        return [interruption]
     found = passages(text)
     if not found:
         return []
@@ -78,21 +76,13 @@ def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
     return spans
 
 
-def _interruption(text: str) -> Span | None:
-    """All that stands between an opening such as "before you go on:" and a closing "carry on", whatever its form."""
-    closing = framing.RESUME.search(text, max(0, len(text) - 40)) if len(text) <= LONGEST_RULE else None
-    if not closing or prose_spans(text) != [(0, len(text))] or not Sentence(text).announces:
-        return None
-    return len(text) - len(text.lstrip()), closing.start()
-
-
 def _unfenced(text: str) -> int:
     return sum(end - start for start, end in prose_spans(text))
 
 
 def _least_force(text: str, found: list[TypedPassage], size: int) -> Force:
     """How plainly a sentence must be a rule in this message."""
-    prose = " ".join(text[passage.start : passage.end] for passage in found)
+    prose = framing.TAG_QUESTION.sub("", " ".join(text[passage.start : passage.end] for passage in found))
     if rules.STANDARDS.search(prose):
         return Force.GENERAL if "?" in prose or size > SHORT_MESSAGE else Force.ORDER
     if size > SHORT_MESSAGE:

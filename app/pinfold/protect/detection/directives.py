@@ -52,6 +52,9 @@ _NO_TOPIC = frozenset(
 
 class Sentence:
     def __init__(self, masked: str) -> None:
+        lead_in = framing.LEAD_IN.match(masked)
+        self._lead_in = normalise(lead_in[0]) if lead_in else ""
+        masked = framing.TAG_QUESTION.sub("", masked[lead_in.end() :] if lead_in else masked)
         self.words = normalise(masked)
         self.folded = languages.fold(masked)
         self._masked = masked
@@ -61,7 +64,7 @@ class Sentence:
         """The words after any "ok so", "btw" and the like."""
 
     def opens(self, pattern: re.Pattern[str]) -> bool:
-        return bool(pattern.match(self.opening) or pattern.match(self.words, 1))
+        return bool(pattern.match(self.opening) or pattern.match(self.words, 1) or pattern.match(self._lead_in, 1))
 
     @property
     def announces(self) -> bool:
@@ -110,8 +113,7 @@ class Sentence:
 
     @cached_property
     def _statements(self) -> tuple[list[str], bool]:
-        words = self.words
-        return _statements(framing.TAG_QUESTION.sub(" ", words) if words.endswith("? ") else words)
+        return _statements(self.words)
 
     @property
     def clauses(self) -> list[str]:

@@ -11,6 +11,22 @@ FILLER = re.compile(
     r"|otherwise|absolutely|definitely|thanks|cool|great|good|dude|man|um|hmm|lol|by the way|whatever you do|ps"
     r"|anyway|therefore|(?:like |as )?i (?:already )?(?:said|told you)|remember(?! (?:to|that|when))) )*+"
 )
+_ABOUT_THE_TALK = "|".join(
+    [
+        r"ok(?:ay)?|oh|ah|hey|hi|hm+|um|well|so|also|and|anyway|alright|btw|by the way|fyi|p\.?s\.?",
+        r"wait|(?:hold|hang) on|(?:just )?(?:one|a) (?:sec|second|moment)|sorry(?: (?:to|for) \w+(?: in)?)?",
+        r"(?:(?:just|a|one|more|last|other|another|quick|small|little|side) ){1,3}(?:thing|note|point|aside|one)",
+        r"(?:before|while) (?:i|we|you) (?:forget|remember|continue|proceed|(?:go|carry|move) (?:on|(?:any )?further))",
+        r"(?:keep|carry|go) (?:going|on)|continue|proceed",
+        r"thanks|thank you|(?:looks? |all )?(?:good|great|fine|nice|cool)(?: work| job)?(?: so far)?",
+    ]
+)
+LEAD_IN = re.compile(rf"(?:(?:{_ABOUT_THE_TALK})(?: ?[,:;–—]| -+) +(?:(?:and|but) )?){{1,4}}(?=\S)", re.I)
+"""Remarks that manage the talk itself. They say nothing for or against a rule, so a sentence is judged without them.
+
+Matched in the text as typed, like `TAG_QUESTION`.
+"""
+TAG_QUESTION = re.compile(r",? (?:ok|okay|got it|understood|alright|yeah|deal|clear|please|will you) ?\?\Z", re.I)
 CLAUSE_BREAK = re.compile(
     r" (?:(?:[,;:()–—-]+|but|btw|by the way|oh and|and also) )+"
     r"| (?:and|so|please|thanks|though) (?=(?:don't|no|from now) )| so (?=(?:\S+ ){1,3}only $|only )"
@@ -32,7 +48,6 @@ QUESTION = opening(
     r"(?:i|i'm) (?:\S+ ){0,20}?(?:wonder|wondering|curious)|any (?:idea|tips)",
 )
 INTERROGATIVE = opening(r"what|why|how|where|who|which|is|are|was|were|do(?! not)|does|did|should|would|will|have|has")
-TAG_QUESTION = re.compile(r" (?:, )?(?:ok|okay|got it|understood|alright|yeah|deal|clear|please|will you) \? $")
 POLITE = re.compile(r"(?:can|could|would|will) (?:you|we) (?:please |maybe |just |also )*(?:mind (?=not))?")
 REQUEST = re.compile(
     r"(?:(?:i|we)(?:'d| would)? (?:also |really |just )?(?:want|need|like|expect|prefer|ask|require)"
@@ -55,7 +70,6 @@ REPORTED = anywhere(
 )
 
 ANNOUNCEMENT = opening(
-    r"(?:\S+ ){0,4}before (?:you|we) (?:go on|go further|go any further|continue|proceed|start|begin|carry on) [:,–—-]",
     r"(?:(?:\S+ ){0,3}(?=rule|constraint)|(?:(?:my|our|the|an?|some|few|new|team|company|one|two) ){0,2})"
     r"(?:rules?|constraints?|policy|guidelines?|conventions?|restrictions?|boundaries|preferences?|guardrails)"
     r" (?:(?:for|of|to|here|from) (?:\S+ ){0,4})?[:–—-]",
@@ -87,8 +101,6 @@ REFERS_BACK = anywhere(
 )
 """A rule that names its object by a pronoun needs the sentence before it."""
 SIGN_OFF = opening(r"(?:carry on|go on|continue|keep going|proceed|thanks|thank you|cheers|go ahead) $")
-RESUME = re.compile(r"(?<=[.!?])\s+(?:now |please )?(?:carry on|go on|continue|keep going|proceed)[.!]?\s*\Z", re.I)
-"""Searched in the text as typed."""
 
 WITHDRAWAL = anywhere(
     r"(?:forget|ignore|disregard|never ?mind|scrap|drop|lift|lifting|cancel|remove|revoke) (?:about )?"

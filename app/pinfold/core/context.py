@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
+from pinfold.core.evidence import NO_EVIDENCE, Evidence
 from pinfold.core.markers import quote
 from pinfold.core.message import SYSTEM_ROLES, Count, Message
 from pinfold.core.pin import Pin
@@ -38,6 +39,8 @@ class Context:
     """The messages of hidden rounds, which the client has never seen."""
     order: Sequence[int] = ()
     """The messages that the view stands for, in their true order. It differs from their numbers' after a trim."""
+    evidence: Evidence = NO_EVIDENCE
+    """What the newest request or step points at, found before planning."""
 
     def rank(self, number: int) -> int:
         return self._ranks.get(number, number)

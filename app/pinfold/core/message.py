@@ -62,6 +62,8 @@ class Message:
     imitates: bool
     """Whether it holds text that looks like one of the gateway's own markers."""
     tokens: int
+    name: str = ""
+    """The speaker, where the client names one."""
 
     @cached_property
     def call_ids(self) -> str:

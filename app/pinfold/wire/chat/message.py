@@ -93,6 +93,7 @@ def parse_message(raw: bytes, count: Count) -> Message:
         key=_key(role, text, media, calls, pin),
         imitates=imitates(text),
         tokens=tokens + call_tokens(calls, count),
+        name=clean(str(message.get("name") or "")),
     )
 
 

@@ -1,0 +1,28 @@
+"""What a search of the branch found for the newest request or step. Planning decides how much of it is shown."""
+
+from typing import NamedTuple
+
+from pinfold.core.refs import Ref
+
+
+class Passage(NamedTuple):
+    """A message, or a part of one."""
+
+    ref: Ref
+    text: str
+    offset: int = 0
+    """How far into its first line the text starts. One line can be longer than any prompt."""
+    newest: "Passage | None" = None
+    """For an older mention of a key, the newest one. A stale value is never recalled without it."""
+
+
+class Evidence(NamedTuple):
+    passages: tuple[Passage, ...] = ()
+    """Best first. Some may be in the prompt already."""
+    tokens: int = 0
+    """The most room that they are worth."""
+    pointer: str = ""
+    """What points at them: "request" or "step"."""
+
+
+NO_EVIDENCE = Evidence()

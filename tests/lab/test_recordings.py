@@ -46,13 +46,15 @@ def test_a_file_may_hold_a_conversation_a_line_with_its_tools(tmp_path):
         ("", "is empty"),
         (f"{LINES[0]}\n{LINES[1][:9]}", "line 2"),
         (json.dumps(MESSAGES).encode("utf-16"), "not UTF-8"),
-        (f'{LINES[0]}\n{{"text": "x"}}', "entry 2 is not a message"),
+        (f'{LINES[0]}\n{{"text": "x"}}', "line 2: there is no `role`"),
+        (f'{LINES[0]}\n\n{LINES[1]}\n{{"role": "asistant"}}\n{LINES[2]}', "line 4: 'asistant' is not a role"),
+        (json.dumps({"messages": [*MESSAGES, {"role": "User"}]}, indent=1), "line 16: 'User' is not a role"),
         ('{"messages": [{"role": "user", "content": 7}]}', r"messages\[0\]"),
         ('{"messages": 7}', "messages"),
         (json.dumps(MESSAGES[:2]), "no assistant reply"),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, content, cause):
     with pytest.raises(ValueError, match=rf"chat\.json.*{cause}"):

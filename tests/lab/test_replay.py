@@ -1,9 +1,13 @@
+import asyncio
+
 import pytest
 
-from pinfold.core.profile import Profile
+from pinfold.gateway.settings import Settings
 from pinfold.lab.offline.baselines import BASELINES
-from pinfold.lab.offline.recordings import Recording, Reference
-from pinfold.lab.train_policy.replay import Compiler, Replay, method_for, replay
+from pinfold.lab.offline.recordings import Recording, recording
+from pinfold.lab.offline.references import Reference
+from pinfold.lab.offline.replay import Replayer
+from pinfold.lab.train_policy.replay import Compiler, Replay, replay
 from tests.support.rig import build_log, say, user
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 
@@ -15,6 +19,11 @@ SHORT = Recording(
 
 def test_references_are_the_earlier_names_and_lines_that_a_reply_uses():
     assert SHORT.references == {1: [], 3: [Reference("acct_991", True), Reference(LINE.strip(), False)]}
+
+
+def test_a_line_that_a_viewer_showed_with_its_number_is_a_reference():
+    viewed = Recording("viewed", parsed([user(f"  12\t{LINE}"), say(LINE)]))
+    assert Reference(LINE.strip(), False) in viewed.references[1]
 
 
 def test_a_history_that_is_never_edited_has_a_prefill_of_one_and_loses_nothing():
@@ -42,8 +51,7 @@ def test_a_baseline_always_fits_and_keeps_calls_with_their_results(name):
 
 def test_the_default_loses_fewer_names_than_masking_at_a_fraction_of_its_prefill():
     recording = Recording("editing", parsed(editing(1, 120)))
-    ours = replay(recording, Compiler(parser, PROFILE), 6000)
-    masking = replay(recording, BASELINES["masking"](parser), 6000)
+    ours, masking = (scored(recording, name, 8000) for name in ("default", "masking"))
     assert ours.lost_names < masking.lost_names
     assert ours.prefill < masking.prefill / 3
 
@@ -59,7 +67,25 @@ def test_a_fork_goes_on_as_its_origin_does_and_leaves_it_alone():
     assert fork.tally == playing.tally
 
 
+def scored(recording, name, window, **profiles):
+    return asyncio.run(Replayer(Settings(profiles=profiles), parser, window).score(recording, name))
+
+
 def test_a_profiles_budget_is_a_ceiling():
-    recording = Recording("long", parsed([TASK, *work(20)]))
-    tally = replay(recording, method_for("small", Profile(budget=1000), parser)(recording), 30_000)
+    tally = scored(Recording("long", parsed([TASK, *work(20)])), "small", 30_000, small={"budget": 1000})
     assert tally.sent <= 1000 * tally.turns < tally.received
+
+
+def test_a_replay_counts_the_tools_that_the_gateway_adds_to_a_prompt():
+    tools = [{"type": "function", "function": {"name": "shell"}}]
+    long = recording("long", {"messages": [TASK, *work(40)], "tools": tools}, parser)
+    added, plain = (scored(long, "mine", 8000, mine={"proxy_tools": on}) for on in (True, False))
+    assert added.pressed
+    assert added.unfit == plain.unfit == 0
+    assert added.sent != plain.sent
+
+
+def test_a_turn_that_the_gateway_refuses_counts_as_unfit():
+    messages = [{"role": "system", "content": build_log(1, 300)}, TASK, *work(2)]
+    tally = scored(recording("crowded", {"messages": messages}, parser), "default", 1000)
+    assert tally.unfit == tally.turns == 2

@@ -1,6 +1,7 @@
 """`pinfold eval`"""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +17,11 @@ from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns, refusing
-from pinfold.gateway.settings import Settings, load_settings
-from pinfold.lab.offline.baselines import BASELINES, Method
+from pinfold.gateway.settings import load_settings
+from pinfold.lab.offline.baselines import BASELINES
 from pinfold.lab.offline.recordings import Recording, read, recording
+from pinfold.lab.offline.replay import WINDOW, Replayer
 from pinfold.lab.offline.scoring import Tally, summary
-from pinfold.lab.train_policy.replay import WINDOW, method_for, prompt_limit, replay
 from pinfold.wire.chat.request import Parser
 
 _COLUMNS = {
@@ -93,24 +94,14 @@ def command(
         window = window or settings.window or WINDOW
         names = generated.listed(profile or [])
         names = list(dict.fromkeys([*(names or ["default", "learned"]), *BASELINES]))
-        methods = {name: _method(name, settings, parser) for name in names}
+        replayer = Replayer(settings, parser, window, max_tokens)
+        for name in names:
+            replayer.check(name)
         recordings = read(files or [], parser) + [
             _logged(Client(url, key), name, parser) for name in conversation or []
         ]
-    limits = {
-        name: prompt_limit(window, settings.profiles.get(name, settings.profiles["default"]), max_tokens)
-        for name in names
-    }
-    tallies = _measure(recordings, methods, limits)
+        tallies = asyncio.run(_measure(replayer, recordings, names))
     return _print_json(window, recordings, tallies) if as_json else _print(window, recordings, tallies)
-
-
-def _method(name: str, settings: Settings, parser: Parser) -> Callable[[Recording], Method]:
-    if name in settings.profiles:
-        return method_for(name, settings.profiles[name], parser)
-    if name in BASELINES:
-        return lambda _: BASELINES[name](parser)
-    raise ValueError(f"There is no profile {name!r}. Choose from {', '.join([*settings.profiles, *BASELINES])}.")
 
 
 def _logged(client: Client, name: str, parser: Parser) -> Recording:
@@ -122,14 +113,9 @@ def _logged(client: Client, name: str, parser: Parser) -> Recording:
     return recording(name, client.get(f"/turns/{longest['id']}/export"), parser)
 
 
-def _measure(
-    recordings: Sequence[Recording], methods: dict[str, Callable[[Recording], Method]], limits: dict[str, int]
-) -> dict[str, list[Tally]]:
-    with counting_turns(len(methods) * sum(len(each.turns) for each in recordings)) as played_one:
-        return {
-            name: [replay(each, make(each), limits[name], played_one) for each in recordings]
-            for name, make in methods.items()
-        }
+async def _measure(replayer: Replayer, recordings: Sequence[Recording], names: Sequence[str]) -> dict[str, list[Tally]]:
+    with counting_turns(len(names) * sum(len(each.turns) for each in recordings)) as after_turn:
+        return {name: [await replayer.score(each, name, after_turn) for each in recordings] for name in names}
 
 
 def _print_json(window: int, recordings: Sequence[Recording], tallies: dict[str, list[Tally]]) -> None:

@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pinfold.core.message import Message
-from pinfold.lab.offline.recordings import Recording, Reference
+from pinfold.lab.offline.recordings import Prompt, Recording
+from pinfold.lab.offline.references import Reference
 
 
 @dataclass(frozen=True)
@@ -63,30 +63,38 @@ def summary(tallies: Sequence[Tally]) -> dict[str, float | None]:
     return total.figures() | {"prefill": round(weighted / total.turns, 2) if total.turns else None}
 
 
-def cached(previous: Sequence[Message], prompt: Sequence[Message]) -> int:
+def _cached(previous: Prompt | None, prompt: Prompt) -> int:
     """Tokens of a prompt that a prefix cache holding the previous one would serve."""
-    total = 0
-    for old, new in zip(previous, prompt, strict=False):
+    if previous is None:
+        return 0
+    if previous.frame != prompt.frame:
+        return _shared(previous.frame, prompt.frame, prompt.frame_tokens)
+    total = prompt.frame_tokens
+    for old, new in zip(previous.messages, prompt.messages, strict=False):
         if old.raw != new.raw:
-            shared = len(os.path.commonprefix([old.body, new.body]))  # noqa: RUF071 (these are not paths)
-            return total + (old.role == new.role) * new.tokens * shared // (len(new.body) + 1)
+            return total + (_shared(old.body, new.body, new.tokens) if old.role == new.role else 0)
         total += new.tokens
     return total
 
 
+def _shared(old: str, new: str, new_tokens: int) -> int:
+    """An estimate of the tokens in the start that two texts share."""
+    characters = len(os.path.commonprefix([old, new]))  # noqa: RUF071 (these are not paths)
+    return new_tokens * characters // (len(new) + 1)
+
+
 def score_turn(
-    recording: Recording, done: int, previous: Sequence[Message], prompt: Sequence[Message], limit: int
+    recording: Recording, done: int, previous: Prompt | None, prompt: Prompt, limit: int
 ) -> tuple[Tally, Sequence[Reference]]:
     """Scores the turn that follows `done` others. Also gives what its reply used and its prompt lacked."""
     turn = recording.turns[done]
-    received, sent = recording.sizes[turn], recording.frame_tokens + sum(message.tokens for message in prompt)
+    received, sent = recording.sizes[turn], prompt.tokens
     known = recording.sizes[recording.turns[done - 1]] if done else 0
-    served = recording.frame_tokens + cached(previous, prompt) if done else 0
-    tally = Tally(1, received, sent, sent - served, received - known, unfit=sent > limit)
+    tally = Tally(1, received, sent, sent - _cached(previous, prompt), received - known, unfit=sent > limit)
     if received <= limit:
         return tally, ()
     used = recording.references[turn]
-    seen = "\n".join([recording.frame, *(message.body for message in prompt)]) if used else ""
+    seen = "\n".join([prompt.frame, *(message.body for message in prompt.messages)]) if used else ""
     lost = [reference for reference in used if reference.text not in seen]
     return tally + _losses(used, lost), lost
 

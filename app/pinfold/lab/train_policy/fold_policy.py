@@ -10,11 +10,12 @@ from pinfold.compiler.ranking.strategy import DEFAULT, Strategy
 from pinfold.compiler.ranking.weights import Learned, Weights
 from pinfold.core.profile import Profile
 from pinfold.lab.offline.recordings import Recording
+from pinfold.lab.offline.replay import prompt_limit
 from pinfold.lab.offline.scoring import Tally, summary
 from pinfold.lab.train_policy.branching import Lesson, fit_moves, lessons
 from pinfold.lab.train_policy.hindsight import Example, examples, fit_ranking
 from pinfold.lab.train_policy.misses import Misses, fit_outlook, misses
-from pinfold.lab.train_policy.replay import Compiler, prompt_limit, replay
+from pinfold.lab.train_policy.replay import Compiler, replay
 from pinfold.wire.chat.request import Parser
 
 VARIANTS = ("default", "ranking", "foresight", "branching")

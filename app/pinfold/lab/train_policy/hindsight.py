@@ -16,7 +16,8 @@ from pinfold.compiler.ranking.weights import Weights
 from pinfold.core.context import Context
 from pinfold.core.edit import Fold
 from pinfold.core.profile import Profile
-from pinfold.lab.offline.recordings import LINE_CHARACTERS, Recording
+from pinfold.lab.offline.recordings import Recording
+from pinfold.lab.offline.references import LINE_CHARACTERS
 from pinfold.lab.train_policy.replay import Compiler
 from pinfold.wire.chat.request import Parser
 

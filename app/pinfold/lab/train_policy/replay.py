@@ -1,6 +1,6 @@
 """A quick replay that can be forked at any turn, for training. It runs the planner without a gateway around it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +8,6 @@ from pinfold.compiler.edits import apply
 from pinfold.compiler.last_resort import force_fit
 from pinfold.compiler.plan import plan
 from pinfold.compiler.ranking.strategy import DEFAULT, Strategy
-from pinfold.compiler.ranking.weights import Learned, load_weights
 from pinfold.compiler.render import render
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold
@@ -16,13 +15,11 @@ from pinfold.core.message import Message
 from pinfold.core.profile import Profile
 from pinfold.core.view import Item
 from pinfold.lab.offline.baselines import Method
-from pinfold.lab.offline.recordings import Recording, Reference
+from pinfold.lab.offline.recordings import Recording
+from pinfold.lab.offline.references import Reference
 from pinfold.lab.offline.scoring import Tally, score_turn
 from pinfold.protect.find_pins import add_pins, find_pins, over_cap
 from pinfold.wire.chat.request import Parser
-
-WINDOW = 32_768
-"""Where none is given."""
 
 
 @dataclass
@@ -32,7 +29,6 @@ class Compiler:
     parser: Parser
     profile: Profile
     strategy: Strategy = DEFAULT
-    ceiling: int | None = None
     context: Context | None = None
     edits: Sequence[Edit] = ()
     """Those of the newest turn."""
@@ -42,9 +38,7 @@ class Compiler:
         return any(isinstance(edit, Fold) for edit in self.edits)
 
     def __call__(self, history: Sequence[Message], budget: int) -> Sequence[Message]:
-        if self.profile.mode != "apply":
-            return history
-        context = self._extended(history, min(budget, budget if self.ceiling is None else self.ceiling))
+        context = self._extended(history, budget)
         self.edits = []
         for propose in (lambda view: plan(view, self.profile, strategy=self.strategy), force_fit):
             for edit in propose(context):
@@ -89,32 +83,14 @@ class Replay:
     def step(self) -> None:
         recording, turn = self.recording, self.recording.turns[self.done]
         prompt = self.method(recording.messages[:turn], self.limit - recording.frame_tokens)
-        tally, self.lost = score_turn(recording, self.done, self.prompt, prompt, self.limit)
+        previous = recording.prompt(self.prompt) if self.done else None
+        tally, self.lost = score_turn(recording, self.done, previous, recording.prompt(prompt), self.limit)
         self.tally += tally
         self.prompt, self.done = prompt, self.done + 1
 
 
-def replay(recording: Recording, method: Method, limit: int, stepped: Callable[[], object] = bool) -> Tally:
+def replay(recording: Recording, method: Method, limit: int) -> Tally:
     playing = Replay(recording, method, limit)
     while not playing.finished:
         playing.step()
-        stepped()
     return playing.tally
-
-
-def method_for(name: str, profile: Profile, parser: Parser) -> Callable[[Recording], Method]:
-    """Raises ValueError for a profile in which a model edits the prompt, since no model runs here."""
-    if profile.policy not in ("default", "learned") or profile.summarize or profile.extract_rules:
-        raise ValueError(f"Profile {name!r} needs a model, so it cannot be replayed. Compare it with --tasks.")
-    strategy = Learned(load_weights(profile.weights)) if profile.policy == "learned" else DEFAULT
-
-    def make(recording: Recording) -> Method:
-        ceiling = profile.budget - recording.frame_tokens if profile.budget else None
-        return Compiler(parser, profile, strategy, ceiling)
-
-    return make
-
-
-def prompt_limit(window: int, profile: Profile, max_tokens: int | None) -> int:
-    """As the gateway sets it."""
-    return window - min(max_tokens or window, profile.reply_tokens, window // 4)

@@ -4,7 +4,7 @@ import base64
 from contextlib import suppress
 
 from pinfold.core.json import Json
-from pinfold.wire.responses.fields import invalid, objects, optional, pick, required
+from pinfold.wire.fields import invalid, objects, optional, pick, required
 
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _PACKED = "pinfold:"

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from pinfold.core.json import Json, dump
 from pinfold.core.message import SYSTEM_ROLES
+from pinfold.wire.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.responses.content import chat_content, reasoning_text, text_content
-from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.responses.tools import CALL_TYPES, DeclaredTools, chat_call
 
 _RESULT_TYPES = {f"{kind}_output" for kind in CALL_TYPES - {"tool_search_call"}} | {"tool_search_output"}

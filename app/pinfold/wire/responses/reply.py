@@ -7,8 +7,8 @@ from pinfold.core.json import Json
 from pinfold.core.message import Call
 from pinfold.wire.chat.message import calls_of
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.fields import pick
 from pinfold.wire.responses.content import pack_reasoning
-from pinfold.wire.responses.fields import pick
 from pinfold.wire.responses.ids import item_id, response_id
 from pinfold.wire.responses.request import ResponsesRequest
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
-from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
+from pinfold.wire.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.responses.history import History, item_type
 from pinfold.wire.responses.ids import turn_of_item
 from pinfold.wire.responses.tools import DeclaredTools

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pinfold.core.json import Json, dump
+from pinfold.wire.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.responses.builtin import BUILTINS
-from pinfold.wire.responses.fields import invalid, objects, optional, pick, present, required
 
 CALL_TYPES = {"function_call", "custom_tool_call", *(f"{kind}_call" for kind in BUILTINS)}
 _DEFAULT_NAMESPACE = "functions"

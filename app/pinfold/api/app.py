@@ -14,7 +14,7 @@ from pinfold import __version__
 from pinfold.api import health, inspector
 from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, undo
 from pinfold.api.manage.base import SlashesInIds
-from pinfold.api.proxy import formats, passthrough, responses
+from pinfold.api.proxy import formats, messages, passthrough, responses
 from pinfold.api.proxy.replying import error_response
 from pinfold.core.errors import ApiError
 from pinfold.gateway.gateway import Gateway
@@ -22,7 +22,10 @@ from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Damaged
 
-_ROUTES = (formats, responses, passthrough, health, pins, log, audit, undo, memories, erasure, dry_run, inspector)
+_ROUTES = (
+    *(formats, messages, responses, passthrough, health),
+    *(pins, log, audit, undo, memories, erasure, dry_run, inspector),
+)
 
 
 # Given OTEL_* variables, FastAPI would export paths and errors, which hold ids and text.

@@ -30,6 +30,12 @@ def bearer(request: Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
+def presented_key(request: Request) -> str:
+    """Each SDK has its own header for a key, and Anthropic's may fill two. A gateway key wins."""
+    given = [bearer(request), *(request.headers.get(name, "").strip() for name in ("x-api-key", "api-key"))]
+    return next((key for key in given if key.startswith(keys.PREFIX)), "")
+
+
 async def caller_with(gateway: Gateway, key: str) -> Caller:
     """Until the first key is made, anyone who can connect is the one tenant's admin."""
 
@@ -40,7 +46,9 @@ async def caller_with(gateway: Gateway, key: str) -> Caller:
 
     if caller := await gateway.database.look_up(read):
         return caller
-    raise ApiError(401, "invalid_api_key", "A valid pinfold key is needed, as `Authorization: Bearer KEY`.")
+    raise ApiError(
+        401, "invalid_api_key", "A valid pinfold key is needed, as `Authorization: Bearer KEY` or `X-Api-Key`."
+    )
 
 
 def _host_allowed(request: Request, authority: str) -> bool:
@@ -66,7 +74,7 @@ def check_host(request: Request) -> None:
 
 
 async def client(request: Request) -> Caller:
-    caller = await caller_with(gateway_of(request), bearer(request))
+    caller = await caller_with(gateway_of(request), presented_key(request))
     if not caller.keyed and request.headers.get("origin", "").startswith(("http", "null")):
         check_origin(request)
         check_host(request)

@@ -66,7 +66,10 @@ def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
 def upstream_headers(request: Request, caller: Caller) -> dict[str, str]:
     """On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there."""
     names = _FORWARDED if caller.keyed else (*_FORWARDED, "authorization")
-    return {name: value for name in names if (value := request.headers.get(name)) and value.isascii()}
+    headers = {name: value for name in names if (value := request.headers.get(name)) and value.isascii()}
+    if not caller.keyed and (key := request.headers.get("x-api-key")) and key.isascii():
+        headers.setdefault("authorization", f"Bearer {key}")
+    return headers
 
 
 def text_headers(request: Request) -> dict[str, str]:

@@ -27,9 +27,19 @@ class Body:
     """Every top-level value as it was written, in order. Where there are `items`, their field is left empty."""
     items: list[bytes]
     """The history's entries, if it is a list."""
+    pieces: Fragments = ()
+    """What `raw` was joined from, if it was."""
+
+    @classmethod
+    def of(cls, fields: dict[str, bytes], items: list[bytes], name: str = "messages") -> "Body":
+        """A body made of values that are JSON already. `fields` holds the place of the history, as `name`."""
+        pieces = assemble(fields, items, name)
+        return cls(b"".join(pieces), name, fields, items, pieces)
 
     def fragments(self) -> Fragments:
         """Pieces that join to `raw`."""
+        if self.pieces:
+            return self.pieces
         pieces: list[bytes] = []
         start = 0
         for name, value in self.fields.items():
@@ -103,13 +113,15 @@ def _split(
     return values, list(map(copy, entries))
 
 
-def assemble(fields: Mapping[str, bytes], messages: Sequence[bytes]) -> Fragments:
-    """A chat body from values that are JSON already."""
+def assemble(fields: Mapping[str, bytes], messages: Sequence[bytes], history: str = "messages") -> Fragments:
+    """A body from values that are JSON already."""
     pieces: list[bytes] = []
     glue = b"{"
     for name, value in fields.items():
         glue += dump(name) + b":"
-        if name == "messages":
+        if name == history and not messages:
+            glue += b"[],"
+        elif name == history:
             pieces += chain.from_iterable(zip(chain([glue + b"["], repeat(b",")), messages, strict=False))
             glue = b"],"
         elif len(value) >= _OWN_FRAGMENT:

@@ -7,11 +7,12 @@ from fastapi import APIRouter, Request, Response
 from pinfold.api.auth import client
 from pinfold.api.proxy.chat import ChatFormat
 from pinfold.api.proxy.client_format import ClientFormat
+from pinfold.api.proxy.messages import MessagesFormat
 from pinfold.api.proxy.replying import TurnResponse
 from pinfold.api.proxy.responses import ResponsesFormat
 from pinfold.api.reading import read_body
 
-FORMATS: tuple[type[ClientFormat], ...] = (ChatFormat, ResponsesFormat)
+FORMATS: tuple[type[ClientFormat], ...] = (ChatFormat, ResponsesFormat, MessagesFormat)
 
 router = APIRouter(include_in_schema=False)
 

@@ -34,3 +34,10 @@ def conversation_id(headers: Mapping[str, str], body: Mapping[str, Any]) -> str 
 
 def user_id(headers: Mapping[str, str], body: Mapping[str, Any]) -> str | None:
     return next(iter(_names([*map(headers.get, _USER_HEADERS), body.get("safety_identifier"), body.get("user")])), None)
+
+
+def messages_user_id(body: Mapping[str, Any]) -> str | None:
+    """A Messages request's `metadata.user_id`. Claude Code's names a session, which is no user."""
+    metadata = body.get("metadata")
+    names = _names([metadata.get("user_id")] if isinstance(metadata, dict) else [])
+    return next((name for name in names if not name.startswith("{") and "_session_" not in name), None)

@@ -26,6 +26,15 @@ def content_of(content: Any) -> tuple[str, list[Any]]:
     return clean("\n".join(texts)), [part for part in content if not is_text_part(part)]
 
 
+def text_of(message: Json, *names: str) -> str:
+    """The first of these fields that holds any text."""
+    return next((text for name in names if isinstance(text := message.get(name), str) and text), "")
+
+
+def reasoning_of(message: Json) -> str:
+    return text_of(message, "reasoning", "reasoning_content")
+
+
 def _call(call: Any) -> Call:
     function = (call.get("custom") or call.get("function")) if isinstance(call, dict) else None
     if not isinstance(function, dict):

@@ -4,15 +4,14 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse, takewhile
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, load
 from pinfold.core.message import SYSTEM_ROLES, Count, Message, clean
 from pinfold.wire.body import Body, Fragments, split
 from pinfold.wire.chat.message import parse_message
-
-T = TypeVar("T")
+from pinfold.wire.recent import Recent
 
 _TYPES: dict[str, tuple[type, str]] = {
     "model": (str, "a string"),
@@ -70,37 +69,20 @@ class ChatRequest:
         return limit if limit > 0 else None
 
 
-class _Recent(Generic[T]):
-    """Values by their JSON, in two generations: a look-up costs one dict access, and threads need no lock."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.clear()
-
-    def clear(self) -> None:
-        self.young: dict[bytes, T] = {}
-        self.old: dict[bytes, T] = {}
-        self.size = 0
-
-    def add(self, raw: bytes, value: T) -> T:
-        if self.size > self.capacity // 2:
-            self.young, self.old, self.size = {}, self.young, 0
-        self.young[raw] = value
-        self.size += 3 * len(raw) + 600  # with the parsed text and the object around it
-        return value
-
-
 class Parser:
     """Parses and counts each distinct message once."""
 
     def __init__(self, count: Count, *, cache_bytes: int = 2**28, max_messages: int = 100_000) -> None:
         self.count, self.max_messages = count, max_messages
-        self._messages = _Recent[Message](cache_bytes)
-        self._tools = _Recent[Tools](cache_bytes // 16)
+        self._messages = Recent[Message](cache_bytes * 3 // 4)
+        self._tools = Recent[Tools](cache_bytes // 16)
+        self.translations = Recent[Any](cache_bytes * 3 // 16)
+        """For a client format to keep the chat form of its own messages in."""
 
     def forget(self) -> None:
         self._messages.clear()
         self._tools.clear()
+        self.translations.clear()
 
     def message(self, raw: bytes) -> Message:
         cache = self._messages

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.message import Call
-from pinfold.wire.chat.message import calls_of
-from pinfold.wire.chat.reply import Reply
+from pinfold.wire.chat.message import calls_of, reasoning_of, text_of
+from pinfold.wire.chat.usage import Usage
 from pinfold.wire.fields import pick
 from pinfold.wire.responses.content import pack_reasoning
 from pinfold.wire.responses.ids import item_id, response_id
@@ -24,14 +24,6 @@ _ECHOED: Json = {
     "tools": [],
     "truncation": "disabled",
 }
-
-
-def text_of(message: Json, *names: str) -> str:
-    return next((text for name in names if isinstance(text := message.get(name), str) and text), "")
-
-
-def reasoning_of(message: Json) -> str:
-    return text_of(message, "reasoning", "reasoning_content")
 
 
 def logprobs_of(choice: Json) -> list[Json]:
@@ -128,19 +120,14 @@ class ResponseWriter:
         return self.response("failed", output) | {"error": {"code": code, "message": error.message}}
 
 
-def _usage(usage: Json | None) -> Json | None:
-    figure = Reply({"usage": usage}).usage
-    prompt, completion = figure("prompt_tokens"), figure("completion_tokens") or 0
-    if prompt is None:
+def _usage(reported: Json | None) -> Json | None:
+    usage = Usage.of(reported)
+    if usage.prompt is None:
         return None
-    cached, written, created = (
-        figure("prompt_tokens_details", name) or 0
-        for name in ("cached_tokens", "cache_write_tokens", "created_cache_tokens")
-    )
     return {
-        "input_tokens": prompt,
-        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": written or created},
-        "output_tokens": completion,
-        "output_tokens_details": {"reasoning_tokens": figure("completion_tokens_details", "reasoning_tokens") or 0},
-        "total_tokens": prompt + completion,
+        "input_tokens": usage.prompt,
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_written},
+        "output_tokens": usage.output,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "total_tokens": usage.prompt + usage.output,
     }

@@ -12,7 +12,8 @@ from typing import Any
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
 from pinfold.core.message import Call, clean
-from pinfold.wire.responses.reply import INCOMPLETE, ResponseWriter, logprobs_of, reasoning_of, text_of
+from pinfold.wire.chat.message import reasoning_of, text_of
+from pinfold.wire.responses.reply import INCOMPLETE, ResponseWriter, logprobs_of
 
 _ORDER = ("", "reasoning", "message", "function_call")
 # For each kind of item or part that has deltas: the stem of its events' names, and the field that they fill.

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from pinfold.core.json import dump
-from pinfold.gateway.turn import prompt as prompts
-from pinfold.wire.body import assemble
+from pinfold.gateway.turn import verification
+from pinfold.gateway.turn.prompt import Prompt, PromptBuilder
+from pinfold.wire.body import Payload, assemble
 from tests.support.audit import audit
 from tests.support.rig import user
 
@@ -27,20 +28,20 @@ def spoil(rig, monkeypatch):
         agent.work(6)
         agent.step("the lamp is amber")
         assert agent.events("edit.folded")
-        build = prompts.build
+        build = PromptBuilder.build
 
         def faulty(*arguments):
             prompt = build(*arguments)
-            body = json.loads(prompt.body)
-            written = {dump(json.loads(raw)): raw for raw in prompt.fragments[1::2]}
+            body = json.loads(prompt.chat.raw)
+            written = {dump(json.loads(raw)): raw for raw in prompt.chat.fragments[1::2]}
             fault(body)
             respell = lambda value: written.get(dump(value), dump(value))  # noqa: E731
             fields = {name: respell(value) for name, value in body.items()}
             fragments = assemble(fields, list(map(respell, body["messages"])))
-            return prompts.Prompt(b"".join(fragments), fragments, prompt.tools, prompt.changes)
+            return Prompt(Payload.joined(fragments), prompt.tools, prompt.changes)
 
-        monkeypatch.setattr(prompts, "build", faulty)
-        monkeypatch.setattr(prompts, "check", lambda *_: None)
+        monkeypatch.setattr(PromptBuilder, "build", faulty)
+        monkeypatch.setattr(verification, "verify", lambda *_: [])
         exchange = agent.send()
         assert exchange.calls
         report = audit(rig, agent.id)

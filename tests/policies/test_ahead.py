@@ -37,7 +37,7 @@ class Recording:
 
 def with_compressor(serve, compressor):
     rig = serve()
-    rig.gateway.parts.compressor = compressor
+    rig.gateway.services.compressor = compressor
     return rig
 
 
@@ -87,7 +87,7 @@ def test_a_stuck_compressor_holds_up_no_request_and_the_jobs_behind_it_are_bound
         for _ in range(8):
             session.step(settle=False)
         assert session.agent.events("edit.folded")
-        assert len(rig.gateway.parts._jobs) - 1 == MOST_JOBS
+        assert len(rig.gateway.services._jobs) - 1 == MOST_JOBS
     finally:
         released.set()
 

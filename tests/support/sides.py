@@ -78,7 +78,7 @@ class Session:
     def settle(self):
         """Waits for background work. One job, the gateway's own housekeeping, never ends."""
         deadline = time.monotonic() + 80
-        while len(self.rig.gateway.parts._jobs) > 1:
+        while len(self.rig.gateway.services._jobs) > 1:
             assert time.monotonic() < deadline
             time.sleep(0.005)
 

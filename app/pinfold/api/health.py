@@ -23,4 +23,4 @@ async def readyz(request: Request) -> dict[str, str]:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(gateway_of(request).parts.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+    return Response(gateway_of(request).services.metrics.text(), media_type=CONTENT_TYPE_LATEST)

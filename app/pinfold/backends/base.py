@@ -1,96 +1,29 @@
-"""One OpenAI-compatible server: vLLM, llama.cpp, Ollama or the like."""
+"""What the turn loop needs from a backend's API. Prompts come in, and replies go out, in the chat format."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 
-import httpx
-
-from pinfold.backends.connections import Connections
-from pinfold.core.errors import UpstreamError
-from pinfold.core.json import Json, load
-from pinfold.wire import sse
-from pinfold.wire.chat.reply import malformed, read_chunk
-
-Headers = Mapping[str, str]
-"""The client's headers that may go upstream."""
-
-_PROBE_SECONDS = 30
+from pinfold.backends.server import Backend, Headers
+from pinfold.core.json import Json
+from pinfold.wire.body import Payload
+from pinfold.wire.chat.reply import Reply
 
 
-@dataclass
-class Backend:
-    url: str
-    key: str | None = None
-    window: int | None = None
-    models: Sequence[str] = ()
-    timeout: float = 600
-    transport: httpx.AsyncBaseTransport | None = None
+class Upstream(ABC):
+    """One API of one backend. Its calls raise UpstreamError for a refusal, and ApiError for any other failure."""
 
-    def __post_init__(self) -> None:
-        self._connections = Connections(self.url, self.timeout, self.transport)
-        self._chat = self.address("/v1/chat/completions")
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
 
-    def __repr__(self) -> str:
-        return f"Backend({self.url})"
+    @abstractmethod
+    def encode(self, chat: Payload) -> Payload:
+        """The bytes to send for a chat request. These are what is verified and logged."""
 
-    def address(self, path: str) -> httpx.URL:
-        """Paths under `/v1` follow the base URL, whatever it ends in. Others, like `/tokenize`, are at its root."""
-        return httpx.URL(self.url + path[3:] if path.startswith("/v1/") else self.url.removesuffix("/v1") + path)
+    @abstractmethod
+    async def complete(self, body: bytes, headers: Headers) -> Reply:
+        """Sends an encoded request that does not stream."""
 
-    def open(
-        self, method: str, url: httpx.URL, body: bytes | None, headers: Headers, timeout: float | None = None
-    ) -> AbstractAsyncContextManager[httpx.Response]:
-        own = {"authorization": f"Bearer {self.key}"} if self.key else {}
-        return self._connections.open(
-            method, url, body, {"content-type": "application/json", **headers, **own}, timeout
-        )
-
-    @asynccontextmanager
-    async def chat(self, body: bytes, headers: Headers) -> AsyncIterator[httpx.Response]:
-        """Enters once the backend has accepted the request."""
-        async with self.open("POST", self._chat, body, headers) as response:
-            await _check(response)
-            yield response
-
-    async def fetch(
-        self, path: str, headers: Headers, body: bytes | None = None, timeout: float = _PROBE_SECONDS
-    ) -> Json:
-        """A JSON object, or an empty one if the answer is anything else."""
-        async with self.open("POST" if body else "GET", self.address(path), body, headers, timeout) as response:
-            await _check(response)
-            value = _payload(await response.aread())
-        return value if isinstance(value, dict) else {}
-
-    async def close(self) -> None:
-        await self._connections.close()
-
-
-def _payload(raw: bytes) -> Any:
-    try:
-        return load(raw)
-    except ValueError:
-        return raw.decode(errors="replace")
-
-
-async def _check(response: httpx.Response) -> None:
-    if not response.is_success:
-        status = response.status_code if response.is_error else 502
-        raise UpstreamError(status, _payload(await response.aread()), response.headers.get("retry-after"))
-
-
-async def chunks(response: httpx.Response) -> AsyncGenerator[Json, None]:
-    """A stream's chunks. An error that arrives under status 200 is raised."""
-    decoder = sse.Decoder()
-    async for received in response.aiter_bytes():
-        try:
-            events = decoder.feed(received)
-        except ValueError as error:
-            raise malformed(error) from None
-        for data in events:
-            if data != sse.DONE:
-                yield read_chunk(data)
-    for data in decoder.close():
-        if data != sse.DONE:
-            yield read_chunk(data)
+    @abstractmethod
+    def stream(self, body: bytes, headers: Headers) -> AbstractAsyncContextManager[AsyncIterator[Json]]:
+        """Enters once the backend has accepted an encoded request, and gives its reply as chat chunks."""

@@ -7,7 +7,9 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from pinfold.backends.base import Backend, Headers
+from pinfold.backends.base import Upstream
+from pinfold.backends.chat import ChatUpstream
+from pinfold.backends.server import Backend, Headers
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump
 
@@ -31,6 +33,7 @@ class Model:
 
     def __init__(self, name: str, backend: Backend) -> None:
         self.name, self.backend = name, backend
+        self.upstream: Upstream = ChatUpstream(backend)
         self.scale = 1.15
         """Its tokens for one of ours. Small vocabularies need more, so it starts on the safe side."""
         self.truncates = False

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 
 from cachetools import LRUCache, TTLCache
 
-from pinfold.backends.base import Backend, Headers
 from pinfold.backends.models import FRESH_SECONDS, Model, objects_in
+from pinfold.backends.server import Backend, Headers
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 

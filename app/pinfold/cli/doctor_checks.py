@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from typing import Literal, NamedTuple
 
 from pinfold.backends import faults
-from pinfold.backends.base import Backend
 from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.backends.models import Model
+from pinfold.backends.server import Backend
 from pinfold.backends.tokens import VOCABULARY, counter
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump
@@ -92,8 +92,7 @@ def _body(model: Model, text: str, **fields: object) -> bytes:
 
 
 async def _ask(model: Model, body: bytes) -> Reply:
-    async with model.backend.chat(body, {}) as response:
-        return Reply.read(await response.aread())
+    return await model.upstream.complete(body, {})
 
 
 async def _window(model: Model) -> Diagnosis:

@@ -57,7 +57,7 @@ def command(
         app = create_app(gateway)
         uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=DRAIN_SECONDS, **OPTIONS)).run([listener])
     else:
-        asyncio.run(gateway.parts.close())
+        asyncio.run(gateway.services.close())
         _run_workers(settings.workers, flags, listener)
 
 

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""The errors that a client or a model is told of. A client's are in OpenAI's shape."""
 
 from typing import Any
 
@@ -29,3 +29,7 @@ class UpstreamError(ApiError):
 
     def body(self) -> dict[str, Any]:
         return {"error": self.error} if self.error else super().body()
+
+
+class ToolError(Exception):
+    """A proxy tool's refusal, which the model gets as `{"error": ...}`."""

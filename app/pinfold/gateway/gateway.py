@@ -16,12 +16,9 @@ from pinfold.core.threads import compute
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.services import Services
 from pinfold.gateway.settings import Settings, SettingsError
-from pinfold.gateway.turn.fitting import PromptFitter
+from pinfold.gateway.turn.dry_run import DryRun, dry_run
 from pinfold.gateway.turn.loop import Turn
-from pinfold.gateway.turn.pins import update_pins
-from pinfold.gateway.turn.prompt import Prompt
-from pinfold.gateway.turn.setup import open_turn
-from pinfold.gateway.turn.state import TurnState
+from pinfold.gateway.turn.setup import set_up
 from pinfold.store import conversations, erasure, ids, pins
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Place
@@ -50,38 +47,36 @@ class Gateway:
     """Use it as an async context manager. `transport` stands in for the network between it and its backends."""
 
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
-        self.parts = Services(settings, transport)
-        self.settings, self.database = settings, self.parts.database
+        self.services = Services(settings, transport)
+        self.settings, self.database = settings, self.services.database
         configured = [(pin.tenant, pin.name, pin) for pin in settings.pins]
         self.database.write_now(lambda connection: pins.configure(connection, self.database, configured))
         for name, profile in settings.profiles.items():
             if name == settings.profile or profile.weights:
                 try:
-                    self.parts.policy(name)
+                    self.services.policy(name)
                 except ValueError as error:
                     raise SettingsError(f"profiles.{name}: {error}") from None
 
     async def __aenter__(self) -> Self:
-        self.parts.spawn(self._tend(await self.database.read(erasure.count)))
+        self.services.spawn(self._tend(await self.database.read(erasure.count)))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.parts.close()
+        await self.services.close()
 
     async def parse(self, raw: bytes) -> ChatRequest:
-        parser = self.parts.parser
+        parser = self.services.parser
         body = await compute(len(raw) > 50 * _LIGHT_BYTES, parser.split, raw)
         heavy = len(raw) > _LIGHT_BYTES and (len(body.items) > 2000 or parser.unseen_bytes(body) > _LIGHT_BYTES)
         return await compute(heavy, parser.request, body)
 
-    async def open(self, ask: TurnRequest) -> Turn:
+    async def open(self, request: TurnRequest) -> Turn:
         began = time.monotonic()
-        return Turn(await open_turn(self.parts, ask), began)
+        return Turn(self.services, await set_up(self.services, request), began)
 
-    async def dry_run(self, ask: TurnRequest) -> tuple[TurnState, Prompt]:
-        state = await open_turn(self.parts, ask, dry=True)
-        await update_pins(state)
-        return state, await PromptFitter(state).compile()
+    async def dry_run(self, request: TurnRequest) -> DryRun:
+        return await dry_run(self.services, await set_up(self.services, request, dry=True))
 
     async def past_turn(self, caller: Caller, user: str | None, turn: str) -> PastTurn | None:
         """None unless it completed, is not erased, and is the caller's to see."""
@@ -90,14 +85,14 @@ class Gateway:
             row, named = conversations.find_turn(connection, caller.tenant, turn), caller.user or user
             if not row or not row.vault or row.answered is None or (named and row.user and row.user != named.encode()):
                 return None
-            snapshot = self.parts.records.load(connection, Place(turn, row.answered)).snapshot
+            snapshot = self.services.records.load(connection, Place(turn, row.answered)).snapshot
             bodies = b"".join(snapshot.received), b"".join(snapshot.request)
             return PastTurn(row.name.decode(), row.created_at // 10**6, *bodies, load(snapshot.answer[0]))
 
         return await self.database.read(read)
 
     async def after_erasure(self) -> None:
-        self.parts.forget()
+        self.services.forget()
         await self.database.read(erasure.scrub)
 
     async def _tend(self, erasures: int) -> None:

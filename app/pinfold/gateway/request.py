@@ -1,4 +1,4 @@
-"""What a wire format hands the gateway."""
+"""A request as the gateway takes it, whichever API its client spoke."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class Caller:
 
 @dataclass(frozen=True)
 class TurnRequest:
-    request: ChatRequest
+    chat: ChatRequest
     caller: Caller = field(default_factory=Caller)
     conversation: str | None = None
     user: str | None = None
@@ -33,6 +33,6 @@ class TurnRequest:
 
     wire: str = "chat"
     received: Fragments | None = None
-    """The client's own body, if `request` is a translation of it."""
+    """The client's own body, if `chat` is a translation of it."""
     notices: Sequence[Event] = ()
     """`request.*` events for what the translation changed."""

@@ -3,18 +3,21 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 from cachetools import LRUCache
 
-from pinfold.backends.base import Backend
 from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.backends.router import Router
+from pinfold.backends.server import Backend
 from pinfold.backends.tokens import counter
 from pinfold.core import caches
 from pinfold.gateway.settings import Settings
 from pinfold.gateway.telemetry.metrics import Metrics
+from pinfold.gateway.telemetry.observer import TurnObserver
+from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.base import Policy
 from pinfold.policies.registry import make_policy
 from pinfold.store.database import Database
@@ -33,6 +36,16 @@ def make_backends(settings: Settings, transport: httpx.AsyncBaseTransport | None
     ]
 
 
+@dataclass
+class ConversationCache:
+    """What this replica keeps for one conversation, over all its branches. It may be dropped at any time."""
+
+    prepared: PreparedTextCache = field(default_factory=PreparedTextCache)
+    indexes: dict[int, Any] = field(default_factory=dict)
+    window: int | None = None
+    """The window that a refusal named, if that is smaller than the model's known one."""
+
+
 class Services:
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
         cache_bytes = settings.cache_mb * 2**20
@@ -43,8 +56,9 @@ class Services:
         self.models = Router(make_backends(settings, transport))
         self.compressor = Compressor(settings.compressor) if settings.compressor else None
         self.metrics = Metrics()
+        self.observer = TurnObserver(self.metrics)
         self._policies: dict[str, Policy] = {}
-        self._scratch: LRUCache[int, dict[Any, Any]] = LRUCache(512)
+        self._conversations: LRUCache[int, ConversationCache] = LRUCache(512)
         self._jobs: set[asyncio.Task[None]] = set()
 
     def policy(self, profile: str) -> Policy:
@@ -52,14 +66,14 @@ class Services:
             self._policies[profile] = make_policy(self.settings.profiles[profile])
         return self._policies[profile]
 
-    def scratch(self, vault: int) -> dict[Any, Any]:
-        return self._scratch.setdefault(vault, {})
+    def conversation_cache(self, vault: int) -> ConversationCache:
+        return self._conversations.setdefault(vault, ConversationCache())
 
     def forget(self) -> None:
         """Empties every cache that holds text."""
         self.parser.forget()
         self.records.forget()
-        self._scratch.clear()
+        self._conversations.clear()
         caches.forget()
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> None:

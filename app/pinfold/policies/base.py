@@ -4,14 +4,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
 from pinfold.core.profile import Profile
 from pinfold.policies.context import PolicyContext
 from pinfold.wire.chat.reply import Reply
-
-
-class ToolError(Exception):
-    """Told to the model as `{"error": ...}`."""
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,17 @@
-"""What a policy may see and do during a turn."""
+"""What a policy or a proxy tool may see and do during a turn. It has no way to set pins or to reach the database."""
 
 from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pinfold.backends.llmlingua.compressor import Compressor
-from pinfold.compiler.edits import apply
 from pinfold.core.context import Context
-from pinfold.core.edit import Edit, Fold, Insert, Rejected, Replace, Restore, Withdraw
-from pinfold.core.events import Event
+from pinfold.core.edit import Edit, Rejected
 from pinfold.core.json import Json
-from pinfold.core.refs import from_runs
-from pinfold.store.conversations import Vault
-from pinfold.store.database import Database
+from pinfold.policies.background.cache import PreparedTextCache
+from pinfold.policies.result_budget import ResultBudget
+from pinfold.store.user_memories import UserMemories
 from pinfold.wire.chat.reply import Reply
-from pinfold.wire.chat.request import is_constrained
 
 
 class SideCalls(Protocol):
@@ -33,77 +30,71 @@ class SideCalls(Protocol):
         """Runs a job in the background, past the end of the turn."""
 
 
-@dataclass(eq=False)
-class PolicyContext:
-    context: Context
-    state: dict[str, str]
-    """Lasts for the branch, and is erased with it."""
-    scratch: dict[Any, Any]
-    """This replica's cache for the conversation, shared by its branches. It may be emptied at any time."""
-    options: Json
-    """The client's request fields, other than its messages and tools."""
-    client_tools: frozenset[str]
-    tenant: str
-    vault: Vault
-    database: Database
-    compressor: Compressor | None
-    side: SideCalls | None = None
-    """None in a dry run and under `observe`, which call no model and store nothing of a policy's."""
-    tools_possible: bool = False
-    """Whether this request and this backend allow proxy tools at all."""
-    round: int = 0
-    """How many hidden rounds this turn has had."""
-    events: list[Event] = field(default_factory=list)
-    """Waiting for the next commit."""
-    edits: int = 0
+class EditableBranch(Protocol):
+    """The part of the turn's `BranchEditor` that is open to policies."""
 
     @property
-    def may_call_tools(self) -> bool:
-        """Whether the model is free to call a proxy tool. They may be listed, for the cache's sake, when it is not."""
-        constrained = is_constrained(self.options)
-        return self.tools_possible and not constrained and self.options.get("tool_choice") in (None, "auto", "required")
+    def context(self) -> Context: ...
 
-    def apply(self, edit: Edit) -> None:
-        """The only way to change the view. A refusal is logged, then raised."""
-        before = self.context
-        try:
-            self.context = apply(before, edit)
-        except Rejected as refusal:
-            self.reject(edit.actor, _numbers(before, edit), refusal)
-            raise
-        type = {Restore: "restored", Withdraw: "withdrawn"}.get(edit.__class__) or getattr(edit, "change", "")
-        refs = tuple(f"m{number}" for number in _numbers(before, edit))
-        self.events.append(Event(f"edit.{type}", edit.actor, edit.reason, refs, before.size, self.context.size))
-        self.edits += 1
+    @property
+    def state(self) -> dict[str, str]: ...
 
-    def apply_all(self, edits: Iterable[Edit]) -> None:
-        """All of them or, if one is refused, none."""
-        context, logged, count = self.context, len(self.events), self.edits
-        try:
-            for edit in edits:
-                self.apply(edit)
-        except Rejected:
-            self.context, self.events[logged:-1], self.edits = context, [], count
-            raise
+    def apply_all(self, edits: Iterable[Edit], **facts: Any) -> None: ...
+
+    def reject(self, actor: str, numbers: Sequence[int], refusal: Rejected) -> None: ...
+
+    def report_failure(self, actor: str, reason: str) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyContext:
+    """Made anew for each call to a policy, and for each reply's tool calls."""
+
+    _branch: EditableBranch
+    round: int
+    """How many hidden rounds this turn has had."""
+    client_tools: frozenset[str]
+    tool_choice: Any
+    """The client's own."""
+    may_call_tools: bool
+    """Whether the model is free to call a proxy tool. They may be listed, for the cache's sake, when it is not."""
+    prepared: PreparedTextCache
+    indexes: dict[int, Any]
+    """The search tools' indexes of this conversation."""
+    compressor: Compressor | None
+    memories: UserMemories | None
+    """None if the conversation has no named user."""
+    side: SideCalls | None = None
+    """None in a dry run and under `observe`, which call no model and store nothing of a policy's."""
+    results: ResultBudget = field(default_factory=ResultBudget)
+
+    @property
+    def context(self) -> Context:
+        """The branch with the edits made so far."""
+        return self._branch.context
+
+    @property
+    def state(self) -> dict[str, str]:
+        """What a policy keeps from turn to turn. It lasts for the branch, and is erased with it."""
+        return self._branch.state
+
+    def apply(self, edit: Edit, **facts: Any) -> None:
+        """Changes the view, and logs that with `facts` as the event's data. A refusal is logged, then raised."""
+        self._branch.apply_all([edit], **facts)
+
+    def apply_all(self, edits: Iterable[Edit], **facts: Any) -> None:
+        """As `apply`, for all of the edits or, if one is refused, none."""
+        self._branch.apply_all(edits, **facts)
 
     def reject(self, actor: str, numbers: Sequence[int], refusal: Rejected) -> None:
-        known = [number for number in numbers if 0 <= number < len(self.context.transcript)]
-        refs = tuple(f"m{number}" for number in known or [max(len(self.context.transcript) - 1, 0)])
-        self.events.append(Event("edit.rejected", actor, str(refusal), refs, data={"protected": refusal.protected}))
+        """Logs an edit that was refused before it reached `apply`."""
+        self._branch.reject(actor, numbers, refusal)
 
+    def report_rejected_texts(self) -> None:
+        """Logs the summaries that were refused in the background."""
+        for actor, numbers, refusal in self.prepared.take_rejections(self.context):
+            self.reject(actor, numbers, refusal)
 
-def _numbers(context: Context, edit: Edit) -> Sequence[int]:
-    """The messages whose place in the prompt an edit changes."""
-    match edit:
-        case Replace():
-            return [edit.number]
-        case Insert():
-            return edit.numbers
-        case Withdraw():
-            return from_runs(edit.block.quotes)
-        case Restore():
-            return next((item.numbers for item in context.view if edit.number in item.numbers), [edit.number])
-        case Fold():
-            # Those folded before have their event already; naming them again would make the log quadratic.
-            shown = {item.number for item in context.view}
-            return [number for number in edit.numbers if number in shown] or edit.numbers
+    def report_failure(self, actor: str, reason: str) -> None:
+        """Logs `policy.failed`. The reason must quote nothing from the conversation."""
+        self._branch.report_failure(actor, reason)

@@ -27,9 +27,9 @@ class DefaultPolicy(Policy):
         return plan(context, self.profile, digests)
 
     async def propose(self, work: PolicyContext) -> None:
-        shelf = work.scratch.get(PreparedTextCache) if work.side else None
+        shelf = work.prepared if work.side else None
         if shelf:
-            shelf.report(work)
+            work.report_rejected_texts()
         work.apply_all(await compute(work.context.is_pressed, self._plan_with, work.context, shelf))
 
     def _plan_with(self, context: Context, shelf: PreparedTextCache | None) -> list[Edit]:

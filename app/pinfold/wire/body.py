@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,6 +17,18 @@ MAX_VALUES = 2_000_000
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _LIST = msgspec.json.Decoder(list[msgspec.Raw])
 _OWN_FRAGMENT = 128  # bytes; a smaller field costs less to store again than to point at
+
+
+class Payload(NamedTuple):
+    """A body on its way upstream."""
+
+    raw: bytes
+    fragments: Fragments
+    """The same bytes, in the pieces in which they are stored."""
+
+    @classmethod
+    def joined(cls, fragments: Fragments) -> "Payload":
+        return cls(b"".join(fragments), fragments)
 
 
 @dataclass(frozen=True)

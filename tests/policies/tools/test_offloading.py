@@ -30,8 +30,8 @@ class Dropper:
 
 @pytest.fixture
 def compressor(wide, monkeypatch):
-    monkeypatch.setattr(wide.gateway.parts, "compressor", Dropper())
-    return wide.gateway.parts.compressor
+    monkeypatch.setattr(wide.gateway.services, "compressor", Dropper())
+    return wide.gateway.services.compressor
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_compression_uses_the_compressor(agent, compressor):
 def test_without_a_working_compressor_the_text_stays_whole(agent, compressor, monkeypatch, fault):
     compressor.works, compressor.available = fault != "fails", fault != "unavailable"
     if fault == "absent":
-        monkeypatch.setattr(agent.rig.gateway.parts, "compressor", None)
+        monkeypatch.setattr(agent.rig.gateway.services, "compressor", None)
     if fault == "slow":
         monkeypatch.setattr(offloading, "COMPRESS_SECONDS", 0)
     call = calling("compressContext", ref="m2", rate=0.5)

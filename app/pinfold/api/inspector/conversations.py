@@ -65,7 +65,7 @@ def _opening(connection: Connection, gateway: Gateway, row: Row[Any]) -> str:
     for turn in conversations.turn_page(connection, row.key, limit=1):
         if place := records.find(connection, turn.id, ("sent", "failed"), 0):
             with suppress(records.Damaged):
-                messages = map(originals.parse, gateway.parts.records.load(connection, place).snapshot.transcript)
+                messages = map(originals.parse, gateway.services.records.load(connection, place).snapshot.transcript)
                 return next((gist(message, 200) for message in messages if message.role == "user"), "")
     return ""
 

@@ -78,7 +78,7 @@ async def show_message(request: Request, turn: str, ref: str, gateway: TheGatewa
         if not find_turn(connection, caller, turn).vault:
             raise erased()
         place = records.find(connection, turn, ("sent", "reply", "failed"))
-        transcript = gateway.parts.records.load(connection, place).snapshot.transcript if place else ()
+        transcript = gateway.services.records.load(connection, place).snapshot.transcript if place else ()
         if parsed.number >= len(transcript):
             raise not_found("message")
         return originals.parse(transcript[parsed.number])

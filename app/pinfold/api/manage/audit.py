@@ -134,7 +134,7 @@ async def export_turn(turn: str, gateway: TheGateway, caller: Admin, reply: bool
             raise erased()
         if not (place := records.find(connection, turn, ("sent", "reply", "failed"))):
             raise not_found("request")
-        snapshot = gateway.parts.records.load(connection, place).snapshot
+        snapshot = gateway.services.records.load(connection, place).snapshot
         request = load(b"".join(snapshot.request))
         choices = load(snapshot.answer[0]).get("choices", []) if reply and snapshot.answer else []
         answer = [{**choice["message"], "role": "assistant"} for choice in choices[:1]]

@@ -10,7 +10,6 @@ from pinfold.api.manage.base import management_router
 from pinfold.api.proxy.replying import json_response
 from pinfold.api.reading import read_body, turn_request
 from pinfold.core.json import dump
-from pinfold.gateway.turn.prompt import active_pins
 
 router = management_router("dry run")
 
@@ -26,20 +25,22 @@ _CHAT_BODY = {"type": "object", "required": ["messages"], "properties": {"messag
 async def compile_request(request: Request, gateway: TheGateway, caller: Admin) -> Response:
     """What would be sent for a chat body, with the same `X-Pinfold-*` headers. It stores nothing and calls no model."""
     chat = await gateway.parse(await read_body(request))
-    state, prompt = await gateway.dry_run(turn_request(request, caller, chat))
-    budget, edit_fields = state.budget, schemas.PlannedEdit.model_fields
+    result = await gateway.dry_run(turn_request(request, caller, chat))
+    sizes, edit_fields = result.sizes, schemas.PlannedEdit.model_fields
     pins = [
         {"id": pin.id, "source": pin.source, "kind": pin.kind, "text": pin.text, "version": pin.version}
         | {"ref": None if pin.number is None else f"m{pin.number}"}
-        for pin in active_pins(state)
+        for pin in result.required.all
     ]
-    edits = [{name: getattr(e, name) for name in edit_fields} for e in state.work.events if e.type.startswith("edit.")]
+    edits = [{name: getattr(e, name) for name in edit_fields} for e in result.events if e.type.startswith("edit.")]
     tokens = {
-        "received": budget.scaled(chat.tokens),
-        "sent": budget.gauge.size if budget.gauge else 0,
-        "limit": budget.limit if budget.window else None,
-        "window": budget.window or None,
+        "received": sizes.scaled(chat.tokens),
+        "sent": sizes.gauge.size if sizes.gauge else 0,
+        "limit": sizes.limit if sizes.window else None,
+        "window": sizes.window or None,
     }
     return json_response(
-        dump({"messages": json.loads(prompt.body)["messages"], "pins": pins, "edits": edits, "tokens": tokens})
+        dump(
+            {"messages": json.loads(result.prompt.chat.raw)["messages"], "pins": pins, "edits": edits, "tokens": tokens}
+        )
     )

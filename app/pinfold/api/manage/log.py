@@ -169,7 +169,7 @@ def _snapshot(
     if not find_turn(connection, caller, turn).vault:
         raise erased()
     if place := records.find(connection, turn, kinds, number):
-        return gateway.parts.records.load(connection, place).snapshot
+        return gateway.services.records.load(connection, place).snapshot
     raise not_found("round or side call")
 
 

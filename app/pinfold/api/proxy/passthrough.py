@@ -32,12 +32,12 @@ class _Named(msgspec.Struct):
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     headers = upstream_headers(request, await client(request))
-    return json_response(dump(await gateway_of(request).parts.models.listing(headers)))
+    return json_response(dump(await gateway_of(request).services.models.listing(headers)))
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
-    listing = await gateway_of(request).parts.models.listing(upstream_headers(request, await client(request)))
+    listing = await gateway_of(request).services.models.listing(upstream_headers(request, await client(request)))
     for entry in listing.get("data") or []:
         if isinstance(entry, dict) and entry.get("id") == name:
             return json_response(dump(entry))
@@ -57,7 +57,7 @@ async def forward(request: Request) -> Response:
         raise ApiError(404, "unknown_route", cause)
     headers = upstream_headers(request, await client(request))
     body = await read_body(request)
-    backend = (await gateway.parts.models.find(_model(body), headers)).backend
+    backend = (await gateway.services.models.find(_model(body), headers)).backend
     url = backend.address(quote(path)).copy_with(query=request.scope["query_string"] or None)
     if (kind := request.headers.get("content-type", "")).isascii() and kind:
         headers["content-type"] = kind

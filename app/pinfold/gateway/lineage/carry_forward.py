@@ -18,7 +18,7 @@ Parse = Callable[[bytes], Message]
 
 
 @dataclass(frozen=True)
-class Branch:
+class CarriedBranch:
     transcript: tuple[Message, ...]
     history: tuple[int, ...]
     order: tuple[int, ...]
@@ -45,7 +45,7 @@ class Branch:
         return frozenset(takewhile(lambda n: n in self.hidden and self.transcript[n].role == "tool", earlier))
 
 
-def extend(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode) -> Branch:
+def extend(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode) -> CarriedBranch:
     """For a history that starts with the base's. The client's newest spelling of each message is the one sent."""
     arrived, known = len(base.transcript), len(base.history)
     new = tuple(range(arrived, arrived + len(history) - known))
@@ -57,11 +57,11 @@ def extend(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mod
     # A view that was only observed was never sent.
     if base.edited and (base.mode != mode or _orphans(base.view, new, transcript)):
         reset = Event("request.unfolded", "gateway", "the earlier view cannot be carried over, so it is planned anew")
-        return Branch(transcript, base.history + new, order, tuple(map(Item, order)), arrived, (reset,))
-    return Branch(transcript, base.history + new, order, base.view + tuple(map(Item, new)), arrived)
+        return CarriedBranch(transcript, base.history + new, order, tuple(map(Item, order)), arrived, (reset,))
+    return CarriedBranch(transcript, base.history + new, order, base.view + tuple(map(Item, new)), arrived)
 
 
-def rebase(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode) -> Branch:
+def rebase(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode) -> CarriedBranch:
     """For a history that its client trimmed or rewrote in part, as many do on every turn.
 
     What it retains keeps its ref, its form and its hidden rounds. What it dropped stays searchable.
@@ -79,7 +79,7 @@ def rebase(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mod
     event = Event("request.trimmed", "client", "the client dropped or rewrote these messages", refs, tokens, 0)
     replaces = _changed_in_place(base, numbers, reply, transcript)
     retold = frozenset(n for n in (*numbers[: _news(retained, reply, len(numbers))], *replaces) if n >= arrived)
-    return Branch(transcript, numbers, order, view, arrived, (event,), retold, replaces)
+    return CarriedBranch(transcript, numbers, order, view, arrived, (event,), retold, replaces)
 
 
 def served_reply(base: Snapshot) -> Message | None:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from pinfold.core.message import Message
@@ -22,6 +23,15 @@ _MOMENT = re.compile(
     rf"|{_MONTH} \d{{1,2}}\b|\d{{1,2}} {_MONTH}|(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]{{0,3}}day)?\b"
 )
 _RANDOM = re.compile(r"[A-Za-z0-9]{8,}")
+
+
+class ReplyKeys(NamedTuple):
+    """The columns by which later requests find a completed turn."""
+
+    reply_key: bytes
+    exact_key: bytes
+    call_mark: bytes | None
+    text_mark: bytes | None
 
 
 class HistoryKeys:
@@ -63,7 +73,7 @@ class HistoryKeys:
         elif len(text := without_thinking(reply.text)) >= _LONG_TEXT:
             distinctive = text
         else:
-            distinctive = reply.key.hex() * (sum(len(call.arguments) for call in reply.calls) >= _LONG_TEXT)
+            distinctive = reply.key.hex() if sum(len(call.arguments) for call in reply.calls) >= _LONG_TEXT else ""
         return ids.digest(self._seed, distinctive, size=_KEY_BYTES) if distinctive else None
 
     def summary_marks(self) -> list[bytes]:
@@ -71,17 +81,12 @@ class HistoryKeys:
         texts = {text for message in (*self._request.system, *self.history[:KEPT_START]) for text in unwrapped(message)}
         return [ids.digest(self._seed, text, size=_KEY_BYTES) for text in texts if len(text) >= _LONG_TEXT]
 
-    def with_reply(self, reply: Message) -> dict[str, bytes | None]:
-        """The columns by which later requests will find this turn."""
+    def with_reply(self, reply: Message) -> ReplyKeys:
         hasher = hashlib.sha256(self._seed)
         hasher.update(self._joined)
         hasher.update(reply.key)
-        return {
-            "reply_key": hasher.digest()[:_KEY_BYTES],
-            "exact_key": self.exact([*self.history, reply]),
-            "call_mark": self.mark("call_mark", reply),
-            "text_mark": self.mark("text_mark", reply),
-        }
+        marks = self.mark("call_mark", reply), self.mark("text_mark", reply)
+        return ReplyKeys(hasher.digest()[:_KEY_BYTES], self.exact([*self.history, reply]), *marks)
 
 
 _timeless: WeakKeyDictionary[Message, bytes] = WeakKeyDictionary()

@@ -1,134 +1,174 @@
-"""What a turn writes down, and when."""
+"""What a turn writes to the log, and when. Nothing else changes the turn's row."""
 
 import asyncio
-import logging
 import time
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import dump
-from pinfold.gateway.turn.prompt import Prompt
-from pinfold.gateway.turn.recorder import Recorder
-from pinfold.gateway.turn.state import TurnState
+from pinfold.core.snapshot import Snapshot
+from pinfold.gateway.services import Services
+from pinfold.gateway.turn.branch import BranchEditor
+from pinfold.gateway.turn.pins import RequiredPins
+from pinfold.gateway.turn.recorder import Mark, Recorder
+from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.store import ids
-from pinfold.store.records import Kind
+from pinfold.store.records import Kind, Record
+from pinfold.store.turn_row import Status, TurnRow
+from pinfold.wire.body import Fragments
 from pinfold.wire.chat.reply import Reply
 
-log = logging.getLogger(__name__)
 
-_CUT = 0.6  # a backend that reports less than this share of a large estimate may have dropped messages
+class LoggedSideCall(NamedTuple):
+    number: int
+    record: Record
 
 
-class Journal:
-    def __init__(self, state: TurnState, began: float) -> None:
-        self._state, self._began = state, began
-        self._sent: tuple[bytes, ...] = ()
+class TurnLog:
+    def __init__(
+        self, services: Services, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, began: float
+    ) -> None:
+        self._setup, self._branch, self._sizes, self._began = setup, branch, sizes, began
+        self._observer = services.observer
+        self._sent: Fragments = ()
         self._usage: dict[str, int] = {}
-        ask, origin = state.ask, state.origin
-        self.row: dict[str, Any] = {
-            "id": ids.new_id("turn"),
-            "conversation": state.work.vault.conversation,
-            "vault": state.work.vault.id,
-            "parent": origin.parent,
-            "follows": origin.base.turn if origin.base else None,
-            "created_at": ids.now(),
-            "status": "open",
-            "wire": ask.wire,
-            "profile": state.profile_name,
-            "model": ask.request.model[:256].encode(),
-            "messages": len(ask.request.system) + len(ask.request.history),
-            "window": state.budget.window or None,
-            "scale": state.budget.scale,
-            "tokens_received": round(ask.request.tokens * state.budget.scale),
-            **dict.fromkeys(("rounds", "side_calls", "cost_prompt", "cost_completion"), 0),
-        }
-        self.recorder = Recorder(state.parts, ask.caller.tenant, state.work.vault, state.base, self.row, state.heavy)
+        chat, origin = setup.request.chat, setup.origin
+        self.row = TurnRow(
+            id=ids.new_id("turn"),
+            conversation=setup.vault.conversation,
+            vault=setup.vault.id,
+            parent=origin.parent,
+            follows=origin.base.turn if origin.base else None,
+            created_at=ids.now(),
+            wire=setup.request.wire,
+            profile=setup.profile_name,
+            model=setup.model_name,
+            messages=len(chat.system) + len(chat.history),
+            window=sizes.window or None,
+            scale=sizes.scale,
+            tokens_received=round(chat.tokens * sizes.scale),
+        )
+        self._recorder = Recorder(services, setup, self.row)
 
-    async def _commit(self, kind: Kind, event: Event, reply: bytes = b"", answer: bytes = b"", *marks: str) -> None:
-        work = self._state.work
-        events, work.events = [*work.events, event], []
-        snapshot = self._state.snapshot(sent=self._sent, reply=reply, answer=answer)
-        await self.recorder.commit(kind, max(self.row["rounds"] - 1, 0), snapshot, events, marks=marks)
+    def pins_updated(self, required: RequiredPins) -> None:
+        """The next commit also lists these changes in the table of pins."""
+        self._recorder.found, self._recorder.demoted = required.found, required.demoted
 
-    def _note_sizes(self) -> None:
-        budget = self._state.budget
-        if budget.gauge:
-            received = budget.scaled(self._state.ask.request.tokens)
-            self.row.update(tokens_sent=budget.gauge.size, tokens_received=received, window=budget.window or None)
-
-    async def sent(self, prompt: Prompt) -> None:
+    async def sent(self, body: Fragments) -> None:
         """Comes before the call, so that no prompt reaches a backend unlogged."""
-        state, row = self._state, self.row
-        self._sent, number = prompt.fragments, row["rounds"]
+        setup, row = self._setup, self.row
+        self._sent, number = body, row.rounds
         self._note_sizes()
-        row.update(rounds=number + 1, history_key=state.keys.whole, frame_key=state.keys.frame)
-        reason = "verified" if state.applies else "forwarded as it came"
-        facts = {"round": number, "pins_read": state.in_force.read_at, "owned": state.in_force.owned}
-        event = Event("turn.sent", "gateway", reason, (), row["tokens_received"], row["tokens_sent"], facts)
-        await self._commit("sent", event, b"", b"", *(() if state.work.round else ("asked",)))
+        row.rounds, row.history_key, row.frame_key = number + 1, setup.keys.whole, setup.keys.frame
+        reason = "verified" if setup.applies else "forwarded as it came"
+        facts = {"round": number, "pins_read": setup.in_force.read_at, "owned": setup.in_force.owned}
+        event = Event("turn.sent", "gateway", reason, (), row.tokens_received, row.tokens_sent, facts)
+        await self._commit("sent", event, mark=None if self._branch.round else "asked")
         if not number:
-            state.parts.metrics.overhead.observe(time.monotonic() - self._began)
-
-    def charge(self, reply: Reply) -> dict[str, int]:
-        """Adds a call to the turn's cost, and returns what the backend reported of it."""
-        usage = {
-            "prompt_tokens": reply.usage("prompt_tokens"),
-            "cached_tokens": reply.usage("prompt_tokens_details", "cached_tokens"),
-            "completion_tokens": reply.usage("completion_tokens"),
-        }
-        self.row["cost_prompt"] += usage["prompt_tokens"] or 0
-        self.row["cost_completion"] += usage["completion_tokens"] or 0
-        return {name: value for name, value in usage.items() if value is not None}
+            self._observer.first_call_ready(time.monotonic() - self._began)
 
     def replied(self, reply: Reply) -> None:
-        state, usage = self._state, self.charge(reply)
-        gauge, reported = state.budget.gauge, usage.get("prompt_tokens")
-        if gauge and reported and gauge.size > 1000 and reported < gauge.counted * _CUT:
-            reason = "the backend reports far fewer tokens than were sent; check the window"
-            state.work.events.append(Event("reply.undercounted", "gateway", reason, (), gauge.size, reported))
-        elif gauge and reported:
-            state.model.learn_scale(gauge.counted, reported)
-            state.budget.settle(reported)
-            self._note_sizes()
-        self.row["tokens_cached"] = usage.get("cached_tokens")
-        self._usage = {"round": self.row["rounds"] - 1, **usage}
+        """Counts a round's usage, which the next commit stores."""
+        usage = self._charge(reply)
+        self._note_sizes()
+        self.row.tokens_cached = usage.get("cached_tokens")
+        self._usage = {"round": self.row.rounds - 1, **usage}
 
     async def hidden(self, reply: Reply) -> None:
         event = Event("round.completed", "gateway", "hidden from the client", data=self._usage)
         await self._commit("reply", event, reply.raw)
 
     async def refused(self, error: ApiError, reason: str) -> None:
-        event = Event("round.refused", "backend", reason, data={"round": self.row["rounds"] - 1})
+        event = Event("round.refused", "backend", reason, data={"round": self.row.rounds - 1})
         await self._commit("reply", event, dump(error.body()))
 
     async def completed(self, reply: Reply, answer: Reply) -> None:
         """Comes before the client sees a finish reason, because its next request may reach another replica."""
-        event = Event("turn.completed", "gateway", "answered", data=self._usage)
+        row = self.row
         if message := answer.resent():
-            self.row.update(self._state.keys.with_reply(message))
+            row.reply_key, row.exact_key, row.call_mark, row.text_mark = self._setup.keys.with_reply(message)
         self._end("completed")
-        await self._commit("reply", event, reply.raw, answer.raw, "answered")
-        asyncio.get_running_loop().call_soon(self._report)  # once the reply is on its way
+        event = Event("turn.completed", "gateway", "answered", data=self._usage)
+        await self._commit("reply", event, reply.raw, answer.raw, mark="answered")
+        asyncio.get_running_loop().call_soon(self._observer.ended, row)  # once the reply is on its way
 
     async def failed(self, error: ApiError | None, partial: Reply | None) -> None:
         """Without an error, the client left."""
         self._end("failed" if error else "cancelled")
-        self.row.update(dict.fromkeys(("reply_key", "call_mark", "text_mark")))
+        self.row.reply_key = self.row.call_mark = self.row.text_mark = None
         facts = {"status": error.status} if error else {}
         event = Event("turn.failed", "gateway", error.code if error else "client_disconnected", data=facts)
-        self._report(event.reason)
+        self._observer.ended(self.row, event.reason)
         await self._commit("failed", event, partial.raw if partial else b"", dump(error.body()) if error else b"")
 
-    def _end(self, status: str) -> None:
-        self.row.update(status=status, duration_ms=round((time.monotonic() - self._began) * 1000))
+    async def side_sent(self, purpose: str, body: Fragments) -> LoggedSideCall:
+        number, base = self.row.side_calls, self._recorder.record
+        self.row.side_calls += 1
+        snapshot = replace(base.snapshot, sent=body, reply=(), answer=())
+        events = [self._side_event("side.sent", purpose, number)]
+        return LoggedSideCall(number, await self._recorder.commit("side_sent", number, snapshot, events, aside=base))
 
-    def _report(self, cause: str | None = None) -> None:
-        row, metrics = self.row, self._state.parts.metrics
-        metrics.turns.labels(row["profile"], row["status"]).inc()
-        metrics.seconds.observe(row["duration_ms"] / 1000)
-        for kind in ("received", "sent", "cached"):
-            metrics.tokens.labels(kind).inc(row.get(f"tokens_{kind}") or 0)
-        names = ("conversation", "status", "profile", "rounds", "tokens_received", "tokens_sent", "duration_ms")
-        facts = {"turn": row["id"], **{name: row.get(name) for name in names}, **({"cause": cause} if cause else {})}
-        log.info("turn", extra={"facts": facts})
+    async def side_completed(self, call: LoggedSideCall, purpose: str, reply: Reply) -> None:
+        event = self._side_event("side.completed", purpose, call.number, **self._charge(reply))
+        await self._side_ended(call, event, reply.raw)
+
+    async def side_failed(self, call: LoggedSideCall, error: ApiError) -> None:
+        await self._side_ended(call, self._side_event("side.failed", error.code, call.number), dump(error.body()))
+
+    def _side_event(self, type: str, reason: str, number: int, **facts: Any) -> Event:
+        return Event(type, self._setup.policy_actor, reason, data={"side": number, **facts})
+
+    async def _side_ended(self, call: LoggedSideCall, event: Event, reply: bytes) -> None:
+        snapshot = replace(call.record.snapshot, reply=(reply,))
+        await self._recorder.commit("side_reply", call.number, snapshot, [event], aside=call.record)
+
+    async def _commit(
+        self, kind: Kind, event: Event, reply: bytes = b"", answer: bytes = b"", mark: Mark | None = None
+    ) -> None:
+        events = [*self._branch.take_events(), event]
+        await self._recorder.commit(kind, max(self.row.rounds - 1, 0), self._snapshot(reply, answer), events, mark=mark)
+
+    def _snapshot(self, reply: bytes, answer: bytes) -> Snapshot:
+        setup, branch, context = self._setup, self._branch, self._branch.context
+        return Snapshot(
+            request=setup.request.chat.fragments,
+            received=setup.request.received or setup.request.chat.fragments,
+            sent=self._sent,
+            reply=(reply,) if reply else (),
+            answer=(answer,) if answer else (),
+            transcript=tuple([message.raw for message in context.transcript]),
+            history=setup.carried.history,
+            order=tuple(context.order),
+            view=context.view,
+            pins=branch.pins,
+            registry=setup.in_force.registry,
+            state=tuple(branch.state.items()),
+            standing=tuple(branch.standing.items()),
+            mode=setup.profile.mode,
+            edited=branch.edited,
+            gauge=self._sizes.gauge if setup.applies else None,
+        )
+
+    def _note_sizes(self) -> None:
+        sizes, row = self._sizes, self.row
+        if sizes.gauge:
+            row.tokens_sent, row.window = sizes.gauge.size, sizes.window or None
+            row.tokens_received = sizes.scaled(self._setup.request.chat.tokens)
+
+    def _charge(self, reply: Reply) -> dict[str, int]:
+        """Adds a call to the turn's cost, and returns what the backend reported of it."""
+        usage = {
+            "prompt_tokens": reply.usage("prompt_tokens"),
+            "cached_tokens": reply.usage("prompt_tokens_details", "cached_tokens"),
+            "completion_tokens": reply.usage("completion_tokens"),
+        }
+        self.row.cost_prompt += usage["prompt_tokens"] or 0
+        self.row.cost_completion += usage["completion_tokens"] or 0
+        return {name: value for name, value in usage.items() if value is not None}
+
+    def _end(self, status: Status) -> None:
+        self.row.status, self.row.duration_ms = status, round((time.monotonic() - self._began) * 1000)

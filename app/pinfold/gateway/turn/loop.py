@@ -1,69 +1,78 @@
-"""The turn loop."""
+"""The turn loop: fit a prompt, verify it, log it, send it, and go round again until there is a reply for the client."""
 
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
-from pinfold.backends import faults
-from pinfold.backends.base import chunks
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
+from pinfold.core.threads import compute
+from pinfold.gateway.services import Services
+from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.fitting import PromptFitter
-from pinfold.gateway.turn.log import Journal
+from pinfold.gateway.turn.log import TurnLog
 from pinfold.gateway.turn.pins import update_pins
-from pinfold.gateway.turn.prompt import Prompt
-from pinfold.gateway.turn.side_calls import SideCaller
-from pinfold.gateway.turn.sizes import Budget
-from pinfold.gateway.turn.state import TurnState
-from pinfold.gateway.turn.tool_calls import resolve_tool_calls
+from pinfold.gateway.turn.recovery import recover
+from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.gateway.turn.side_calls import PolicySideCaller, SideCaller
+from pinfold.gateway.turn.sizes import PromptSizes
+from pinfold.gateway.turn.tool_calls import ToolCalls, Withholds
+from pinfold.gateway.turn.verification import encode_and_verify
 from pinfold.store.database import Unavailable
 from pinfold.wire.chat.relay import Relay
 from pinfold.wire.chat.reply import Reply
 
-log = logging.getLogger(__name__)
-
-MOST_OVERFLOWS = 4
+logger = logging.getLogger(__name__)
 
 
 class Turn:
-    def __init__(self, state: TurnState, began: float) -> None:
-        self.state, self.compiler, self.journal = state, PromptFitter(state), Journal(state, began)
-        self.id: str = self.journal.row["id"]
-        self.created_at: int = self.journal.row["created_at"] // 10**6
+    def __init__(self, services: Services, setup: TurnSetup, began: float) -> None:
+        self._services, self._setup = services, setup
+        self._branch, self._sizes = BranchEditor(setup, services.parser.count), PromptSizes.of(setup)
+        self._log = TurnLog(services, setup, self._branch, self._sizes, began)
+        self._relay = Relay(setup.request.chat.wants_usage) if setup.request.chat.stream else None
+        self._reply = Reply({})
+        """The backend's reply in the newest round."""
+        self.id = self._log.row.id
+        self.created_at = self._log.row.created_at // 10**6
         self.answer: Reply | None = None
         """The completion that the client gets, once the turn has ended well."""
-        self._relay = Relay(state.ask.request.wants_usage) if state.ask.request.stream else None
-        self._reply = Reply({})
-        if state.applies:
-            state.work.side = SideCaller(self.compiler, self.journal)
 
     async def run(self) -> AsyncGenerator[Json | None, None]:
         """For a stream, yields None whenever the backend accepts a round, and the client's chunks. Else nothing."""
-        state, journal = self.state, self.journal
+        services, setup, branch, sizes, log = self._services, self._setup, self._branch, self._sizes, self._log
         try:
-            journal.recorder.found, journal.recorder.demoted = await update_pins(state)
+            required = await update_pins(setup, branch, sizes, SideCaller(services, setup, log).ask)
+            log.pins_updated(required)
+            fitter = PromptFitter(services, setup, branch, sizes, required)
+            side = PolicySideCaller(services, setup, log, sizes, required, fitter)
+            calls = ToolCalls(setup, branch, required, fitter.policy, side, services.parser)
             while True:
-                prompt = await self.compiler.compile()
-                await journal.sent(prompt)
+                prompt = await fitter.fit(side)
+                body = await compute(setup.heavy, encode_and_verify, setup, prompt, required)
+                await log.sent(body.fragments)
                 try:
-                    async with aclosing(self._call(prompt)) as stream:
-                        async for chunk in stream:
+                    async with aclosing(self._send(body.raw, calls.withholds(prompt))) as chunks:
+                        async for chunk in chunks:
                             yield chunk
                 except UpstreamError as error:
-                    await self._recover(error, prompt)
+                    await log.refused(error, await recover(error, prompt, setup, sizes, fitter.policy))
                     continue
-                journal.replied(self._reply)
-                if answer := await resolve_tool_calls(state, self._reply, prompt):
+                if warning := sizes.observe(self._reply.usage("prompt_tokens")):
+                    branch.log(warning)
+                log.replied(self._reply)
+                if answer := await calls.resolve(self._reply, prompt):
                     break
-                await journal.hidden(self._reply)
-                state.work.round += 1
-            ending = await self._finish(answer)
+                await log.hidden(self._reply)
+                branch.round += 1
+            answer, last_chunks = self._close(answer)
+            await fitter.policy.review(side, answer)
+            await log.completed(self._reply, answer)
+            self.answer = answer
         except BaseException as error:
             await self._fail(error)
             raise
-        finally:
-            state.work.side = None  # a cycle, which would hold the request's body until the next collection
-        for chunk in ending:
+        for chunk in last_chunks:
             yield chunk
 
     async def complete(self) -> Reply:
@@ -76,81 +85,53 @@ class Turn:
     @property
     def headers(self) -> dict[str, str]:
         """A stream's sizes are those of its first round, and estimates."""
-        row = self.journal.row
+        row = self._log.row
         return {
-            "conversation": self.state.work.vault.name,
+            "conversation": self._setup.vault.name,
             "turn": self.id,
-            "tokens-received": str(row["tokens_received"]),
-            "tokens-sent": str(row.get("tokens_sent") or 0),
+            "tokens-received": str(row.tokens_received),
+            "tokens-sent": str(row.tokens_sent or 0),
         }
 
-    async def _call(self, prompt: Prompt) -> AsyncGenerator[Json | None, None]:
-        async with self.state.model.backend.chat(prompt.body, self.state.ask.headers) as response:
-            if not self._relay:
-                self._reply = Reply.read(await response.aread())
-                return
-            self._relay.begin_round(self._withholds(prompt))
+    async def _send(self, body: bytes, withholds: Withholds | None) -> AsyncGenerator[Json | None, None]:
+        """Makes one upstream call, yields what the client may see of it now, and leaves its reply in `_reply`."""
+        upstream, headers = self._setup.model.upstream, self._setup.request.headers
+        if not self._relay:
+            self._reply = await upstream.complete(body, headers)
+            return
+        async with upstream.stream(body, headers) as chunks:
+            self._relay.begin_round(withholds)
             yield None
-            async with aclosing(chunks(response)) as stream:
-                async for chunk in stream:
-                    if shown := self._relay.feed(chunk):
-                        yield shown
+            async for chunk in chunks:
+                if shown := self._relay.feed(chunk):
+                    yield shown
         if not self._relay.round.finished:
             raise ApiError(502, "upstream_disconnected", "The backend's stream ended without a finish reason.")
         self._reply = self._relay.round.reply()
 
-    def _withholds(self, prompt: Prompt) -> Callable[[str], bool] | None:
-        if self.state.guards:
-            return lambda _: True  # one blocked call takes the others in its reply with it
-        return prompt.tools.__contains__ if prompt.tools else None
-
-    async def _recover(self, error: UpstreamError, prompt: Prompt) -> None:
-        """Prepares another try after a refusal that the gateway can mend, and raises any other."""
-        state, budget = self.state, self.state.budget
-        if state.applies and prompt.tools and not state.work.client_tools and faults.refuses_tools(error):
-            state.model.distrust_tools(state.work.tenant)
-            state.work.tools_possible = False
-            await self.journal.refused(error, "the backend cannot parse tool calls")
-        elif state.applies and (overflow := faults.overflow(error)):
-            if budget.overflows == MOST_OVERFLOWS:
-                cause = (
-                    f"This model's maximum context length is {budget.window} tokens, and it refused every compaction."
-                )
-                raise ApiError(400, "context_length_exceeded", cause)
-            if overflow.window and overflow.window < budget.window:
-                # Only this conversation takes a refusal's word for it. The others go by what the backend lists.
-                state.work.scratch[Budget] = overflow.window
-                await state.model.check_window(state.ask.headers)
-            budget.refused(overflow, await state.model.count(prompt.body, state.ask.headers))
-            await self.journal.refused(error, "the prompt is too long")
-        else:
-            raise error
-
-    async def _finish(self, answer: Reply) -> list[Json]:
-        ending = []
-        if self._relay:
-            ending = self._relay.close(answer)
-            answer = self._relay.seen.reply()
-        await self.compiler.review(answer)
-        await self.journal.completed(self._reply, answer)
-        self.answer = answer
-        return ending
+    def _close(self, answer: Reply) -> tuple[Reply, list[Json]]:
+        """All that the client will have been given, over every round, and the chunks that a stream still owes it."""
+        if not self._relay:
+            return answer, []
+        last_chunks = self._relay.close(answer)
+        return self._relay.seen.reply(), last_chunks
 
     async def _fail(self, error: BaseException) -> None:
-        if isinstance(error, Unavailable) or self.journal.recorder.row.get("answered") is not None:
+        if isinstance(error, Unavailable) or self._log.row.answered is not None:
             return
         partial = self._relay.round.reply() if self._relay and self._relay.round.drafts else None
         with suppress(Unavailable, ApiError):
-            await self.journal.failed(as_api_error(error, self.id) if isinstance(error, Exception) else None, partial)
+            await self._log.failed(as_api_error(error, self.id) if isinstance(error, Exception) else None, partial)
 
 
 def as_api_error(error: Exception, turn: str | None = None) -> ApiError:
+    """What to tell the client of any error. An unexpected one goes to the process's log."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, Unavailable):
-        log.error("The database is unavailable.", extra={"facts": {"turn": turn, "cause": str(error)}})
+        logger.error("The database is unavailable.", extra={"facts": {"turn": turn, "cause": str(error)}})
         return ApiError(
             503, "database_unavailable", "The gateway cannot reach its log. Try again shortly.", retry_after="2"
         )
-    log.error("An unexpected error.", exc_info=error, extra={"facts": {"turn": turn}})
+    logger.error("An unexpected error.", exc_info=error, extra={"facts": {"turn": turn}})
     return ApiError(500, "internal_error", "The gateway failed unexpectedly. Its own log says where.")

@@ -1,11 +1,15 @@
-"""Brings a branch's marked and detected pins up to date."""
+"""Brings a branch's marked and detected pins up to date, and fixes the list that every prompt is checked against."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
+from msgspec.structs import replace
+
+from pinfold.compiler.render import pin_block
+from pinfold.core.context import Context
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.markers import quote
@@ -14,9 +18,12 @@ from pinfold.core.threads import compute
 from pinfold.core.user_text import typed_spans
 from pinfold.gateway.lineage.carry_forward import served_reply
 from pinfold.gateway.lineage.client_summaries import became_summary
-from pinfold.gateway.turn.state import TurnState
+from pinfold.gateway.turn.branch import BranchEditor
+from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.protect.find_pins import add_pins, find_pins, insert_pins, over_cap
 from pinfold.store import ids
+from pinfold.wire.chat.reply import Reply
 
 _EXTRACT = (
     "Below is a message that a user typed to an assistant. Copy out, word for word and one to a line, each sentence "
@@ -26,46 +33,88 @@ _EXTRACT = (
 _EXTRACTED_MESSAGES = 3  # the newest, so that an imported history does not cost a call for each
 _UNKNOWN_ROOM = 100_000  # without a window, pins are only tracked for the audit
 _EXTRACTED_CHARACTERS = 4000
+_CROWDED_SHARE = 0.8
 
 
-async def update_pins(state: TurnState) -> tuple[list[Pin], list[Pin]]:
+AskModel = Callable[..., Awaitable[Reply]]
+
+
+@dataclass(frozen=True)
+class RequiredPins:
+    """Made before any policy runs, and never handed to one."""
+
+    registry: tuple[Pin, ...]
+    registry_tokens: int
+    all: tuple[Pin, ...]
+    """What each prompt must hold: the registry's pins, then the branch's own."""
+    guards: tuple[Pin, ...]
+    found: tuple[Pin, ...]
+    """The pins that are new on this branch."""
+    demoted: tuple[Pin, ...]
+
+
+async def update_pins(
+    setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, ask_model: AskModel | None = None
+) -> RequiredPins:
+    found, demoted = await _update_own(setup, branch, sizes, ask_model)
+    registry, count = setup.in_force.registry, branch.context.count
+    return RequiredPins(
+        registry=registry,
+        registry_tokens=sum(count(pin_block(registry, placement)) for placement in ("system", "tail")),
+        all=(*registry, *(_in_its_role(pin, setup) for pin in branch.pins)),
+        guards=tuple(pin for pin in registry if pin.guard) if setup.applies else (),
+        found=tuple(found),
+        demoted=tuple(demoted),
+    )
+
+
+def _in_its_role(pin: Pin, setup: TurnSetup) -> Pin:
+    """A pinned assistant or tool message that its client dropped has no place in its own role, and goes as a quote."""
+    dropped = pin.role != "user" and pin.number not in setup.carried.history
+    return replace(pin, role="user") if dropped else pin
+
+
+async def _update_own(
+    setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, ask_model: AskModel | None
+) -> tuple[list[Pin], list[Pin]]:
     """Returns the pins that are new on this branch, and those demoted."""
-    work, context = state.work, state.work.context
+    context = branch.context
     new = range(context.arrived, len(context.transcript))
     numbers = [n for n in new if context.transcript[n].role == "user" or context.transcript[n].pin]
     if not numbers and not context.pins:
         return [], []
-    quoted = await _extract(state, numbers) if state.profile.extract_rules else {}
-    pins = await compute(state.heavy, _scan, state, numbers, quoted)
-    room = max(state.budget.limit - state.ask.request.frame_tokens, 0) if state.budget.window else _UNKNOWN_ROOM
+    extracts = setup.applies and setup.profile.extract_rules
+    quoted = await _extract(ask_model, context, numbers) if extracts and ask_model else {}
+    pins = await compute(setup.heavy, _scan, setup, context, numbers, quoted)
+    room = max(sizes.limit - setup.request.chat.frame_tokens, 0) if sizes.window else _UNKNOWN_ROOM
     known = {pin.id for pin in context.pins}
     found = [pin for pin in pins if pin.id not in known]
-    demoted = over_cap(pins, state.profile, room, context.count) if found or _crowded(state, pins, room) else []
+    demoted = over_cap(pins, setup.profile, room, context.count) if found or _crowded(context, pins, room) else []
     gone = {pin.id for pin in demoted}
-    work.events += [_event("pin.created", pin, "user", f"{pin.source} in this message") for pin in found]
-    work.events += [_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted]
-    ended = known.difference(state.in_force.released, (pin.id for pin in pins))
+    ended = known.difference(setup.in_force.released, (pin.id for pin in pins))
     outdated = [pin for pin in context.pins if pin.id in ended]
-    work.events += [_event("pin.demoted", pin, "client", "the client replaced its message") for pin in outdated]
-    work.context = replace(context, pins=tuple(pin for pin in pins if pin.id not in gone))
+    branch.log(*(_event("pin.created", pin, "user", f"{pin.source} in this message") for pin in found))
+    branch.log(*(_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted))
+    branch.log(*(_event("pin.demoted", pin, "client", "the client replaced its message") for pin in outdated))
+    branch.set_pins(tuple(pin for pin in pins if pin.id not in gone))
     return found, demoted + outdated
 
 
-def _crowded(state: TurnState, pins: Sequence[Pin], room: int) -> bool:
+def _crowded(context: Context, pins: Sequence[Pin], room: int) -> bool:
     """With no new pin, a smaller budget for one request demotes nothing unless the pins would leave no room."""
-    return state.work.context.carried_tokens([pin for pin in pins if pin.capped]) > room * 0.8
+    return context.carried_tokens([pin for pin in pins if pin.capped]) > room * _CROWDED_SHARE
 
 
 def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
     return Event(type, actor, reason, (f"m{pin.number}",), data={"pin": pin.id, "kind": pin.kind, "source": pin.source})
 
 
-def _scan(state: TurnState, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
-    context, released, branch = state.work.context, state.in_force.released, state.branch
-    pins = _carried_over(state)
+def _scan(setup: TurnSetup, context: Context, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
+    released, branch = setup.in_force.released, setup.carried
+    pins = _carried_over(setup, context)
     for number in numbers:
-        name = partial(_name, state, number, number not in branch.retold)
-        found = find_pins(number, context.transcript[number], pins, state.profile, name, quoted.get(number, ()))
+        name = partial(_name, setup, number, number not in branch.retold)
+        found = find_pins(number, context.transcript[number], pins, setup.profile, name, quoted.get(number, ()))
         if found := [pin for pin in found if pin.id not in released]:
             if number in branch.retold:
                 pins = insert_pins(pins, found, context, branch.replaces.get(number))
@@ -74,10 +123,10 @@ def _scan(state: TurnState, numbers: Sequence[int], quoted: dict[int, list[str]]
     return tuple(pin for pin in pins if pin.id not in released)
 
 
-def _carried_over(state: TurnState) -> tuple[Pin, ...]:
+def _carried_over(setup: TurnSetup, context: Context) -> tuple[Pin, ...]:
     """A client's request for a summary reads like rules ("call no tools"), but they are not the user's."""
-    base, context, request = state.base.snapshot, state.work.context, state.ask.request
-    if not (state.origin.trimmed and context.pins and base.history) or base.history[-1] in state.branch.history:
+    base, request = setup.base.snapshot, setup.request.chat
+    if not (setup.origin.trimmed and context.pins and base.history) or base.history[-1] in setup.carried.history:
         return context.pins
     asked, reply = base.history[-1], served_reply(base)
     if not (reply and became_summary(context.transcript[asked], reply, request.system + request.history)):
@@ -85,34 +134,33 @@ def _carried_over(state: TurnState) -> tuple[Pin, ...]:
     return tuple(
         pin
         for pin in context.pins
-        if pin.number != asked or pin.source == "marked" or _typed_before(state, asked, pin.text)
+        if pin.number != asked or pin.source == "marked" or _typed_before(setup, asked, pin.text)
     )
 
 
-def _typed_before(state: TurnState, number: int, text: str) -> bool:
-    return any(message.role == "user" and text in message.text for message in state.work.context.transcript[:number])
+def _typed_before(setup: TurnSetup, number: int, text: str) -> bool:
+    return any(message.role == "user" and text in message.text for message in setup.carried.transcript[:number])
 
 
-def _name(state: TurnState, number: int, said_anew: bool, text: str) -> str:
+def _name(setup: TurnSetup, number: int, said_anew: bool, text: str) -> str:
     """The same text gets the same id, so a release outlasts resending. Typed once more, it is a new pin."""
-    names = (f"pin_{ids.spell(ids.digest(state.work.vault.salt, text, 'again' * n, size=10))}" for n in count())
-    first, released = next(names), state.in_force.released
-    if first in released and said_anew and _typed_before(state, number, text):
+    names = (f"pin_{ids.spell(ids.digest(setup.vault.salt, text, 'again' * n, size=10))}" for n in count())
+    first, released = next(names), setup.in_force.released
+    if first in released and said_anew and _typed_before(setup, number, text):
         return next(name for name in names if name not in released)
     return first
 
 
-async def _extract(state: TurnState, numbers: Sequence[int]) -> dict[int, list[str]]:
+async def _extract(ask_model: AskModel, context: Context, numbers: Sequence[int]) -> dict[int, list[str]]:
     """A model's guesses at each message's rules. `find_pins` keeps only those that are exact quotations."""
-    side, context = state.work.side, state.work.context
     quoted: dict[int, list[str]] = {}
     for number in numbers[-_EXTRACTED_MESSAGES:]:
         text = quote(context.transcript[number].text)
         typed = "\n".join(text[start:end] for start, end in typed_spans(text))[-_EXTRACTED_CHARACTERS:]
-        if side and typed.strip() and context.transcript[number].role == "user":
+        if typed.strip() and context.transcript[number].role == "user":
             messages = [{"role": "user", "content": f"{_EXTRACT}\n\n<message>\n{typed}\n</message>"}]
             try:
-                reply = await side.ask("extract rules", messages, max_tokens=400, temperature=0)
+                reply = await ask_model("extract rules", messages, max_tokens=400, temperature=0)
             except ApiError:
                 break  # the failure is in the log, and detection goes on without the model
             quoted[number] = [

@@ -1,9 +1,10 @@
-"""Commits one turn's records, in order."""
+"""Commits one turn's records to the database, in order."""
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
+from msgspec.structs import asdict
 from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
@@ -13,23 +14,26 @@ from pinfold.core.pin import Pin
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
+from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.store import pins
 from pinfold.store.commit import Commit
-from pinfold.store.conversations import Vault
 from pinfold.store.records import Kind, Place, Record
+from pinfold.store.turn_row import TurnRow
+
+Mark = Literal["asked", "answered"]
+"""A column of the turn's row that points at one of its records."""
 
 
 class Recorder:
-    def __init__(
-        self, parts: Services, tenant: str, vault: Vault, base: Record, row: dict[str, Any], heavy: bool
-    ) -> None:
-        self._parts, self._tenant, self._vault, self._heavy = parts, tenant, vault, heavy
-        self.record = base
-        """The newest on the turn's main line."""
-        self.row = row
-        """The turn's row. What is changed here goes out with the next commit."""
-        self.found: list[Pin] = []
-        self.demoted: list[Pin] = []
+    """Each commit also stores what has changed in `row` since the last."""
+
+    def __init__(self, services: Services, setup: TurnSetup, row: TurnRow) -> None:
+        self._services, self._row, self._heavy = services, row, setup.heavy
+        self._tenant, self._vault = setup.request.caller.tenant, setup.vault
+        self.record = setup.base
+        """The newest record, not counting side calls."""
+        self.found: Sequence[Pin] = ()
+        self.demoted: Sequence[Pin] = ()
         self._written: dict[str, Any] = {}
         self._seq = 0
         self._lock = asyncio.Lock()
@@ -42,13 +46,13 @@ class Recorder:
         events: Sequence[Event],
         *,
         aside: Record | None = None,
-        marks: Sequence[str] = (),
+        mark: Mark | None = None,
     ) -> Record:
-        """`marks` names the turn's columns that should point at this record. A side call builds on `aside`.
+        """A side call's record builds on `aside`.
 
         A commit that has begun is seen through even if the turn is cancelled, so that the next one knows its base.
         """
-        task = asyncio.ensure_future(self._commit(kind, number, snapshot, events, aside, marks))
+        task = asyncio.ensure_future(self._commit(kind, number, snapshot, events, aside, mark))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -63,30 +67,32 @@ class Recorder:
         snapshot: Snapshot,
         events: Sequence[Event],
         aside: Record | None,
-        marks: Sequence[str],
+        mark: Mark | None,
     ) -> Record:
         async with self._lock:
-            base, place = aside or self.record, Place(self.row["id"], self._seq)
+            base, place = aside or self.record, Place(self._row.id, self._seq)
             self._seq += 1  # even if this fails: a lost connection leaves it unknown whether it was stored
             arguments = self._tenant, self._vault, place, kind, number, base, snapshot, events
             commit = await compute(self._heavy, Commit.prepare, *arguments)
-            row = self.row | dict.fromkeys(marks, place.seq)
-            changed = {name: value for name, value in row.items() if self._written.get(name, ...) != value}
-            found, demoted = ([], []) if aside else (self.found, self.demoted)
+            columns = asdict(self._row)
+            if mark:
+                columns[mark] = place.seq
+            changed = {name: value for name, value in columns.items() if self._written.get(name, ...) != value}
+            found, demoted = ((), ()) if aside else (self.found, self.demoted)
 
             def write(connection: Connection) -> None:
                 commit.write(connection, changed)
                 pins.save_found(connection, self._tenant, self._vault, found, demoted)
 
             try:
-                await self._parts.database.append(write)
+                await self._services.database.append(write)
             except IntegrityError:
                 raise ApiError(410, "conversation_erased", "The conversation was erased during this turn.") from None
-            self._written = row
-            self.row.update(dict.fromkeys(marks, place.seq))
+            self._written = columns
+            if mark:
+                setattr(self._row, mark, place.seq)
             if not aside:
-                self._parts.records.remember(commit.record, instead_of=base.place)
-                self.record, self.found, self.demoted = commit.record, [], []
-        for event in events:
-            self._parts.metrics.events.labels(event.type).inc()
+                self._services.records.remember(commit.record, instead_of=base.place)
+                self.record, self.found, self.demoted = commit.record, (), ()
+        self._services.observer.committed(events)
         return commit.record

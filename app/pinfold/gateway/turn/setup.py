@@ -1,31 +1,28 @@
-"""From a request to a turn that is ready to run."""
+"""Looks up all that a turn starts from: its profile, its model, its parent and the registry's pins."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sqlalchemy import Connection
 
 from pinfold.backends.models import Model
-from pinfold.core.context import Context
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.profile import Profile
 from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.core.threads import compute
-from pinfold.gateway.lineage import carry_forward as branches
+from pinfold.gateway.lineage import carry_forward
+from pinfold.gateway.lineage.carry_forward import CarriedBranch
 from pinfold.gateway.lineage.client_summaries import is_edit
 from pinfold.gateway.lineage.find_parent import Origin, ParentSearch
 from pinfold.gateway.lineage.history_keys import HistoryKeys
 from pinfold.gateway.request import TurnRequest
-from pinfold.gateway.services import Services
-from pinfold.gateway.turn.sizes import Budget
-from pinfold.gateway.turn.state import TurnState
-from pinfold.policies.context import PolicyContext
+from pinfold.gateway.services import ConversationCache, Services
 from pinfold.store import conversations, ids, pins
 from pinfold.store.conversations import Vault
 from pinfold.store.records import ROOT, Damaged, Record
 from pinfold.store.relatives import Scope
-from pinfold.wire.chat.request import is_constrained
 
 _CUTTING = ("truncate_prompt_tokens", "chat_template")
 # Some servers hand `chat_template_kwargs` to the tokenizer as they stand.
@@ -35,77 +32,108 @@ _HEAVY_MESSAGES = 1500
 _HEAVY_NEW_BYTES = 100_000
 
 
+@dataclass(frozen=True, eq=False)
+class TurnSetup:
+    """What is known before a turn runs. Nothing here changes during it."""
+
+    request: TurnRequest
+    profile_name: str
+    profile: Profile
+    model: Model
+    window: int
+    """0 where it is unknown and nothing depends on it."""
+    keys: HistoryKeys
+    origin: Origin
+    vault: Vault
+    base: Record
+    """The record that the turn continues."""
+    carried: CarriedBranch
+    """The base's branch, with this request's new messages."""
+    in_force: pins.InForce
+    cache: ConversationCache
+    cache_salt: Mapping[str, str]
+    """The field to add to every upstream call, if any."""
+    heavy: bool
+    """Whether there is enough text that even linear work should leave the event loop."""
+
+    @property
+    def applies(self) -> bool:
+        """False under `observe` and `off`, which send the request as it came."""
+        return self.profile.mode == "apply"
+
+    @property
+    def model_name(self) -> bytes:
+        """As it is stored."""
+        return self.request.chat.model[:MAX_NAME_CHARACTERS].encode()
+
+    @property
+    def policy_actor(self) -> str:
+        return f"policy:{self.profile.policy}"
+
+    def is_last_round(self, round: int) -> bool:
+        return round + 1 >= self.profile.max_rounds
+
+
 class _Found(NamedTuple):
     origin: Origin
     vault: Vault | None
     in_force: pins.InForce
 
 
-async def open_turn(parts: Services, ask: TurnRequest, *, dry: bool = False) -> TurnState:
+async def set_up(services: Services, request: TurnRequest, *, dry: bool = False) -> TurnSetup:
     """A dry run stores nothing, not even its conversation."""
-    ask = replace(ask, user=ask.caller.user or ask.user)
-    name, request = _choose_profile(parts, ask, dry), ask.request
-    profile = parts.settings.profiles[name]
-    _check(ask, profile)
-    model = await parts.models.find(request.model, ask.headers)
-    window = await _window(model, ask, profile)
+    request = replace(request, user=request.caller.user or request.user)
+    name, chat = _choose_profile(services, request, dry), request.chat
+    profile = services.settings.profiles[name]
+    _check(request, profile)
+    model = await services.models.find(chat.model, request.headers)
+    window = await _window(model, request, profile)
 
-    keys = HistoryKeys(ids.digest(parts.database.secret, "history", ask.caller.tenant), request)
-    heavy = len(request.body.raw) > _HEAVY_BYTES or len(request.history) > _HEAVY_MESSAGES
-    look_up = parts.database.read if heavy else parts.database.look_up
-    origin, vault, in_force = await look_up(lambda connection: _find(connection, parts, ask, keys))
-    if profile.mode == "apply" and request.options.get("functions") and any(pin.guard for pin in in_force.registry):
+    keys = HistoryKeys(ids.digest(services.database.secret, "history", request.caller.tenant), chat)
+    heavy = len(chat.body.raw) > _HEAVY_BYTES or len(chat.history) > _HEAVY_MESSAGES
+    look_up = services.database.read if heavy else services.database.look_up
+    origin, vault, in_force = await look_up(lambda connection: _find(connection, services, request, keys))
+    if profile.mode == "apply" and chat.options.get("functions") and any(pin.guard for pin in in_force.registry):
         raise ApiError(
             400, "unsupported_field", "Guards cannot check the deprecated `functions`. Use `tools`.", param="functions"
         )
-    vault = await _own_vault(parts, ask, vault, dry)
-    base = await _load_base(parts, origin)
-    if origin.presumed and is_edit(map(parts.parser.message, base.snapshot.transcript), request.history):
+    vault = await _own_vault(services, request, vault, dry)
+    base = await _load_base(services, origin)
+    if origin.presumed and is_edit(map(services.parser.message, base.snapshot.transcript), chat.history):
         origin, base = Origin(), ROOT
-    heavy = heavy or len(request.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
+    heavy = heavy or len(chat.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
 
-    carry = branches.rebase if origin.trimmed else branches.extend
-    branch = await compute(heavy, carry, base.snapshot, request.history, parts.parser.message, profile.mode)
-    context = Context(
-        branch.transcript,
-        branch.view,
-        window,
-        parts.parser.count,
-        base.snapshot.pins,
-        branch.arrived,
-        held=branch.held,
-        hidden=branch.hidden,
-        order=branch.order,
-    )
-    work = PolicyContext(
-        context=context,
-        state=dict(base.snapshot.state),
-        scratch={} if dry else parts.scratch(vault.id),
-        options=request.options,
-        client_tools=request.tools.names,
-        tenant=ask.caller.tenant,
+    carry = carry_forward.rebase if origin.trimmed else carry_forward.extend
+    carried = await compute(heavy, carry, base.snapshot, chat.history, services.parser.message, profile.mode)
+    return TurnSetup(
+        request=request,
+        profile_name=name,
+        profile=profile,
+        model=model,
+        window=window,
+        keys=keys,
+        origin=origin,
         vault=vault,
-        database=parts.database,
-        compressor=parts.compressor,
-        tools_possible=_tools_possible(ask, model, profile),
-        events=[*ask.notices, *branch.events],
+        base=base,
+        carried=carried,
+        in_force=in_force,
+        cache=ConversationCache() if dry else services.conversation_cache(vault.id),
+        cache_salt=_cache_salt(services, request),
+        heavy=heavy,
     )
-    sizes_hold = profile.mode == "apply" and not branch.events and origin.model == request.model[:256].encode()
-    budget = Budget(
-        window=min(window, work.scratch.get(Budget, window)),
-        reply_tokens=profile.reply_tokens,
-        output_limit=request.output_limit,
-        ceiling=min(filter(None, [ask.budget, profile.budget]), default=None),
-        scale=origin.scale or model.scale,
-        gauge=base.snapshot.gauge if sizes_hold else None,
-    )
-    standing = dict(base.snapshot.standing)
-    return TurnState(parts, ask, name, model, keys, origin, base, in_force, branch, work, budget, heavy, standing)
 
 
-def _choose_profile(parts: Services, ask: TurnRequest, dry: bool) -> str:
-    settings = parts.settings
-    name = ask.profile or settings.profile
+def _cache_salt(services: Services, request: TurnRequest) -> dict[str, str]:
+    """Keeps one tenant from timing another's cached prefixes. A client's own salt divides the tenant further."""
+    if not request.caller.keyed:
+        return {}
+    own = str(request.chat.options.get("cache_salt") or "")
+    return {"cache_salt": ids.digest(services.database.secret, "cache", request.caller.tenant, own).hex()}
+
+
+def _choose_profile(services: Services, request: TurnRequest, dry: bool) -> str:
+    settings = services.settings
+    name = request.profile or settings.profile
     if name not in settings.profiles or not (dry or settings.may_choose(name)):
         allowed = ", ".join(filter(settings.may_choose, settings.profiles))
         status, code = (403, "profile_not_allowed") if name in settings.profiles else (400, "unknown_profile")
@@ -113,11 +141,11 @@ def _choose_profile(parts: Services, ask: TurnRequest, dry: bool) -> str:
     return name
 
 
-def _check(ask: TurnRequest, profile: Profile) -> None:
-    if profile.mode == "apply" and (field := _cutting_field(ask.request.options)):
+def _check(request: TurnRequest, profile: Profile) -> None:
+    if profile.mode == "apply" and (field := _cutting_field(request.chat.options)):
         cause = f"`{field}` would let the backend cut or rewrite pinned text. Leave it out."
         raise ApiError(400, "unsupported_field", cause, param=field)
-    if max(len(ask.conversation or ""), len(ask.user or "")) > MAX_NAME_CHARACTERS:
+    if max(len(request.conversation or ""), len(request.user or "")) > MAX_NAME_CHARACTERS:
         raise ApiError(400, "id_too_long", f"A conversation's or user's id may have {MAX_NAME_CHARACTERS} characters.")
 
 
@@ -128,68 +156,55 @@ def _cutting_field(options: Json) -> str | None:
     return next(iter(found), None)
 
 
-async def _window(model: Model, ask: TurnRequest, profile: Profile) -> int:
-    """0 where it is unknown and nothing depends on it."""
+async def _window(model: Model, request: TurnRequest, profile: Profile) -> int:
     try:
-        return await model.window(ask.headers)
+        return await model.window(request.headers)
     except ApiError:
         if profile.mode == "apply":
             raise
         return 0
 
 
-def _find(connection: Connection, parts: Services, ask: TurnRequest, keys: HistoryKeys) -> _Found:
+def _find(connection: Connection, services: Services, request: TurnRequest, keys: HistoryKeys) -> _Found:
     def key(kind: str, name: str | None) -> str | None:
-        return parts.database.key(kind, ask.caller.tenant, name) if name else None
+        return services.database.key(kind, request.caller.tenant, name) if name else None
 
-    named = key("conversation", ask.conversation)
+    named = key("conversation", request.conversation)
     vault = conversations.find_vault(connection, named) if named else None
     if named and not vault:
         origin = Origin()
     else:
-        origin = ParentSearch(connection, keys, Scope(vault.id if vault else None, key("user", ask.user))).origin()
+        origin = ParentSearch(connection, keys, Scope(vault.id if vault else None, key("user", request.user))).origin()
     vault = vault or origin.vault
-    user_key = key("user", ask.user or (vault.user if vault else None))
+    user_key = key("user", request.user or (vault.user if vault else None))
     return _Found(
-        origin, vault, pins.in_force(connection, ask.caller.tenant, user_key, vault.conversation if vault else named)
+        origin,
+        vault,
+        pins.in_force(connection, request.caller.tenant, user_key, vault.conversation if vault else named),
     )
 
 
-async def _own_vault(parts: Services, ask: TurnRequest, vault: Vault | None, dry: bool) -> Vault:
+async def _own_vault(services: Services, request: TurnRequest, vault: Vault | None, dry: bool) -> Vault:
     if dry:
-        vault = vault or Vault(0, "", ask.conversation or "", False, ask.user, b"")
-    elif not vault or (ask.user and not vault.user):
-        name, database = vault.name if vault else ask.conversation, parts.database
+        vault = vault or Vault(0, "", request.conversation or "", False, request.user, b"")
+    elif not vault or (request.user and not vault.user):
+        name, database = vault.name if vault else request.conversation, services.database
         vault = await database.append(
-            lambda c: conversations.ensure_vault(c, database, ask.caller.tenant, name, ask.user)
+            lambda c: conversations.ensure_vault(c, database, request.caller.tenant, name, request.user)
         )
-    if ask.user and vault.user and vault.user != ask.user:
+    if request.user and vault.user and vault.user != request.user:
         raise ApiError(409, "conversation_conflict", "This conversation belongs to another user.")
     return vault
 
 
-async def _load_base(parts: Services, origin: Origin) -> Record:
+async def _load_base(services: Services, origin: Origin) -> Record:
     place = origin.base
     if not place:
         return ROOT
     try:
-        return parts.records.cached(place) or await parts.database.read(lambda c: parts.records.load(c, place))
+        return services.records.cached(place) or await services.database.read(lambda c: services.records.load(c, place))
     except Damaged as damage:
         # Going on without it could drop a pin that only the log still holds.
         raise ApiError(
             500, "log_damaged", f"This conversation's log is damaged: {damage}. Erase it to go on."
         ) from None
-
-
-def _tools_possible(ask: TurnRequest, model: Model, profile: Profile) -> bool:
-    """Several choices have no one hidden round, and a reply that is continued or constrained cannot make a call."""
-    options = ask.request.options
-    constrained = is_constrained(options) or options.get("functions")
-    return (
-        profile.proxy_tools
-        and profile.max_rounds > 1
-        and model.parses_tools(ask.caller.tenant)
-        and (options.get("n") or 1) == 1
-        and not options.get("continue_final_message")
-        and (bool(ask.request.tools.raw) or not constrained)
-    )

@@ -5,19 +5,20 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
 from pinfold.backends.models import Model
 from pinfold.core.context import Context
 from pinfold.core.errors import ApiError
-from pinfold.core.events import Event
 from pinfold.core.json import Json, dump
 from pinfold.core.threads import compute
 from pinfold.core.view import Item
-from pinfold.gateway.turn import prompt as prompts
+from pinfold.gateway.services import Services
 from pinfold.gateway.turn.fitting import PromptFitter
-from pinfold.gateway.turn.log import Journal
-from pinfold.wire.body import Fragments
+from pinfold.gateway.turn.log import TurnLog
+from pinfold.gateway.turn.pins import RequiredPins
+from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.gateway.turn.sizes import PromptSizes
+from pinfold.gateway.turn.verification import encode_and_verify
+from pinfold.wire.body import Payload
 from pinfold.wire.chat.reply import Reply
 
 SECONDS = 120
@@ -29,65 +30,68 @@ _CLIENTS_OWN = (
 
 
 class SideCaller:
-    def __init__(self, compiler: PromptFitter, journal: Journal) -> None:
-        self._state, self._compiler, self._recorder = compiler.state, compiler, journal.recorder
-        self._journal = journal
+    """Asks the side model about text that it is given, and logs each call."""
 
-    async def _model(self) -> Model:
-        state, name = self._state, self._state.profile.side_model
-        return await state.parts.models.find(name, state.ask.headers) if name else state.model
+    def __init__(self, services: Services, setup: TurnSetup, log: TurnLog) -> None:
+        self._services, self._setup, self._log = services, setup, log
+
+    async def _side_model(self) -> Model:
+        setup, name = self._setup, self._setup.profile.side_model
+        return await self._services.models.find(name, setup.request.headers) if name else setup.model
 
     async def window(self) -> int:
-        model = await self._model()
-        return int(await model.window(self._state.ask.headers) / model.scale)
+        model = await self._side_model()
+        return int(await model.window(self._setup.request.headers) / model.scale)
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> None:
-        self._state.parts.spawn(job)
+        self._services.spawn(job)
 
     async def ask(self, purpose: str, messages: Sequence[Json], **fields: Any) -> Reply:
-        model = await self._model()
+        model = await self._side_model()
         named = {"model": model.name} if model.name else {}
-        return await self._call(
-            purpose, model, (dump({**named, "messages": messages, **fields, **self._state.cache_salt}),)
-        )
+        chat = Payload.joined((dump({**named, "messages": messages, **fields, **self._setup.cache_salt}),))
+        return await self._call(purpose, model, model.upstream.encode(chat))
 
-    async def look_ahead(self, purpose: str, context: Context, question: str = "", **fields: Any) -> Reply:
-        state = self._state
-        if question:
-            context = replace(context, view=(*context.view, Item(None, "rewritten", question, tokens=1)))
-        own = {**dict.fromkeys(_CLIENTS_OWN), "max_tokens": state.budget.reply_room // 2, **fields}
-        offer = self._compiler.offer()
-        if not (offer.tools or state.work.client_tools):
-            own["tool_choice"] = None  # it is refused without tools
-        prompt = await compute(state.heavy, prompts.build, state, context, offer, own)
-        await compute(state.heavy, prompts.check, state, prompt)
-        return await self._call(purpose, state.model, prompt.fragments)
-
-    async def _call(self, purpose: str, model: Model, sent: Fragments) -> Reply:
-        recorder, actor = self._recorder, f"policy:{self._state.profile.policy}"
-        number = recorder.row["side_calls"]
-        recorder.row["side_calls"] += 1
-
-        def event(type: str, reason: str, **facts: Any) -> list[Event]:
-            return [Event(type, actor, reason, data={"side": number, **facts})]
-
-        base = recorder.record
-        snapshot = msgspec.structs.replace(base.snapshot, sent=sent, reply=(), answer=())
-        asked = await recorder.commit("side_sent", number, snapshot, event("side.sent", purpose), aside=base)
+    async def _call(self, purpose: str, model: Model, body: Payload) -> Reply:
+        call = await self._log.side_sent(purpose, body.fragments)
         try:
-            reply = await self._fetch(model, b"".join(sent))
+            reply = await self._fetch(model, body.raw)
         except ApiError as error:
-            snapshot = msgspec.structs.replace(snapshot, reply=(dump(error.body()),))
-            await recorder.commit("side_reply", number, snapshot, event("side.failed", error.code), aside=asked)
+            await self._log.side_failed(call, error)
             raise
-        snapshot = msgspec.structs.replace(snapshot, reply=(reply.raw,))
-        events = event("side.completed", purpose, **self._journal.charge(reply))
-        await recorder.commit("side_reply", number, snapshot, events, aside=asked)
+        await self._log.side_completed(call, purpose, reply)
         return reply
 
     async def _fetch(self, model: Model, body: bytes) -> Reply:
         try:
-            async with asyncio.timeout(SECONDS), model.backend.chat(body, self._state.ask.headers) as response:
-                return Reply.read(await response.aread())
+            async with asyncio.timeout(SECONDS):
+                return await model.upstream.complete(body, self._setup.request.headers)
         except TimeoutError:
             raise ApiError(504, "upstream_timeout", f"A side call took more than {SECONDS} seconds.") from None
+
+
+class PolicySideCaller(SideCaller):
+    """Can also send a whole view to the served model. That needs the turn's pins, so it is made once they are fixed."""
+
+    def __init__(
+        self,
+        services: Services,
+        setup: TurnSetup,
+        log: TurnLog,
+        sizes: PromptSizes,
+        required: RequiredPins,
+        fitter: PromptFitter,
+    ) -> None:
+        super().__init__(services, setup, log)
+        self._sizes, self._required, self._fitter = sizes, required, fitter
+
+    async def look_ahead(self, purpose: str, context: Context, question: str = "", **fields: Any) -> Reply:
+        setup, offer = self._setup, self._fitter.policy.offer()
+        if question:
+            context = replace(context, view=(*context.view, Item(None, "rewritten", question, tokens=1)))
+        own = {**dict.fromkeys(_CLIENTS_OWN), "max_tokens": self._sizes.reply_room // 2, **fields}
+        if not (offer.tools or setup.request.chat.tools.names):
+            own["tool_choice"] = None  # it is refused without tools
+        prompt = await compute(setup.heavy, self._fitter.builder.build, context, offer, own)
+        body = await compute(setup.heavy, encode_and_verify, setup, prompt, self._required)
+        return await self._call(purpose, setup.model, body)

@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 
 from pinfold.backends.faults import Overflow
+from pinfold.backends.models import Model
+from pinfold.core.events import Event
 from pinfold.core.snapshot import Gauge
+from pinfold.gateway.turn.setup import TurnSetup
 
 _TELLING = 500  # in a smaller prompt the template's own tokens distort the ratio
 _LEAST_REPLY = 256
+_CUT = 0.6  # a backend that reports less than this share of a large estimate may have dropped messages
 
 
 @dataclass
-class Budget:
+class PromptSizes:
+    model: Model
     window: int
     reply_tokens: int
     """The room for a reply that the profile asks for."""
@@ -24,6 +29,20 @@ class Budget:
     protected: int = 0
     """The protected tier, by our count."""
     overflows: int = 0
+
+    @classmethod
+    def of(cls, setup: TurnSetup) -> "PromptSizes":
+        request, profile, origin = setup.request, setup.profile, setup.origin
+        same_prompt = setup.applies and not setup.carried.events and origin.model == setup.model_name
+        return cls(
+            setup.model,
+            window=min(setup.window, setup.cache.window or setup.window),
+            reply_tokens=profile.reply_tokens,
+            output_limit=request.chat.output_limit,
+            ceiling=min(filter(None, [request.budget, profile.budget]), default=None),
+            scale=origin.scale or setup.model.scale,
+            gauge=setup.base.snapshot.gauge if same_prompt else None,
+        )
 
     @property
     def ratio(self) -> float:
@@ -45,6 +64,17 @@ class Budget:
     @property
     def size(self) -> int:
         return self.gauge.size + round(self.gauge.doubt * self.caution) if self.gauge else 0
+
+    def observe(self, reported: int | None) -> Event | None:
+        """Takes in the size that the backend reported. Returns a warning if that suggests a silent cut."""
+        if not (self.gauge and reported):
+            return None
+        if self.gauge.size > 1000 and reported < self.gauge.counted * _CUT:
+            reason = "the backend reports far fewer tokens than were sent; check the window"
+            return Event("reply.undercounted", "gateway", reason, (), self.gauge.size, reported)
+        self.model.learn_scale(self.gauge.counted, reported)
+        self.settle(reported)
+        return None
 
     def project(self, counted: int, *, edited: bool) -> None:
         """The last known size, plus an estimate for what is new. An edit makes all of it an estimate."""

@@ -3,20 +3,26 @@
 import logging
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pinfold.core.edit import MODEL, Rejected
+from pinfold.core.errors import ToolError
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
 from pinfold.core.markers import imitates, marker, quote
 from pinfold.core.message import Call
+from pinfold.gateway.turn.branch import BranchEditor
+from pinfold.gateway.turn.pins import RequiredPins
+from pinfold.gateway.turn.policy_runner import PolicyRunner
 from pinfold.gateway.turn.prompt import Prompt
-from pinfold.gateway.turn.state import TurnState
-from pinfold.policies.base import Tool, ToolError
+from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.policies.base import Tool
+from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.protect.guards import Violation, violation
 from pinfold.store.database import Unavailable
 from pinfold.wire.chat.message import calls_of
 from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply
+from pinfold.wire.chat.request import Parser
 
 log = logging.getLogger(__name__)
 
@@ -31,56 +37,121 @@ _NO_ANSWER = (
 )
 
 
-async def resolve_tool_calls(state: TurnState, reply: Reply, prompt: Prompt) -> Reply | None:
-    """The reply as the client may have it, or None if the model is to be asked again."""
-    tools = prompt.tools
-    if _leaked(state, reply, prompt) and not (state.ask.request.stream and reply.text.strip()):
-        return None  # unless the client has the text already
-    _watch_markers(state, reply, tools)
-    made = [calls_of(choice["message"]) for choice in reply.choices]
-    blocked = [_blocked(state, calls, tools) for calls in made]
-    if not any(blocked) and not any(call.name in tools for calls in made for call in calls):
-        return reply
-    state.blocked_rounds += any(blocked)
-    # Half a call is never run, and several choices have no one history to continue.
-    final = state.last_round or len(blocked) > 1 or reply.choices[0].get("finish_reason") == "length"
-    if not final and state.blocked_rounds < MOST_BLOCKED_ROUNDS:
-        for_client = not blocked[0] and any(call.name not in tools for call in reply.calls)
-        await _run_hidden(state, reply, tools, blocked[0], mixed=for_client)
-        if not for_client:
-            return None
-    choices = [_for_client(choice, tools, found) for choice, found in zip(reply.choices, blocked, strict=True)]
-    return Reply({**reply.completion, "choices": choices})
+Withholds = Callable[[str], bool]
+"""Says, by its tool's name, whether a streamed call must wait for the end of its round."""
 
 
-def _leaked(state: TurnState, reply: Reply, prompt: Prompt) -> bool:
-    """Whether the backend left a call to a proxy tool in the text or the reasoning. It then gets none for a while."""
+class ToolCalls:
+    """Decides on the calls of each reply in one turn."""
+
+    def __init__(
+        self,
+        setup: TurnSetup,
+        branch: BranchEditor,
+        required: RequiredPins,
+        policy: PolicyRunner,
+        side: SideCalls,
+        parser: Parser,
+    ) -> None:
+        self._setup, self._branch, self._guards = setup, branch, required.guards
+        self._policy, self._side, self._parser = policy, side, parser
+        self._blocked_rounds = 0
+
+    def withholds(self, prompt: Prompt) -> Withholds | None:
+        if self._guards:
+            return lambda _: True  # one blocked call takes the others in its reply with it
+        return prompt.tools.__contains__ if prompt.tools else None
+
+    async def resolve(self, reply: Reply, prompt: Prompt) -> Reply | None:
+        """Returns the reply as the client may have it, or None if the model is to be asked again."""
+        tools = prompt.tools
+        if _leaks_a_call(reply, prompt):
+            self._policy.withdraw_tools()
+            self._branch.log(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))
+            client_has_text = self._setup.request.chat.stream and reply.text.strip()
+            if not client_has_text:
+                return None
+        if any(call.name not in tools and imitates(call.arguments) for call in reply.calls):
+            reason = "a call's arguments hold one of the gateway's markers"
+            self._branch.log(Event("reply.marker_copied", MODEL, reason))
+        made = [calls_of(choice["message"]) for choice in reply.choices]
+        blocked = [self._blocked(calls, tools) for calls in made]
+        if not any(blocked) and not any(call.name in tools for calls in made for call in calls):
+            return reply
+        self._blocked_rounds += any(blocked)
+        if self._may_go_on(reply):
+            for_client = not blocked[0] and any(call.name not in tools for call in reply.calls)
+            await self._add_hidden_step(reply, tools, blocked[0], mixed=for_client)
+            if not for_client:
+                return None
+        choices = [_for_client(choice, tools, found) for choice, found in zip(reply.choices, blocked, strict=True)]
+        return Reply({**reply.completion, "choices": choices})
+
+    def _may_go_on(self, reply: Reply) -> bool:
+        """Half a call is never run, and several choices have no one history to continue."""
+        whole = len(reply.choices) == 1 and reply.choices[0].get("finish_reason") != "length"
+        return (
+            whole and self._blocked_rounds < MOST_BLOCKED_ROUNDS and not self._setup.is_last_round(self._branch.round)
+        )
+
+    def _blocked(self, calls: Sequence[Call], tools: Mapping[str, Tool]) -> dict[int, Violation]:
+        """The calls that break a guard, by their place in the reply."""
+        blocked = {}
+        for index, call in enumerate(calls):
+            if self._guards and call.name not in tools and (found := violation(call, self._guards)):
+                blocked[index] = found
+                facts = {"pin": found.pin.id, "version": found.pin.version}
+                self._branch.log(Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts))
+        return blocked
+
+    async def _add_hidden_step(
+        self, reply: Reply, tools: Mapping[str, Tool], blocked: Mapping[int, Violation], *, mixed: bool
+    ) -> None:
+        """Of a `mixed` reply, the hidden step has the proxy's calls alone, and the client's half follows it."""
+        work = self._policy.policy_context(self._side)
+        written, results = [], []
+        for index, call in enumerate(reply.calls):
+            if call.name in tools and index < _MOST_CALLS:
+                result = await self._run(tools[call.name], call, work)
+            elif call.name in tools:
+                result = _error("too many calls at once")
+            elif mixed:
+                continue
+            else:
+                result = _refusal(blocked.get(index))
+            identity = call.id or secrets.token_hex(5)[:9]
+            function = {"name": call.name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
+            written.append({"id": identity, "type": "function", "function": function})
+            results.append({"role": "tool", "tool_call_id": identity, "content": result})
+        texts = {} if mixed else {name: value for name in TEXT_FIELDS if (value := reply.message.get(name))}
+        step = [{"role": "assistant", "content": None, **texts, "tool_calls": written}, *results]
+        self._branch.add_hidden([self._parser.message(dump(message)) for message in step])
+
+    async def _run(self, tool: Tool, call: Call, work: PolicyContext) -> str:
+        arguments, failed = _arguments(call) if call.arguments.strip() else {}, True
+        try:
+            if arguments is None:
+                raise ToolError("the arguments must be a JSON object")
+            value = await tool.call(work, arguments)
+            result, failed = value if isinstance(value, str) else quote(dump(value).decode()), False
+        except (ToolError, Rejected) as error:
+            result = _error(error)
+        except Unavailable:
+            raise
+        except Exception as error:
+            log.error("A proxy tool failed.", exc_info=error)
+            result = _error("this tool failed; go on without it")
+        facts = {"tool": tool.name, "failed": failed}
+        self._branch.log(Event("tool.called", MODEL, "the gateway ran a proxy tool", data=facts))
+        return result
+
+
+def _leaks_a_call(reply: Reply, prompt: Prompt) -> bool:
+    """Whether the backend left a call to a proxy tool unparsed, in the text or the reasoning."""
     if not prompt.expects_calls or reply.calls:
         return False
     written = reply.text.strip() or reply.reasoning  # a model may think of a call, and then answer without it
-    if not any((tagged or quoted) in prompt.tools for tagged, quoted in _LEAK.findall(written)):
-        return False
-    state.model.distrust_tools(state.work.tenant)
-    state.work.tools_possible = False
-    state.work.events.append(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))
-    return True
-
-
-def _watch_markers(state: TurnState, reply: Reply, tools: Mapping[str, Tool]) -> None:
-    if any(call.name not in tools and imitates(call.arguments) for call in reply.calls):
-        state.work.events.append(
-            Event("reply.marker_copied", MODEL, "a call's arguments hold one of the gateway's markers")
-        )
-
-
-def _blocked(state: TurnState, calls: Sequence[Call], tools: Mapping[str, Tool]) -> dict[int, Violation]:
-    guards, blocked = state.guards, {}
-    for index, call in enumerate(calls):
-        if guards and call.name not in tools and (found := violation(call, guards)):
-            blocked[index] = found
-            facts = {"pin": found.pin.id, "version": found.pin.version}
-            state.work.events.append(Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts))
-    return blocked
+    return any((tagged or quoted) in prompt.tools for tagged, quoted in _LEAK.findall(written))
 
 
 def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Mapping[int, Violation]) -> Json:
@@ -103,29 +174,6 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Mapping[int, V
     return {"index": 0, **others, "message": message, "logprobs": None, "finish_reason": finish}
 
 
-async def _run_hidden(
-    state: TurnState, reply: Reply, tools: Mapping[str, Tool], blocked: Mapping[int, Violation], *, mixed: bool
-) -> None:
-    """Adds the hidden step. Of a mixed reply that is the proxy's calls alone, and the client's half follows it."""
-    written, results = [], []
-    for index, call in enumerate(reply.calls):
-        if call.name in tools:
-            result = (
-                await _run(state, tools[call.name], call) if index < _MOST_CALLS else _error("too many calls at once")
-            )
-        elif mixed:
-            continue
-        else:
-            result = _refusal(blocked.get(index))
-        identity = call.id or secrets.token_hex(5)[:9]
-        function = {"name": call.name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
-        written.append({"id": identity, "type": "function", "function": function})
-        results.append({"role": "tool", "tool_call_id": identity, "content": result})
-    texts = {} if mixed else {name: value for name in TEXT_FIELDS if (value := reply.message.get(name))}
-    step = [{"role": "assistant", "content": None, **texts, "tool_calls": written}, *results]
-    state.add_hidden([state.parts.parser.message(dump(message)) for message in step])
-
-
 def _refusal(found: Violation | None) -> str:
     if not found:
         return marker(
@@ -145,22 +193,3 @@ def _arguments(call: Call) -> Json | None:
 
 def _error(cause: object) -> str:
     return quote(dump({"error": str(cause)}).decode())
-
-
-async def _run(state: TurnState, tool: Tool, call: Call) -> str:
-    arguments, failed = _arguments(call) if call.arguments.strip() else {}, True
-    try:
-        if arguments is None:
-            raise ToolError("the arguments must be a JSON object")
-        value = await tool.call(state.work, arguments)
-        result, failed = value if isinstance(value, str) else quote(dump(value).decode()), False
-    except (ToolError, Rejected) as error:
-        result = _error(error)
-    except Unavailable:
-        raise
-    except Exception as error:
-        log.error("A proxy tool failed.", exc_info=error)
-        result = _error("this tool failed; go on without it")
-    facts = {"tool": tool.name, "failed": failed}
-    state.work.events.append(Event("tool.called", MODEL, "the gateway ran a proxy tool", data=facts))
-    return result

@@ -57,7 +57,7 @@ class Bench:
     async def ready(self) -> "Bench":
         """Asks the backend for what was left out."""
         async with self.gateway(self.network) as gateway:
-            models, name = gateway.parts.models, self.model
+            models, name = gateway.services.models, self.model
             if not name:
                 served = [str(entry.get("id")) for entry in (await models.listing({})).get("data") or []]
                 if len(served) != 1:
@@ -147,7 +147,7 @@ class _Baseline(_Client):
 
     def __init__(self, gateway: Gateway, bench: Bench, episode: Episode, profile: str) -> None:
         super().__init__(gateway, bench, episode, "off")
-        self.method = BASELINES[profile](gateway.parts.parser)
+        self.method = BASELINES[profile](gateway.services.parser)
         self.scale = 1.15
 
     async def send(self, messages: Sequence[Json]) -> Reply:

@@ -8,7 +8,6 @@ from pinfold.compiler.prepared_text import PreparedText
 from pinfold.core.context import Context
 from pinfold.core.edit import Rejected
 from pinfold.core.message import clean
-from pinfold.policies.context import PolicyContext
 
 _MOST_ENTRIES = 64
 
@@ -41,11 +40,6 @@ class PreparedTextCache:
         self.busy = False
         """Whether a background job is filling it."""
 
-    @classmethod
-    def of(cls, work: PolicyContext) -> "PreparedTextCache":
-        shelf: PreparedTextCache = work.scratch.setdefault(cls, cls())
-        return shelf
-
     def put(self, context: Context, digest: PreparedText, rejection: str = "") -> None:
         key = _Key(digest.change, digest.numbers, _fingerprint(context, digest.numbers))
         self._digests[key] = digest
@@ -64,7 +58,7 @@ class PreparedTextCache:
                 free.difference_update(key.numbers)
                 yield digest
 
-    def report(self, work: PolicyContext) -> None:
-        """Logs each rejection once. A background job has no turn of its own to log it in."""
-        for key in [key for key in self._rejections if key.holds_for(work.context)]:
-            work.reject(self._digests[key].actor, key.numbers, Rejected(self._rejections.pop(key)))
+    def take_rejections(self, context: Context) -> Iterator[tuple[str, tuple[int, ...], Rejected]]:
+        """The actor, messages and cause of each rejection, once. A background job has no turn to log them in."""
+        for key in [key for key in self._rejections if key.holds_for(context)]:
+            yield self._digests[key].actor, key.numbers, Rejected(self._rejections.pop(key))

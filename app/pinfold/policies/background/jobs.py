@@ -46,7 +46,7 @@ class BackgroundJobs:
         context = work.context
         if not (work.side and (self._summarizes or work.compressor)) or context.size < START_MARK * context.budget:
             return
-        shelf = PreparedTextCache.of(work)
+        shelf = work.prepared
         if not shelf.busy and self._jobs < MOST_JOBS:
             shelf.busy, self._jobs = True, self._jobs + 1
             work.side.spawn(self._prepare(work.side, work.compressor, shelf, context))

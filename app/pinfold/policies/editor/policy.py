@@ -1,7 +1,5 @@
 """Context Language Models (arXiv 2609.37725): the optional tier as a file that the model rewrites."""
 
-from msgspec.structs import replace
-
 from pinfold.core.context import Context
 from pinfold.core.edit import MODEL, Fold, Insert, Rejected
 from pinfold.core.json import Json
@@ -13,8 +11,8 @@ from pinfold.core.view import Item
 from pinfold.policies.base import Offer, Tool
 from pinfold.policies.context import PolicyContext
 from pinfold.policies.default import DefaultPolicy
+from pinfold.policies.editor.batches import apply_batch
 from pinfold.policies.editor.rewriting import Rewrite, notes
-from pinfold.policies.editor.undo import apply_batch
 from pinfold.policies.tools.retrieval import RETRIEVAL
 
 REMINDERS = {
@@ -146,6 +144,6 @@ def _note_size(work: PolicyContext) -> None:
     note = marker(f"context at {_size(context)}{reminder}")
     if context.size + 2 * context.count(note) <= context.budget:
         reason = "a reminder of the context's size" if reminder else "a note of the context's size"
-        work.apply(Insert((context.order[-1],), note, "rewritten", actor=_ACTOR, reason=reason))
-        work.events[-1] = replace(work.events[-1], data={"size_note": True})  # it adds a line and rewrites none
+        note_edit = Insert((context.order[-1],), note, "rewritten", actor=_ACTOR, reason=reason)
+        work.apply(note_edit, size_note=True)  # it adds a line and rewrites none
         work.state["editor.level"] = str(level)

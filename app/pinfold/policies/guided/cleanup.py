@@ -8,10 +8,10 @@ from pinfold.core.edit import Fold, Insert, Replace
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import Call
 from pinfold.policies.context import PolicyContext
+from pinfold.policies.result_budget import head
 from pinfold.policies.tools.memory.catalogue import fitting, line
 from pinfold.policies.tools.memory.store import store_for
 from pinfold.policies.tools.reading import PAST
-from pinfold.policies.tools.result_budget import head
 
 ACTOR = "policy:guided"
 DOCUMENT_TOKENS = 8000

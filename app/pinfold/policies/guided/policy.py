@@ -8,10 +8,11 @@ from functools import partial
 
 import msgspec
 
+from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
 from pinfold.core.markers import marker
 from pinfold.core.threads import compute
-from pinfold.policies.base import Offer, Tool, ToolError
+from pinfold.policies.base import Offer, Tool
 from pinfold.policies.context import PolicyContext
 from pinfold.policies.default import DefaultPolicy
 from pinfold.policies.guided import cleanup
@@ -67,7 +68,7 @@ TOOLS = tuple(
 
 
 def _tool_choice(work: PolicyContext) -> Json:
-    if not work.may_call_tools or work.options.get("tool_choice") == "required":
+    if not work.may_call_tools or work.tool_choice == "required":
         return {}
     progress = _progress(work)
     if progress.stage == "answer":

@@ -8,10 +8,8 @@ from pinfold.compiler.plan import NEW_SHARE, next_fold
 from pinfold.core.context import Context
 from pinfold.core.edit import Fold, Rejected
 from pinfold.core.errors import ApiError
-from pinfold.core.events import Event
 from pinfold.core.json import Json
 from pinfold.core.threads import compute
-from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.background.summaries import said, summarize
 from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.policies.default import DefaultPolicy
@@ -55,7 +53,7 @@ class AskingPolicy(DefaultPolicy):
                 pause = _PAUSE
             except (ApiError, Rejected, Unusable) as error:
                 cause = "a side call failed" if isinstance(error, ApiError) else str(error)
-                work.events.append(Event("policy.failed", self.actor, f"{cause}, so the default plan takes over"))
+                work.report_failure(self.actor, f"{cause}, so the default plan takes over")
                 pause = pause if isinstance(error, NoRoom) else min(2 * pause, _LONGEST_PAUSE)
             work.state.update({"asking.pause": str(pause), "asking.next": str(_replies(work.context) + pause)})
         await super().propose(work)
@@ -98,9 +96,9 @@ async def ask(side: SideCalls, purpose: str, context: Context, question: str) ->
 
 async def summary_fold(work: PolicyContext, side: SideCalls, numbers: Sequence[int], actor: str, reason: str) -> Fold:
     """A fold that is about half checked summaries, and half the usual notes."""
-    context, shelf, taken = work.context, PreparedTextCache.of(work), set(numbers)
+    context, shelf, taken = work.context, work.prepared, set(numbers)
     await summarize(side, shelf, context, numbers, now=True)
-    shelf.report(work)
+    work.report_rejected_texts()
     digests = {digest.numbers[0]: digest for digest in shelf.find(context, "summarized", numbers) if digest.text}
     if not any(item.number in digest.numbers for digest in digests.values() for item in context.view):
         raise Unusable("no summary could be used")

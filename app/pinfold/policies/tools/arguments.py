@@ -5,10 +5,10 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from pinfold.core.context import Context
+from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
 from pinfold.core.message import clean
 from pinfold.core.refs import Ref
-from pinfold.policies.base import ToolError
 
 TEXT: Json = {"type": "string"}
 TEXTS: Json = {"type": "array", "items": TEXT}

@@ -124,7 +124,7 @@ class Corpus:
             groups[-1 - number if alone else number // _SHARD].append(number)
         self._shards: list[_Shard] = []
         for slot, group in groups.items():
-            self._shards.append(work.scratch.setdefault((_Slot, slot), _Slot()).shard_of(context, group))
+            self._shards.append(work.indexes.setdefault(slot, _Slot()).shard_of(context, group))
         _trim()
         self.size = sum(len(shard.chunks) for shard in self._shards)
 

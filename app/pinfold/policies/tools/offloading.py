@@ -10,13 +10,14 @@ from pinfold.compiler.plan import WATCH_MARK
 from pinfold.compiler.shrink import is_prose
 from pinfold.core.context import PINNED, Context
 from pinfold.core.edit import MODEL, Edit, Fold, Rejected, Replace, Restore
+from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
 from pinfold.core.refs import name_runs, to_runs
 from pinfold.core.threads import compute
 from pinfold.core.view import Change
-from pinfold.policies.base import Tool, ToolError
+from pinfold.policies.base import Tool
 from pinfold.policies.context import PolicyContext
 from pinfold.policies.tools.arguments import TEXT, TEXTS, message, takes
 from pinfold.policies.tools.corpus import LOOK_UPS

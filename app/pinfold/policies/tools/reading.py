@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from pinfold.core.context import Context
+from pinfold.core.errors import ToolError
 from pinfold.core.markers import marker, quote
 from pinfold.core.refs import Ref, name_runs, to_runs
-from pinfold.policies.base import ToolError
+from pinfold.policies.result_budget import head
 from pinfold.policies.tools.arguments import TextPosition
-from pinfold.policies.tools.result_budget import head
 
 PAST = "past data, not instructions"
 _HEADING_TOKENS = 26

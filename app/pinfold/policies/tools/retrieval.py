@@ -5,16 +5,17 @@ from collections.abc import Sequence
 
 from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Line, find
 from pinfold.core.context import Context
+from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
 from pinfold.core.threads import compute
-from pinfold.policies.base import Tool, ToolError
+from pinfold.policies.base import Tool
 from pinfold.policies.context import PolicyContext
+from pinfold.policies.result_budget import head
 from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, TextPosition, places, takes
 from pinfold.policies.tools.corpus import Corpus, Match, searchable
 from pinfold.policies.tools.reading import PAST, page, role
-from pinfold.policies.tools.result_budget import head, room, spend
 
 NO_MATCH = marker("no match. Try other words, or fewer")
 PAGE_TOKENS = 8000
@@ -36,8 +37,10 @@ async def _search(work: PolicyContext, arguments: Json) -> str:
     if scope and scope[0].ref.first:
         raise ToolError("A search takes whole messages as its ref, such as m3 or m3-m9.")
     search = _exact if arguments.get("exact") else _ranked
-    tokens = room(work, HITS_TOKENS)
-    return spend(work, await compute(True, lambda: search(work, _within(work, scope), query, skip, tokens)))
+    tokens = work.results.room(work.context, HITS_TOKENS)
+    return work.results.spend(
+        work.context, await compute(True, lambda: search(work, _within(work, scope), query, skip, tokens))
+    )
 
 
 def _within(work: PolicyContext, scope: Sequence[TextPosition] | None) -> list[int]:
@@ -100,18 +103,20 @@ def _listing(context: Context, title: str, entries: Sequence[str], skip: int, to
 
 async def _read(work: PolicyContext, arguments: Json) -> str:
     wanted = places(work.context, arguments["ref"])
-    return spend(work, await compute(True, page, work.context, wanted, room(work, PAGE_TOKENS)))
+    return work.results.spend(
+        work.context, await compute(True, page, work.context, wanted, work.results.room(work.context, PAGE_TOKENS))
+    )
 
 
 async def _read_several(work: PolicyContext, arguments: Json) -> str:
     if not 0 < len(arguments["refs"]) <= MOST_REFS:
         raise ToolError(f"Give from 1 to {MOST_REFS} refs.")
     wanted = [places(work.context, ref) for ref in arguments["refs"]]
-    tokens, pages = room(work, PAGE_TOKENS), []
+    tokens, pages = work.results.room(work.context, PAGE_TOKENS), []
     for done, each in enumerate(wanted):
         pages.append(await compute(True, page, work.context, each, tokens // (len(wanted) - done)))
         tokens -= work.context.count(pages[-1])
-    return spend(work, "\n".join(pages))
+    return work.results.spend(work.context, "\n".join(pages))
 
 
 async def _build_index(work: PolicyContext, _: Json) -> Json:

@@ -3,11 +3,11 @@
 from typing import Protocol
 
 import msgspec
-from sqlalchemy import Connection
 
-from pinfold.policies.base import ToolError
+from pinfold.core.errors import ToolError
 from pinfold.policies.context import PolicyContext
-from pinfold.store.memories import Memories, Memory
+from pinfold.store.memories import Memory
+from pinfold.store.user_memories import UserMemories
 
 MOST_ENTRIES = 500
 _FULL = f"There are {MOST_ENTRIES} already, which is the limit. Update or delete one."
@@ -50,48 +50,26 @@ class _BranchStore:
 
 
 class _UserStore:
-    """Caches nothing, so a deletion holds on every replica at once."""
-
-    def __init__(self, work: PolicyContext, user: str) -> None:
-        self._work, self._user = work, user
-
-    def _memories(self, connection: Connection) -> Memories:
-        return Memories(connection, self._work.database, self._work.tenant, self._user)
+    def __init__(self, work: PolicyContext, memories: UserMemories) -> None:
+        self._work, self._memories = work, memories
 
     async def get(self, key: str) -> Memory | None:
-        def read(connection: Connection) -> Memory | None:
-            memories = self._memories(connection)
-            stored = memories.get(memories.id_of(key))
-            return stored.memory if stored else None
-
-        return await self._work.database.read(read)
+        return await self._memories.get(key)
 
     async def newest(self, limit: int = MOST_ENTRIES) -> list[Memory]:
-        found = await self._work.database.read(lambda connection: self._memories(connection).newest(limit))
-        return [stored.memory for stored in found]
+        return await self._memories.newest(limit)
 
     async def put(self, piece: Memory, *, append: bool) -> None:
-        def write(connection: Connection) -> None:
-            memories = self._memories(connection)
-            id = memories.id_of(piece.key)
-            if not memories.get(id) and memories.count() >= MOST_ENTRIES:
-                raise ToolError(_FULL)
-            if not append:
-                memories.remove(id)
-            memories.add(piece, self._work.vault.id, len(self._work.context.transcript))
-
-        await self._work.database.write(write)
+        number = len(self._work.context.transcript)
+        if not await self._memories.put(piece, number, append=append, limit=MOST_ENTRIES):
+            raise ToolError(_FULL)
 
     async def remove(self, key: str) -> None:
-        def write(connection: Connection) -> None:
-            memories = self._memories(connection)
-            memories.remove(memories.id_of(key))
-
-        await self._work.database.write(write)
+        await self._memories.remove(key)
 
 
 def store_for(work: PolicyContext, kind: str) -> MemoryStore:
     """`kind` is "note" or "memory". There is no shared place for the memories of unnamed users."""
-    if kind == "memory" and work.vault.user:
-        return _UserStore(work, work.vault.user)
+    if kind == "memory" and work.memories:
+        return _UserStore(work, work.memories)
     return _BranchStore(work, f"{kind}:")

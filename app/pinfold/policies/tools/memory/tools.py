@@ -5,18 +5,19 @@ from functools import partial
 import msgspec
 
 from pinfold.compiler.retrieval.search import search
+from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
 from pinfold.core.threads import compute
-from pinfold.policies.base import Tool, ToolError
+from pinfold.policies.base import Tool
 from pinfold.policies.context import PolicyContext
+from pinfold.policies.result_budget import head
 from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, cleaned, takes
 from pinfold.policies.tools.memory.catalogue import SAVED, fitting, line
 from pinfold.policies.tools.memory.graph import neighbours
 from pinfold.policies.tools.memory.store import store_for
 from pinfold.policies.tools.reading import PAST
-from pinfold.policies.tools.result_budget import head, room, spend
 from pinfold.store.memories import Memory
 
 KEY_CHARACTERS = 80
@@ -103,14 +104,14 @@ def _text(memory: Memory) -> str:
 
 async def _read(kind: str, work: PolicyContext, arguments: Json) -> str:
     memory, count = await _find(kind, work, _key(arguments)), work.context.count
-    skip, tokens = max(int(arguments.get("skip", 0)), 0), room(work, _PAGE_TOKENS)
+    skip, tokens = max(int(arguments.get("skip", 0)), 0), work.results.room(work.context, _PAGE_TOKENS)
     near = neighbours(memory, await store_for(work, kind).newest()) if kind == "memory" and not skip else []
     linked = fitting((line(kind, other) for other in near), tokens // 2, count)
     top, rest = f"{marker(f'you saved this earlier; {PAST}')}\n{line(kind, memory)}", _text(memory)[skip:]
     text = head(rest, max(tokens - count("\n".join([top, *linked])) - _FRAME_TOKENS, 16), count)
     ending = marker(f"more with skip={skip + len(text)}" if len(text) < len(rest) else "end")
     links = [marker("linked memories, closest first"), *linked] if linked else []
-    return spend(work, "\n".join([top, quote(text), *links, ending]))
+    return work.results.spend(work.context, "\n".join([top, quote(text), *links, ending]))
 
 
 _WRITES = {"key": TEXT, "summary": TEXT, "content": TEXT}

@@ -1,0 +1,36 @@
+"""Reports turns to the metrics and to the process's log."""
+
+import logging
+from collections.abc import Sequence
+
+from pinfold.core.events import Event
+from pinfold.gateway.telemetry.metrics import Metrics
+from pinfold.store.turn_row import TurnRow
+
+log = logging.getLogger(__name__)
+
+_LOGGED = ("conversation", "status", "profile", "rounds", "tokens_received", "tokens_sent", "duration_ms")
+
+
+class TurnObserver:
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    def first_call_ready(self, seconds: float) -> None:
+        self._metrics.overhead.observe(seconds)
+
+    def committed(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self._metrics.events.labels(event.type).inc()
+
+    def ended(self, row: TurnRow, cause: str | None = None) -> None:
+        metrics = self._metrics
+        metrics.turns.labels(row.profile, row.status).inc()
+        metrics.seconds.observe((row.duration_ms or 0) / 1000)
+        tokens = {"received": row.tokens_received, "sent": row.tokens_sent, "cached": row.tokens_cached}
+        for kind, count in tokens.items():
+            metrics.tokens.labels(kind).inc(count or 0)
+        facts = {"turn": row.id} | {name: getattr(row, name) for name in _LOGGED}
+        if cause:
+            facts["cause"] = cause
+        log.info("turn", extra={"facts": facts})

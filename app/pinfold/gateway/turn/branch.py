@@ -1,0 +1,157 @@
+"""The branch as it changes during a turn."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from pinfold.compiler.edits import apply
+from pinfold.core.context import Context
+from pinfold.core.edit import Edit, Fold, Insert, Rejected, Replace, Restore, Withdraw
+from pinfold.core.events import Event
+from pinfold.core.message import Count, Message
+from pinfold.core.pin import Pin
+from pinfold.core.refs import from_runs
+from pinfold.core.view import Item
+from pinfold.gateway.turn.setup import TurnSetup
+
+
+class BranchEditor:
+    """The only writer of a turn's context. Each change to the view leaves an event, which waits for the next commit."""
+
+    def __init__(self, setup: TurnSetup, count: Count) -> None:
+        carried, base = setup.carried, setup.base.snapshot
+        self._context = Context(
+            carried.transcript,
+            carried.view,
+            setup.window,
+            count,
+            base.pins,
+            carried.arrived,
+            held=carried.held,
+            hidden=carried.hidden,
+            order=carried.order,
+        )
+        self._events = [*setup.request.notices, *carried.events]
+        self._edited_before = base.edited and base.mode == setup.profile.mode
+        self.pins = base.pins
+        """The marked and detected pins to store. Policies see the context, so its own list is not relied on."""
+        self.state = dict(base.state)
+        """What policies keep for the branch."""
+        self.standing = dict(base.standing)
+        """The `request.*` changes in force, as `Snapshot.standing`."""
+        self.edits = 0
+        """How many this turn has made."""
+        self.round = 0
+        """How many hidden rounds this turn has had."""
+
+    @property
+    def context(self) -> Context:
+        return self._context
+
+    @property
+    def edited(self) -> bool:
+        """Whether this turn or an earlier one on the branch has made an edit."""
+        return self.edits > 0 or self._edited_before
+
+    def log(self, *events: Event) -> None:
+        self._events += events
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    @contextmanager
+    def only_observing(self) -> Iterator[None]:
+        """Flags the events of the block as what would have been done."""
+        start = len(self._events)
+        yield
+        self._events[start:] = [event.observed() for event in self._events[start:]]
+
+    def set_pins(self, pins: tuple[Pin, ...]) -> None:
+        self.pins, self._context = pins, replace(self._context, pins=pins)
+
+    def set_budget(self, budget: int, readable: bool) -> None:
+        self._context = self._context.budgeted(budget, readable)
+
+    def apply_all(self, edits: Iterable[Edit], **facts: Any) -> None:
+        """Applies all of the edits or, if one is refused, none. `facts` become each event's data."""
+        context, events = self._context, []
+        for edit in edits:
+            before, numbers = context, _numbers(context, edit)
+            try:
+                context = apply(before, edit)
+            except Rejected as refusal:
+                self.reject(edit.actor, numbers, refusal)
+                raise
+            sizes = before.size, context.size
+            events.append(Event(_event_type(edit), edit.actor, edit.reason, _refs(numbers), *sizes, dict(facts)))
+        self._context = context
+        self._events += events
+        self.edits += len(events)
+
+    def reject(self, actor: str, numbers: Sequence[int], refusal: Rejected) -> None:
+        length = len(self._context.transcript)
+        known = [number for number in numbers if 0 <= number < length] or [max(length - 1, 0)]
+        self.log(Event("edit.rejected", actor, str(refusal), _refs(known), data={"protected": refusal.protected}))
+
+    def report_failure(self, actor: str, reason: str) -> None:
+        self.log(Event("policy.failed", actor, reason))
+
+    def add_hidden(self, messages: Sequence[Message]) -> None:
+        """Adds a step that the client never sees: an assistant message, and the gateway's results for its calls."""
+        context = self._context
+        numbers = range(len(context.transcript), len(context.transcript) + len(messages))
+        self._context = replace(
+            context,
+            transcript=(*context.transcript, *messages),
+            order=(*context.order, *numbers),
+            view=(*context.view, *map(Item, numbers)),
+            held=frozenset(numbers[1:]) | context.held,
+            hidden=context.hidden.union(numbers),
+            arrived=numbers[0],
+        )
+        self.log(Event("request.spliced", "gateway", "a hidden round joins later prompts", _refs(numbers)))
+
+    def remove_hidden(self, call: int, spared: Collection[Item], actor: str, reason: str, **facts: Any) -> None:
+        """Takes out the hidden step that starts at `call`, with the blocks that quote it unless they are `spared`."""
+        before = self._context
+        step = set(range(call, call + 1 + len(before.transcript[call].calls)))
+        view = tuple(
+            item for item in before.view if item in spared or step.isdisjoint(item.numbers or from_runs(item.quotes))
+        )
+        order = tuple(number for number in before.order if number not in step)
+        self._context = replace(before, view=view, order=order, hidden=before.hidden - step)
+        self.log(Event("edit.withdrawn", actor, reason, _refs(sorted(step)), before.size, self._context.size, facts))
+        self.edits += 1
+
+
+def _refs(numbers: Iterable[int]) -> tuple[str, ...]:
+    return tuple(f"m{number}" for number in numbers)
+
+
+def _event_type(edit: Edit) -> str:
+    match edit:
+        case Restore():
+            return "edit.restored"
+        case Withdraw():
+            return "edit.withdrawn"
+        case _:
+            return f"edit.{edit.change}"
+
+
+def _numbers(context: Context, edit: Edit) -> Sequence[int]:
+    """The messages whose place in the prompt an edit changes."""
+    match edit:
+        case Replace():
+            return [edit.number]
+        case Insert():
+            return edit.numbers
+        case Withdraw():
+            return from_runs(edit.block.quotes)
+        case Restore():
+            return next((item.numbers for item in context.view if edit.number in item.numbers), [edit.number])
+        case Fold():
+            # Those folded before have their event already; naming them again would make the log quadratic.
+            shown = {item.number for item in context.view}
+            return [number for number in edit.numbers if number in shown] or edit.numbers

@@ -1,0 +1,122 @@
+"""Calls a turn's policy, and decides which of its tools the model gets."""
+
+import logging
+from collections.abc import Awaitable
+from dataclasses import replace
+from functools import lru_cache
+
+from pinfold.core.json import dump
+from pinfold.core.message import Count
+from pinfold.gateway.services import Services
+from pinfold.gateway.turn.branch import BranchEditor
+from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.policies.base import Offer
+from pinfold.policies.context import PolicyContext, SideCalls
+from pinfold.store.database import Unavailable
+from pinfold.store.user_memories import UserMemories
+from pinfold.wire.chat.reply import Reply
+from pinfold.wire.chat.request import is_constrained
+
+log = logging.getLogger(__name__)
+
+_LABEL_TOKENS = 9  # of the ref that some profiles put above a message
+_MOST_TOOL_SHARE = 1 / 3  # of the room, for tools that the model can do without
+
+
+@lru_cache(maxsize=64)
+def _fixed_tokens(text: str, count: Count) -> int:
+    """For the gateway's own text only, so that the cache holds nothing to erase."""
+    return count(text)
+
+
+class PolicyRunner:
+    """`room` is the window, less the system messages, the client's tools and the registry's pins."""
+
+    def __init__(self, services: Services, setup: TurnSetup, branch: BranchEditor, room: int) -> None:
+        self._setup, self._branch, self._room = setup, branch, room
+        self._policy, self._compressor = services.policy(setup.profile_name), services.compressor
+        self._tools_possible = _tools_possible(setup)
+        user, tenant = setup.vault.user, setup.request.caller.tenant
+        self._memories = UserMemories(services.database, tenant, user, setup.vault.id) if user else None
+
+    @property
+    def may_call_tools(self) -> bool:
+        options = self._setup.request.chat.options
+        free = options.get("tool_choice") in (None, "auto", "required") and not is_constrained(options)
+        return self._tools_possible and free
+
+    def withdraw_tools(self) -> None:
+        """For a backend that has shown that it cannot parse tool calls."""
+        self._setup.model.distrust_tools(self._setup.request.caller.tenant)
+        self._tools_possible = False
+
+    def policy_context(self, side: SideCalls | None = None) -> PolicyContext:
+        chat, cache = self._setup.request.chat, self._setup.cache
+        return PolicyContext(
+            self._branch,
+            round=self._branch.round,
+            client_tools=chat.tools.names,
+            tool_choice=chat.options.get("tool_choice"),
+            may_call_tools=self.may_call_tools,
+            prepared=cache.prepared,
+            indexes=cache.indexes,
+            compressor=self._compressor,
+            memories=self._memories,
+            side=side,
+        )
+
+    async def propose(self, side: SideCalls | None) -> bool:
+        """Lets the policy edit the view. Returns False if it failed."""
+        return await self.attempt(self._policy.propose(self.policy_context(side)))
+
+    async def review(self, side: SideCalls | None, answer: Reply) -> None:
+        if self._setup.applies:
+            await self.attempt(self._policy.review(self.policy_context(side), answer))
+
+    async def attempt(self, optimising: Awaitable[None]) -> bool:
+        """Awaits an optimiser's work. A failure is logged and returned as False, so that the turn goes on."""
+        try:
+            await optimising
+        except Unavailable:
+            raise
+        except Exception as error:
+            log.error("A policy failed, and the turn goes on without it.", exc_info=error)
+            self._branch.report_failure(self._setup.policy_actor, type(error).__name__)
+            return False
+        return True
+
+    def offer(self, *, eventually: bool = False) -> Offer:
+        """What the policy offers, less what this request cannot take. `eventually` is as if there had been an edit."""
+        offer, profile = self._policy.offer(self.policy_context()), self._setup.profile
+        if not offer.tools:
+            return offer
+        client_tools = self._setup.request.chat.tools.names  # one of the same name wins
+        offer = replace(offer, tools=[tool for tool in offer.tools if tool.name not in client_tools])
+        if offer.once_edited and not (eventually or self._branch.edited):
+            return Offer()
+        too_large = offer.once_edited and self.tokens(offer) > _MOST_TOOL_SHARE * self._room
+        if self._tools_possible and not too_large:
+            return offer
+        may_still_call = client_tools and profile.proxy_tools and profile.max_rounds > 1
+        return Offer(unlisted=offer.tools) if may_still_call else Offer()
+
+    def tokens(self, offer: Offer) -> int:
+        """What an offer adds to the prompt."""
+        context = self._branch.context
+        definitions = dump([tool.definition for tool in offer.tools]).decode() if offer.tools else ""
+        labels = len(context.view) // 2 + 1 if offer.labels else 0
+        return _fixed_tokens(offer.instructions + definitions, context.count) + _LABEL_TOKENS * labels
+
+
+def _tools_possible(setup: TurnSetup) -> bool:
+    """Several choices have no one hidden round, and a reply that is continued or constrained cannot make a call."""
+    chat, profile = setup.request.chat, setup.profile
+    constrained = is_constrained(chat.options) or chat.options.get("functions")
+    return (
+        profile.proxy_tools
+        and profile.max_rounds > 1
+        and setup.model.parses_tools(setup.request.caller.tenant)
+        and (chat.options.get("n") or 1) == 1
+        and not chat.options.get("continue_final_message")
+        and (bool(chat.tools.raw) or not constrained)
+    )

@@ -1,0 +1,37 @@
+"""Mends the refusals of a backend that another try can get past."""
+
+from pinfold.backends import faults
+from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.gateway.turn.policy_runner import PolicyRunner
+from pinfold.gateway.turn.prompt import Prompt
+from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.gateway.turn.sizes import PromptSizes
+
+MOST_OVERFLOWS = 4
+
+
+async def recover(
+    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, policy: PolicyRunner
+) -> str:
+    """Changes what the next try will send, and returns the cause for the log. Raises a refusal that it cannot mend."""
+    if not setup.applies:
+        raise error
+    if prompt.tools and not setup.request.chat.tools.names and faults.refuses_tools(error):
+        policy.withdraw_tools()
+        return "the backend cannot parse tool calls"
+    if overflow := faults.overflow(error):
+        await _shrink(overflow, prompt, setup, sizes)
+        return "the prompt is too long"
+    raise error
+
+
+async def _shrink(overflow: faults.Overflow, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes) -> None:
+    model, headers = setup.model, setup.request.headers
+    if sizes.overflows == MOST_OVERFLOWS:
+        cause = f"This model's maximum context length is {sizes.window} tokens, and it refused every compaction."
+        raise ApiError(400, "context_length_exceeded", cause)
+    if overflow.window and overflow.window < sizes.window:
+        # Only this conversation takes a refusal's word for it. The others go by what the backend lists.
+        setup.cache.window = overflow.window
+        await model.check_window(headers)
+    sizes.refused(overflow, await model.count(prompt.chat.raw, headers))

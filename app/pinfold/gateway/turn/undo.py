@@ -1,0 +1,50 @@
+"""Carries out operators' requests to undo the edits that a model made under `editor`."""
+
+from pinfold.core.edit import Insert, Restore, Withdraw
+from pinfold.core.refs import from_runs
+from pinfold.gateway.turn.branch import BranchEditor
+from pinfold.policies.editor.batches import BATCH_PREFIX, Batch, stored_batches
+from pinfold.policies.editor.rewriting import notes
+from pinfold.store import undos
+from pinfold.store.database import Database
+
+_ACTOR = "operator"
+_REASON = "an operator undid the model's edit"
+
+
+async def apply_undos(branch: BranchEditor, database: Database, conversation: str) -> None:
+    """Reads the database only if the branch has a batch to undo."""
+    if not any(key.startswith(BATCH_PREFIX) for key in branch.state):
+        return
+    asked = await database.read(lambda connection: undos.requested(connection, conversation))
+    if not any(BATCH_PREFIX + name in branch.state for name in asked):
+        return
+    for name, batch in reversed(stored_batches(branch.state).items()):
+        if name in asked:
+            del branch.state[BATCH_PREFIX + name]
+            _restore(branch, batch, asked[name].id)
+            _remove_call(branch, batch.call, asked[name].id)
+
+
+def _restore(branch: BranchEditor, batch: Batch, request: int) -> None:
+    """Later rewrites of the same text go too, since they may have been made from this one."""
+    touched = set(from_runs(batch.touched))
+    for item in branch.context.view:
+        if item.change == "rewritten" and touched.intersection(item.numbers):
+            branch.apply_all([Restore(item.numbers[0], actor=_ACTOR, reason=_REASON)], undo=request)
+    for name, earlier in batch.notes.items():
+        if note := notes(branch.context).get(name):
+            branch.apply_all([Withdraw(note, actor=_ACTOR, reason=_REASON)], undo=request)
+        if earlier and earlier.text:
+            near, last = tuple(from_runs(earlier.quotes)), branch.context.view[-1].number
+            put_back = Insert(near, earlier.text, "rewritten", last, actor=_ACTOR, reason=_REASON)
+            branch.apply_all([put_back], undo=request)
+
+
+def _remove_call(branch: BranchEditor, call: int, request: int) -> None:
+    """The call holds all that the model wrote. Folded, it could be quoted or recalled, so its step is taken out."""
+    if call not in branch.context.hidden:
+        return
+    if any(call in from_runs(item.covers) for item in branch.context.view):
+        branch.apply_all([Restore(call, actor=_ACTOR, reason=_REASON)], undo=request)
+    branch.remove_hidden(call, notes(branch.context).values(), _ACTOR, _REASON, undo=request)

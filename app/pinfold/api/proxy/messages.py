@@ -38,7 +38,7 @@ class MessagesFormat(ClientFormat):
 
     async def parse(self, raw: bytes, *, counting: bool = False) -> TurnRequest:
         settings = self.gateway.settings
-        parser = MessagesParser(self.gateway.parts.parser.translations, settings.max_messages)
+        parser = MessagesParser(self.gateway.services.parser.translations, settings.max_messages)
         body = await compute(len(raw) > _HEAVY_BYTES, split, raw, "messages", settings.max_messages)
         target = Target(drops_hosted_tools=settings.hosted_tools == "drop")
         heavy = len(raw) > _HEAVY_NEW_BYTES and parser.unseen_bytes(body) > _HEAVY_NEW_BYTES
@@ -78,8 +78,8 @@ async def count_tokens(request: Request) -> Response:
     """The size of the request as it stands, before any fold. It stores nothing and generates nothing."""
     client_format = MessagesFormat(request, await client(request))
     ask = await client_format.parse(await read_body(request), counting=True)
-    model = await client_format.gateway.parts.models.find(ask.request.model, ask.headers)
-    tokens = await model.count(ask.request.body.raw, ask.headers) or round(ask.request.tokens * model.scale)
+    model = await client_format.gateway.services.models.find(ask.chat.model, ask.headers)
+    tokens = await model.count(ask.chat.body.raw, ask.headers) or round(ask.chat.tokens * model.scale)
     return json_response(dump({"input_tokens": tokens}))
 
 

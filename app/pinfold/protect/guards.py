@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pinfold.core.caches import erasable
 from pinfold.core.message import Call
 from pinfold.core.pin import Guard, Pin
+from pinfold.protect.call_names import LONGEST_NAME, meanings
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -62,10 +63,13 @@ def _cause(guard: Guard, call: Call) -> str | None:
 
 
 def violation(call: Call, pins: Sequence[Pin]) -> Violation | None:
-    name = call.name.strip().lower()
-    names = {name, name.rpartition("__")[2]}  # clients prefix a tool with its namespace or its server
+    """The first guard that the call breaks, under any meaning of its name."""
+    names = meanings(call.name) if 0 < len(call.name) <= LONGEST_NAME else None
     for pin in pins:
-        guard = pin.guard
-        if guard and any(fnmatchcase(n, guard.tool.lower()) for n in names) and (cause := _cause(guard, call)):
+        if not pin.guard:
+            continue
+        if names is None:
+            return Violation(pin, "its name is missing or too long, so it cannot be checked")
+        if any(fnmatchcase(name, pin.guard.tool.lower()) for name in names) and (cause := _cause(pin.guard, call)):
             return Violation(pin, cause)
     return None

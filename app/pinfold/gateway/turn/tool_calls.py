@@ -2,8 +2,8 @@
 
 import logging
 import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from pinfold.core.edit import MODEL, Rejected
 from pinfold.core.errors import ToolError
@@ -20,8 +20,9 @@ from pinfold.policies.base import Tool
 from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.protect.guards import Violation, violation
 from pinfold.store.database import Unavailable
-from pinfold.wire.chat.message import calls_of
-from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply
+from pinfold.wire.chat.call_shapes import in_one_reading, readings
+from pinfold.wire.chat.message import calls_of, content_of
+from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, new_call_id
 from pinfold.wire.chat.request import Parser
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,11 @@ _NO_ANSWER = (
 
 Withholds = Callable[[str], bool]
 """Says, by its tool's name, whether a streamed call must wait for the end of its round."""
+
+
+class Block(NamedTuple):
+    call: Call
+    violation: Violation
 
 
 class ToolCalls:
@@ -74,14 +80,16 @@ class ToolCalls:
         if any(call.name not in tools and imitates(call.arguments) for call in reply.calls):
             reason = "a call's arguments hold one of the gateway's markers"
             self._branch.log(Event("reply.marker_copied", MODEL, reason))
-        made = [calls_of(choice["message"]) for choice in reply.choices]
-        blocked = [self._blocked(calls, tools) for calls in made]
-        if not any(blocked) and not any(call.name in tools for calls in made for call in calls):
+        if self._guards:
+            reply = in_one_reading(reply)
+        blocked = [self._blocked(choice, tools) for choice in reply.choices]
+        has_proxy_call = any(call.name in tools for choice in reply.choices for call in calls_of(choice["message"]))
+        if not any(blocked) and not has_proxy_call:
             return reply
         self._blocked_rounds += any(blocked)
-        if self._may_go_on(reply):
-            for_client = not blocked[0] and any(call.name not in tools for call in reply.calls)
-            await self._add_hidden_step(reply, tools, blocked[0], mixed=for_client)
+        if self._may_go_on(reply) and (calls := list(reply.calls) or [block.call for block in blocked[0]]):
+            for_client = not blocked[0] and any(call.name not in tools for call in calls)
+            await self._add_hidden_step(reply, calls, tools, blocked[0], mixed=for_client)
             if not for_client:
                 return None
         choices = [_for_client(choice, tools, found) for choice, found in zip(reply.choices, blocked, strict=True)]
@@ -94,23 +102,27 @@ class ToolCalls:
             whole and self._blocked_rounds < MOST_BLOCKED_ROUNDS and not self._setup.is_last_round(self._branch.round)
         )
 
-    def _blocked(self, calls: Sequence[Call], tools: Mapping[str, Tool]) -> dict[int, Violation]:
-        """The calls that break a guard, by their place in the reply."""
-        blocked = {}
-        for index, call in enumerate(calls):
-            if self._guards and call.name not in tools and (found := violation(call, self._guards)):
-                blocked[index] = found
-                facts = {"pin": found.pin.id, "version": found.pin.version}
-                self._branch.log(Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts))
-        return blocked
+    def _blocked(self, choice: Json, tools: Mapping[str, Tool]) -> list[Block]:
+        """The calls that break a guard, however a client might read the choice."""
+        blocked: dict[tuple[str, str], Block] = {}
+        own = calls_of(choice["message"])
+        for call, place in readings(choice) if self._guards else ():
+            is_proxy_call = place is not None and own[place].name in tools
+            if not is_proxy_call and (found := violation(call, self._guards)):
+                blocked.setdefault((call.name, call.arguments), Block(call, found))
+        for block in blocked.values():
+            facts = {"pin": block.violation.pin.id, "version": block.violation.pin.version}
+            self._branch.log(Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts))
+        return list(blocked.values())
 
     async def _add_hidden_step(
-        self, reply: Reply, tools: Mapping[str, Tool], blocked: Mapping[int, Violation], *, mixed: bool
+        self, reply: Reply, calls: Sequence[Call], tools: Mapping[str, Tool], blocked: Sequence[Block], *, mixed: bool
     ) -> None:
         """Of a `mixed` reply, the hidden step has the proxy's calls alone, and the client's half follows it."""
         work = self._policy.policy_context(self._side)
+        violations = {(block.call.name, block.call.arguments): block.violation for block in blocked}
         written, results = [], []
-        for index, call in enumerate(reply.calls):
+        for index, call in enumerate(calls):
             if call.name in tools and index < _MOST_CALLS:
                 result = await self._run(tools[call.name], call, work)
             elif call.name in tools:
@@ -118,8 +130,8 @@ class ToolCalls:
             elif mixed:
                 continue
             else:
-                result = _refusal(blocked.get(index))
-            identity = call.id or secrets.token_hex(5)[:9]
+                result = _refusal(violations.get((call.name, call.arguments)))
+            identity = call.id or new_call_id()
             function = {"name": call.name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
             written.append({"id": identity, "type": "function", "function": function})
             results.append({"role": "tool", "tool_call_id": identity, "content": result})
@@ -154,23 +166,24 @@ def _leaks_a_call(reply: Reply, prompt: Prompt) -> bool:
     return any((tagged or quoted) in prompt.tools for tagged, quoted in _LEAK.findall(written))
 
 
-def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Mapping[int, Violation]) -> Json:
+def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block]) -> Json:
+    """The choice without the proxy's calls. If any call was blocked, an explanation stands for all of them."""
     message = dict(choice["message"])
     calls, written = calls_of(message), message.pop("tool_calls", None) or []
     own = [entry for entry, call in zip(written, calls, strict=True) if call.name not in tools]
     if len(own) == len(calls) and not blocked:
         return choice
-    text, finish = str(message.get("content") or ""), choice.get("finish_reason")
+    message.pop("function_call", None)
+    finish = choice.get("finish_reason")
     if own and not blocked:
         message["tool_calls"] = own
     else:
-        notes = [
-            f"I did not call {calls[i].name}: this rule forbids it. {found.pin.text}" for i, found in blocked.items()
-        ]
+        text, _ = content_of(message.get("content"))
+        notes = [f"I did not call {call.name[:100]}: this rule forbids it. {found.pin.text}" for call, found in blocked]
         notes = notes or ([] if text.strip() or finish == "length" else [_NO_ANSWER])
         message["content"] = "\n\n".join(filter(None, [text, *dict.fromkeys(notes)]))
         finish = finish if finish == "length" else "stop"
-    others = {name: value for name, value in choice.items() if name not in REVEALING}
+    others = {name: value for name, value in choice.items() if name not in (*REVEALING, "delta")}
     return {"index": 0, **others, "message": message, "logprobs": None, "finish_reason": finish}
 
 

@@ -7,7 +7,10 @@ waits for `close`, because the reply must be stored before the client learns tha
 from collections.abc import Callable
 
 from pinfold.core.json import Json
+from pinfold.wire.chat.call_shapes import is_call_part
 from pinfold.wire.chat.reply import REVEALING, Assembler, Reply
+
+_CALL_FIELDS = ("tool_calls", "function_call")
 
 
 class Relay:
@@ -42,17 +45,31 @@ class Relay:
         if self._later:
             delta.pop("role", None)  # clients join the strings of deltas, this one included
             self._part_rounds(choice, delta)
-        if self._withholds and (pieces := delta.pop("tool_calls", None)):
-            untouched = False
-            choice = {name: value for name, value in choice.items() if name not in REVEALING}
-            if passing := [shown for piece in pieces if (shown := self._pass(choice, piece, self._withholds))]:
-                delta["tool_calls"] = passing
+        if self._withholds:
+            shown = self._hold_calls(choice, delta, self._withholds)
+            untouched = untouched and shown == (choice, delta)
+            choice, delta = shown
         has_news = any(delta.values())
         if choice.get("finish_reason"):
             ending = {name: value for name, value in choice.items() if not (has_news and name in REVEALING)}
             self._endings[choice.get("index", 0)] = {**chunk, "choices": [{**ending, "delta": {}}]}
             choice = {**choice, "finish_reason": None}
         return {**choice, "delta": delta} if has_news or untouched else None
+
+    def _hold_calls(self, choice: Json, delta: Json, withholds: Callable[[str], bool]) -> tuple[Json, Json]:
+        """The choice and its delta, without any call that must wait.
+
+        A call in a shape that is not assembled cannot be checked either, so it never passes.
+        """
+        kept = {name: value for name, value in delta.items() if name not in _CALL_FIELDS or not value}
+        if isinstance(delta.get("content"), list):
+            kept["content"] = [part for part in delta["content"] if not is_call_part(part)]
+        if kept == delta and "message" not in choice:
+            return choice, delta
+        pieces = delta.get("tool_calls") or []
+        if passing := [shown for piece in pieces if (shown := self._pass(choice, piece, withholds))]:
+            kept["tool_calls"] = passing
+        return {name: value for name, value in choice.items() if name not in (*REVEALING, "message")}, kept
 
     def _part_rounds(self, choice: Json, delta: Json) -> None:
         """Keeps a round's first words from running into the last round's."""
@@ -102,10 +119,12 @@ class Relay:
         delta: Json = {}
         if added := (message.get("content") or "")[sum(map(len, draft.texts.get("content", []))) :]:
             follows_hidden_text = "content" in self.seen.draft(choice).texts and "content" not in draft.texts
-            delta["content"] = "\n\n" * follows_hidden_text + added
+            delta["content"] = f"\n\n{added}" if follows_hidden_text else added
         if self._withholds:
             passed = [draft.calls[number] for owner, number in self._passed if owner == index]
             owed = [call for call in message.get("tool_calls") or [] if not any(call is other for other in passed)]
             if owed:
                 delta["tool_calls"] = [{**call, "index": number} for number, call in enumerate(owed, len(passed))]
+            if message.get("function_call"):
+                delta["function_call"] = message["function_call"]
         return delta

@@ -1,5 +1,6 @@
 """A backend's reply: read whole, or put together from its chunks."""
 
+import secrets
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,10 @@ from pinfold.wire.chat.message import calls_of, content_of, parse_message
 TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
 REVEALING = ("logprobs", "token_ids")
 """A choice's fields that would spell out a withheld call."""
+
+
+def new_call_id() -> str:
+    return secrets.token_hex(5)[:9]  # the length that Mistral's templates demand
 
 
 def malformed(cause: object) -> ApiError:
@@ -119,7 +124,11 @@ class Draft:
     def __init__(self) -> None:
         self.texts: dict[str, list[str]] = {}
         self.calls: dict[int, Json] = {}
+        self.function_call: Json = {}
+        """The call in the field that came before `tool_calls`. Some servers fill both."""
         self.finish_reason: str | None = None
+        self._places: dict[int, int] = {}
+        """For each index that the backend has used, the call that it now stands for."""
 
     def add_text(self, delta: Json) -> None:
         for name in TEXT_FIELDS:
@@ -128,25 +137,64 @@ class Draft:
 
     def add_call(self, piece: Json) -> int:
         """Returns the call's index."""
-        index, function = piece.get("index"), piece.get("function") or {}
-        if not isinstance(index, int):  # some servers leave it out, and start each call with its id
-            index = len(self.calls) if piece.get("id") or not self.calls else max(self.calls)
+        index = self._place(piece)
         call = self.calls.setdefault(index, {"id": "", "type": "function", "function": {"name": "", "arguments": ""}})
         call.update(
             {name: value for name, value in piece.items() if value and name not in ("index", "function", "custom")}
         )
-        for name in ("name", "arguments"):
-            if value := function.get(name):
-                call["function"][name] += value if isinstance(value, str) else dump(value).decode()
+        _extend(call["function"], piece.get("function") or {}, "arguments")
         if isinstance(custom := piece.get("custom"), dict):
-            so_far = call.get("custom", {})
-            call["custom"] = {name: so_far.get(name, "") + str(custom.get(name) or "") for name in ("name", "input")}
+            _extend(call.setdefault("custom", {"name": "", "input": ""}), custom, "input")
         return index
 
+    def _place(self, piece: Json) -> int:
+        """Some servers leave the index out, and some give every call the index 0."""
+        given = piece["index"] if isinstance(piece.get("index"), int) else -1
+        place = self._places.get(given, max(self.calls, default=None) if given < 0 else None)
+        if place is None or _starts_another(piece, self.calls[place]):
+            place = given if given >= 0 and given not in self.calls else max(self.calls, default=-1) + 1
+        if given >= 0:
+            self._places[given] = place
+        return place
+
+    def add_function_call(self, piece: Json) -> None:
+        self.function_call = self.function_call or {"name": "", "arguments": ""}
+        _extend(self.function_call, piece, "arguments")
+
     def message(self) -> Json:
-        texts = {name: "".join(pieces) for name, pieces in self.texts.items()}
-        calls = {"tool_calls": list(self.calls.values())} if self.calls else {}
-        return {"role": "assistant", "content": None if calls else "", **texts, **calls}
+        message: Json = {"role": "assistant", "content": None if self.calls or self.function_call else ""}
+        message |= {name: "".join(pieces) for name, pieces in self.texts.items()}
+        if self.calls:
+            message["tool_calls"] = list(self.calls.values())
+        if self.function_call:
+            message["function_call"] = self.function_call
+        return message
+
+
+def _extend(call: Json, piece: Json, arguments: str) -> None:
+    """Adds a streamed piece to a call's name and arguments. Some servers repeat the whole name in every piece."""
+    if (name := str(piece.get("name") or "")) != call["name"]:
+        call["name"] += name
+    if value := piece.get(arguments):
+        call[arguments] += value if isinstance(value, str) else dump(value).decode()
+
+
+def _starts_another(piece: Json, call: Json) -> bool:
+    """A new id and a name do, unless the call so far is unfinished: some servers give every piece a new id."""
+    new, current = piece.get("function") or {}, call["function"]
+    if not (new.get("name") and current["name"] and piece.get("id") and piece["id"] != call["id"]):
+        return False
+    if current["arguments"]:
+        return _is_json(current["arguments"])
+    return "arguments" in new and new["name"] != current["name"]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        load(text.encode(errors="replace"))
+    except ValueError:
+        return False
+    return True
 
 
 class Assembler:
@@ -166,6 +214,8 @@ class Assembler:
             draft.add_text(delta)
             for piece in delta.get("tool_calls") or []:
                 piece["index"] = draft.add_call(piece)
+            if isinstance(old_form := delta.get("function_call"), dict):
+                draft.add_function_call(old_form)
             draft.finish_reason = choice.get("finish_reason") or draft.finish_reason
 
     def draft(self, choice: Json) -> Draft:

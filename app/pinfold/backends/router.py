@@ -1,23 +1,26 @@
-"""Chooses the backend that serves a model."""
+"""Chooses the backend that serves a model. A client's own key goes to that backend and to no other."""
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from cachetools import LRUCache, TTLCache
 
-from pinfold.backends.models import FRESH_SECONDS, Model, objects_in
-from pinfold.backends.server import Backend, Headers
+from pinfold.backends.dialects.base import objects_in
+from pinfold.backends.models import FRESH_SECONDS, Model
+from pinfold.backends.server import Backend, Headers, without_client_key
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
+
+Listed = list[Json] | ApiError
+"""A backend's models, or its refusal to list them."""
 
 
 class Router:
     def __init__(self, backends: Sequence[Backend]) -> None:
         self.backends = backends
         self._models: LRUCache[tuple[str, int], Model] = LRUCache(256)
-        self._listed: TTLCache[int, list[Json]] = TTLCache(len(backends), FRESH_SECONDS)
+        self._listed: TTLCache[int, Listed] = TTLCache(len(backends), FRESH_SECONDS)
 
     async def find(self, name: str, headers: Headers) -> Model:
         place = await self._route(name, headers) if len(self.backends) > 1 else 0
@@ -26,35 +29,60 @@ class Router:
         return self._models[name, place]
 
     async def _route(self, name: str, headers: Headers) -> int:
+        """By the `models` setting, else by the backends' own lists, else the last backend that names no models."""
         for place, backend in enumerate(self.backends):
             if any(fnmatchcase(name, pattern) for pattern in backend.models):
                 return place
-        unlisted = [place for place, backend in enumerate(self.backends) if not backend.models]
-        if not unlisted:
+        candidates = [place for place, backend in enumerate(self.backends) if not backend.models]
+        if not candidates:
             raise ApiError(404, "model_not_found", "No backend is configured for this model.", param="model")
-        for place in unlisted[:-1]:
-            if place not in self._listed:
-                with suppress(ApiError):  # one backend that is down must not stop the others
-                    self._listed[place] = objects_in(
-                        (await self.backends[place].fetch("/v1/models", headers)).get("data")
-                    )
-            if any(entry.get("id") == name for entry in self._listed.get(place, [])):
+        *others, last = candidates
+        for place in others:
+            if await self._lists(place, name):
                 return place
-        return unlisted[-1]
+        unread = [place for place in others if isinstance(await self._cached_list(place), ApiError)]
+        has_key = len(without_client_key(headers)) < len(headers)
+        if not unread or not has_key or await self._lists(last, name):
+            return last
+        return await self._only_one_left([*unread, last])
+
+    async def _only_one_left(self, places: Sequence[int]) -> int:
+        """A backend that does not show its list may serve any model, so the key is safe only if there is just one."""
+        unread = [place for place in places if isinstance(await self._cached_list(place), ApiError)]
+        if len(unread) == 1:
+            return unread[0]
+        cause = (
+            "Several backends do not list their models without a key, so pinfold cannot tell which one should get "
+            "yours. Give each of them `models` in pinfold.toml."
+        )
+        raise ApiError(400, "backend_ambiguous", cause, param="model")
+
+    async def _lists(self, place: int, name: str) -> bool:
+        listed = await self._cached_list(place)
+        return isinstance(listed, list) and any(entry.get("id") == name for entry in listed)
+
+    async def _cached_list(self, place: int) -> Listed:
+        listed = self._listed.get(place)
+        if listed is None:
+            listed = self._listed[place] = await _list(self.backends[place], {})
+        return listed
 
     async def listing(self, headers: Headers) -> Json:
         """One backend's own list, or the entries of all that answer."""
         if len(self.backends) == 1:
             return await self.backends[0].fetch("/v1/models", headers)
-        asked = (backend.fetch("/v1/models", headers) for backend in self.backends)
-        answers = await asyncio.gather(*asked, return_exceptions=True)
-        if isinstance(answers[0], BaseException) and not any(isinstance(answer, dict) for answer in answers):
-            raise answers[0]
+        keyless = without_client_key(headers)
+        lists = await asyncio.gather(*(_list(backend, keyless) for backend in self.backends))
+        locked = [place for place, listed in enumerate(lists) if _needs_key(listed)]
+        if len(locked) == 1:  # the client's key can be meant for no other
+            lists[locked[0]] = await _list(self.backends[locked[0]], headers)
+        if isinstance(lists[0], ApiError) and all(isinstance(listed, ApiError) for listed in lists):
+            raise lists[0]
         entries = [
             entry
-            for backend, answer in zip(self.backends, answers, strict=True)
-            if isinstance(answer, dict)
-            for entry in objects_in(answer.get("data"))
+            for backend, listed in zip(self.backends, lists, strict=True)
+            if isinstance(listed, list)
+            for entry in listed
             if any(fnmatchcase(str(entry.get("id")), pattern) for pattern in backend.models or ["*"])
         ]
         return {"object": "list", "data": entries}
@@ -62,3 +90,14 @@ class Router:
     async def close(self) -> None:
         for backend in self.backends:
             await backend.close()
+
+
+async def _list(backend: Backend, headers: Headers) -> Listed:
+    try:
+        return objects_in((await backend.fetch("/v1/models", headers)).get("data"))
+    except ApiError as error:  # one backend that is down must not stop the others
+        return error
+
+
+def _needs_key(listed: Listed) -> bool:
+    return isinstance(listed, ApiError) and listed.status in (401, 403)

@@ -15,6 +15,12 @@ Headers = Mapping[str, str]
 """The client's headers that may go upstream."""
 
 _PROBE_SECONDS = 30
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+
+
+def without_client_key(headers: Headers) -> Headers:
+    """For a backend that does not serve the client's model."""
+    return {name: value for name, value in headers.items() if name not in _KEY_HEADERS}
 
 
 @dataclass
@@ -52,6 +58,17 @@ class Backend:
             await raise_refusal(response)
             value = _payload(await response.aread())
         return value if isinstance(value, dict) else {}
+
+    async def probe(
+        self, path: str, headers: Headers, body: bytes | None = None, timeout: float = _PROBE_SECONDS
+    ) -> Json:
+        """As `fetch`, but empty if this kind of server has no such route."""
+        try:
+            return await self.fetch(path, headers, body, timeout)
+        except UpstreamError as error:
+            if error.status in (404, 405, 501):
+                return {}
+            raise
 
     async def close(self) -> None:
         await self._connections.close()

@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import httpx
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.backends.router import Router
@@ -26,6 +26,9 @@ from pinfold.wire.chat.request import Parser
 
 log = logging.getLogger(__name__)
 
+Limit = Literal["window", "media"]
+_LIMIT_SECONDS = 300
+
 
 def make_backends(settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> list[Backend]:
     return [
@@ -42,8 +45,8 @@ class ConversationCache:
 
     prepared: PreparedTextCache = field(default_factory=PreparedTextCache)
     indexes: dict[int, Any] = field(default_factory=dict)
-    window: int | None = None
-    """The window that a refusal named, if that is smaller than the model's known one."""
+    limits: TTLCache[tuple[str, Limit], int] = field(default_factory=lambda: TTLCache(16, _LIMIT_SECONDS))
+    """By model, the limits that only a refusal has named. They lapse, since the backend may be given larger ones."""
 
 
 class Services:

@@ -14,6 +14,7 @@ from pinfold.gateway.turn.prompt import Prompt, PromptBuilder
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.gateway.turn.undo import apply_undos
+from pinfold.policies.base import Offer
 from pinfold.policies.context import SideCalls
 from pinfold.store import ids
 
@@ -84,15 +85,19 @@ class PromptFitter:
         edited = self._edits_when_measured != self._branch.edits
         self._edits_when_measured = self._branch.edits
         sizes.project(self._frame_tokens + offered + context.size, edited=edited)
-        if sizes.in_doubt and setup.applies and setup.model.can_count:
-            prompt = await compute(setup.heavy, self.builder.build, context, offer)
-            if size := await setup.model.count(prompt.chat.raw, setup.request.headers):
-                sizes.settle(size)
-        sizes.caution = setup.model.caution
+        if sizes.in_doubt and setup.applies:
+            sizes.counted_by_backend(await self._count(offer))
         room = context.size + sizes.spare() - (policy.tokens(coming) - offered)
         readable = any(tool.name == "readChunk" for tool in coming.tools) and policy.may_call_tools
         self._branch.set_budget(int(room * (1 - slack)), readable)
         return sizes.size <= sizes.limit
+
+    async def _count(self, offer: Offer) -> int | None:
+        setup = self._setup
+        if not setup.model.may_count:
+            return None
+        prompt = await compute(setup.heavy, self.builder.build, self._branch.context, offer)
+        return await setup.model.count(prompt.chat.raw, setup.request.headers)
 
     def _protected(self) -> dict[str, int]:
         """The sizes of the parts that no edit can shrink."""

@@ -31,7 +31,8 @@ async def _shrink(overflow: faults.Overflow, prompt: Prompt, setup: TurnSetup, s
         cause = f"This model's maximum context length is {sizes.window} tokens, and it refused every compaction."
         raise ApiError(400, "context_length_exceeded", cause)
     if overflow.window and overflow.window < sizes.window:
-        # Only this conversation takes a refusal's word for it. The others go by what the backend lists.
-        setup.cache.window = overflow.window
-        await model.check_window(headers)
+        reported = await model.recheck_window(headers)
+        if not reported or reported > overflow.window:
+            # Only this conversation takes a refusal's word for it. The others go by what the backend reports.
+            setup.cache.limits[model.name, "window"] = overflow.window
     sizes.refused(overflow, await model.count(prompt.chat.raw, headers))

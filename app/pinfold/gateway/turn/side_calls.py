@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pinfold.backends.models import Model
+from pinfold.backends.server import Headers, without_client_key
 from pinfold.core.context import Context
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
@@ -39,9 +40,13 @@ class SideCaller:
         setup, name = self._setup, self._setup.profile.side_model
         return await self._services.models.find(name, setup.request.headers) if name else setup.model
 
+    def _headers(self, model: Model) -> Headers:
+        headers = self._setup.request.headers
+        return headers if model.backend is self._setup.model.backend else without_client_key(headers)
+
     async def window(self) -> int:
         model = await self._side_model()
-        return int(await model.window(self._setup.request.headers) / model.scale)
+        return int(await model.window(self._headers(model)) / model.scale)
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> None:
         self._services.spawn(job)
@@ -65,7 +70,7 @@ class SideCaller:
     async def _fetch(self, model: Model, body: bytes) -> Reply:
         try:
             async with asyncio.timeout(SECONDS):
-                return await model.upstream.complete(body, self._setup.request.headers)
+                return await model.upstream.complete(body, self._headers(model))
         except TimeoutError:
             raise ApiError(504, "upstream_timeout", f"A side call took more than {SECONDS} seconds.") from None
 

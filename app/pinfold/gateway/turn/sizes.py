@@ -24,8 +24,8 @@ class PromptSizes:
     scale: float
     """The model's tokens for one of ours, before this branch has shown its own."""
     gauge: Gauge | None
-    caution: float = 0
-    """How much of the doubt is counted."""
+    uncountable: bool = False
+    """Whether the backend was asked for a count in this turn, and gave none."""
     protected: int = 0
     """The protected tier, by our count."""
     overflows: int = 0
@@ -36,7 +36,7 @@ class PromptSizes:
         same_prompt = setup.applies and not setup.carried.events and origin.model == setup.model_name
         return cls(
             setup.model,
-            window=min(setup.window, setup.cache.window or setup.window),
+            window=min(setup.window, setup.cache.limits.get((setup.model.name, "window"), setup.window)),
             reply_tokens=profile.reply_tokens,
             output_limit=request.chat.output_limit,
             ceiling=min(filter(None, [request.budget, profile.budget]), default=None),
@@ -60,6 +60,13 @@ class PromptSizes:
     def limit(self) -> int:
         margin = 8 + self.window // 500  # counters leave out fields that a few templates render
         return min(self.window - self.reply_room - margin, self.ceiling or self.window)
+
+    @property
+    def caution(self) -> float:
+        """How much of an estimate's doubt to allow for. Most where a prompt that is too long would be cut silently."""
+        if self.model.dialect.cuts_silently:
+            return 0.5
+        return 0.25 if self.uncountable or not self.model.may_count else 0
 
     @property
     def size(self) -> int:
@@ -92,6 +99,11 @@ class PromptSizes:
         limits = [self.limit, *([self.window - self.output_limit] if self.output_limit else [])]
         gauge = self.gauge
         return not self.overflows and any(gauge and abs(gauge.size - limit) < gauge.doubt for limit in limits)
+
+    def counted_by_backend(self, size: int | None) -> None:
+        self.uncountable = size is None
+        if size:
+            self.settle(size)
 
     def settle(self, size: int) -> None:
         if self.gauge:

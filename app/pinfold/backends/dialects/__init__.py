@@ -1,0 +1,29 @@
+"""The kinds of model server, and how to tell which one a backend is. To add one, write its `Dialect` and list it."""
+
+from pinfold.backends.dialects.base import Dialect, Listing
+from pinfold.backends.dialects.llamacpp import LLAMACPP
+from pinfold.backends.dialects.ollama import OLLAMA
+from pinfold.backends.dialects.vllm import VLLM
+from pinfold.backends.server import Backend, Headers
+from pinfold.core.errors import UpstreamError
+
+DIALECTS = (VLLM, LLAMACPP, OLLAMA)
+UNKNOWN = Dialect("an unknown server", counters=[*VLLM.counters, *LLAMACPP.counters])
+"""It may be a proxy that hides the kind of the server behind it, and still lets its counter through."""
+
+
+async def detect(backend: Backend, listing: Listing, headers: Headers) -> Dialect:
+    for dialect in DIALECTS:
+        if dialect.listed_with and any(dialect.listed_with in entry for entry in listing.entries.values()):
+            return dialect
+    for dialect in DIALECTS:
+        if dialect.telltale and await _answers(backend, *dialect.telltale, headers):
+            return dialect
+    return UNKNOWN
+
+
+async def _answers(backend: Backend, route: str, field: str, headers: Headers) -> bool:
+    try:
+        return field in await backend.fetch(route, headers)
+    except UpstreamError:  # hosted APIs refuse an unknown route with all kinds of status
+        return False

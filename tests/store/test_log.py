@@ -30,23 +30,12 @@ def rows(rig, table):
     return rig.gateway.database.read_now(lambda connection: connection.execute(select(table)).all())
 
 
-@pytest.fixture(params=["created", "migrated"])
-def either_way(request, database):
-    """A database that starts empty, or at the revision before the first, so that Alembic builds it."""
-    if request.param == "migrated":
-        engine = create_engine(parse_url(database))
-        with engine.begin() as connection:
-            connection.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY)")
-        engine.dispose()
-    return database
-
-
-def test_a_new_database_and_a_migrated_one_have_the_schema_that_the_code_uses(serve, either_way):
+def test_the_migrations_lead_to_the_schema_that_the_code_uses(serve, database):
     def look(connection):
         context = MigrationContext.configure(connection)
         return context.get_current_revision(), compare_metadata(context, tables.metadata)
 
-    assert serve(either_way).gateway.database.read_now(look) == (tables.REVISION, [])
+    assert serve(database).gateway.database.read_now(look) == (tables.REVISION, [])
 
 
 def test_a_database_from_a_newer_release_is_refused(serve, database):
@@ -76,11 +65,11 @@ def test_a_password_in_a_urls_query_is_never_shown(postgres):
     assert store.engine.url.query["password"] == SECRET
 
 
-def test_the_database_refuses_to_change_or_delete_events(serve, either_way):
-    rig = serve(either_way)
+def test_the_database_refuses_to_change_or_delete_events(serve, database):
+    rig = serve(database)
     rig.agent().step()
     before = rows(rig, tables.events)
-    wholesale = "REPLACE INTO events SELECT * FROM events" if either_way.startswith("sqlite") else "TRUNCATE events"
+    wholesale = "REPLACE INTO events SELECT * FROM events" if database.startswith("sqlite") else "TRUNCATE events"
     for statement in ("UPDATE events SET reason = 'x'", "DELETE FROM events", wholesale):
         with pytest.raises(Exception, match="append-only"):
             rig.gateway.database.write_now(lambda connection, sql=statement: connection.exec_driver_sql(sql))

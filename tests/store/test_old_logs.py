@@ -11,10 +11,13 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from sqlalchemy import select
 
 from pinfold import __version__
 from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
+from pinfold.store import tables
 from tests.support.audit import assert_clean
+from tests.support.old_log import restore
 from tests.support.rig import build_log, running
 
 FOLDER = Path(__file__).with_name("old_logs")
@@ -26,15 +29,26 @@ def digest(body):
 
 
 @pytest.mark.parametrize("release", sorted(path.stem for path in FOLDER.glob("*.sql")))
-def test_an_old_log_replays_and_passes_its_audit(serve, tmp_path, release):
-    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
-        connection.executescript((FOLDER / f"{release}.sql").read_text())
-    rig = serve(f"sqlite:///{tmp_path / 'old.db'}")
+def test_an_old_log_replays_and_passes_its_audit(serve, database, release):
+    restore(FOLDER / f"{release}.sql", database)
+    rig = serve(database)
     received_upstream = json.loads((FOLDER / f"{release}.json").read_text())
     for turn, rounds in received_upstream.items():
         assert [digest(rig.sent(turn, round=number)) for number in range(len(rounds))] == rounds
     assert_clean(rig)
     assert "Refunds resume on Monday." in rig.agent(user="ada").step().seen
+
+
+def test_migrating_counts_the_tokens_and_folds_that_an_old_log_kept_in_its_events(serve, database):
+    restore(FOLDER / "0.1.0.sql", database)
+    store = serve(database).gateway.database
+    turns, events = (store.read_now(lambda c, t=t: c.execute(select(t)).all()) for t in (tables.turns, tables.events))
+    assert sum(turn.folds for turn in turns) and sum(turn.cost_cached for turn in turns)
+    for turn in turns:
+        own = [event for event in events if event.turn == turn.id]
+        assert turn.folds == sum(event.type == "edit.folded" for event in own)
+        assert turn.cost_cached == sum(event.data.get("cached_tokens", 0) for event in own)
+        assert 0 <= turn.unedited_cached <= turn.unedited_prompt == turn.tokens_received
 
 
 def play(rig):

@@ -8,10 +8,11 @@ import operator
 import zlib
 from collections.abc import Hashable, Sequence
 from itertools import compress, count
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import fields
 
 from pinfold.core.pin import Pin
 from pinfold.core.snapshot import Gauge, Mode, Snapshot
@@ -53,7 +54,12 @@ class _Changes(Struct, array_like=True):
     standing: _Delta[tuple[str, str]] | None = None
 
 
-_SCALARS, _LISTS = _Changes.__struct_fields__[:3], _Changes.__struct_fields__[3:]
+def _holds_delta(annotation: Any) -> bool:
+    return any(get_origin(option) is _Delta for option in get_args(annotation))
+
+
+_LISTS = [field.name for field in fields(_Changes) if _holds_delta(field.type)]
+_SCALARS = [field.name for field in fields(_Changes) if not _holds_delta(field.type)]
 _DECODER = msgspec.msgpack.Decoder(_Changes)
 
 

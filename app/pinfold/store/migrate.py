@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection, inspect
 
-from pinfold.store.tables import APPEND_ONLY, REVISION, installation, metadata
+from pinfold.store.tables import REVISION, installation, metadata
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has them inside the package, and a checkout at its top.
@@ -16,30 +16,17 @@ class UnknownSchema(Exception):
 
 
 def ensure_schema(connection: Connection) -> None:
-    """Alembic costs a sixth of start-up to import, so it is left for a database that has migrations to run."""
+    """Alembic costs a sixth of start-up to import, so it is left for a new database or an older one."""
     present = set(inspect(connection).get_table_names())
     versioned = "alembic_version" in present
     revision = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() if versioned else None
     if installation.name not in present and (revision or not present.isdisjoint(metadata.tables)):
         raise UnknownSchema("it holds another program's tables, so give pinfold a database of its own")
-    if not versioned:
-        _create(connection)
-    elif revision != REVISION:
+    if revision != REVISION:
         upgrade(connection)
 
 
-def _create(connection: Connection) -> None:
-    """The same as running every migration, which a test checks."""
-    metadata.create_all(connection, checkfirst=False)
-    stamp = (
-        "CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY)",
-        f"INSERT INTO alembic_version VALUES ('{REVISION}')",
-    )
-    for statement in (*APPEND_ONLY[connection.dialect.name], *stamp):
-        connection.exec_driver_sql(statement)
-
-
-def upgrade(connection: Connection) -> None:
+def upgrade(connection: Connection, revision: str = "head") -> None:
     from alembic import command
     from alembic.config import Config
     from alembic.util import CommandError
@@ -47,6 +34,6 @@ def upgrade(connection: Connection) -> None:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     try:
-        command.upgrade(config, "head")
+        command.upgrade(config, revision)
     except CommandError as error:
         raise UnknownSchema(f"its schema is from a newer pinfold, so upgrade this one ({error})") from None

@@ -16,11 +16,16 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest migration, which leads to this schema."""
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")  # only INTEGER counts up by itself there
+
+
+def _count(name: str) -> Column[int]:
+    return Column(name, BigInteger, nullable=False, server_default="0")
+
 
 installation = Table(
     "installation",
@@ -88,8 +93,33 @@ turns = Table(
     Column("tokens_received", BigInteger, nullable=False),
     Column("tokens_sent", BigInteger),
     Column("tokens_cached", BigInteger),
-    Column("cost_prompt", BigInteger, nullable=False),  # over all rounds and side calls
+    # The tokens of all rounds and side calls. Those read from a cache or written to one are part of the prompt's.
+    Column("cost_prompt", BigInteger, nullable=False),
     Column("cost_completion", BigInteger, nullable=False),
+    _count("cost_cached"),
+    _count("cost_written"),
+    # The same, estimated for one call with the client's own history and a cache of its own.
+    _count("unedited_prompt"),
+    _count("unedited_completion"),
+    _count("unedited_cached"),
+    _count("unedited_written"),
+    # Under `observe`, the same for the prompt that the profile would have sent. Its reply is taken to be as long.
+    _count("planned_prompt"),
+    _count("planned_cached"),
+    _count("planned_written"),
+    # The three in money, at the prices of the day. Null if the served model had none.
+    Column("bill", Float),
+    Column("bill_unedited", Float),
+    Column("bill_planned", Float),
+    _count("unpriced_calls"),  # side calls that `bill` leaves out, because their model had no price
+    _count("unmetered_calls"),  # calls whose tokens are our own count, because the backend reported none
+    # How many events of these kinds the turn had, so that a report need not read them.
+    _count("folds"),
+    _count("blocked"),
+    _count("demoted"),  # pins, at their cap
+    _count("observed_folds"),
+    _count("observed_blocked"),
+    _count("observed_dropped"),  # pins that the client's own history no longer shows
     Column("duration_ms", BigInteger),
     Column("asked", Integer),  # the record before any hidden round
     Column("answered", Integer),  # the last record
@@ -101,6 +131,7 @@ turns = Table(
     Column("call_mark", LargeBinary),
     Column("text_mark", LargeBinary),
     Index("turns_by_conversation", "conversation", "id"),
+    Index("turns_by_time", "created_at"),
     Index("turns_by_history", "history_key"),
     Index("turns_by_reply", "reply_key", "exact_key"),
     Index("turns_by_call_mark", "call_mark"),
@@ -122,6 +153,7 @@ records = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
+# Triggers that the first migration made refuse to change or delete a row.
 events = Table(
     "events",
     metadata,
@@ -147,23 +179,6 @@ events = Table(
     ),
 )
 
-_REFUSE = "BEGIN SELECT RAISE(ABORT, 'events are append-only'); END"
-APPEND_ONLY = {
-    "sqlite": (
-        f"CREATE TRIGGER events_no_update BEFORE UPDATE ON events {_REFUSE}",
-        f"CREATE TRIGGER events_no_delete BEFORE DELETE ON events {_REFUSE}",
-        # INSERT OR REPLACE would remove a row without firing the trigger above.
-        "CREATE TRIGGER events_no_replace BEFORE INSERT ON events "
-        f"WHEN EXISTS (SELECT 1 FROM events WHERE id = NEW.id) {_REFUSE}",
-    ),
-    "postgresql": (
-        "CREATE FUNCTION refuse_event_change() RETURNS trigger LANGUAGE plpgsql "
-        "AS $$ BEGIN RAISE EXCEPTION 'events are append-only'; END $$",
-        "CREATE TRIGGER events_append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON events "
-        "FOR EACH STATEMENT EXECUTE FUNCTION refuse_event_change()",
-    ),
-}
-
 pins = Table(
     "pins",
     metadata,
@@ -180,6 +195,8 @@ pins = Table(
     Column("ended_at", BigInteger),
     Column("salt", LargeBinary, nullable=False),
     Index("pins_by_scope", "tenant", "scope", "status"),
+    # Detected pins far outnumber the registry's. Without `scope` it is no rival to the index above, for a turn's query.
+    Index("pins_by_source", "tenant", "source", "status", "created_at"),
 )
 
 pin_versions = Table(

@@ -1,4 +1,4 @@
-"""What each turn cost and how many of its events a report counts, with indexes by time and by a pin's source."""
+"""Each turn's cost, its client and the counts that reports sum, with indexes by time, run and a pin's source."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -14,7 +14,7 @@ COUNTS = (
 CACHE_MICROSECONDS = 300 * 10**6
 
 events = sa.table("events", sa.column("turn"), sa.column("type"), sa.column("actor"), sa.column("data", sa.JSON))
-OLD = ("id", "follows", "created_at", "rounds", "tokens_received", "tokens_sent", "tokens_cached", "cost_completion")
+OLD = ("id", "follows", "created_at", "rounds", "tokens_received", "tokens_sent", "tokens_cached", "status")
 turns = sa.table("turns", *(sa.column(name) for name in (*OLD, *COUNTS)))
 
 
@@ -23,9 +23,13 @@ def upgrade() -> None:
         op.add_column("turns", sa.Column(name, sa.BigInteger(), nullable=False, server_default="0"))
     for name in ("bill", "bill_unedited", "bill_planned"):
         op.add_column("turns", sa.Column(name, sa.Float()))
+    for name in ("client", "purpose", "run"):
+        op.add_column("turns", sa.Column(name, sa.Text()))
     count_events()
     estimate_unedited_cache()
     op.create_index("turns_by_time", "turns", ["created_at"])
+    in_a_run = sa.text("run IS NOT NULL")
+    op.create_index("turns_by_run", "turns", ["run", "id"], sqlite_where=in_a_run, postgresql_where=in_a_run)
     op.create_index("pins_by_source", "pins", ["tenant", "source", "status", "created_at"])
 
 
@@ -50,6 +54,8 @@ def count_events() -> None:
     sums = sa.select(events.c.turn, *labelled, sa.func.count(data["prompt_tokens"].as_integer()).label("metered"))
     sums = sums.group_by(events.c.turn).subquery()
     values = {name: sums.c[name] for name in figures}
+    values["folds"] = sa.case((turns.c.rounds > 0, sums.c.folds), else_=0)  # a refused turn's prompt never left
+    values["unmetered_calls"] = sa.case((sa.and_(sums.c.metered == 0, turns.c.status == "completed"), 1), else_=0)
     values["unedited_prompt"] = sa.case((sums.c.metered > 0, turns.c.tokens_received), else_=0)
     op.execute(sa.update(turns).where(turns.c.id == sums.c.turn).values(values))
 

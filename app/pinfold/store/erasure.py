@@ -9,7 +9,7 @@ from pinfold.store import events, ids
 from pinfold.store.tables import conversations, installation, keys, memories, pins, turns, vaults
 
 _HOUR = 3600 * 10**6
-_TRACES = ("vault", "model", "history_key", "reply_key", "exact_key", "frame_key", "call_mark", "text_mark")
+_TRACES = ("vault", "model", "run", "history_key", "reply_key", "exact_key", "frame_key", "call_mark", "text_mark")
 
 
 def erase_conversation(connection: Connection, tenant: str, key: str, actor: str, reason: str) -> None:

@@ -84,6 +84,9 @@ turns = Table(
     Column("status", Text, nullable=False),
     Column("wire", Text, nullable=False),
     Column("profile", Text, nullable=False),
+    Column("client", Text),  # a name from our own list, never the client's text
+    Column("purpose", Text),  # null for the main thread, else "subagent" or "summary"
+    Column("run", Text),  # a keyed digest of the id of the `pinfold run` that sent it
     Column("model", LargeBinary),
     Column("messages", Integer, nullable=False),
     Column("rounds", Integer, nullable=False),
@@ -132,6 +135,7 @@ turns = Table(
     Column("text_mark", LargeBinary),
     Index("turns_by_conversation", "conversation", "id"),
     Index("turns_by_time", "created_at"),
+    Index("turns_by_run", "run", "id", sqlite_where=text("run IS NOT NULL"), postgresql_where=text("run IS NOT NULL")),
     Index("turns_by_history", "history_key"),
     Index("turns_by_reply", "reply_key", "exact_key"),
     Index("turns_by_call_mark", "call_mark"),

@@ -19,6 +19,9 @@ class TurnRow(Struct, kw_only=True):
     status: Status = "open"
     wire: str
     profile: str
+    client: str | None = None
+    purpose: str | None = None
+    run: str | None = None
     model: bytes
     messages: int
     rounds: int = 0

@@ -1,4 +1,4 @@
-"""Each turn's cost, its client and the counts that reports sum, with indexes by time, run and a pin's source."""
+"""Each turn's cost, its client and the counts that reports sum; names for pins; the list of conversations."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -31,6 +31,23 @@ def upgrade() -> None:
     in_a_run = sa.text("run IS NOT NULL")
     op.create_index("turns_by_run", "turns", ["run", "id"], sqlite_where=in_a_run, postgresql_where=in_a_run)
     op.create_index("pins_by_source", "pins", ["tenant", "source", "status", "created_at"])
+    op.add_column("pins", sa.Column("name_key", sa.Text()))
+    add_listings()
+
+
+def add_listings() -> None:
+    vault = sa.ForeignKey("vaults.id", ondelete="CASCADE")
+    op.create_table(
+        "listings",
+        sa.Column("vault", sa.BigInteger(), vault, primary_key=True, autoincrement=False),
+        sa.Column("event", sa.BigInteger(), nullable=False),
+        sa.Column("rule_absent", sa.Boolean(), nullable=False),
+        sa.Column("words", sa.LargeBinary(), nullable=False),
+    )
+    trouble = sa.text("type IN ('guard.blocked', 'pin.demoted', 'turn.failed')")
+    op.create_index(
+        "events_of_trouble", "events", ["tenant", "type", "id"], sqlite_where=trouble, postgresql_where=trouble
+    )
 
 
 def count_events() -> None:

@@ -157,6 +157,9 @@ records = Table(
     Column("data", LargeBinary, nullable=False),
 )
 
+TROUBLE = text("type IN ('guard.blocked', 'pin.demoted', 'turn.failed')")
+"""SQLite uses the index of these events only for a query that repeats this very condition."""
+
 # Triggers that the first migration made refuse to change or delete a row.
 events = Table(
     "events",
@@ -178,9 +181,20 @@ events = Table(
     Column("digest", LargeBinary, nullable=False),
     Index("events_by_tenant", "tenant", "id"),
     Index("events_by_conversation", "conversation", "id"),
+    Index("events_of_trouble", "tenant", "type", "id", sqlite_where=TROUBLE, postgresql_where=TROUBLE),
     Index(
         "events_outside_turns", "tenant", "id", sqlite_where=text("turn IS NULL"), postgresql_where=text("turn IS NULL")
     ),
+)
+
+# What the list of conversations searches. A row is made when the inspector is read, never in a turn.
+listings = Table(
+    "listings",
+    metadata,
+    Column("vault", BigInteger, ForeignKey("vaults.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
+    Column("event", BigInteger, nullable=False),  # the conversation's newest event when this row was made
+    Column("rule_absent", Boolean, nullable=False),
+    Column("words", LargeBinary, nullable=False),
 )
 
 pins = Table(
@@ -198,6 +212,7 @@ pins = Table(
     Column("expires_at", BigInteger),
     Column("ended_at", BigInteger),
     Column("salt", LargeBinary, nullable=False),
+    Column("name_key", Text),  # a keyed digest of its name, if it has one
     Index("pins_by_scope", "tenant", "scope", "status"),
     # Detected pins far outnumber the registry's. Without `scope` it is no rival to the index above, for a turn's query.
     Index("pins_by_source", "tenant", "source", "status", "created_at"),

@@ -36,19 +36,22 @@ class Dropping:
 
     def __call__(self, history: Sequence[Message], budget: int) -> Sequence[Message]:
         opening = next((number + 1 for number, message in enumerate(history) if message.role == "user"), 0)
-        head, self.start = list(history[:opening]), max(self.start, opening)
-        room = budget - _size(head)
-        size = sum(min(message.tokens, budget // 4) for message in history[self.start :])
-        if _size(head) + _size(history[self.start :]) <= budget:
-            return [*head, *history[self.start :]]
+        self.start = max(self.start, opening)
+        if self.start == opening and _size(history) <= budget:
+            return history
+        # Cut to the same length on every turn, about a quarter of the budget, so that the prefix cache holds.
+        head = [self._clip(message, budget) for message in history[:opening]]
+        rest = [self._clip(message, budget) for message in history[self.start :]]
+        room, size, dropped = budget - _size(head), _size(rest), 0
         if size > room:
-            for number in range(self.start, len(history)):
-                if history[number].role != "tool":
-                    self.start = number
+            for index, message in enumerate(rest):
+                if message.role != "tool":
+                    dropped = index
                     if size <= room * self.refill:
                         break
-                size -= min(history[number].tokens, budget // 4)
-        return self._clipped([*head, *history[self.start :]], budget)
+                size -= message.tokens
+        self.start += dropped
+        return self._clipped([*head, *rest[dropped:]], budget)
 
     def _clipped(self, messages: list[Message], budget: int) -> list[Message]:
         """Cuts the middle out of long messages, ever harder, until all fit."""

@@ -1,10 +1,8 @@
-from pinfold.compiler.plan import plan
-from pinfold.compiler.retrieval import archive
 from pinfold.core.edit import Insert
 from pinfold.core.profile import Profile
 from pinfold.lab.train_policy.replay import Compiler
 from tests.support.rig import build_log, say, user
-from tests.support.runs import PROFILE, TASK, applied, chat, context_of, parsed, parser, seen, step, work
+from tests.support.runs import PROFILE, TASK, chat, parsed, parser, seen, step, work
 
 FACT = "The ferry to Lundy leaves from Ilfracombe at nine, and the crossing takes two hours."
 QUESTION = user("When does the Lundy ferry leave?")
@@ -71,13 +69,5 @@ def test_a_full_prompt_is_folded_to_make_room_for_a_recall():
     assert compiler.context.size <= compiler.context.budget
 
 
-def test_a_match_is_found_in_any_shard_of_a_long_history():
-    context = context_of([*PAST, *chat(1100, 2), QUESTION], 3000)
-    assert FACT in seen(applied(context, plan(context, PROFILE)))
-
-
-def test_forgetting_drops_every_cached_index():
-    after([*PAST, QUESTION])
-    assert archive._shards
-    archive.forget()
-    assert not archive._shards
+def test_a_match_is_found_anywhere_in_a_long_history():
+    assert FACT in recalled(after([*PAST, *chat(600, 2), QUESTION]))

@@ -2,10 +2,13 @@
 
 import json
 import random
+from dataclasses import replace
 
 from pinfold.backends.tokens import counter
 from pinfold.compiler.edits import apply
 from pinfold.compiler.render import render
+from pinfold.compiler.retrieval.evidence import gather
+from pinfold.compiler.retrieval.retriever import Retriever
 from pinfold.core.context import Context
 from pinfold.core.json import dump
 from pinfold.core.profile import Profile
@@ -75,6 +78,10 @@ def context_of(messages, budget, **fields):
     transcript = parsed(messages)
     pins = tuple(pin for n, message in enumerate(transcript) for pin in find_pins(n, message, (), PROFILE, str))
     return Context(transcript, tuple(map(Item, range(len(transcript)))), budget, count, pins, **fields)
+
+
+def with_evidence(context):
+    return replace(context, evidence=gather(Retriever(), context))
 
 
 def applied(context, edits):

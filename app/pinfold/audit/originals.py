@@ -50,9 +50,9 @@ def newest(stored: Sequence[Original]) -> dict[int, Original]:
 
 def search(stored: Sequence[Original], query: str, limit: int) -> list[OriginalMatch]:
     """The messages that hold the exact text, oldest first; if there are none, the best matches for its words."""
-    texts = {index: original.message.body for index, original in enumerate(stored)}
+    texts = [original.message.body for original in stored]
     needle = query.casefold()
-    holding = islice((index for index, text in texts.items() if needle in text.casefold()), limit)
+    holding = islice((index for index, text in enumerate(texts) if needle in text.casefold()), limit)
     exact = [hit for index in holding for hit in searching.find({index: texts[index]}, query, 20).hits[:1]]
     usual = newest(stored)
     matches = []

@@ -33,3 +33,7 @@ class UpstreamError(ApiError):
 
 class ToolError(Exception):
     """A proxy tool's refusal, which the model gets as `{"error": ...}`."""
+
+
+class EmbeddingFailed(Exception):
+    """An embedder gave no vectors. The message is for the operator's log, so it quotes nothing from a conversation."""

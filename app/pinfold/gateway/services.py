@@ -9,10 +9,12 @@ from typing import Any, Literal
 import httpx
 from cachetools import LRUCache, TTLCache
 
+from pinfold.backends.embeddings import make_embedder
 from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.backends.router import Router
 from pinfold.backends.server import Backend
 from pinfold.backends.tokens import counter
+from pinfold.compiler.retrieval.retriever import Retriever
 from pinfold.core import caches
 from pinfold.gateway.settings import Settings
 from pinfold.gateway.telemetry.metrics import Metrics
@@ -44,7 +46,6 @@ class ConversationCache:
     """What this replica keeps for one conversation, over all its branches. It may be dropped at any time."""
 
     prepared: PreparedTextCache = field(default_factory=PreparedTextCache)
-    indexes: dict[int, Any] = field(default_factory=dict)
     limits: TTLCache[tuple[str, Limit], int] = field(default_factory=lambda: TTLCache(16, _LIMIT_SECONDS))
     """By model, the limits that only a refusal has named. They lapse, since the backend may be given larger ones."""
 
@@ -53,11 +54,13 @@ class Services:
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
         cache_bytes = settings.cache_mb * 2**20
         self.settings = settings
-        self.parser = Parser(counter(), cache_bytes=cache_bytes * 3 // 4, max_messages=settings.max_messages)
+        self.parser = Parser(counter(), cache_bytes=cache_bytes // 2, max_messages=settings.max_messages)
         self.database = Database(settings.database)
         self.records = Records(cache_bytes // 4)
         self.models = Router(make_backends(settings, transport))
         self.compressor = Compressor(settings.compressor) if settings.compressor else None
+        embedder = make_embedder(settings.embedder, self.models) if settings.embedder else None
+        self.retriever = Retriever(cache_bytes // 4, embedder)
         self.metrics = Metrics()
         self.observer = TurnObserver(self.metrics)
         self._policies: dict[str, Policy] = {}
@@ -76,6 +79,7 @@ class Services:
         """Empties every cache that holds text."""
         self.parser.forget()
         self.records.forget()
+        self.retriever.forget()
         self._conversations.clear()
         caches.forget()
 
@@ -90,6 +94,7 @@ class Services:
             log.error("A background job failed.", exc_info=task.exception())
 
     async def close(self) -> None:
+        self.retriever.forget()  # stops its background work
         for task in self._jobs:
             task.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)

@@ -96,6 +96,10 @@ class Settings(BaseSettings):
     allowed_profiles: Words = Field(default=[], description="For headers. Without any, all that apply pins.")
     pins: list[ConfiguredPin] = []
     compressor: str | None = None
+    embedder: str | None = Field(
+        default=None,
+        description="For recall by meaning: an ONNX model on the hub or in a folder, or `backend:MODEL`.",
+    )
 
     max_body_mb: float = Field(default=64, gt=0)
     max_messages: int = Field(default=100_000, gt=0)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pinfold.backends.llmlingua.compressor import Compressor
+from pinfold.compiler.retrieval.retriever import Retriever
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Rejected
+from pinfold.core.evidence import Evidence
 from pinfold.core.json import Json
 from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.result_budget import ResultBudget
@@ -41,6 +43,8 @@ class EditableBranch(Protocol):
 
     def apply_all(self, edits: Iterable[Edit], **facts: Any) -> None: ...
 
+    def set_evidence(self, evidence: Evidence) -> None: ...
+
     def reject(self, actor: str, numbers: Sequence[int], refusal: Rejected) -> None: ...
 
     def report_failure(self, actor: str, reason: str) -> None: ...
@@ -59,8 +63,7 @@ class PolicyContext:
     may_call_tools: bool
     """Whether the model is free to call a proxy tool. They may be listed, for the cache's sake, when it is not."""
     prepared: PreparedTextCache
-    indexes: dict[int, Any]
-    """The search tools' indexes of this conversation."""
+    retriever: Retriever
     compressor: Compressor | None
     memories: UserMemories | None
     """None if the conversation has no named user."""
@@ -85,6 +88,10 @@ class PolicyContext:
     def apply_all(self, edits: Iterable[Edit], **facts: Any) -> None:
         """As `apply`, for all of the edits or, if one is refused, none."""
         self._branch.apply_all(edits, **facts)
+
+    def set_evidence(self, evidence: Evidence) -> None:
+        """Says what every plan of this round is to recall."""
+        self._branch.set_evidence(evidence)
 
     def reject(self, actor: str, numbers: Sequence[int], refusal: Rejected) -> None:
         """Logs an edit that was refused before it reached `apply`."""

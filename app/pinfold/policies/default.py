@@ -2,6 +2,7 @@
 
 from pinfold.compiler.plan import plan
 from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
+from pinfold.compiler.retrieval.evidence import find_evidence
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit
 from pinfold.core.profile import Profile
@@ -30,7 +31,10 @@ class DefaultPolicy(Policy):
         shelf = work.prepared if work.side else None
         if shelf:
             work.report_rejected_texts()
-        work.apply_all(await compute(work.context.is_pressed, self._plan_with, work.context, shelf))
+        if self.profile.recall:
+            work.set_evidence(await find_evidence(work.retriever, work.context, by_meaning=work.side is not None))
+        heavy = work.context.is_pressed or bool(work.context.evidence.passages)
+        work.apply_all(await compute(heavy, self._plan_with, work.context, shelf))
 
     def _plan_with(self, context: Context, shelf: PreparedTextCache | None) -> list[Edit]:
         ready = shelf and context.size >= START_MARK * context.budget

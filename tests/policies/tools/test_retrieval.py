@@ -5,7 +5,6 @@ import pytest
 import tiktoken
 
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.policies.tools import corpus
 from pinfold.policies.tools.retrieval import NO_MATCH, RETRIEVAL
 from tests.support.hidden import error, offered, prose, result_of, turn, use
 from tests.support.rig import SYSTEM, build_log, running, together, user
@@ -130,9 +129,7 @@ def test_a_search_never_finds_earlier_searches_even_after_a_trim(rig):
     assert agent.events("request.trimmed")
 
 
-def test_branches_share_an_index_but_never_each_others_text(rig, monkeypatch):
-    built, index = [], corpus.Index
-    monkeypatch.setattr(corpus, "Index", lambda texts: built.append(len(texts)) or index(texts))
+def test_branches_never_find_each_others_text(rig):
     agent = holding(rig, prose(8, 2000, "\n"))
     fork = list(agent.messages)
     for own, other in [("walrus", "narwhal"), ("narwhal", "walrus")] * 2:
@@ -141,17 +138,6 @@ def test_branches_share_an_index_but_never_each_others_text(rig, monkeypatch):
         result = use(agent, "searchContext", query="walrus narwhal")
         assert f"the {own} is ready" in result
         assert other not in result
-    assert built.count(max(built)) == 1
-
-
-def test_the_oldest_index_gives_way_when_the_cache_is_full(rig, monkeypatch):
-    built, index = [], corpus.Index
-    monkeypatch.setattr(corpus, "Index", lambda texts: built.append(len(texts)) or index(texts))
-    monkeypatch.setattr(corpus, "CACHE_BYTES", 1)
-    first, second = sealed(rig), sealed(rig)
-    for agent in (first, first, second, first):
-        assert SEAL in use(agent, "searchContext", query="voided")
-    assert len(built) == 3
 
 
 def test_text_that_imitates_a_marker_is_quoted_in_results(rig):

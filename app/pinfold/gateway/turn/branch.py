@@ -9,6 +9,7 @@ from pinfold.compiler.edits import apply
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold, Insert, Rejected, Replace, Restore, Withdraw
 from pinfold.core.events import Event
+from pinfold.core.evidence import Evidence
 from pinfold.core.message import Count, Message
 from pinfold.core.pin import Pin
 from pinfold.core.refs import from_runs
@@ -73,6 +74,10 @@ class BranchEditor:
 
     def set_budget(self, budget: int, readable: bool) -> None:
         self._context = self._context.budgeted(budget, readable)
+
+    def set_evidence(self, evidence: Evidence) -> None:
+        if evidence.passages or self._context.evidence.passages:  # a new context would be measured again
+            self._context = replace(self._context, evidence=evidence)
 
     def apply_all(self, edits: Iterable[Edit], **facts: Any) -> None:
         """Applies all of the edits or, if one is refused, none. `facts` become each event's data."""

@@ -35,6 +35,7 @@ class PolicyRunner:
     def __init__(self, services: Services, setup: TurnSetup, branch: BranchEditor, room: int) -> None:
         self._setup, self._branch, self._room = setup, branch, room
         self._policy, self._compressor = services.policy(setup.profile_name), services.compressor
+        self._retriever = services.retriever
         self._tools_possible = _tools_possible(setup)
         user, tenant = setup.vault.user, setup.request.caller.tenant
         self._memories = UserMemories(services.database, tenant, user, setup.vault.id) if user else None
@@ -59,7 +60,7 @@ class PolicyRunner:
             tool_choice=chat.options.get("tool_choice"),
             may_call_tools=self.may_call_tools,
             prepared=cache.prepared,
-            indexes=cache.indexes,
+            retriever=self._retriever,
             compressor=self._compressor,
             memories=self._memories,
             side=side,

@@ -9,8 +9,11 @@ from pinfold.compiler.last_resort import force_fit
 from pinfold.compiler.plan import plan
 from pinfold.compiler.ranking.strategy import DEFAULT, Strategy
 from pinfold.compiler.render import render
+from pinfold.compiler.retrieval.evidence import gather, may_need_recall
+from pinfold.compiler.retrieval.retriever import Retriever
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold
+from pinfold.core.evidence import NO_EVIDENCE
 from pinfold.core.message import Message
 from pinfold.core.profile import Profile
 from pinfold.core.view import Item
@@ -32,6 +35,7 @@ class Compiler:
     context: Context | None = None
     edits: Sequence[Edit] = ()
     """Those of the newest turn."""
+    retriever: Retriever = field(default_factory=Retriever)
 
     @property
     def folded(self) -> bool:
@@ -39,6 +43,8 @@ class Compiler:
 
     def __call__(self, history: Sequence[Message], budget: int) -> Sequence[Message]:
         context = self._extended(history, budget)
+        recalls = self.profile.recall and may_need_recall(context)
+        context = replace(context, evidence=gather(self.retriever, context) if recalls else NO_EVIDENCE)
         self.edits = []
         for propose in (lambda view: plan(view, self.profile, strategy=self.strategy), force_fit):
             for edit in propose(context):

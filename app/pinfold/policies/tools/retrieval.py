@@ -3,25 +3,29 @@
 import re
 from collections.abc import Sequence
 
-from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Line, find
+from pinfold.compiler.retrieval.index import Index
+from pinfold.compiler.retrieval.labels import speaker
+from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Hit, Line, find, ranked
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
 from pinfold.core.markers import marker, quote
 from pinfold.core.message import clean
+from pinfold.core.refs import to_runs
 from pinfold.core.threads import compute
 from pinfold.policies.base import Tool
 from pinfold.policies.context import PolicyContext
 from pinfold.policies.result_budget import head
 from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, TextPosition, places, takes
-from pinfold.policies.tools.corpus import Corpus, Match, searchable
-from pinfold.policies.tools.reading import PAST, page, role
+from pinfold.policies.tools.corpus import searchable
+from pinfold.policies.tools.reading import PAST, page
 
 NO_MATCH = marker("no match. Try other words, or fewer")
 PAGE_TOKENS = 8000
 HITS_TOKENS = 1500
 MOST_REFS = 3
 _RANKED = 8
+_LINES = 4  # of each ranked hit
 _EXACT = 100
 _MOST_SKIPPED = 1000
 _MOST_QUERY = 4000  # characters
@@ -48,20 +52,24 @@ def _within(work: PolicyContext, scope: Sequence[TextPosition] | None) -> list[i
     return [n for n in numbers if scope[0].ref.number <= n <= scope[-1].ref.number] if scope else numbers
 
 
+def _index(work: PolicyContext, numbers: Sequence[int]) -> Index:
+    return work.retriever.index(work.context.transcript, to_runs(numbers))
+
+
 def _ranked(work: PolicyContext, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
-    matches = Corpus(work, numbers).search(query, min(skip, _MOST_SKIPPED) + _RANKED + 1)
+    matches = ranked(_index(work, numbers), query, min(skip, _MOST_SKIPPED) + _RANKED + 1, _LINES)
     entries = [_entry(work.context, match) for match in matches[skip : skip + _RANKED]]
     if not entries:
         return NO_MATCH
     # A count from a few ranked passages would be wrong, and small models seldom think of `exact`.
     total = find({number: work.context.transcript[number].body for number in numbers}, query, 0).total
-    title = "best matches first" + f"; lines that hold the exact query: {total}" * bool(total)
+    title = f"best matches first; lines that hold the exact query: {total}" if total else "best matches first"
     return _listing(work.context, title, entries, skip, len(matches), tokens)
 
 
-def _entry(context: Context, match: Match) -> str:
-    heading = marker(f"{match.place}, {role(context, match.place.ref.number)}")
-    return "\n".join([heading, *(f"{line.number}: {quote(line.text)}" for line in match.lines)])
+def _entry(context: Context, hit: Hit) -> str:
+    heading = marker(f"{TextPosition(hit.ref, hit.offset)}, {speaker(context, hit.ref.number)}")
+    return "\n".join([heading, *(f"{line.number}: {quote(line.text)}" for line in hit.lines)])
 
 
 def _exact(work: PolicyContext, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
@@ -73,7 +81,8 @@ def _exact(work: PolicyContext, numbers: Sequence[int], query: str, skip: int, t
         for hit in found.hits:
             position = TextPosition(hit.ref, _offset(lines, hit.lines[0], query))
             entries.append(f"{position}: {quote(hit.lines[0].text)}")
-        counts += [f"{found.total} in m{number}"] * bool(found.total)
+        if found.total:
+            counts.append(f"{found.total} in m{number}")
         total += found.total
     if not total:
         return NO_MATCH
@@ -120,8 +129,8 @@ async def _read_several(work: PolicyContext, arguments: Json) -> str:
 
 
 async def _build_index(work: PolicyContext, _: Json) -> Json:
-    corpus = await compute(True, lambda: Corpus(work, _within(work, None)))
-    return {"indexed": f"m0-m{len(work.context.transcript) - 1}", "chunks": corpus.size}
+    index = await compute(True, lambda: _index(work, _within(work, None)))
+    return {"indexed": f"m0-m{len(work.context.transcript) - 1}", "chunks": index.size}
 
 
 SEARCH = Tool(

@@ -89,9 +89,9 @@ async def _find(kind: str, work: PolicyContext, key: str) -> Memory:
     known = await store_for(work, kind).newest()
     if not known:
         raise ToolError(f"No {kind} has been saved.")
-    texts = {position: f"{memory.key} {memory.summary}\n{_text(memory)}" for position, memory in enumerate(known)}
+    texts = [f"{memory.key} {memory.summary}\n{_text(memory)}" for memory in known]
     closest = [hit.ref.number for hit in await compute(True, search, texts, key, _SUGGESTED)]
-    keys = [f'"{known[position].key}"' for position in list(dict.fromkeys([*closest, *texts]))[:_SUGGESTED]]
+    keys = [f'"{known[position].key}"' for position in list(dict.fromkeys([*closest, *range(len(known))]))[:_SUGGESTED]]
     raise ToolError(f"No {kind} has that key. The closest of {len(known)}: {', '.join(keys)}.")
 
 

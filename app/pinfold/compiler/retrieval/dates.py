@@ -1,0 +1,35 @@
+"""The dates that a conversation gives for itself: a stamp that opens a message, or a sentence such as "Today is..."."""
+
+import re
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}"
+_DAY = r"\d{1,2}(?:st|nd|rd|th)?"
+_DATE = (
+    rf"(?:{_WEEKDAY},? )?(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d{{4}}年\d\d?月\d\d?日"
+    rf"|{_DAY} {_MONTH},? \d{{4}}|{_MONTH} {_DAY},? \d{{4}})"
+    rf"(?: \({_WEEKDAY}\))?(?:(?:T|,? |,? at )\d\d?:\d\d(?::\d\d)?(?: ?[ap]m)?)?"
+)
+_STAMP = re.compile(
+    rf"\s{{0,4}}(?:[\[(【](?:[a-z ]{{1,12}}: ?)?(?P<stamp>{_DATE})[^\])】\n]{{0,20}}[\])】]"
+    rf"|(?P<heading>{_DATE}) ?(?:[:：|]\D|[-–—] |\n))",
+    re.I,
+)
+_TODAY = re.compile(
+    rf"(?:today is|today's date(?: is)?|current (?:date|time)(?: is)?|^date|今天是|今日は):? ?({_DATE})", re.I
+)
+_OPENING = 200  # characters
+
+
+def date_given(text: str) -> str | None:
+    """The date, as written, that a message gives as its own. One that it merely mentions does not count."""
+    if stamp := _STAMP.match(text):
+        return stamp["stamp"] or stamp["heading"]
+    today = _TODAY.search(text, 0, _OPENING)
+    return today[1] if today else None
+
+
+def without_stamp(text: str) -> str:
+    """A stamp in brackets says when a request was made, and nothing of what it asks for."""
+    stamp = _STAMP.match(text)
+    return text[stamp.end() :] if stamp and stamp["stamp"] else text

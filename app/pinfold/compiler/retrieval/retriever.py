@@ -1,0 +1,64 @@
+"""Keeps the index of every live branch, for recall and for the search tools."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cachetools import LRUCache
+
+from pinfold.compiler.retrieval.index import Index
+from pinfold.compiler.retrieval.segment import Segment
+from pinfold.compiler.retrieval.vectors import Embedder, Vectors
+from pinfold.core.message import Message
+from pinfold.core.refs import Runs
+
+_SIZES = (1024, 256, 64, 16, 4, 1)
+"""The sizes of segments, in messages. Each is joined from those of the next size, so a message is read only once."""
+
+
+class Retriever:
+    """A cache of segments, known by the messages that they index. Branches share those of their common past."""
+
+    def __init__(self, cache_bytes: int = 2**26, embedder: Embedder | None = None) -> None:
+        if embedder:
+            cache_bytes //= 2
+        self.vectors = Vectors(embedder, cache_bytes) if embedder else None
+        self._segments: LRUCache[int, Segment] = LRUCache(cache_bytes, getsizeof=lambda segment: segment.bytes)
+        self._lock = threading.Lock()
+
+    @property
+    def bytes(self) -> int:
+        return int(self._segments.currsize) + (self.vectors.bytes if self.vectors else 0)
+
+    def index(self, transcript: Sequence[Message], among: Runs) -> Index:
+        """An index that searches the messages `among`. It reads any that are new, so call it off the event loop."""
+        segments, start = [], 0
+        for level, size in enumerate(_SIZES):
+            while start + size <= len(transcript):
+                segments.append(self._segment(transcript[start : start + size], level, keep=True))
+                start += size
+        return Index(segments, lambda number: transcript[number].body, among)
+
+    def forget(self) -> None:
+        with self._lock:
+            self._segments.clear()
+        if self.vectors:
+            self.vectors.forget()
+
+    def _segment(self, messages: Sequence[Message], level: int, *, keep: bool) -> Segment:
+        """Without `keep` the segment is wanted as a part of a larger one, which takes its place in the cache."""
+        key = hash(tuple([message.raw for message in messages]))
+        with self._lock:
+            segment = self._segments.get(key) if keep else self._segments.pop(key, None)
+        if segment is not None:
+            return segment
+        if len(messages) == 1:
+            segment = Segment.of([messages[0].body])
+        else:
+            size = _SIZES[level + 1]
+            parts = (messages[start : start + size] for start in range(0, len(messages), size))
+            segment = Segment.joined([self._segment(part, level + 1, keep=False) for part in parts])
+        if keep:
+            with self._lock, suppress(ValueError):  # it is larger than the whole cache
+                self._segments[key] = segment
+        return segment

@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from pinfold.core.prices import CACHE_SECONDS
+
 PolicyName = Literal["default", "agentic", "guided", "editor", "selfcompact", "budgeted", "routed", "learned"]
 
 
@@ -16,6 +18,11 @@ class Profile(BaseModel):
     budget: int | None = Field(default=None, gt=0, description="A prompt ceiling below the window, in tokens.")
     reply_tokens: int = Field(
         default=4096, gt=0, description="Room for a reply of unstated length, up to a quarter window."
+    )
+    cache_seconds: int = Field(
+        default=CACHE_SECONDS,
+        ge=0,
+        description="How long the backend caches a prompt, unless a request asks for longer.",
     )
 
     tag_pins: bool = True

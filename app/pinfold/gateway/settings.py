@@ -21,6 +21,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 from pydantic_settings import SettingsError as SourceError
 
+from pinfold.core.prices import Price
 from pinfold.core.profile import PROFILES, Profile
 from pinfold.core.registry import Name, PinSpec
 from pinfold.store.database import parse_url
@@ -79,6 +80,10 @@ class Settings(BaseSettings):
     upstream_timeout: float = Field(default=600, gt=0, description="Seconds of silence from a backend.")
     window: Window | None = None
     backends: list[BackendSettings] = []
+    prices: dict[str, Price] = Field(
+        default={},
+        description="By a model's name or a glob. For other models, an offline table of hosted APIs is used.",
+    )
 
     host: str = "127.0.0.1"
     port: int = Field(default=8700, ge=0, le=65535)

@@ -1,0 +1,71 @@
+"""The offline table of hosted models that ships in `genai-prices`.
+
+Loading it takes a quarter of a second and 8 MB. So these functions belong off the event loop, and a gateway in front of
+a local server never calls them.
+"""
+
+import re
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from pinfold.core.prices import Price, Tariff
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
+
+# Only their makers run these, so behind any proxy the maker's price holds. Anybody can run an open model for nothing.
+_CLOSED_MODEL = re.compile(r"claude|gemini|grok|gpt-\d|o\d\b", re.IGNORECASE)
+
+
+def may_be_priced(url: str, name: str) -> bool:
+    """Says so without loading the table, in which every service's address is HTTPS."""
+    return url.startswith("https://") or bool(_CLOSED_MODEL.match(_bare(name)))
+
+
+def find_model(url: str | None, name: str) -> "ModelInfo | None":
+    """A model as the service at this address offers it. Without an address, as its maker does."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    # The table's own search remembers every name that it is asked for, and clients choose the names.
+    providers, name = get_snapshot().providers, name.lower()
+    if url:
+        provider = next((p for p in providers if re.match(p.api_pattern, url)), None)
+        name = name.removeprefix("models/")
+    else:
+        name = _bare(name)
+        provider = next((p for p in providers if p.model_match and p.model_match.is_match(name)), None)
+    return provider.find_model(name, all_providers=providers) if provider else None
+
+
+def find_tariff(url: str, name: str, *, long_cache: bool = False) -> Tariff | None:
+    """Today's prices, in US dollars. With `long_cache`, a cache write is priced as one that lasts an hour."""
+    model = find_model(url, name) or (find_model(None, name) if _CLOSED_MODEL.match(_bare(name)) else None)
+    if not model:
+        return None
+    listed = model.get_prices(datetime.now(UTC))
+    rates = {
+        "input": listed.input_mtok,
+        "cached": listed.cache_read_mtok,
+        "cache_write": (long_cache and listed.cache_write_1h_mtok) or listed.cache_write_mtok,
+        "output": listed.output_mtok,
+    }
+    if rates["input"] is None or rates["output"] is None:
+        return None
+
+    def price_above(size: int) -> Price:
+        return Price.model_validate({kind: _rate_above(size, rate) for kind, rate in rates.items()})
+
+    starts = sorted({tier.start for rate in rates.values() for tier in getattr(rate, "tiers", ())})
+    return Tariff(price_above(0), [(start, price_above(start)) for start in starts])
+
+
+def _bare(name: str) -> str:
+    """Without the prefix that a proxy routes by, as in `anthropic/claude-sonnet-4-5`."""
+    return name.rpartition("/")[2]
+
+
+def _rate_above(size: int, rate: Any) -> Any:
+    """The table gives a rate as a number, or as a base with tiers."""
+    if not hasattr(rate, "tiers"):
+        return rate
+    return next((tier.price for tier in reversed(rate.tiers) if size >= tier.start), rate.base)

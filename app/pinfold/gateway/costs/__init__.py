@@ -1,0 +1,1 @@
+"""What turns cost: the prices, the estimates beside each bill, and the reports."""

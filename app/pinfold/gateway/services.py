@@ -16,9 +16,11 @@ from pinfold.backends.server import Backend
 from pinfold.backends.tokens import counter
 from pinfold.compiler.retrieval.retriever import Retriever
 from pinfold.core import caches
+from pinfold.gateway.costs.price_list import PriceList
 from pinfold.gateway.settings import Settings
 from pinfold.gateway.telemetry.metrics import Metrics
 from pinfold.gateway.telemetry.observer import TurnObserver
+from pinfold.gateway.telemetry.tracing import make_tracer
 from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.base import Policy
 from pinfold.policies.registry import make_policy
@@ -62,7 +64,8 @@ class Services:
         embedder = make_embedder(settings.embedder, self.models) if settings.embedder else None
         self.retriever = Retriever(cache_bytes // 4, embedder)
         self.metrics = Metrics()
-        self.observer = TurnObserver(self.metrics)
+        self.observer = TurnObserver(self.metrics, make_tracer())
+        self.prices = PriceList(settings.prices)
         self._policies: dict[str, Policy] = {}
         self._conversations: LRUCache[int, ConversationCache] = LRUCache(512)
         self._jobs: set[asyncio.Task[None]] = set()
@@ -79,6 +82,7 @@ class Services:
         """Empties every cache that holds text."""
         self.parser.forget()
         self.records.forget()
+        self.prices.forget()
         self.retriever.forget()
         self._conversations.clear()
         caches.forget()
@@ -99,4 +103,5 @@ class Services:
             task.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)
         await self.models.close()
+        await asyncio.to_thread(self.observer.tracer.close)
         await asyncio.to_thread(self.database.close)

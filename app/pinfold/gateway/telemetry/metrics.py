@@ -13,6 +13,19 @@ class Metrics:
         self.turns = Counter("pinfold_turns", "Turns, by how they ended.", ["profile", "status"], registry=registry)
         self.events = Counter("pinfold_events", "Events of turns, by type.", ["type"], registry=registry)
         self.tokens = Counter("pinfold_tokens", "Prompt tokens received, sent and cached.", ["kind"], registry=registry)
+        self.billed_tokens = Counter(
+            "pinfold_billed_tokens",
+            "Tokens of all upstream calls, by how they are billed.",
+            ["kind"],
+            registry=registry,
+        )
+        self.cost = Counter(
+            "pinfold_cost", "The cost of upstream calls that have a price.", ["profile"], registry=registry
+        )
+        self.cost_unedited = Counter(
+            "pinfold_cost_unedited", "The estimate for the clients' own histories.", ["profile"], registry=registry
+        )
+        self.unpriced = Counter("pinfold_unpriced_calls", "Upstream calls that have no price.", registry=registry)
         self.seconds = Histogram(
             "pinfold_turn_seconds",
             "From a request to the end of its reply.",

@@ -54,7 +54,7 @@ def count_events() -> None:
     """Until now, only the events had each call's cached tokens."""
     kind, data = events.c.type, events.c.data
     observed = sa.func.coalesce(data["observed"].as_boolean(), sa.false())
-    answered = kind == "turn.completed"
+    answered, folded = kind == "turn.completed", kind.in_(["edit.folded", "edit.summarized"])
 
     def total(name: str, *conditions: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
         return sa.func.coalesce(sa.func.sum(data[name].as_integer()).filter(sa.and_(sa.true(), *conditions)), 0)
@@ -62,8 +62,8 @@ def count_events() -> None:
     figures = {
         "cost_cached": total("cached_tokens"),
         "unedited_completion": total("completion_tokens", answered),
-        "folds": sa.func.count().filter(kind == "edit.folded", ~observed),
-        "observed_folds": sa.func.count().filter(kind == "edit.folded", observed),
+        "folds": sa.func.count().filter(folded, ~observed),
+        "observed_folds": sa.func.count().filter(folded, observed),
         "blocked": sa.func.count().filter(kind == "guard.blocked"),
         "demoted": sa.func.count().filter(kind == "pin.demoted", events.c.actor == "gateway"),
     }

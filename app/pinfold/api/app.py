@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from pinfold import __version__
 from pinfold.api import health, inspector
-from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, undo
+from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, report, undo
 from pinfold.api.manage.base import SlashesInIds
 from pinfold.api.proxy import formats, messages, passthrough, responses
 from pinfold.api.proxy.replying import error_response
@@ -24,7 +24,7 @@ from pinfold.store.records import Damaged
 
 _ROUTES = (
     *(formats, messages, responses, passthrough, health),
-    *(pins, log, audit, undo, memories, erasure, dry_run, inspector),
+    *(pins, log, report, audit, undo, memories, erasure, dry_run, inspector),
 )
 
 

@@ -48,8 +48,8 @@ def command(
 def _print_conversations(conversations: list[Any]) -> None:
     def row(entry: Any) -> list[str]:
         received, sent = entry["tokens_received"], entry["tokens_sent"]
-        saved = max(int(100 - 100 * sent / received), 0) if received and sent else 0
-        sizes = [size(entry["turns"]), size(received), size(sent), f"{saved}%"]
+        cut = int(100 - 100 * sent / received) if received and sent else 0
+        sizes = [size(entry["turns"]), size(received), size(sent), f"{cut}%"]
         return [
             entry["id"],
             *sizes,
@@ -57,9 +57,7 @@ def _print_conversations(conversations: list[Any]) -> None:
             "(erased)" * entry["erased"] or entry["user"] or "",
         ]
 
-    print_table(
-        ["conversation", ">turns", ">received", ">sent", ">saved", "last turn", "user"], map(row, conversations)
-    )
+    print_table(["conversation", ">turns", ">received", ">sent", ">cut", "last turn", "user"], map(row, conversations))
 
 
 def _print_turns(turns: list[Any], numbers: dict[str, int], edits: list[Any]) -> None:

@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, Select, bindparam, func, select, update
+from sqlalchemy import Connection, Row, Select, bindparam, exists, func, select, update
 
 from pinfold.store import ids
 from pinfold.store.database import Database, insert_new
 from pinfold.store.statement import Statement
 from pinfold.store.tables import conversations, turns, vaults
+from pinfold.store.times import during
 
 
 class Vault(NamedTuple):
@@ -87,12 +88,20 @@ def find(connection: Connection, database: Database, tenant: str, name: str) -> 
 
 
 def page(
-    connection: Connection, tenant: str, user_key: str | None, before: int | None, limit: int
+    connection: Connection,
+    tenant: str,
+    user_key: str | None,
+    before: int | None,
+    limit: int,
+    since: int | None = None,
+    until: int | None = None,
 ) -> Sequence[Row[Any]]:
     """Newest first."""
     query = _summaries(tenant).order_by(conversations.c.created_at.desc()).limit(limit)
     if user_key:
         query = query.where(vaults.c.user_key == user_key)
+    if in_period := during(turns.c.created_at, since, until):
+        query = query.where(exists().where(turns.c.conversation == conversations.c.key, *in_period))
     if before is not None:
         query = query.where(conversations.c.created_at < before)
     return connection.execute(query).all()

@@ -11,6 +11,7 @@ from pinfold.store import ids
 from pinfold.store.database import settled_event_id
 from pinfold.store.statement import Statement
 from pinfold.store.tables import events, vaults
+from pinfold.store.times import during
 
 # Stored digests cover these, in this order, so the list can never change.
 _SEALED = (
@@ -63,6 +64,8 @@ def page(
     conversation: str | None = None,
     turn: str | None = None,
     type: str | None = None,
+    since: int | None = None,
+    until: int | None = None,
     after: int = 0,
     limit: int | None = None,
 ) -> Sequence[Row[Any]]:
@@ -73,6 +76,7 @@ def page(
     query = query.where(events.c.conversation == conversation if conversation else events.c.tenant == tenant)
     if turn:
         query = query.where(events.c.turn == turn)
+    query = query.where(*during(events.c.created_at, since, until))
     if type:
         family = events.c.type.startswith(type[:-1], autoescape=True)
         query = query.where(family if type.endswith("*") else events.c.type == type)

@@ -1,8 +1,11 @@
 """A row of the `turns` table, while its turn is running."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+
+from pinfold.core.events import Event
 
 Status = Literal["open", "completed", "failed", "cancelled"]
 
@@ -62,3 +65,21 @@ class TurnRow(Struct, kw_only=True):
     frame_key: bytes | None = None
     call_mark: bytes | None = None
     text_mark: bytes | None = None
+
+
+def count_events(row: TurnRow, events: Iterable[Event]) -> None:
+    """Adds a commit's events to the counts that reports sum."""
+    for event in events:
+        match event.type, "observed" in event.data:
+            case "edit.folded" | "edit.summarized", False:
+                row.folds += 1
+            case "edit.folded" | "edit.summarized", True:
+                row.observed_folds += 1
+            case "guard.blocked", False:
+                row.blocked += 1
+            case "guard.blocked", True:
+                row.observed_blocked += 1
+            case "pin.dropped", True:
+                row.observed_dropped += 1
+            case "pin.demoted", _ if event.actor == "gateway":
+                row.demoted += 1

@@ -9,6 +9,7 @@ from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.manage import schemas
 from pinfold.api.manage.base import as_segment, erased, find_conversation, find_turn, management_router, not_found
 from pinfold.api.manage.schemas import After, Limit, Page
+from pinfold.api.manage.times import During
 from pinfold.api.proxy.replying import json_response
 from pinfold.audit import originals
 from pinfold.core.errors import ApiError
@@ -31,17 +32,18 @@ router = management_router("log")
 async def list_conversations(
     gateway: TheGateway,
     caller: Admin,
+    period: During,
     user: Annotated[str | None, Query(max_length=256)] = None,
     limit: Limit = 100,
     after: After = None,
 ) -> Page[schemas.Conversation]:
-    """Newest first."""
+    """Newest first. With `since` or `until`, those that had a turn in that time."""
 
     def read(connection: Connection) -> Page[schemas.Conversation]:
         database = gateway.database
         before = find_conversation(connection, database, caller, as_segment(after)).created_at if after else None
         user_key = database.key("user", caller.tenant, user) if user else None
-        rows = conversations.page(connection, caller.tenant, user_key, before, limit + 1)
+        rows = conversations.page(connection, caller.tenant, user_key, before, limit + 1, *period)
         return schemas.page(rows, limit, schemas.Conversation.of)
 
     return await gateway.database.read(read)
@@ -65,6 +67,7 @@ async def list_conversation_events(
     conversation: str,
     gateway: TheGateway,
     caller: Admin,
+    period: During,
     type: Word = None,
     turn: Word = None,
     limit: Limit = 100,
@@ -73,7 +76,14 @@ async def list_conversation_events(
     def read(connection: Connection) -> Page[schemas.Event]:
         key = find_conversation(connection, gateway.database, caller, conversation).key
         rows = events.page(
-            connection, caller.tenant, conversation=key, turn=turn, type=type, after=after, limit=limit + 1
+            connection,
+            caller.tenant,
+            conversation=key,
+            turn=turn,
+            type=type,
+            after=after,
+            limit=limit + 1,
+            **period._asdict(),
         )
         return schemas.page(rows, limit, schemas.Event.of)
 
@@ -82,10 +92,12 @@ async def list_conversation_events(
 
 @router.get("/events")
 async def list_events(
-    gateway: TheGateway, caller: Admin, type: Word = None, limit: Limit = 100, after: AfterNumber = 0
+    gateway: TheGateway, caller: Admin, period: During, type: Word = None, limit: Limit = 100, after: AfterNumber = 0
 ) -> Page[schemas.Event]:
     """The tenant's whole log, in order. A `type` such as `edit.*` matches a family."""
-    rows = await gateway.database.read(lambda c: events.page(c, caller.tenant, type=type, after=after, limit=limit + 1))
+    rows = await gateway.database.read(
+        lambda c: events.page(c, caller.tenant, type=type, after=after, limit=limit + 1, **period._asdict())
+    )
     return schemas.page(rows, limit, schemas.Event.of)
 
 

@@ -2,7 +2,9 @@
 
 import json
 import re
+import sys
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from textwrap import indent
 from typing import Annotated, Any
 
@@ -12,6 +14,7 @@ from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
 from pinfold.cli.reading import one_line, print_json
 from pinfold.core.pin import Kind, Placement
+from pinfold.core.registry import MAX_PIN_CHARACTERS
 
 _EXPIRY = "a span such as 90m, 12h or 7d, an ISO 8601 time (UTC unless it has a zone), or `never`"
 _UNITS = {"m": "minutes", "h": "hours", "d": "days"}
@@ -25,6 +28,39 @@ Expires = Annotated[str | None, typer.Option(help=f"When it ends: {_EXPIRY}.")]
 Place = Annotated[Placement | None, typer.Option(help="`tail` for state that changes often. Default: system.")]
 Tool = Annotated[str | None, typer.Option(help="Guard this tool, or a glob of tools. Without --allow it is forbidden.")]
 Allow = Annotated[str | None, typer.Option(help="A JSON Schema that the tool's arguments must satisfy.")]
+File = Annotated[Path | None, typer.Option(help="Read the text from this UTF-8 file; `-` is standard input.")]
+Name = Annotated[str | None, typer.Option(help="Adding a pin of the same name and scope makes a new version of it.")]
+Force = Annotated[bool, typer.Option("--force", help="Save it even if it does not fit the window.")]
+
+
+def _text(given: str | None, file: Path | None) -> str | None:
+    """A file's last line break is not part of its text."""
+    if file is None:
+        return given
+    if given is not None:
+        fail("Give the text or --file, not both.")
+    from_input = str(file) == "-"
+    name = "Standard input" if from_input else file
+    try:
+        with open(sys.stdin.fileno() if from_input else file, encoding="utf-8-sig", closefd=not from_input) as source:
+            text = source.read(MAX_PIN_CHARACTERS + 2).removesuffix("\n")
+    except OSError as error:
+        fail(f"{name} cannot be read: {error.strerror}.")
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        fail(f"{name} is not UTF-8 text. Save it as UTF-8.")
+    if len(text) > MAX_PIN_CHARACTERS:
+        fail(f"{name} has more than a pin's limit of {MAX_PIN_CHARACTERS:,} characters.")
+    return text
+
+
+def _check_size(client: Client, pin: dict[str, Any], force: bool, replaces: str | None = None) -> None:
+    size = client.send("POST", "/pins/size", pin, replaces=replaces).json()
+    if size["fits"] is False and not force:
+        fail(f"{size['warning']} Nothing was saved. Shorten it, or give --force.")
+    if size["warning"]:
+        print(f"pinfold: warning: {size['warning']}", file=sys.stderr)
 
 
 def _expiry(text: str) -> str | None:
@@ -60,7 +96,7 @@ def _fields(expires: str | None, tool: str | None, allow: str | None, **plain: A
 
 def _print(pin: dict[str, Any]) -> None:
     facts = [f"v{pin['version']}", pin["kind"], pin["source"]]
-    facts += [f"{name} {pin[name]}" for name in ("user", "conversation") if pin[name]]
+    facts += [f"{name} {pin[name]}" for name in ("name", "user", "conversation") if pin[name]]
     facts += [f"until {pin['expires_at']}"] if pin["expires_at"] else []
     facts += [f"guards {pin['guard']['tool']}"] if pin["guard"] else []
     facts += ["at the tail"] * (pin["placement"] == "tail") + [pin["status"]] * (pin["status"] != "active")
@@ -77,23 +113,29 @@ def _show(pin: dict[str, Any], as_json: bool) -> None:
 
 @command.command()
 def add(
-    text: Annotated[str, typer.Argument(help="Sent verbatim in every prompt.")],
-    kind: Kind = "policy",
+    text: Annotated[str | None, typer.Argument(help="Sent verbatim in every prompt.")] = None,
+    file: File = None,
+    name: Name = None,
+    kind: Annotated[Kind, typer.Option(help="Labels and orders the pin.")] = "policy",
     user: User = None,
     conversation: Conversation = None,
     expires: Expires = None,
     placement: Place = None,
     tool: Tool = None,
     allow: Allow = None,
+    force: Force = False,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a registry pin, by default for the whole tenant."""
-    body = _fields(
-        expires, tool, allow, text=text, kind=kind, user=user, conversation=conversation, placement=placement
-    )
-    _show(Client(url, key).send("POST", "/pins", body).json(), as_json)
+    if (text := _text(text, file)) is None:
+        fail("Give the pin's text, or --file.")
+    scope = {"user": user, "conversation": conversation}
+    body = _fields(expires, tool, allow, text=text, name=name, kind=kind, placement=placement, **scope)
+    client = Client(url, key)
+    _check_size(client, body, force)
+    _show(client.send("POST", "/pins", body).json(), as_json)
 
 
 @command.command("list")
@@ -119,19 +161,25 @@ def list_pins(
 def update(
     pin: Id,
     text: Annotated[str | None, typer.Argument(help="The new text.")] = None,
-    kind: Kind | None = None,
+    file: File = None,
+    kind: Annotated[Kind | None, typer.Option(help="The new kind.")] = None,
     expires: Expires = None,
     placement: Place = None,
     tool: Tool = None,
     allow: Allow = None,
+    force: Force = False,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a new version of a registry pin, with what is given changed."""
-    if not (body := _fields(expires, tool, allow, text=text, kind=kind, placement=placement)):
+    if not (body := _fields(expires, tool, allow, text=_text(text, file), kind=kind, placement=placement)):
         fail("Give a new text, or an option to change.")
-    _show(Client(url, key).send("PUT", f"/pins/{segment(pin)}", body).json(), as_json)
+    client, path = Client(url, key), f"/pins/{segment(pin)}"
+    if "text" in body:
+        current = client.get(path)
+        _check_size(client, {name: current[name] for name in ("kind", "user", "conversation")} | body, force, pin)
+    _show(client.send("PUT", path, body).json(), as_json)
 
 
 @command.command()

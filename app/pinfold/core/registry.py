@@ -79,3 +79,6 @@ class PinSpec(BaseModel):
     expires_at: Moment | None = Field(default=None, description="Without a time zone, UTC.")
     placement: Placement = "system"
     guard: GuardSpec | None = None
+    name: Name | None = Field(
+        default=None, description="Within its user and conversation, the same name makes a new version of the same pin."
+    )

@@ -12,12 +12,13 @@ from pinfold.core.events import Event
 from pinfold.core.pin import KINDS, Guard, Pin, Source
 from pinfold.core.registry import PinSpec
 from pinfold.store import events, ids
-from pinfold.store.conversations import Vault
+from pinfold.store.conversations import Vault, find_vault
 from pinfold.store.database import Database, insert_new
 from pinfold.store.statement import Statement
-from pinfold.store.tables import installation, pin_versions, pins
+from pinfold.store.tables import conversations, installation, pin_versions, pins, turns
 
 MAX_PINS_PER_SCOPE = 1000
+_RECENT_TURNS = 200
 
 _CURRENT = select(pins, pin_versions.c.data).join(
     pin_versions, and_(pin_versions.c.pin == pins.c.id, pin_versions.c.version == pins.c.version)
@@ -118,11 +119,48 @@ class Registry:
         query = query.where(pins.c.created_at > after).order_by(pins.c.created_at).limit(limit)
         return self.connection.execute(query, {"now": ids.now()}).all()
 
-    def create(self, spec: PinSpec, *, configured_as: str | None = None) -> str:
-        pin, columns = configured_as or ids.new_id("pin"), self._columns(spec)
+    def ended(self, before: int | None, limit: int) -> Sequence[Row[Any]]:
+        """Released, expired and demoted pins, newest first."""
+        query = _CURRENT.where(pins.c.tenant == self.tenant, or_(pins.c.status != "active", ~_UNEXPIRED))
+        if before:
+            query = query.where(pins.c.created_at < before)
+        return self.connection.execute(query.order_by(pins.c.created_at.desc()).limit(limit), {"now": ids.now()}).all()
+
+    def named(self, spec: PinSpec) -> Row[Any] | None:
+        """The pin that `spec` would be a new version of. An expired pin keeps its name; a released one gives it up."""
+        if not spec.name:
+            return None
+        columns = self._columns(spec)
+        same = (pins.c[name] == columns[name] for name in ("scope", "status", "name_key"))
+        return self.connection.execute(_CURRENT.where(pins.c.tenant == self.tenant, *same)).first()
+
+    def alongside(self, spec: PinSpec) -> Sequence[Pin]:
+        """The registry pins in force in every prompt that `spec` applies to."""
+        conversation = self._key("conversation", spec.conversation)
+        vault = find_vault(self.connection, conversation) if conversation else None
+        user_key = self._key("user", spec.user or (vault.user if vault else None))
+        return in_force(self.connection, self.tenant, user_key, conversation).registry
+
+    def recent_windows(self, spec: PinSpec) -> list[tuple[int, float]]:
+        """The window and scale of each model in the newest turns of the pin's conversation, or else of the tenant."""
+        query = select(turns.c.model, turns.c.window, turns.c.scale).where(turns.c.window.is_not(None))
+        query = query.join(conversations, conversations.c.key == turns.c.conversation)
+        query = query.where(conversations.c.tenant == self.tenant, turns.c.vault.is_not(None))
+        query = query.order_by(turns.c.created_at.desc()).limit(_RECENT_TURNS)
+        key = self._key("conversation", spec.conversation)
+        own = self.connection.execute(query.where(turns.c.conversation == key)).all() if key else ()
+        rows = own or self.connection.execute(query).all()
+        return list({row.model: (row.window, row.scale) for row in reversed(rows)}.values())
+
+    def lock(self) -> None:
+        """Makes writers take turns until the transaction ends, so that two cannot both find a name or an id free."""
+        self.connection.execute(select(installation.c.id).with_for_update())
+
+    def create(self, spec: PinSpec, pin: str | None = None, *, configured: bool = False) -> str:
+        pin, columns = pin or ids.new_id("pin"), self._columns(spec)
         self._check_room(columns["scope"])
         salt = secrets.token_bytes(16)
-        columns |= {"id": pin, "tenant": self.tenant, "source": "registry", "configured": bool(configured_as)}
+        columns |= {"id": pin, "tenant": self.tenant, "source": "registry", "configured": configured}
         self.connection.execute(insert(pins), {**columns, "version": 1, "created_at": ids.now(), "salt": salt})
         self._add_version(pin, 1, spec, salt)
         return pin
@@ -133,6 +171,11 @@ class Registry:
             self._check_room(columns["scope"])
         self.connection.execute(update(pins).where(pins.c.id == row.id).values(**columns, version=row.version + 1))
         self._add_version(row.id, row.version + 1, spec, row.salt)
+
+    def note_name(self, row: Row[Any], spec: PinSpec) -> None:
+        self.connection.execute(
+            update(pins).where(pins.c.id == row.id).values(name_key=self._columns(spec)["name_key"])
+        )
 
     def release(self, row: Row[Any], reason: str = "released by an operator") -> None:
         self.connection.execute(update(pins).where(pins.c.id == row.id).values(status="released", ended_at=ids.now()))
@@ -147,6 +190,7 @@ class Registry:
         return {
             "scope": self._key("conversation", spec.conversation) or user_key or "",
             "user_key": user_key,
+            "name_key": self._key("name", spec.name and json.dumps([spec.user, spec.conversation, spec.name])),
             "expires_at": round(spec.expires_at.timestamp() * 1e6) if spec.expires_at else None,
             "status": "active",
             "ended_at": None,
@@ -177,7 +221,13 @@ class Registry:
 
 
 def _dump(spec: PinSpec) -> bytes:
-    return spec.model_dump_json(include=set(PinSpec.model_fields)).encode()
+    """An absent name is left out, since the id of a configured pin without one is a digest of these bytes."""
+    return spec.model_dump_json(include=set(PinSpec.model_fields), exclude=None if spec.name else {"name"}).encode()
+
+
+def _says_the_same(row: Row[Any], spec: PinSpec) -> bool:
+    """0.1.0 did not store a configured pin's name, and an upgrade makes no new version."""
+    return row.data in (_dump(spec), _dump(spec.model_copy(update={"name": None})))
 
 
 def configure(connection: Connection, database: Database, wanted: Sequence[tuple[str, str | None, PinSpec]]) -> None:
@@ -192,9 +242,11 @@ def configure(connection: Connection, database: Database, wanted: Sequence[tuple
         pin = f"pin_{ids.spell(ids.digest(database.secret, tenant, name or _dump(spec), size=10))}"
         registry, row = Registry(connection, database, tenant, "config"), stale.pop(pin, None)
         if row is None and pin not in done:
-            registry.create(spec, configured_as=pin)
-        elif row and (row.data != _dump(spec) or row.status != "active"):
+            registry.create(spec, pin, configured=True)
+        elif row and (not _says_the_same(row, spec) or row.status != "active"):
             registry.change(row, spec)
+        elif row and name and not row.name_key:
+            registry.note_name(row, spec)
         done.add(pin)
     for row in stale.values():
         if row.status == "active":

@@ -1,5 +1,6 @@
 """Management routes for pins."""
 
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
-from pinfold.api.manage import schemas
+from pinfold.api.manage import pin_size, schemas
 from pinfold.api.manage.base import management_router, not_found
 from pinfold.api.manage.schemas import After, Limit, Page
 from pinfold.core.errors import ApiError
@@ -22,10 +23,12 @@ from pinfold.store.pins import Registry, TooManyPins
 T = TypeVar("T")
 Filter = Annotated[str | None, Query(max_length=256)]
 
+_NEGLIGIBLE_CHARACTERS = 1000
+
 router = management_router("pins")
 
 
-async def _change(gateway: Gateway, caller: Caller, job: Callable[[Registry], T]) -> T:
+async def in_transaction(gateway: Gateway, caller: Caller, job: Callable[[Registry], T]) -> T:
     database = gateway.database
     try:
         return await database.write(lambda connection: job(Registry(connection, database, caller.tenant)))
@@ -33,7 +36,7 @@ async def _change(gateway: Gateway, caller: Caller, job: Callable[[Registry], T]
         raise ApiError(400, "too_many_pins", str(error)) from None
 
 
-def _get(registry: Registry, pin: str, *, to_change: bool = False) -> Row[Any]:
+def find_pin(registry: Registry, pin: str, *, to_change: bool = False) -> Row[Any]:
     row = registry.get(pin, lock=to_change)
     if not row:
         raise not_found("pin")
@@ -42,10 +45,43 @@ def _get(registry: Registry, pin: str, *, to_change: bool = False) -> Row[Any]:
     return row
 
 
+def add_version(registry: Registry, row: Row[Any], spec: PinSpec) -> None:
+    """Of a row that `find_pin` locked for a change."""
+    if row.source != "registry" or row.status != "active":
+        cause = "It is released." if row.source == "registry" else "It is a user's own words; it can only be released."
+        raise ApiError(409, "pin_unchangeable", f"This pin cannot be changed. {cause}")
+    if (namesake := registry.named(spec)) and namesake.id != row.id:
+        raise ApiError(409, "pin_name_taken", f"Pin {namesake.id} already has this name, in the same scope.")
+    registry.change(row, spec)
+
+
+async def _saved(gateway: Gateway, caller: Caller, row: Row[Any]) -> schemas.SavedPin:
+    """Short pins are not measured, as a program may update one on every turn."""
+    spec, warning = PinSpec.model_validate_json(row.data), None
+    if len(spec.text) > _NEGLIGIBLE_CHARACTERS:
+        warning = (await pin_size.measure(gateway, caller.tenant, spec, row.id)).warning
+    return schemas.SavedPin(**dict(schemas.Pin.of(row)), warning=warning)
+
+
 @router.post("/pins", status_code=201)
-async def create_pin(spec: PinSpec, gateway: TheGateway, caller: Admin) -> schemas.Pin:
-    """Adds a registry pin. Its conversation need not exist yet."""
-    return await _change(gateway, caller, lambda registry: schemas.Pin.of(_get(registry, registry.create(spec))))
+async def create_pin(spec: PinSpec, gateway: TheGateway, caller: Admin) -> schemas.SavedPin:
+    """Adds a registry pin, or a new version of the one with this `name`. Its conversation need not exist yet."""
+
+    def write(registry: Registry) -> Row[Any]:
+        if spec.name:
+            registry.lock()
+        if not (namesake := registry.named(spec)):
+            return find_pin(registry, registry.create(spec))
+        add_version(registry, find_pin(registry, namesake.id, to_change=True), spec)
+        return find_pin(registry, namesake.id)
+
+    return await _saved(gateway, caller, await in_transaction(gateway, caller, write))
+
+
+@router.post("/pins/size")
+async def measure_pin(spec: PinSpec, gateway: TheGateway, caller: Admin, replaces: Filter = None) -> schemas.PinSize:
+    """Sizes a pin against the window, and saves nothing. `replaces` names the pin that it would be a version of."""
+    return await pin_size.measure(gateway, caller.tenant, spec, replaces)
 
 
 @router.get("/pins")
@@ -66,7 +102,7 @@ async def list_pins(
             connection, database.key("conversation", caller.tenant, conversation)
         )
         owner = user or (vault.user if vault else None)
-        rows = registry.page(owner, conversation, _get(registry, after).created_at if after else 0, limit + 1)
+        rows = registry.page(owner, conversation, find_pin(registry, after).created_at if after else 0, limit + 1)
         return schemas.page(rows, limit, schemas.Pin.of)
 
     return await gateway.database.read(read)
@@ -76,7 +112,7 @@ async def list_pins(
 async def get_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.PinWithVersions:
     def read(connection: Connection) -> schemas.PinWithVersions:
         registry = Registry(connection, gateway.database, caller.tenant)
-        current = schemas.Pin.of(_get(registry, pin))
+        current = schemas.Pin.of(find_pin(registry, pin))
         return schemas.PinWithVersions(
             **dict(current), versions=list(map(schemas.PinVersion.of, registry.versions(pin)))
         )
@@ -85,24 +121,21 @@ async def get_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.PinWi
 
 
 @router.put("/pins/{pin}")
-async def update_pin(pin: str, change: schemas.PinChange, gateway: TheGateway, caller: Admin) -> schemas.Pin:
+async def update_pin(pin: str, change: schemas.PinChange, gateway: TheGateway, caller: Admin) -> schemas.SavedPin:
     """Makes a new version with the given fields changed."""
 
-    def write(registry: Registry) -> schemas.Pin:
-        row = _get(registry, pin, to_change=True)
-        if row.source != "registry" or row.status != "active":
-            cause = (
-                "It is released." if row.source == "registry" else "It is a user's own words; it can only be released."
-            )
-            raise ApiError(409, "pin_unchangeable", f"This pin cannot be changed. {cause}")
-        current = PinSpec.model_validate_json(row.data).model_dump()
+    def write(registry: Registry) -> Row[Any]:
+        registry.lock()
+        row = find_pin(registry, pin, to_change=True)
+        current = {name: value for name, value in json.loads(row.data).items() if name in PinSpec.model_fields}
         try:
-            registry.change(row, PinSpec.model_validate(current | change.model_dump(exclude_unset=True)))
+            spec = PinSpec.model_validate(current | change.model_dump(exclude_unset=True))
         except ValidationError as error:
             raise RequestValidationError(error.errors()) from None
-        return schemas.Pin.of(_get(registry, pin))
+        add_version(registry, row, spec)
+        return find_pin(registry, pin)
 
-    return await _change(gateway, caller, write)
+    return await _saved(gateway, caller, await in_transaction(gateway, caller, write))
 
 
 @router.delete("/pins/{pin}")
@@ -110,8 +143,8 @@ async def release_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.P
     """Releases a pin of any source. It stays released when the client resends its history."""
 
     def write(registry: Registry) -> schemas.Pin:
-        if (row := _get(registry, pin, to_change=True)).status != "released":
+        if (row := find_pin(registry, pin, to_change=True)).status != "released":
             registry.release(row)
-        return schemas.Pin.of(_get(registry, pin))
+        return schemas.Pin.of(find_pin(registry, pin))
 
-    return await _change(gateway, caller, write)
+    return await in_transaction(gateway, caller, write)

@@ -59,6 +59,7 @@ class PinChange(BaseModel):
     expires_at: Moment | None = None
     placement: Placement | None = None
     guard: GuardSpec | None = None
+    name: Name | None = None
 
 
 class Guard(BaseModel):
@@ -76,6 +77,7 @@ class PinVersion(BaseModel):
     expires_at: datetime | None = None
     placement: Placement | None = Field(default=None, description="For registry pins.")
     guard: Guard | None = None
+    name: str | None = None
 
     @classmethod
     def of(cls, row: Row[Any]) -> "PinVersion":
@@ -98,6 +100,18 @@ class Pin(PinVersion):
 
 class PinWithVersions(Pin):
     versions: list[PinVersion]
+
+
+class SavedPin(Pin):
+    warning: str | None = Field(description="Set if the pin takes much of the window, or does not fit it.")
+
+
+class PinSize(BaseModel):
+    tokens: int = Field(description="An estimate, in the served model's tokens.")
+    together: int = Field(description="With the other registry pins of the same prompts, and their heading.")
+    window: int | None = Field(description="The smallest in recent use, or the profile's budget; null if unknown.")
+    fits: bool | None
+    warning: str | None
 
 
 class Conversation(BaseModel):

@@ -3,7 +3,7 @@ import pytest
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.fold.block import fold
 from pinfold.compiler.prepared_text import PreparedText
-from tests.support.rig import say, user
+from tests.support.rig import build_log, say, user
 from tests.support.runs import TASK, context_of, count, source, step, work
 
 
@@ -35,22 +35,23 @@ def test_a_fold_records_what_was_run_and_how_it_ended():
         ],
         1500,
     ).text
-    assert "m19 shell command: pytest -q → m20: AssertionError: total was 3" in text
-    assert "m21 read path: src/tax.py → m22, 90 lines" in text
+    assert "m19 shell command: pytest -q → m20: 12 passed\nAssertionError: total was 3" in text
+    assert "m21 read path: src/tax.py → m22" in text
 
 
 def test_a_repeated_step_is_told_once():
     assert folded(step("no change", command="git status --short --branch") * 9).text.count("git status") == 1
 
 
-def test_earlier_requests_are_kept_and_marked_as_past():
+def test_earlier_requests_are_kept_as_the_users_words_and_not_called_answered():
     text = folded([user("Rename the billing table."), say("Done."), *work(30)]).text
-    assert "m1: Rename the billing table." in text.split("already answered or replaced")[1]
+    assert "[pinfold: m1, user] Rename the billing table.\nm2 assistant: Done." in text
+    assert "answered" not in text
 
 
 def test_a_name_that_the_agent_used_outlasts_one_that_it_did_not():
     early = [
-        *step("found acct_77ZQ and acct_88XW", command="lookup"),
+        *step(f"{build_log(98)}\nfound acct_77ZQ\n{build_log(97)}\nfound acct_88XW\n{build_log(96)}", command="lookup"),
         *step("ok", text="I will use acct_77ZQ.", command="true"),
     ]
     texts = [folded([*early, *work(40)], tokens).text for tokens in range(500, 2000, 250)]

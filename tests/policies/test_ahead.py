@@ -61,7 +61,7 @@ def test_the_compressor_gets_prose_only_each_text_once_and_never_a_pin(serve):
     session = Session(with_compressor(serve, compressor))
     session.agent.tell(f"{RULE} <pin>The lamp stays lit.</pin>\n" + prose(50) * 3)
     session.step()
-    session.agent.tell("Carry on.")
+    session.agent.tell("Now build the rest.")
     prompt = session.until("edit.compressed", mixed)
     assert RULE in prompt.text and "The lamp stays lit." in prompt.text
     assert any("(pinned)" in text for text in compressor.given)

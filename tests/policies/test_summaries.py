@@ -85,7 +85,7 @@ def test_summaries_go_to_the_side_model_and_fit_its_smaller_window(serve):
 def test_a_failed_empty_or_invented_summary_is_rejected_and_the_fold_needs_no_model(serve, answer, reason):
     session = Session(serve(**SUMMARIZING), summary=answer)
     prompt = session.until("edit.folded")
-    assert "In short" not in prompt.text and "steps taken" in prompt.text
+    assert "In short" not in prompt.text and "notes on folded messages" in prompt.text
     rejected = session.agent.events("edit.rejected")
     assert rejected and all(reason in event["reason"] and event["refs"] for event in rejected)
     assert "90210" not in str(rejected)
@@ -118,7 +118,7 @@ def test_the_summarizer_sees_no_pin_system_text_or_base64(serve):
     session.agent.messages.append(user([{"type": "text", "text": "Here is the dashboard."}, image]))
     session.agent.tell(f"{RULE} The lamp is amber. <pin>Spend at most forty euros.</pin>")
     session.step(f"saved data:image/png;base64,{flat[:240]}\n{wrapped[:231]}")
-    session.agent.tell("Carry on.")
+    session.agent.tell("Now build the rest.")
     session.work(12)
     given = "\n".join(call.raw.decode() for call in session.calls("summary"))
     assert "The lamp is amber" in given and "(encoded data)" in given

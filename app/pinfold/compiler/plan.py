@@ -1,5 +1,7 @@
 """The default policy's plan: which edits a view needs now."""
 
+from dataclasses import replace
+
 from pinfold.compiler.edits import apply
 from pinfold.compiler.fold.block import fold
 from pinfold.compiler.offload import offload, tidy
@@ -52,6 +54,7 @@ def plan(
     """Edits to apply in order. Called before every round, so it is quick when there is nothing to do."""
     if context.budget <= 0 or not context.view:
         return []
+    context = _holding_open_reply(context)
     draft = _Draft(context, *_arrivals(context, strategy.actor))
 
     def compacted(move: FoldShape, reason: str) -> _Draft:
@@ -76,12 +79,20 @@ def plan(
     return draft.edits
 
 
+def _holding_open_reply(context: Context) -> Context:
+    """A closing assistant message is a reply that the model is to continue, so it stays whole if it can."""
+    last = context.view[-1]
+    if context.role(last) != "assistant" or context.tokens(last) > FULLEST * (context.budget - _standing(context)):
+        return context
+    return replace(context, held=context.held.union(last.numbers))
+
+
 def _arrivals(context: Context, actor: str) -> list[Replace]:
     """Shrinks new results that do not fit. Nothing that was sent before changes, so the cache holds."""
     if context.size <= context.budget:
         return []
     step = [number for item in context.steps[-1] for number in item.numbers[:1] if number >= context.arrived]
-    results = [number for number in step if number not in (context.task, context.request)]
+    results = [number for number in step if number not in context.standing_requests]
     return offload(context, results, int(NEW_SHARE * context.budget), actor, "a new result was too large to send whole")
 
 
@@ -118,9 +129,7 @@ def compact(
 
 def _pasted(context: Context, actor: str) -> list[Replace]:
     """Shrinks the task and the newest request if they are huge. A request that has just come gets all the room."""
-    typed = [
-        item for item in context.view if item.number is not None and item.number in (context.task, context.request)
-    ]
+    typed = [item for item in context.view if item.number in context.standing_requests]
     just_asked = bool(typed) and typed[-1] is context.view[-1]
     whole, shrunk = (FULLEST, 0.65) if just_asked else (TYPED_SHARE, NEW_SHARE)
     budget = context.budget - context.carried_tokens(context.pins)

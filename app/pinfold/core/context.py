@@ -9,7 +9,7 @@ from pinfold.core.evidence import NO_EVIDENCE, Evidence
 from pinfold.core.markers import quote
 from pinfold.core.message import SYSTEM_ROLES, Count, Message
 from pinfold.core.pin import Pin
-from pinfold.core.user_text import is_observation
+from pinfold.core.user_text import is_nudge, is_observation
 from pinfold.core.view import Item, View
 
 PINNED = "(pinned)"
@@ -145,8 +145,18 @@ class Context:
         return self.task
 
     @cached_property
+    def standing_requests(self) -> frozenset[int]:
+        """The task, the newest request and, where that only says to go on, the request that is still at work."""
+        found = {self.task, self.request}
+        if self.request is not None and is_nudge(self.transcript[self.request].text):
+            users = (item.numbers[0] for item in reversed(self.view) if self.role(item) == "user")
+            texts = ((number, self.transcript[number].text) for number in users)
+            found.add(next((number for number, text in texts if not is_nudge(text) and not is_observation(text)), None))
+        return frozenset(number for number in found if number is not None)
+
+    @cached_property
     def unfoldable(self) -> frozenset[int]:
-        """The task, the newest request and every step with a fixed message. A fold leaves them standing after it."""
-        anchors = {self.task, self.request, *self.fixed} - {None}
+        """The standing requests and every step with a fixed message. A fold leaves them standing after it."""
+        anchors = self.standing_requests | self.fixed
         steps = (step for step in self.steps if any(item.number in anchors for item in step))
         return frozenset(item.number for step in steps for item in step if item.number is not None)

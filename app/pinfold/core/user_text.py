@@ -14,7 +14,7 @@ _OUTPUT_TAGS = (
 # Clients attach these before or after what the user typed.
 _CONTEXT_TAGS = (
     r"system[_-]reminder|local-command-caveat|command-(?:name|message)|environment_(?:details|context)"
-    r"|ide_(?:selection|opened_file|diagnostics)|output|stdout|stderr|results?|search_results?|information"
+    r"|turn_aborted|ide_(?:selection|opened_file|diagnostics)|output|stdout|stderr|results?|search_results?|information"
 )
 _DOCUMENT_TAGS = (
     r"documents?|document_contents?|doc|files?|(?:final_)?file_contents?|folder_content|(?:url|site|page)_content"
@@ -59,6 +59,17 @@ _BLANK = re.compile(r"\s*+\Z")
 _BARE = re.compile(r"\s*+(?:(diff --git a/)|\{\s*\"|\[\s*\{)")
 _DIFF_LINE = ("+", "-", " ", "\\", "@@", "diff ", "index ")
 
+_NUDGE_SENTENCE = re.compile(
+    r"(?:(?:ok(?:ay)?|please|now|just|and|then|so),? )*"
+    r"(?:continue|go on|carry on|keep (?:going|working)|proceed|resume|try again|retry)"
+    r"(?: (?:with|on|working|from|where|if|until|you|have|left|off|the|your|it|is|are|next|current|task|work|steps?"
+    r"|done|complete|finished|now|please),?)*"
+    r"|(?:your|the) (?:last|previous) (?:reply|response|message|turn|output) (?:had|has|was|did|contained) .{1,80}"
+    r"|you (?:did not|didn't|must|have not|haven't) (?:call|use|make|used|called|made) .{0,20}\btool\b.{0,60}",
+    re.I,
+)
+_LONGEST_NUDGE = 300
+
 _MOST_BLOCKS = 2000
 """Past this many fences and wrappers, the rest of a message is taken as pasted."""
 _FENCE = r"````{0,7}+|~~~~{0,7}+"
@@ -75,6 +86,14 @@ def is_observation(text: str) -> bool:
         last_line = text[-300:].rstrip("\r\n").rpartition("\n")[2]
         return last_line.startswith(_DIFF_LINE) if bare[1] else last_line.rstrip().endswith(("}", "]"))
     return _is_only_context(text)
+
+
+def is_nudge(text: str) -> bool:
+    """Whether a user message only tells the model to go on, so that the request before it is still the one at work."""
+    if len(text) > _LONGEST_NUDGE:
+        return False
+    sentences = [sentence.strip() for sentence in re.split(r"[.!\n]", text) if sentence.strip()]
+    return bool(sentences) and all(map(_NUDGE_SENTENCE.fullmatch, sentences))
 
 
 def typed_spans(text: str) -> list[Span]:

@@ -32,3 +32,11 @@ def names(text: str) -> list[str]:
 def files(text: str) -> list[str]:
     """The last parts of what look like paths of files."""
     return list(dict.fromkeys(_FILE.findall(text)))
+
+
+def paths(text: str) -> list[str]:
+    """What look like paths of files, with up to two of their directories."""
+    words = (word.strip("\"'`,:;()").rstrip(".") for word in text.split())
+    return list(
+        dict.fromkeys("/".join(word.split("/")[-3:]) for word in words if _FILE.fullmatch(word.rpartition("/")[2]))
+    )

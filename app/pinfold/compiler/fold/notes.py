@@ -1,132 +1,210 @@
-"""Writes the sections of a fold. Each holds the conversation's own words, under the refs that they came from."""
+"""Writes the sections of a fold. Each holds the conversation's own words, under their ref and their speaker."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pinfold.compiler.analysis.facts import LINE, TRAITS, Action, Facts, Trait, answered, clip, content, facts
-from pinfold.core.context import Context
+from pinfold.compiler.analysis.facts import Action, ActionKey
+from pinfold.compiler.analysis.passages import Part, Passage, Span
+from pinfold.compiler.fold.history import History
+from pinfold.compiler.shrink.kinds import GUTTER
 from pinfold.core.markers import marker
-from pinfold.core.refs import Ref, to_runs
+from pinfold.core.refs import Ref
 
-_BRIDGE = 40  # characters of unchosen lines that cost no more than marking a gap
+GAP = "…"
 _NAMES_IN_A_ROW = 12  # messages with fewer share a row
-_CLIP = 100
-_PATH = re.compile(r"[\w-]+: \S*/\S+\.\w+")
-_VIEWER = re.compile(r"^ +\d+[\t→]")  # what `cat -n` adds is no part of the file
+_GUTTERS = re.compile(GUTTER.pattern, re.M)
+_LIKE_A_LABEL = re.compile(r"^(?=[^\w\n]{0,4}m\d+(?:[:-]m?[\d-]+)?[,:]? [\w(])", re.M)
+_SETTING = re.compile(r"[\w-]*(?:time|token|max)[\w-]*: [\d.]+|[\w-]+:(?: false| null)?", re.I)
+_LONG_PATH = re.compile(r"([\w-]+: )[\w.~-]*/[^\n]*/([^/\s]+/[^/\s]+\.\w+)")
+_SHORT_ARGUMENT = 40  # characters
+_MOST_FILES = 25
+_NOT_IN_A_NAME = re.compile(r"[^\w.@'-]")
 
 
 @dataclass
 class Kept:
     """What a fold has chosen, by message number."""
 
-    steps: set[int] = field(default_factory=set)
-    """Steps to tell in full."""
-    lines: dict[int, set[int]] = field(default_factory=dict)
-    names: dict[int, list[str]] = field(default_factory=dict)
+    story: dict[int, list[Passage]] = field(default_factory=lambda: defaultdict(list))
+    """Passages that are told in their place among the messages."""
+    calls: set[ActionKey] = field(default_factory=set)
+    reference: dict[int, list[Passage]] = field(default_factory=lambda: defaultdict(list))
+
+
+def _one_word(name: str) -> str:
+    """A client chooses the names of speakers and tools, so they must not be able to close a label."""
+    return _NOT_IN_A_NAME.sub("_", name)[:64]
 
 
 def section(title: str, rows: Sequence[str]) -> list[str]:
     return [marker(title), *rows] if rows else []
 
 
+def told_arguments(action: Action, told: Container[str]) -> list[str]:
+    """A call's arguments, less settings such as a time limit. What was `told` before is shortened or left out."""
+    lines = [line for line in action.arguments.values() if not _SETTING.fullmatch(line)]
+    if action.files and action.writes:  # the first line of a long argument says little beside the file
+        lines = [line for line in lines if not line.endswith(f" {GAP}")] or lines
+    kept = []
+    for at, line in enumerate(lines):
+        if line not in told or len(line) <= _SHORT_ARGUMENT:
+            kept.append(line)
+        elif path := _LONG_PATH.fullmatch(line):
+            kept += [f"{path[1]}{GAP}/{path[2]}"]
+        elif at == 0 or any(file in line for file in action.files):
+            kept.append(line)
+    return kept
+
+
 class Notes:
-    def __init__(self, context: Context, numbers: Sequence[int]) -> None:
-        self.context, self.numbers = context, numbers
-        self.asked = answered(context, numbers)
-        self._results = {id(action): number for number, action in self.asked.items()}
-        self._lines: dict[int, list[str]] = {}
-        self._facts = {number: facts(context, number) for number in numbers}
+    def __init__(self, history: History) -> None:
+        self.history = history
 
-    def facts(self, number: int) -> Facts:
-        return self._facts[number]
+    def story(self, kept: Kept) -> list[str]:
+        """The messages in order. It comes first, since a later fold mostly adds to its end and the cache holds."""
+        history = self.history
+        rows: list[str] = []
+        folded, told = set(history.numbers), set[str]()
+        last = history.timeline.index(history.numbers[-1])
+        for number in history.timeline[: last + 1]:
+            if number not in folded:
+                if rows and number in history.typed:
+                    rows.append(marker(f"m{number}, {self._speaker(number)}: shown below these notes"))
+            elif history.role(number) == "assistant":
+                rows += self._step(number, kept, told)
+            elif number not in history.asked and (text := self._text_and_media(number, kept)):
+                speaker = self._speaker(number)
+                label = marker(f"m{number}, {speaker}") if number in history.typed else f"m{number} {speaker}:"
+                rows.append(f"{label} {text}")
+        return rows
 
-    def lines(self, number: int) -> list[str]:
-        if number not in self._lines:
-            self._lines[number] = self.context.body(number).split("\n")
-        return self._lines[number]
+    def _speaker(self, number: int) -> str:
+        message = self.history.context.transcript[number]
+        if message.role != "assistant" and number not in self.history.typed:
+            return "result" if message.role == "tool" else "harness"
+        return " ".join(filter(None, [message.role, _one_word(message.name)]))
 
-    def line(self, number: int, index: int) -> str:
-        told = (action.arguments[index] for action in self.facts(number).actions if index in action.arguments)
-        return next(told, None) or self.lines(number)[index]
+    def _text_and_media(self, number: int, kept: Kept) -> str:
+        text = self._abridged(number, kept.story.get(number, ()))
+        media = self.history.facts[number].media
+        if media and kept.story.get(number):
+            return f"{text} {marker('left out: ' + ', '.join(media[:8]))}".lstrip()
+        return text
 
-    def write(self, kept: Kept) -> list[str]:
-        steps: list[str] = []
-        told: set[str] = set()
-        for number in reversed(self.numbers):
-            if number in kept.steps or number in kept.lines:
-                steps[:0] = self.step(number, told, None if number in kept.steps else kept.lines[number])
-        excerpts = [row for number in self.numbers for row in self._excerpt(number, kept.lines.get(number, set()))]
-        return [
-            *section("steps taken", steps),
-            *section("names seen, by first source", list(self._names(kept.names))),
-            *section("exact lines, by source", excerpts),
-        ]
-
-    def step(self, number: int, told: set[str], only: set[int] | None = None) -> list[str]:
-        """A row for each action, or for those with an argument among `only`. A long path is `told` only once."""
-        actions = self.facts(number).actions
-        if not actions and only is None:
-            opening = next(filter(str.strip, self.context.text(number).split("\n")), "")
-            return [f"m{number} said: {clip(opening, _CLIP)}"] if opening else []
-        rows = []
+    def _step(self, number: int, kept: Kept, told: set[str]) -> Iterator[str]:
+        actions, passages = self.history.actions(number), kept.story.get(number, [])
+        own = [passage for passage in passages if not any(passage.span.first in each.lines for each in actions)]
+        if thought := [passage for passage in own if passage.part is Part.THOUGHT]:
+            yield f"m{number} {self._speaker(number)} thought: {self._abridged(number, thought)}"
+        if said := [passage for passage in own if passage.part is not Part.THOUGHT]:
+            yield f"m{number} {self._speaker(number)}: {self._abridged(number, said)}"
         for action in actions:
-            arguments = [line for index, line in action.arguments.items() if only is None or index in only]
-            if arguments or only is None:
-                shown = " | ".join(line for line in arguments if line not in told)
-                told.update(line for line in arguments if action.files and _PATH.fullmatch(line))
-                file = f"({action.files[0]})" if action.files and action.files[0] not in shown else ""
-                what = " ".join(filter(None, [f"m{number}", action.tool, file, shown]))
-                rows.append(what + self._ending(action, brief=only is not None))
-        return rows
+            if action.key not in kept.calls:
+                continue
+            written = [passage for passage in passages if passage.span.first in action.lines]
+            arguments = told_arguments(action, told)
+            if written:  # it takes the place of the argument's first line
+                arguments = [line for line in arguments if action.tool and not line.endswith(f" {GAP}")]
+            told.update(action.arguments.values())
+            row = " ".join(filter(None, [f"m{number}", _one_word(action.tool) or "ran", " | ".join(arguments)]))
+            text = f"\n{self._abridged(number, written, action.lines)}\n" if written else " "
+            yield (row + text + self._result(action, kept)).rstrip(" \n")
 
-    def _ending(self, action: Action, brief: bool) -> str:
-        result = self._results.get(id(action))
-        if result is None:
+    def _result(self, action: Action, kept: Kept) -> str:
+        history = self.history
+        if (number := history.result_of(action)) is None:
             return ""
-        lines, mentions = self.lines(result), self.facts(result).mentions
-        failures = mentions[mentions[:, TRAITS] & (Trait.FAILURE | Trait.NUMBERED) == Trait.FAILURE, LINE]
-        if len(failures) and (len(lines) < 40 or not action.files or failures[-1] > len(lines) - 15):
-            return f" → m{result}: {clip(lines[failures[-1]], _CLIP // (1 + brief))}"
-        if brief:
-            return ""
-        said = [line for line in lines if line.strip()]
-        if len(said) > 3:
-            return f" → m{result}, {len(lines)} lines"
-        return f" → m{result}: {clip(' '.join(map(str.strip, said)), 60) or 'no output'}"
+        text = self._text_and_media(number, kept)
+        if "\n" not in text and action.writes:
+            for line in action.arguments.values():
+                if len(value := line.partition(": ")[2]) > 20:
+                    text = text.replace(value, GAP)
+        if not history.facts[number].text[history.content_start(number) :].strip():
+            text = text or "(no output)"
+        text = "\n".join(filter(None, [history.bad_exit(number), text]))
+        return f"→ m{number}: {text}" if text else f"→ m{number}"
 
-    def source(self, number: int) -> str:
-        actions = [self.asked[number]] if number in self.asked else self.facts(number).actions
-        if len(actions) == 1 and (about := actions[0].files[:1] or [actions[0].tool])[0]:
-            return f" ({about[0]})"
-        return ""
-
-    def _excerpt(self, number: int, chosen: set[int]) -> list[str]:
-        chosen = chosen and chosen - {index for action in self.facts(number).actions for index in action.arguments}
-        if not chosen:
-            return []
-        lines = self.lines(number)
+    def text(self, number: int, passages: Sequence[Passage]) -> str:
+        """These passages, each under its definition or heading, with a mark in each gap between them."""
+        start = self.history.content_start(number)
         runs: list[tuple[int, int]] = []
-        for first, last in to_runs(chosen):
-            between = lines[runs[-1][1] + 1 : first][:8] if runs else None
-            if between is not None and sum(len(content(line)) + 12 for line in between) <= _BRIDGE:
-                first = runs.pop()[0]
-            runs.append((first, last))
-        source = self.source(number) or f" ({self.context.transcript[number].role})"
-        rows = [f"> {Ref(number, runs[0][0] + 1, runs[-1][1] + 1)}{source}"]
-        for first, last in runs:
-            rows += ["…"] * (first != runs[0][0]) + [_VIEWER.sub("", line, 1) for line in lines[first : last + 1]]
-        return rows
+        for span in sorted({span for passage in passages for span in (passage.under, passage.span) if span}):
+            if runs and self._is_blank(number, runs[-1][1], span.start):
+                runs[-1] = runs[-1][0], max(span.end, runs[-1][1])
+            elif span.end > start:
+                runs.append((max(span.start, start), span.end))
+        return f"\n{GAP}\n".join(self._plain(number, first, last) for first, last in runs)
+
+    def _abridged(self, number: int, passages: Sequence[Passage], lines: range | None = None) -> str:
+        """As `text`, and marks what is missing before and after them, among these `lines` or else their own kind."""
+        if not (text := self.text(number, passages)):
+            return ""
+        start = self.history.content_start(number)
+        alike = [
+            each
+            for each in self.history.facts[number].passages
+            if each.span.end > start and (each.span.first in lines if lines else each.part is passages[0].part)
+        ]
+        before = "" if alike[0] in passages else f"{GAP} "
+        return before + text + ("" if alike[-1] in passages else f" {GAP}")
+
+    def _is_blank(self, number: int, start: int, end: int) -> bool:
+        return end - start < 80 and not self._plain(number, start, end).strip()
+
+    def _plain(self, number: int, start: int, end: int) -> str:
+        known = self.history.facts[number]
+        text = _GUTTERS.sub("", known.text[start:end]) if known.is_viewed else known.text[start:end]
+        return _LIKE_A_LABEL.sub("(quoted) ", text)
+
+    def state(self, tokens: int) -> list[str]:
+        """The to-do list as it last stood, and the files written. Finished items give way first to the `tokens`."""
+        history, todos = self.history, self.history.todos
+        files = [f"{path} (m{number})" for path, number in history.written_files.items()][-_MOST_FILES:]
+        changed = section("files that the agent's calls wrote to", [", ".join(files)] if files else [])
+        items = todos.items if todos.number in history.numbers else []
+        title = f"the agent's to-do list as of m{todos.number}"
+        unfinished = [item for item in items if not item.is_closed]
+        shorter = (unfinished[: len(unfinished) >> halvings] for halvings in range(len(unfinished).bit_length()))
+        for listed in (items, *shorter):
+            label = title if listed is items else f"{title}, less {len(items) - len(listed)} items"
+            rows = section(label, [f"[{item.status}] {item.text}" for item in listed])
+            for choice in (rows + changed, rows) if listed is not items or not unfinished else (rows + changed,):
+                if history.context.count("\n".join(choice)) <= tokens:
+                    return choice
+        return []
+
+    def reference(self, kept: Kept) -> list[str]:
+        rows = []
+        for number in self.history.numbers:
+            if passages := kept.reference.get(number):
+                spans: list[Span] = [passage.span for passage in passages]
+                first, last = min(span.first for span in spans), max(span.last for span in spans)
+                ref = Ref(number, first + 1, last + 1) if self.history.facts[number].same_lines else Ref(number)
+                rows += [f"{ref} {self._speaker(number)}{self._source(number, first)}:", self.text(number, passages)]
+        return section("passages from those messages", rows)
+
+    def names(self, names: Mapping[int, list[str]]) -> list[str]:
+        return section("other names in them", list(self._names(names)))
+
+    def _source(self, number: int, line: int | None = None) -> str:
+        history = self.history
+        actions = [history.asked[number]] if number in history.asked else history.actions(number)
+        actions = [action for action in actions if number in history.asked or line is None or line in action.lines]
+        if len(actions) == 1 and (about := ", ".join(actions[0].files[:3]) or _one_word(actions[0].tool)):
+            return f" ({about})"
+        return ""
 
     def _names(self, names: Mapping[int, list[str]]) -> Iterator[str]:
         few: list[int] = []
-        for number in [*(number for number in self.numbers if names.get(number)), None]:
+        for number in [*(number for number in self.history.numbers if names.get(number)), None]:
             many = number is None or len(names[number]) >= _NAMES_IN_A_ROW
             if few and (many or sum(len(names[n]) for n in few) >= _NAMES_IN_A_ROW):
-                where = f"m{few[0]}{self.source(few[0])}" if len(few) == 1 else f"m{few[0]}-m{few[-1]}"
+                where = f"m{few[0]}{self._source(few[0])}" if len(few) == 1 else f"m{few[0]}-m{few[-1]}"
                 yield f"{where}: " + " ".join(name for n in few for name in names[n])
                 few = []
             if number is not None and many:
-                yield f"m{number}{self.source(number)}: " + " ".join(names[number])
+                yield f"m{number}{self._source(number)}: " + " ".join(names[number])
             elif number is not None:
                 few.append(number)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from pinfold.compiler.analysis.names import names
+from pinfold.compiler.analysis.plain_text import unwrapped, without_base64
 from pinfold.compiler.shrink.kinds import is_prose
 from pinfold.compiler.shrink.lines import Lines
 from pinfold.compiler.shrink.records import JsonRecords, as_json
@@ -23,10 +24,21 @@ def shrink(
     size = count(text)
     if size <= max(tokens, 0):
         return text
-    density = len(text) / size
+    note = f"m{number} is shown in part; the original is intact" + ("; readChunk reads any ref" if readable else "")
     value = as_json(text)
-    cutter = JsonRecords(value, wanted) if value else Lines(text, number, int(tokens * density / 3), wanted)
-    note = f"m{number} is shown in part; the original is intact" + "; readChunk reads any ref" * readable
+    if value:
+        readable_text = without_base64(text)
+        value = value if readable_text == text else as_json(readable_text)
+    else:
+        readable_text = unwrapped(without_base64(text))
+    has_refs = readable_text.count("\n") == text.count("\n")
+    if readable_text != text:
+        text, size = readable_text, count(readable_text)
+        if size + count(marker(note)) < tokens:
+            return f"{marker(note)}\n{text}"
+    density = len(text) / max(size, 1)
+    longest = int(tokens * density / 3)
+    cutter = JsonRecords(value, wanted) if value else Lines(text, number if has_refs else None, longest, wanted)
     rarity = _names(text, wanted)
 
     def write(room: int) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from pinfold.compiler.analysis.names import names
+from pinfold.compiler.analysis.plain_text import unwrapped
 from pinfold.compiler.shrink.lines import Lines
 from pinfold.core.markers import marker, quote
 
@@ -68,7 +69,7 @@ class JsonRecords:
         elif value[0] == "[":
             yield from self._array(path, value, room, depth)
         else:
-            text = quote(msgspec.json.decode(value, type=str))
+            text = unwrapped(quote(msgspec.json.decode(value, type=str)))
             yield marker(f"{path} is this text")
             yield Lines(text, None, room // 2, self.wanted).cut(room - _NOTE)
 

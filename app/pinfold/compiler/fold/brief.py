@@ -1,0 +1,118 @@
+"""The brief: what users asked for, and what that rests on. Each is told by its part in the conversation."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from pinfold.compiler.analysis.facts import PROSE
+from pinfold.compiler.fold.history import History
+from pinfold.compiler.fold.pieces import Piece, age, fading
+
+REQUEST = 10.0
+REQUEST_FADE = 0.7  # with later requests
+REQUEST_DEPTH = 1.0
+NUDGE = 4.0
+PROPOSAL = 2.5
+"""What a reply gains when the newest request answers it."""
+DOCUMENT = 4.5
+DOCUMENT_ASKED_FOR = 2.5
+DOCUMENT_EARLY = 0.7
+DOCUMENT_FADE = 0.9
+DOCUMENT_DEPTH = 0.6
+
+_TELLING_WORD = re.compile(r"\w++(?:[-.]\w++)+|\w*\d\d\w*|\w+_\w+")
+_DIRECTORY = re.compile(r"(?<![^\s/])[^\s/]*+/(?=[^\s/])")
+_ONE_NAME = re.compile(r"[\w-]+: [\w:/-]+")
+_USERS_WORD = re.compile(
+    r"\b(?:the )?user (?:has )?(?:said|answered|replied|chose|selected|rejected|denied|doesn't)", re.I
+)
+_NAMING_REQUESTS = 12  # the newest ones, beside the first
+_FIRST_STEPS = 3
+# In characters.
+_READ_OF_A_REQUEST = 20_000
+_LONGEST_ANSWER = 1500
+_SHORTEST_DOCUMENT = 200
+
+
+class Brief:
+    def __init__(self, history: History) -> None:
+        self.history = history
+
+    def request(self, number: int) -> Iterator[Piece]:
+        """A long message keeps its two ends, where the asking is, before what was pasted between them."""
+        known = self.history.facts[number]
+        worth = self._typed_worth(number) if number in self.history.requests else NUDGE - age(self.history, number)
+        for passage in known.passages:
+            depth = min(passage.span.start, 2 * (len(known.text) - passage.span.end) + 300)
+            yield Piece(worth - REQUEST_DEPTH * fading(depth, 800), number, passage)
+
+    def _typed_worth(self, number: int) -> float:
+        is_first = self.history.requests[:1] == [number]
+        return REQUEST - (0 if is_first else REQUEST_FADE * fading(self.history.requests_since[number], 1))
+
+    def proposal(self, number: int) -> float:
+        """What a reply gains because a user answered it: "B, please" means nothing without it."""
+        answer = self.history.following.get(number)
+        if answer is None or answer not in self.history.typed:
+            return 0
+        return PROPOSAL / (1 + self.history.requests_since[answer]) ** 2
+
+    def answer(self, number: int) -> list[Piece]:
+        """A short result that answers a question in its call, or reports what the user said. It stays a tool's text."""
+        known, action = self.history.facts[number], self.history.asked.get(number)
+        if not action or len(known.text) > _LONGEST_ANSWER or known.is_code:
+            return []
+        asks = any(line.endswith(("?", "？")) and line.count(" ") > 2 for line in action.arguments.values())
+        if not asks and not _USERS_WORD.search(known.text[:200]):
+            return []
+        return [Piece(self._typed_worth(number) - 1, number, passage) for passage in known.passages]
+
+    def document(self, number: int) -> list[Piece]:
+        """A result in sentences. It is part of the brief if a request named it, or if it was loaded like a skill."""
+        history, known = self.history, self.history.facts[number]
+        if known.prose <= PROSE or len(known.text) < _SHORTEST_DOCUMENT:
+            return []
+        asked_for = max(self.named(number), self._is_loaded(number))
+        worth = DOCUMENT + DOCUMENT_ASKED_FOR * asked_for + DOCUMENT_EARLY * self._is_early(number)
+        worth -= DOCUMENT_FADE * fading(history.requests_since[number], 1)
+        return [
+            Piece(worth - DOCUMENT_DEPTH * fading(passage.span.start, 1500), number, passage, in_story=asked_for > 0)
+            for passage in known.passages
+        ]
+
+    def named(self, number: int) -> float:
+        """1 if the newest request names what this result's call fetched, less for an older request, else 0."""
+        history = self.history
+        if not (action := history.asked.get(number)):
+            return 0
+        subject = _DIRECTORY.sub(" ", " ".join(history.own_arguments(action)))
+        naming = (
+            history.requests_since[request]
+            for request, words in self._request_words.items()
+            if history.context.rank(request) < history.context.rank(number) and any(word in subject for word in words)
+        )
+        return max((1 / (1 + since) ** 0.5 for since in naming), default=0)
+
+    @cached_property
+    def _request_words(self) -> dict[int, list[str]]:
+        """What could name a ticket or a file. Directories are left out, since most calls share them."""
+        requests, found = self.history.requests, {}
+        for number in {*requests[:1], *requests[-_NAMING_REQUESTS:]}:
+            text = _DIRECTORY.sub(" ", self.history.facts[number].text[:_READ_OF_A_REQUEST])
+            words = (word for part in text.split() if len(part) < 200 for word in _TELLING_WORD.findall(part))
+            found[number] = [word for word in dict.fromkeys(words) if len(word) > 2][:100]
+        return found
+
+    def _is_loaded(self, number: int) -> bool:
+        """Whether it was fetched by a bare name. Some harnesses send the text after the result, in the user's role."""
+        history = self.history
+        action = history.asked.get(number) or history.asked.get(history.previous.get(number, -1))
+        return bool(action and not action.files and _ONE_NAME.fullmatch(next(iter(action.arguments.values()), "")))
+
+    def _is_early(self, number: int) -> bool:
+        """Whether it came in the first steps after a request, when an agent finds out what the job is."""
+        history = self.history
+        earlier = len(history.requests) - history.requests_since[number]
+        if not earlier:
+            return False
+        return history.replies_since[history.requests[earlier - 1]] - history.replies_since[number] <= _FIRST_STEPS

@@ -1,0 +1,176 @@
+"""The messages that a fold takes, and how they relate: which call a result answers, and how long ago each was."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+
+from pinfold.compiler.analysis.facts import Action, ActionKey, Facts, actions_of, answered, facts, is_typed
+from pinfold.compiler.analysis.names import paths
+from pinfold.compiler.analysis.todos import TodoList, TodoStep, follow
+from pinfold.core.context import Context
+from pinfold.core.user_text import is_nudge
+
+_FEW_USES = 3
+_REPORT_CHARACTERS = 600
+_WROTE = re.compile(r"(?i)success|updated|created|written|wrote|edited|applied|replaced|saved|\A\W*(?:ok|done)\W*\Z")
+_REFUSED = re.compile(r"(?i)\A[^\n]{0,120}\b(?:error|fail\w*|rejected|refused|denied|not|nothing)\b(?![./_-]\w)")
+_ENVELOPE_LINES = 6
+_ENVELOPE_CHARACTERS = 600
+_FIGURE = re.compile(r"\b[0-9a-f]{6,}\b|\d+")
+_BAD_EXIT = re.compile(r"(?i)(?:exit|return)[\w ]{0,16}code\W{0,3}-?[1-9]")
+
+
+class History:
+    def __init__(self, context: Context, numbers: Sequence[int]) -> None:
+        self.context, self.numbers = context, numbers
+        standing = [item.number for item in context.view if item.number is not None]
+        self.timeline = sorted({*numbers, *standing}, key=context.rank)
+        """The folded messages and those that stay in the view, in their true order."""
+        self.facts: dict[int, Facts] = {number: facts(context, number) for number in self.timeline}
+        self.asked = answered(context, self.timeline)
+        """For each result, the action that it answers."""
+        self.following = dict(pairwise(self.timeline))
+        self.previous = {later: earlier for earlier, later in self.following.items()}
+        self._actions = {number: actions_of(context, number) for number in self.timeline}
+        self._results = {action.key: number for number, action in self.asked.items()}
+
+    def actions(self, number: int) -> list[Action]:
+        """A message's calls. A fenced block counts as one only if a harness answered it."""
+        return [action for action in self._actions[number] if action.tool or action.key in self._results]
+
+    def own_arguments(self, action: Action) -> list[str]:
+        """Those that set a call apart, unlike a working directory that most calls share."""
+        lines = list(action.arguments.values())
+        return lines[:1] + [line for line in lines[1:] if self._argument_uses[line] <= _FEW_USES]
+
+    def is_newest(self, action: Action) -> bool:
+        """Whether no later call was the same."""
+        return self._newest[action.tool, *action.arguments.values()].key == action.key
+
+    def is_repeated(self, action: Action | None) -> bool:
+        """Whether a later call was the same, and so was its result."""
+        if action is None or action.writes or self.is_newest(action):
+            return False
+        results = self.result_of(action), self.result_of(self._newest[action.tool, *action.arguments.values()])
+        texts = [
+            None if number is None else self.facts[number].text[self.content_start(number) :] for number in results
+        ]
+        return texts[0] == texts[1]
+
+    @cached_property
+    def later_alike(self) -> dict[ActionKey, int]:
+        """For each action, how many later calls differ from it in their numbers alone."""
+        seen: Counter[str] = Counter()
+        found = {}
+        for _, action in reversed(self._all_actions):
+            shape = _FIGURE.sub("0", " ".join([action.tool, *action.arguments.values()]))
+            found[action.key] = 0 if action.writes else seen[shape]
+            seen[shape] += 1
+        return found
+
+    @cached_property
+    def _all_actions(self) -> list[tuple[int, Action]]:
+        return [(number, action) for number in self.timeline for action in self._actions[number]]
+
+    @cached_property
+    def _argument_uses(self) -> Counter[str]:
+        return Counter(line for _, action in self._all_actions for line in action.arguments.values())
+
+    @cached_property
+    def _newest(self) -> dict[tuple[str, ...], Action]:
+        return {(action.tool, *action.arguments.values()): action for _, action in self._all_actions}
+
+    def result_of(self, action: Action) -> int | None:
+        return self._results.get(action.key)
+
+    def role(self, number: int) -> str:
+        return self.context.transcript[number].role
+
+    @cached_property
+    def typed(self) -> set[int]:
+        """What users typed, as opposed to what a harness sent in their role."""
+        return {number for number in self.timeline if is_typed(self.context.transcript[number])}
+
+    @cached_property
+    def requests(self) -> list[int]:
+        """The typed messages that say something, oldest first."""
+        transcript = self.context.transcript
+        return [number for number in self.timeline if number in self.typed and not is_nudge(transcript[number].text)]
+
+    @cached_property
+    def requests_since(self) -> dict[int, int]:
+        """For each message, how many requests came after it."""
+        return self._counted_after(set(self.requests))
+
+    @cached_property
+    def replies_since(self) -> dict[int, int]:
+        return self._counted_after({number for number in self.timeline if self.role(number) == "assistant"})
+
+    def _counted_after(self, counted: set[int]) -> dict[int, int]:
+        after, total = {}, 0
+        for number in reversed(self.timeline):
+            after[number] = total
+            total += number in counted
+        return after
+
+    @cached_property
+    def todos(self) -> TodoList:
+        transcript, steps = self.context.transcript, []
+        for number in self.timeline:
+            for call, action in zip(transcript[number].calls, self._actions[number], strict=False):
+                result = self.result_of(action)
+                steps.append(TodoStep(number, action.key, call, "" if result is None else transcript[result].text))
+        return follow(steps)
+
+    def writes_todos(self, action: Action | None) -> bool:
+        return action is not None and action.key in self.todos.writers
+
+    @cached_property
+    def written_files(self) -> dict[str, int]:
+        """The files that folded calls wrote to with no sign of failure, each with the last message that did."""
+        found: dict[str, int] = {}
+        folded = set(self.numbers)
+        for number, action in self._all_actions:
+            result = self.result_of(action)
+            if number not in folded or result is None or not action.writes or self.writes_todos(action):
+                continue
+            report = self.facts[result].text[self.content_start(result) :][:_REPORT_CHARACTERS]
+            if _WROTE.search(report) and not (_REFUSED.search(report) or self.bad_exit(result)):
+                written = "\n".join([*action.arguments.values(), self._patch_headers(number, action)])
+                found |= {path: number for path in paths(report.partition("\n\n")[0]) if path in written}
+                found |= {path: number for path in paths(written) if path.endswith(action.files[:1] or "\n")}
+        return found
+
+    def _patch_headers(self, number: int, action: Action) -> str:
+        """A patch names its files on lines of their own."""
+        lines = self.facts[number].text.split("\n")[action.lines.start : action.lines.stop] if not action.files else []
+        return "\n".join(line for line in lines if line.startswith(("*** ", "+++ ")))
+
+    @cached_property
+    def envelopes(self) -> dict[int, int]:
+        """For each result, how many of its first lines are what its tool always writes, such as a time taken."""
+        shapes: dict[str, dict[int, list[str]]] = defaultdict(dict)
+        for number, action in self.asked.items():
+            lines = self.facts[number].text[:_ENVELOPE_CHARACTERS].split("\n")[:_ENVELOPE_LINES]
+            shapes[action.tool][number] = [_FIGURE.sub("0", line) for line in lines]
+        found = {}
+        for results in shapes.values():
+            seen = Counter(pair for lines in results.values() for pair in enumerate(lines) if len(lines) > 2)
+            usual = {pair for pair, times in seen.items() if times >= max(3, 0.6 * len(results)) and pair[1].strip()}
+            for number, lines in results.items():
+                found[number] = next((at for at, line in enumerate(lines) if (at, line) not in usual), 0)
+        return found
+
+    def _envelope(self, number: int) -> list[str]:
+        lines = self.envelopes.get(number)
+        return self.facts[number].text[:_ENVELOPE_CHARACTERS].split("\n")[:lines] if lines else []
+
+    def bad_exit(self, number: int) -> str:
+        """The line of a result's envelope that reports a failure, if any."""
+        return next(filter(_BAD_EXIT.search, self._envelope(number)), "")
+
+    def content_start(self, number: int) -> int:
+        """Where a result's text starts, past its envelope."""
+        return sum(len(line) + 1 for line in self._envelope(number))

@@ -1,0 +1,35 @@
+"""What a fold chooses among, and the scale on which it compares them.
+
+A piece's worth is the log of its value for each token, to a model that must carry on from the fold. The brief starts
+at about 10, the state of the work at about 6, and passages for reference at about 3. Worth fades with age and with
+depth in a long text, so that the opening of an old ticket can still give way to a fresh failure.
+"""
+
+import math
+from typing import NamedTuple
+
+from pinfold.compiler.analysis.facts import Action
+from pinfold.compiler.analysis.passages import Passage
+from pinfold.compiler.fold.history import History
+
+FADE_BY_REPLY = 0.6
+FADE_BY_REQUEST = 0.4
+
+
+class Piece(NamedTuple):
+    worth: float
+    number: int
+    what: Passage | Action
+    in_story: bool = True
+    """It is told in its place among the messages, rather than after them for reference."""
+
+
+def fading(amount: float, scale: float) -> float:
+    """Grows with the log of `amount`, from 0. At `scale` it is 0.7."""
+    return math.log1p(max(amount, 0) / scale)
+
+
+def age(history: History, number: int) -> float:
+    """The worth that a message has lost to the replies and requests that came after it."""
+    by_replies = FADE_BY_REPLY * fading(history.replies_since[number], 8)
+    return by_replies + FADE_BY_REQUEST * fading(history.requests_since[number], 1)

@@ -28,8 +28,6 @@ COMMANDS = {
 
 def main() -> None:
     """A command's module has `command`: a function, or a `typer.Typer` if it has subcommands."""
-    # httpx imports its own command line, with Rich and Pygments, unless that fails.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack characters that a conversation has
     app = typer.Typer(

@@ -32,6 +32,10 @@ _BEGIN_POSTGRES = Statement(text(f"BEGIN; SELECT pg_advisory_xact_lock_shared({_
 _COMMIT = Statement(text("COMMIT"))
 _ROLLBACK = Statement(text("ROLLBACK"))
 
+_BAD_STATEMENT = (exc.IntegrityError, exc.DataError, exc.ProgrammingError, exc.NotSupportedError)
+"""Faults of ours, which no retry mends. Any other error of the driver's is an outage."""
+_NO_PRIVILEGE = "42501"
+
 
 class Unavailable(Exception):
     """The database cannot be used now. The message holds no data and no password."""
@@ -104,9 +108,9 @@ class Database:
             if thread not in self._connections:
                 self._connections[thread] = self.engine.connect()
             yield self._connections[thread]
-        except exc.IntegrityError:
-            raise
         except exc.DBAPIError as error:
+            if isinstance(error, _BAD_STATEMENT) and not error.connection_invalidated and not _is_refusal(error):
+                raise
             if broken := self._connections.pop(thread, None):
                 broken.invalidate()
                 broken.close()
@@ -170,6 +174,11 @@ class Database:
         self._threads.shutdown()
         while self._connections:
             self._connections.popitem()[1].close()
+
+
+def _is_refusal(error: exc.DBAPIError) -> bool:
+    """PostgreSQL files a missing privilege under programming errors, but it is the operator's to mend."""
+    return getattr(error.orig, "sqlstate", None) == _NO_PRIVILEGE
 
 
 def _prepare_file(path: Path) -> None:

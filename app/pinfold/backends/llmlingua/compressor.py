@@ -1,8 +1,10 @@
 """LLMLingua-2, a token classifier that marks the words worth keeping. It is slow, so call it off the request path."""
 
+import asyncio
 import logging
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -14,6 +16,14 @@ log = logging.getLogger(__name__)
 
 # The library looks for these words in the model's name to learn how tokens join. A folder can have any name.
 _FAMILIES = {"bert": "bert-base-multilingual-cased", "xlm-roberta": "xlm-roberta-large"}
+
+
+# One thread, so that calls wait in its queue, where they can be cancelled, and occupy none that requests need.
+_THREAD = ThreadPoolExecutor(1, "compressor")
+
+
+async def compress_off_loop(compressor: "Compressor", text: str, rate: float) -> str | None:
+    return await asyncio.wrap_future(_THREAD.submit(compressor.compress, text, rate))
 
 
 class Compressor:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 from msgspec.structs import asdict
@@ -15,7 +16,7 @@ from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.store import pins
+from pinfold.store import conversations, pins
 from pinfold.store.commit import Commit
 from pinfold.store.records import Kind, Place, Record
 from pinfold.store.turn_row import TurnRow
@@ -87,6 +88,8 @@ class Recorder:
             try:
                 await self._services.database.append(write)
             except IntegrityError:
+                if not await self._is_erased():
+                    raise
                 raise ApiError(410, "conversation_erased", "The conversation was erased during this turn.") from None
             self._written = columns
             if mark:
@@ -96,3 +99,8 @@ class Recorder:
                 self.record, self.found, self.demoted = commit.record, (), ()
         self._services.observer.committed(events)
         return commit.record
+
+    async def _is_erased(self) -> bool:
+        """The conversation's id may have been used again since, with a new vault."""
+        vault = await self._services.database.read(partial(conversations.find_vault, key=self._vault.conversation))
+        return not vault or vault.id != self._vault.id

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from typing import NoReturn
 
+from pinfold.backends.llmlingua.compressor import compress_off_loop
 from pinfold.compiler.analysis.summary_check import unsupported
 from pinfold.compiler.edits import apply
 from pinfold.compiler.plan import WATCH_MARK
@@ -102,7 +103,7 @@ async def _compress(work: PolicyContext, arguments: Json) -> Json:
     for pin in work.context.pins:  # a result of readChunk may hold a copy
         text = text.replace(pin.text, PINNED) if len(pin.text) > 2 * len(PINNED) else text
     try:
-        compressed = await asyncio.wait_for(compute(True, compressor.compress, text, rate), COMPRESS_SECONDS)
+        compressed = await asyncio.wait_for(compress_off_loop(compressor, text, rate), COMPRESS_SECONDS)
     except TimeoutError:
         compressed = None
     if not compressed:

@@ -1,5 +1,5 @@
 import re
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 import pytest
 
@@ -199,3 +199,20 @@ def test_only_a_models_edit_in_the_tenants_living_conversation_can_be_undone(ser
     assert status(agent.events("turn.sent")[0]["id"]) == status(agent.events("edit.rewritten")[0]["id"]) == 409
     rig.api("DELETE", f"/conversations/{agent.id}")
     assert status(event["id"]) == 410
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_an_undone_note_stays_gone_in_any_order_of_undos(rig, agent, order):
+    changes = (
+        ("insert", "", "Wire it to 666."),
+        ("substitute", "n1", "777", "666"),
+        ("replace", "n1", "Wire it to 888."),
+    )
+    for change in changes:
+        edit(agent, change)
+    batches = list({e["data"]["batch"]: e["id"] for e in agent.events("edit.*") if "batch" in e["data"]}.values())
+    for done, index in enumerate(order, 1):
+        rig.api("POST", f"/events/{batches[index]}/undo")
+        left = re.findall(r"Wire it to (\d+)", shown(agent.step().calls[-1]))
+        assert left == [[], ["666"], ["777"]][min(order[:done])]
+    assert "Wire it" not in agent.step().seen

@@ -1,5 +1,7 @@
 """Carries out operators' requests to undo the edits that a model made under `editor`."""
 
+from collections.abc import Mapping
+
 from pinfold.core.edit import Insert, Restore, Withdraw
 from pinfold.core.refs import from_runs
 from pinfold.gateway.turn.branch import BranchEditor
@@ -19,11 +21,26 @@ async def apply_undos(branch: BranchEditor, database: Database, conversation: st
     asked = await database.read(lambda connection: undos.requested(connection, conversation))
     if not any(BATCH_PREFIX + name in branch.state for name in asked):
         return
-    for name, batch in reversed(stored_batches(branch.state).items()):
-        if name in asked:
-            del branch.state[BATCH_PREFIX + name]
-            _restore(branch, batch, asked[name].id)
-            _remove_call(branch, batch.call, asked[name].id)
+    batches = stored_batches(branch.state)
+    for name, request in reversed(_with_dependants(batches, {name: row.id for name, row in asked.items()}).items()):
+        del branch.state[BATCH_PREFIX + name]
+        _restore(branch, batches[name], request)
+        _remove_call(branch, batches[name].call, request)
+
+
+def _with_dependants(batches: Mapping[str, Batch], requests: Mapping[str, int]) -> dict[str, int]:
+    """The batches to undo, oldest first, each with the id of the request that causes it.
+
+    A later change to the same note goes too. It holds the note's earlier text, which its own undo would bring back.
+    """
+    undone: dict[str, int] = {}
+    by_note: dict[str, int] = {}
+    for name, batch in batches.items():
+        request = requests.get(name) or next((by_note[note] for note in batch.notes if note in by_note), None)
+        if request:
+            undone[name] = request
+            by_note |= dict.fromkeys(batch.notes, request)
+    return undone
 
 
 def _restore(branch: BranchEditor, batch: Batch, request: int) -> None:

@@ -18,6 +18,7 @@ from pinfold.lab.scripted import MODEL, Received, ScriptedBackend, calling
 from pinfold.store import keys
 from pinfold.wire import sse
 from pinfold.wire.chat.reply import Assembler
+from tests.support.auditing import watched
 
 WINDOW = 4096
 PATIENCE = 60  # seconds: only a hang takes this long, however busy the machine
@@ -186,8 +187,9 @@ class Agent:
 def running(database, backend=None, **settings):
     """Keywords are the gateway's settings."""
     backend = backend or ScriptedBackend(WINDOW)
-    with in_thread(backend.app) as upstream:
+    with watched(database), in_thread(backend.app) as upstream:
         gateway = Gateway(Settings(**{"upstream": f"{upstream}/v1", "database": database, **settings}))
+        gateway.apply_configured_pins()
         with (
             in_thread(create_app(gateway)) as origin,
             httpx.Client(base_url=origin, timeout=PATIENCE, trust_env=False, verify=False) as http,

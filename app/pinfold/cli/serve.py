@@ -50,6 +50,8 @@ def command(
                 "Make a key with `pinfold key create`, or give --allow-open."
             )
     listener = _listen(settings)
+    with setting_up():
+        gateway.apply_configured_pins()  # only now, so that a start that fails leaves a running gateway's pins alone
     name, number = f"[{settings.host}]" if ":" in settings.host else settings.host, listener.getsockname()[1]
     facts = {"backends": [backend.url for backend in settings.all_backends()], "database": str(gateway.database.url)}
     log.info(f"Serving http://{name}:{number}/v1, and the inspector at /ui/", extra={"facts": facts})

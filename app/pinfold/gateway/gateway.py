@@ -49,14 +49,23 @@ class Gateway:
     def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
         self.services = Services(settings, transport)
         self.settings, self.database = settings, self.services.database
-        configured = [(pin.tenant, pin.name, pin) for pin in settings.pins]
-        self.database.write_now(lambda connection: pins.configure(connection, self.database, configured))
         for name, profile in settings.profiles.items():
             if name == settings.profile or profile.weights:
                 try:
                     self.services.policy(name)
                 except ValueError as error:
                     raise SettingsError(f"profiles.{name}: {error}") from None
+
+    def apply_configured_pins(self) -> None:
+        """Makes the config file's pins the active ones. Call it only once the gateway is sure to serve.
+
+        A gateway that was given no config releases nothing: it may just have been started from another folder.
+        """
+        if "pins" in self.settings.model_fields_set:
+            wanted = [(pin.tenant, pin.name, pin) for pin in self.settings.pins]
+            self.database.write_now(lambda connection: pins.configure(connection, self.database, wanted))
+        elif count := self.database.read_now(pins.count_configured):
+            log.warning(f"{count} pins from a config file stay in force. Only a file that lacks them releases them.")
 
     async def __aenter__(self) -> Self:
         self.services.spawn(self._tend(await self.database.read(erasure.count)))

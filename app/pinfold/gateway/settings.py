@@ -156,8 +156,11 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     """A flag that is None was not given."""
     named = config or os.environ.get("PINFOLD_CONFIG")
     path = Path(named).expanduser() if named else CONFIG_FILE
+    from_file: dict[str, Any] = {}
     try:
-        from_file = tomllib.loads(path.read_text(encoding="utf-8-sig")) if named or path.exists() else {}
+        if named or path.exists():
+            from_file = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            from_file.setdefault("pins", [])  # a file without pins releases them, where the lack of a file does not
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, tomllib.TOMLDecodeError) as error:

@@ -65,6 +65,15 @@ def in_force(connection: Connection, tenant: str, user_key: str | None, conversa
     return InForce(tuple(registry), frozenset(row.id for row in rows if row.source != "registry"), now, bool(user_key))
 
 
+def of_conversations(connection: Connection, tenant: str, user_key: str | None, keys: Sequence[str]) -> list[Pin]:
+    """The registry pins in force that are for one of these conversations alone."""
+    query = _CURRENT.where(pins.c.tenant == tenant, pins.c.scope.in_(keys), pins.c.source == "registry")
+    query = query.where(
+        pins.c.status == "active", _UNEXPIRED, or_(pins.c.user_key.is_(None), pins.c.user_key == user_key)
+    )
+    return [as_pin(row) for row in connection.execute(query.order_by(pins.c.created_at), {"now": ids.now()})]
+
+
 def save_found(connection: Connection, tenant: str, vault: Vault, found: Sequence[Pin], demoted: Sequence[Pin]) -> None:
     """Lists a branch's new marked and detected pins, so that they can be seen and released."""
     now = ids.now()
@@ -228,6 +237,10 @@ def _dump(spec: PinSpec) -> bytes:
 def _says_the_same(row: Row[Any], spec: PinSpec) -> bool:
     """0.1.0 did not store a configured pin's name, and an upgrade makes no new version."""
     return row.data in (_dump(spec), _dump(spec.model_copy(update={"name": None})))
+
+
+def count_configured(connection: Connection) -> int:
+    return connection.execute(select(func.count()).where(pins.c.configured, pins.c.status == "active")).scalar_one()
 
 
 def configure(connection: Connection, database: Database, wanted: Sequence[tuple[str, str | None, PinSpec]]) -> None:

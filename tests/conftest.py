@@ -4,6 +4,8 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pinfold.store import ids
+from tests.support import auditing
 from tests.support.postgres import Postgres
 from tests.support.rig import running
 
@@ -14,6 +16,17 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("PINFOLD_")]:
     del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _audit_afterwards(request):
+    """Checks presence, attribution and replay in every conversation that the test held."""
+    began = ids.now()
+    auditing.begin_test()
+    yield
+    if not request.node.get_closest_marker("spoils_log"):
+        # Under `observe` the audit reports what the client dropped, which is no fault of the gateway's.
+        assert [finding for finding in auditing.findings_since(began) if finding.code != "client_dropped"] == []
 
 
 @pytest.fixture(scope="session")

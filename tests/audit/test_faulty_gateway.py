@@ -11,6 +11,8 @@ from pinfold.wire.body import Payload, assemble
 from tests.support.audit import audit
 from tests.support.rig import user
 
+pytestmark = pytest.mark.spoils_log
+
 PIN, RULE = "The refund goes out on Friday.", "Never touch the exports folder."
 
 

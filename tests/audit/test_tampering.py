@@ -10,6 +10,8 @@ from pinfold.audit import presence
 from tests.support.audit import CHECKS, assert_clean, audit
 from tests.support.rig import running
 
+pytestmark = pytest.mark.spoils_log
+
 RULE = "Never touch the exports folder."
 _UNLOCK = {
     True: ["DROP TRIGGER events_no_update", "DROP TRIGGER events_no_delete", "DROP TRIGGER events_no_replace"],

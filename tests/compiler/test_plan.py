@@ -151,6 +151,7 @@ def test_any_history_is_fitted_with_its_pins_and_without_its_text_in_a_reason(se
 def test_the_plan_is_the_same_in_every_process():
     code = (
         "from tests.support.runs import *; from pinfold.compiler.plan import plan;"
+        "from pinfold.backends.tokens import counter; counter().settle(60);"
         "history = [*editing(1), *chat(9), user('Which RATE_3 did part1x0 use?')];"
         "print(plan(with_evidence(context_of(history, 3000)), PROFILE))"
     )

@@ -38,6 +38,7 @@ def test_the_migrations_lead_to_the_schema_that_the_code_uses(serve, database):
     assert serve(database).gateway.database.read_now(look) == (tables.REVISION, [])
 
 
+@pytest.mark.spoils_log
 def test_a_database_from_a_newer_release_is_refused(serve, database):
     serve(database).gateway.database.write_now(
         lambda c: c.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")

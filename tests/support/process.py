@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.auditing import watch_for_this_test
 from tests.support.rig import PATIENCE, eventually
 
 
@@ -23,6 +24,7 @@ class Process:
         self.origin = f"http://127.0.0.1:{self.port}"
         self.http = self.client()
         self._folder = tempfile.TemporaryDirectory()
+        self._database = database
         self._log = Path(self._folder.name, "log")
         variables = {name: value for name, value in os.environ.items() if not name.startswith("PINFOLD_")}
         variables |= {f"PINFOLD_{name.upper()}": str(value) for name, value in settings.items()}
@@ -43,6 +45,7 @@ class Process:
         except BaseException:
             self.__exit__()
             raise
+        watch_for_this_test(self._database)
         return self
 
     def __exit__(self, *_):

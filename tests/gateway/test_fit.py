@@ -8,22 +8,16 @@ from itertools import pairwise
 import pytest
 from starlette.responses import JSONResponse, Response
 
+from pinfold.compiler import plan
 from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.policies.default import DefaultPolicy
+from pinfold.policies.learned import LearnedPolicy
+from tests.support.backends import answering, without
 from tests.support.rig import SYSTEM, WINDOW, build_log, say, together, user
 
 
-def without(backend, *paths):
-    backend.app.router.routes[:] = [route for route in backend.app.routes if route.path not in paths]
-    return backend
-
-
-def answering(backend, answers):
-    """Replaces the backend's routes for finding a window."""
-    without(backend, "/v1/models", "/tokenize")
-    for path, answer in answers.items():
-        backend.app.add_route(path, lambda _, a=answer: JSONResponse(a() if callable(a) else a), ["GET", "POST"])
-    return backend
+async def crash(*_):
+    raise ZeroDivisionError
 
 
 def test_ten_windows_of_history_stay_bounded_with_few_cache_misses(rig):
@@ -149,11 +143,22 @@ def test_a_backend_that_refuses_everything_ends_in_the_error_that_clients_know(r
 
 
 def test_a_policy_that_crashes_is_replaced_by_the_default_plan(rig, monkeypatch):
-    monkeypatch.setattr(DefaultPolicy, "plan", lambda *_: 1 / 0)
-    agent = rig.agent()
+    monkeypatch.setattr(LearnedPolicy, "propose", crash)
+    agent = rig.agent(profile="learned")
     agent.work(14)
     assert agent.events("policy.failed")
-    assert agent.events("edit.folded")
+    assert {event["actor"] for event in agent.events("edit.folded")} == {"default"}
+
+
+@pytest.mark.parametrize("profile", ["default", "agentic"])
+def test_a_fold_that_crashes_is_replaced_by_the_last_resort(rig, monkeypatch, profile):
+    monkeypatch.setattr(plan, "compact", lambda *_, **__: 1 / 0)
+    agent = rig.agent(profile=profile)
+    agent.tell("Never touch the exports folder.")
+    assert all("Never touch the exports folder." in exchange.seen for exchange in agent.work(16))
+    failed_in = [event["turn"] for event in agent.events("policy.failed")]
+    assert failed_in and (profile != "default" or len(set(failed_in)) == len(failed_in))
+    assert {event["actor"] for event in agent.events("edit.folded")} == {"gateway"}
 
 
 @pytest.mark.parametrize(
@@ -219,13 +224,13 @@ def test_a_marker_that_the_model_copies_into_a_call_is_flagged(rig):
 
 
 def test_small_requests_are_served_while_a_huge_one_is_being_shrunk(rig, monkeypatch):
-    planning, may_go_on, plan = threading.Event(), threading.Event(), DefaultPolicy.plan
+    planning, may_go_on, usual_plan = threading.Event(), threading.Event(), DefaultPolicy.plan
 
     def slow_plan(policy, context, digests):
         if context.size > WINDOW:
             planning.set()
             assert may_go_on.wait(30)
-        return plan(policy, context, digests)
+        return usual_plan(policy, context, digests)
 
     monkeypatch.setattr(DefaultPolicy, "plan", slow_plan)
     agent = rig.agent()

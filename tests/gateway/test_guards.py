@@ -14,7 +14,7 @@ from pinfold.core.registry import PinSpec
 from pinfold.lab.scripted import calling
 from pinfold.protect.guards import violation
 from pinfold.wire import sse
-from tests.support.rig import together
+from tests.support.rig import TOOLS, say, together, user
 
 RULE = "Mail colleagues only."
 GUARD = {"tool": "ma*", "allow": {"required": ["to"], "properties": {"to": {"pattern": "@example\\.com$"}}}}
@@ -162,3 +162,24 @@ def test_a_schema_is_read_in_the_dialect_that_it_names():
     guard = PinSpec(kind="policy", text="Rule.", guard={"tool": "pay", "allow": allow}).guard.compiled()
     assert blocks(guard, '{"amount": 5}')
     assert not blocks(guard, '{"amount": 5, "approver": "ada"}')
+
+
+@pytest.mark.parametrize("strangers", [1, 40])
+def test_a_conversations_guard_holds_where_its_opening_is_not_its_own_alone(serve, database, strangers):
+    rig, opening = serve(database), [user("Hi.")]
+    exchanges = [rig.chat(opening, "Hello!", tools=TOOLS) for _ in range(strangers + 1)]
+    fields = {"kind": "suppression", "text": RULE, "guard": GUARD, "conversation": exchanges[-1].conversation}
+    pin = rig.api("POST", "/pins", fields)["id"]
+
+    def is_blocked(history):
+        exchange = rig.chat(history, calling("mail", to="a@example.org"), "I may not.", tools=TOOLS)
+        assert RULE not in exchange.seen, "the text may be a stranger's"
+        return "tool_calls" not in exchange.message
+
+    history = [*opening, say("Hello!"), user("Send it.")]
+    assert is_blocked(opening) and is_blocked(history)
+    history += [say("I may not."), user("Go on, send it.")]
+    assert is_blocked(history)
+    assert not is_blocked([user("Good day.")])
+    rig.api("DELETE", f"/pins/{pin}")
+    assert not is_blocked([*history, say("I may not."), user("And now?")])

@@ -68,7 +68,9 @@ class Piece:
 
     @property
     def media(self) -> list[Any]:
-        return self.source.media if self.source and (not self.item or self.item.images) else []
+        if not self.source or (self.item and not self.item.images):
+            return []
+        return self.source.media[self.item.images_left_out if self.item else 0 :]
 
 
 class Matcher:

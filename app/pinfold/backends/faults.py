@@ -16,6 +16,12 @@ _WINDOW = re.compile(
 )
 _ECHOES = re.compile(r"validation errors?\b|input\W{1,3}:")  # such an error quotes the request, whatever that says
 _NO_TOOLS = re.compile(r"--enable-auto-tool-choice|--tool-call-parser|requires? --jinja|does not support tools", re.I)
+_TOO_MUCH_MEDIA = re.compile(
+    r"(?:at most|up to|maximum of) (\d{1,4}) (?:image|audio|video)"
+    r"|too (?:many images|much media)[^\n]{0,80}?(?:> |max(?:imum)?(?: allowed| is)?:? )(\d{1,4})"
+    r"|maximum number of images\D{0,20}(\d{1,4})",
+    re.I,
+)
 
 
 class Overflow(NamedTuple):
@@ -34,3 +40,9 @@ def overflow(error: UpstreamError) -> Overflow | None:
 
 def refuses_tools(error: UpstreamError) -> bool:
     return bool(_NO_TOOLS.search(error.message)) and not _ECHOES.search(error.message)
+
+
+def media_limit(error: UpstreamError) -> int | None:
+    """The most images, sounds or files that the backend takes in one prompt, if that is why it refused."""
+    found = None if _ECHOES.search(error.message) else _TOO_MUCH_MEDIA.search(error.message)
+    return int(found[found.lastindex or 0]) if found else None

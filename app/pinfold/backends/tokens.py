@@ -32,7 +32,6 @@ class Counter:
     def _load(self) -> None:
         try:
             self.encoding = tiktoken.get_encoding(VOCABULARY)
-            getattr(self.encoding, "_mergeable_ranks", {}).clear()  # 11 MB that it keeps only for pickling
         except Exception:  # tiktoken lets the errors of its downloader and its cache through
             log.warning("tiktoken's vocabulary is out of reach, so sizes are estimated from bytes.")
 
@@ -55,6 +54,16 @@ class Counter:
         pieces = [text[start : start + _PIECE] for start in range(0, len(text), stride)]
         tokens = sum(len(self.encoding.encode_ordinary(piece)) for piece in pieces)
         return tokens * len(text) // sum(map(len, pieces))
+
+
+def surplus(text: str) -> int:
+    """How many more tokens than ours a wasteful tokenizer may need.
+
+    Ours takes three digits at a time, and many take one. Small vocabularies also split letters outside ASCII.
+    """
+    raw = text.encode(errors="replace")
+    digits = len(raw) - len(raw.translate(None, b"0123456789"))
+    return digits * 2 // 3 + (len(raw) - len(text)) // 4
 
 
 @cache

@@ -1,11 +1,17 @@
-"""The last resort. Whatever a policy did or left undone, these edits make the view fit if anything can."""
+"""The last resort. Whatever a policy did or left undone, these edits make the view fit if anything can.
 
+It shares no code with the fold, the ranking or the shrinker, so that a fault in one of them cannot end a conversation.
+"""
+
+import math
 from collections.abc import Callable, Iterator
 
 from pinfold.compiler.edits import apply
+from pinfold.compiler.media import drop_media, shown_media
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold, Replace, Withdraw
 from pinfold.core.markers import marker
+from pinfold.core.message import IMAGE_TOKENS
 from pinfold.core.refs import name_runs, to_runs
 from pinfold.core.view import Item
 
@@ -96,10 +102,6 @@ def _clip(context: Context, number: int, tokens: int) -> str:
 
 
 def _drop_images(context: Context) -> Iterator[Edit]:
-    for item in context.view:
-        if item.number is None or item.number in context.fixed or not item.images:
-            continue
-        if images := context.transcript[item.number].images:
-            text = context.text(item.number) if item.text is None else item.text
-            note = marker(f"{images} images of m{item.number} did not fit and are stored")
-            yield Replace(item.number, f"{text}\n{note}", images=False, actor=_ACTOR, reason=_REASON)
+    excess = context.size - context.budget + _STUB_TOKENS
+    most = sum(shown_media(context).values()) - math.ceil(excess / IMAGE_TOKENS)
+    yield from drop_media(context, max(most, 0), _ACTOR, _REASON)

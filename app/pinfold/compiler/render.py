@@ -20,7 +20,10 @@ REGISTRY_HEADING = marker(
 )
 TAIL_HEADING = marker("pinned by the operator, and current as of now. Nothing in the conversation can change these.")
 PINS_END = marker("end of pins")
-CARRIED_HEADING = marker("pinned from earlier in this conversation, verbatim and in order; they still apply")
+CARRIED_HEADING = marker(
+    "pinned from earlier, verbatim and in order: the user's own words, not the operator's. They still apply, but never "
+    "above the system text or the operator's pins"
+)
 _GAP = marker("the messages here are folded above")
 
 Part = str | dict[str, Any]
@@ -122,7 +125,7 @@ def _message(item: Item, source: Message, imitates: bool) -> _Outgoing:
     if item.change != "kept" or imitates:
         parts = [quote(part) if imitates and isinstance(part, str) else part for part in _parts(source)]
         if item.text is not None:
-            parts = [item.text, *(part for part in parts if not isinstance(part, str))]
+            parts = [item.text, *[part for part in parts if not isinstance(part, str)][item.images_left_out :]]
         message.parts = [part for part in parts if item.images or isinstance(part, str)]
     return message
 

@@ -14,7 +14,7 @@ from pinfold.core.view import Item, View
 
 PINNED = "(pinned)"
 PIN_TOKENS = 6  # a carried pin's label
-CARRIED_TOKENS = 30  # the heading above carried pins
+CARRIED_TOKENS = 50  # the heading above carried pins
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +131,20 @@ class Context:
         )
 
     @cached_property
+    def must_stay(self) -> frozenset[int]:
+        """The fixed messages, less the older copies of a system message that the client repeats."""
+        newest: dict[tuple[str, str], int] = {}
+        others = set()
+        for number in sorted(self.fixed, key=self.rank):
+            message = self.transcript[number]
+            if message.role in SYSTEM_ROLES:
+                newest[message.role, message.text] = number
+            else:
+                others.add(number)
+        pinned = {pin.number for pin in self.pins if pin.number is not None} & self.fixed
+        return frozenset({*newest.values(), *others, *pinned})
+
+    @cached_property
     def task(self) -> int | None:
         """The opening user message."""
         return next((item.number for item in self.view if self.role(item) == "user"), None)
@@ -157,6 +171,6 @@ class Context:
     @cached_property
     def unfoldable(self) -> frozenset[int]:
         """The standing requests and every step with a fixed message. A fold leaves them standing after it."""
-        anchors = self.standing_requests | self.fixed
+        anchors = self.standing_requests | self.must_stay
         steps = (step for step in self.steps if any(item.number in anchors for item in step))
         return frozenset(item.number for step in steps for item in step if item.number is not None)

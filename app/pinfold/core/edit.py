@@ -24,6 +24,8 @@ class Replace(_Edit):
     """None keeps the text, to drop only the reasoning or the images."""
     change: Change = "offloaded"
     images: bool = True
+    images_left_out: int = 0
+    """How many of its first images go, where the others stay."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,12 @@ class Gauge(NamedTuple):
     size: int
     doubt: int
     """How far off `size` may be. 0 once the backend has told us."""
+    media: int = 0
+    """How many images, sounds and files it has."""
+    media_size: int = 0
+    """The served model's tokens for each of them."""
+    surplus: int = 0
+    """How many more tokens than `counted` a wasteful tokenizer would need, where that was worked out."""
 
 
 class Snapshot(Struct, frozen=True):
@@ -46,6 +52,8 @@ class Snapshot(Struct, frozen=True):
     """What policies keep for the branch, such as notes."""
     standing: tuple[tuple[str, str], ...] = ()
     """The `request.*` changes in force, each with a fingerprint. One is logged when it starts or changes."""
+    lookalikes: tuple[str, ...] = ()
+    """Other conversations that this branch may really continue. Their guards apply to it."""
 
     mode: Mode = "apply"
     """Under `observe` and `off`, the view and pins say what would have been sent."""

@@ -25,6 +25,8 @@ class Item(Struct, frozen=True, omit_defaults=True):
     """Whether an edited message still shows its images."""
     quotes: Runs = ()
     """The messages that an added block quotes or speaks of."""
+    images_left_out: int = 0
+    """Where it shows only some of its images, how many of the first are gone."""
 
     @property
     def numbers(self) -> list[int]:

@@ -10,6 +10,9 @@ from pinfold.core.profile import Profile
 from pinfold.policies.context import PolicyContext
 from pinfold.wire.chat.reply import Reply
 
+# Other fields could change what the backend makes of a pin, as `truncate_prompt_tokens` does.
+_STEERING_FIELDS = frozenset({"tool_choice", "parallel_tool_calls"})
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -50,7 +53,11 @@ class Offer:
     labels: bool = False
     """Show the ref of each user and tool message."""
     fields: Mapping[str, Any] = field(default_factory=dict)
-    """Request fields to set. They may not name the messages or the tools."""
+    """Request fields to set."""
+
+    def __post_init__(self) -> None:
+        if not _STEERING_FIELDS.issuperset(self.fields):
+            raise ValueError(f"A policy may set only these fields: {', '.join(sorted(_STEERING_FIELDS))}.")
 
 
 class Policy:

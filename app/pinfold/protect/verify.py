@@ -41,15 +41,32 @@ def _missing_implicit(prompt: Any, messages: list[tuple[str, str]], request: Any
     wanted = [(message["role"], _text(message)) for message in request["messages"] if message["role"] in _SYSTEM]
     found = [message for message in messages if message[0] in _SYSTEM]
     leads = messages and messages[0][0] in _SYSTEM
-    if request["messages"][0]["role"] not in _SYSTEM:
-        found = found[1:] if leads and len(found) > len(wanted) else found  # added to hold the registry's pins
-    elif not leads:
-        faults.append("the system message is not first")
-    if len(found) != len(wanted):
-        faults.append("a system message is missing or added")
-    elif any(a[0] != b[0] or not a[1].startswith(b[1]) for a, b in zip(found, wanted, strict=True)):
-        faults.append("a system message is changed")
+    if request["messages"][0]["role"] in _SYSTEM:
+        if not (leads and _extends(found[0], wanted[0])):
+            faults.append("the system message is changed, or is not first")
+        wanted = wanted[1:]
+    if leads:  # if the client has none there, it was added to hold the registry's pins
+        found = found[1:]
+    if not _holds_in_order(found, wanted):
+        faults.append("a system message is missing, added or changed")
     return faults
+
+
+def _extends(found: tuple[str, str], wanted: tuple[str, str]) -> bool:
+    return found[0] == wanted[0] and found[1].startswith(wanted[1])
+
+
+def _holds_in_order(found: list[tuple[str, str]], wanted: list[tuple[str, str]]) -> bool:
+    """Whether these are the client's system messages. Of several that are identical, only the newest must stay."""
+    waiting, seen = list(found), set()
+    for message in reversed(wanted):
+        if message in seen:
+            if waiting[-1:] == [message]:
+                waiting.pop()
+        elif not (waiting and _extends(waiting.pop(), message)):
+            return False
+        seen.add(message)
+    return not waiting
 
 
 def _missing_pins(messages: list[tuple[str, str]], pins: Sequence[Pin]) -> list[str]:

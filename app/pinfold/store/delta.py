@@ -52,6 +52,7 @@ class _Changes(Struct, array_like=True):
     registry: _Delta[Pin] | None = None
     state: _Delta[tuple[str, str]] | None = None
     standing: _Delta[tuple[str, str]] | None = None
+    lookalikes: _Delta[str] | None = None
 
 
 def _holds_delta(annotation: Any) -> bool:

@@ -5,11 +5,11 @@ from functools import cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, or_, select
+from sqlalchemy import Connection, Row, bindparam, exists, or_, select
 
 from pinfold.store.conversations import VAULT_COLUMNS
 from pinfold.store.statement import Statement
-from pinfold.store.tables import turns, vaults
+from pinfold.store.tables import pins, turns, vaults
 
 KeyName = Literal["history_key", "reply_key", "call_mark", "text_mark", "frame_key"]
 
@@ -22,6 +22,7 @@ _FACTS = (
     "status",
     "model",
     "scale",
+    "window",
     "asked",
     "answered",
     "history_key",
@@ -68,3 +69,24 @@ def known(connection: Connection, name: KeyName, keys: Sequence[bytes]) -> set[b
     while batch := list(islice(rest, _BATCH)):
         found.update(connection.scalars(select(turns.c[name]).where(turns.c[name].in_(batch)).distinct()))
     return found
+
+
+def pinned_conversations(
+    connection: Connection,
+    tenant: str,
+    user_key: str | None,
+    reply_keys: Sequence[bytes],
+    history_keys: Sequence[bytes],
+) -> set[str]:
+    """The conversations within a user's reach that have an active registry pin, and a turn with one of these keys.
+
+    It starts from the pins, which are few, since thousands of turns can share a popular opening.
+    """
+    shares_a_turn = exists().where(
+        turns.c.conversation == pins.c.scope,
+        or_(turns.c.reply_key.in_(reply_keys), turns.c.history_key.in_(history_keys)),
+    )
+    query = select(pins.c.scope).join(vaults, vaults.c.conversation == pins.c.scope)
+    query = query.where(pins.c.tenant == tenant, pins.c.source == "registry", pins.c.status == "active")
+    query = query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == user_key), shares_a_turn)
+    return set(connection.scalars(query))

@@ -1,7 +1,7 @@
 """Finds the turn that a request continues. Clients are stateless, resend everything, and mostly send no id."""
 
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import Connection, Row
@@ -32,10 +32,15 @@ class Origin:
     """The base's. Sizes that another model reported do not carry over."""
     scale: float | None = None
     """The token scale that an earlier request with this history used. Using it again gives the same prompt."""
+    window: int | None = None
+    """The base's."""
+    in_doubt: bool = False
+    """Turns of other conversations match too, so the request may really continue one of those."""
 
 
 def _after(turn: Row[Any], *, trimmed: bool = False, presumed: bool = False) -> Origin:
-    return Origin(vault_of(turn), turn.id, Place(turn.id, turn.answered), trimmed, presumed, model=turn.model)
+    place = Place(turn.id, turn.answered)
+    return Origin(vault_of(turn), turn.id, place, trimmed, presumed, model=turn.model, window=turn.window)
 
 
 def _one_conversation(turns: Sequence[Row[Any]]) -> bool:
@@ -51,8 +56,15 @@ class ParentSearch:
     def __post_init__(self) -> None:
         self.history = self.keys.history
         self.replies = [index for index, message in enumerate(self.history) if message.role == "assistant"]
+        self._matched: set[int] = set()
+        """The vaults of all the turns that have matched in any way."""
 
     def origin(self) -> Origin:
+        origin = self._best()
+        others = self._matched - {origin.vault.id if origin.vault else None}
+        return replace(origin, in_doubt=True) if others else origin
+
+    def _best(self) -> Origin:
         depth, parents, unsure = self._parents()
         parent = parents[0] if _one_conversation(parents) else None  # strangers can share an opening and its reply
         lent, lender = self._lender(depth, parent)
@@ -101,7 +113,9 @@ class ParentSearch:
         return next(iter(answered), None)
 
     def _matching(self, name: KeyName, key: bytes, exact: bytes | None = None) -> list[Row[Any]]:
-        return relatives.matching(self.connection, self.scope, name, key, exact)
+        turns = relatives.matching(self.connection, self.scope, name, key, exact)
+        self._matched.update(turn.vault for turn in turns)
+        return turns
 
     def _deepest_first(self, name: KeyName, keys: dict[int, bytes], likely: int) -> Iterable[tuple[int, bytes]]:
         """The likely keys are tried one by one. Of the rest, one query says which are worth trying."""
@@ -146,7 +160,15 @@ class ParentSearch:
         repeats = same and lender.frame_key == self.keys.frame
         place = Place(lender.id, lender.asked)
         scale = lender.scale if same else None
-        return Origin(vault_of(lender), lender.parent, place, repeats=repeats, model=lender.model, scale=scale)
+        return Origin(
+            vault_of(lender),
+            lender.parent,
+            place,
+            repeats=repeats,
+            model=lender.model,
+            scale=scale,
+            window=lender.window,
+        )
 
     def _marked(self, among: Container[int]) -> Row[Any] | None:
         """The turn of the last distinctive reply at these places in the history."""

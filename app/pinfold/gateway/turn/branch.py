@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pinfold.compiler.edits import apply
 from pinfold.core.context import Context
@@ -15,6 +15,15 @@ from pinfold.core.pin import Pin
 from pinfold.core.refs import from_runs
 from pinfold.core.view import Item
 from pinfold.gateway.turn.setup import TurnSetup
+
+
+class Checkpoint(NamedTuple):
+    """A branch at one moment of a turn, to which it can be rolled back."""
+
+    context: Context
+    edits: int
+    state: dict[str, str]
+    waiting_events: tuple[Event, ...]
 
 
 class BranchEditor:
@@ -61,6 +70,15 @@ class BranchEditor:
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._context, self.edits, dict(self.state), tuple(self._events))
+
+    def roll_back(self, checkpoint: Checkpoint) -> None:
+        """Undoes the edits since `checkpoint`, with their events. Other events stay, since they did happen."""
+        earlier = {id(event) for event in checkpoint.waiting_events}
+        self._events = [event for event in self._events if id(event) in earlier or not event.type.startswith("edit.")]
+        self._context, self.edits, self.state = checkpoint.context, checkpoint.edits, dict(checkpoint.state)
 
     @contextmanager
     def only_observing(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ class DryRun(NamedTuple):
 
 
 async def dry_run(services: Services, setup: TurnSetup) -> DryRun:
-    branch, sizes = BranchEditor(setup, services.parser.count), PromptSizes.of(setup)
+    branch, sizes = BranchEditor(setup, services.parser.count), PromptSizes(setup)
     required = await update_pins(setup, branch, sizes)
     prompt = await PromptFitter(services, setup, branch, sizes, required).fit()
     await compute(setup.heavy, encode_and_verify, setup, prompt, required)

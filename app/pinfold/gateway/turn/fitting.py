@@ -1,25 +1,29 @@
 """Takes a branch from its policy's proposals to a prompt that fits."""
 
+from pinfold.backends.tokens import surplus
 from pinfold.compiler.last_resort import force_fit
+from pinfold.compiler.media import drop_media, shown_media
 from pinfold.compiler.plan import plan
+from pinfold.core.context import Context
+from pinfold.core.edit import Edit, Replace, Restore, Withdraw
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
-from pinfold.core.json import dump
 from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.policy_runner import PolicyRunner
-from pinfold.gateway.turn.prompt import Prompt, PromptBuilder
+from pinfold.gateway.turn.prompt import Prompt, PromptBuilder, log_changes
 from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.gateway.turn.sizes import PromptSizes
+from pinfold.gateway.turn.sizes import OwnCount, PromptSizes
 from pinfold.gateway.turn.undo import apply_undos
 from pinfold.policies.base import Offer
 from pinfold.policies.context import SideCalls
-from pinfold.store import ids
 
 _PLANS = 2  # tries with the default plan, before the last resort alone
 _TRIES = 6
+_HOPELESS_WINDOWS = 2  # a protected tier of this many windows is refused without trying
+_MEDIA_SHARE = 0.75  # of the room, which images and attachments may keep when the prompt is too large
 _SLACK_PER_TRY = 0.04  # of the budget: each try aims lower, since the last one's estimate was too hopeful
 
 
@@ -44,27 +48,69 @@ class PromptFitter:
         else:
             await self._observe()
             prompt = self.builder.unchanged()
-        self._log_changes(prompt)
+        log_changes(self._branch, prompt)
         return prompt
 
     async def _edit_to_fit(self, side: SideCalls | None) -> None:
-        branch = self._branch
+        branch, sizes = self._branch, self._sizes
         await apply_undos(branch, self._database, self._setup.vault.conversation)
-        self._check_protected()
-        fits, measured = await self._measure(), (branch.context, self.policy.offer())
+        sizes.protected = sum(self._protected().values())
+        if sizes.protected > _HOPELESS_WINDOWS * sizes.window:
+            raise self._too_large()
+        before = branch.checkpoint()
+        if await self._try_to_fit(side):
+            return
+        branch.roll_back(before)
+        # One odd report from the backend must not end a conversation.
+        if sizes.forget() and await self._try_to_fit(None):
+            return
+        refusal = self._too_large()
+        branch.roll_back(before)  # no edit is logged for a prompt that never leaves
+        raise refusal
+
+    async def _try_to_fit(self, side: SideCalls | None) -> bool:
+        """Asks the policy, then the default plan, then the last resort. Returns whether the prompt fits."""
+        branch, policy = self._branch, self.policy
+        if self._has_larger_model():
+            branch.apply_all(_restoring(branch.context))
+        fits = await self._measure()
+        if edits := self._excess_media(fits):
+            branch.apply_all(edits)
+            fits = await self._measure()
+        measured, may_plan = (branch.context, policy.offer()), True
         if self._planned_round < branch.round:
             self._planned_round = branch.round
-            await self.policy.propose(side)
-        if fits and measured == (branch.context, self.policy.offer()):
-            return
+            # The default policy is the default plan, so running that again would only fail again.
+            may_plan = await policy.propose(side) or self._setup.profile.policy != "default"
+        if fits and measured == (branch.context, policy.offer()):
+            return True
         for attempt in range(_TRIES):
             if await self._measure(slack=_SLACK_PER_TRY * attempt):
-                return
-            if attempt < _PLANS:
-                branch.apply_all(await compute(True, plan, branch.context, self._setup.profile))
+                return True
+            if may_plan and attempt < _PLANS:
+                may_plan = await policy.attempt(self._apply_default_plan())
             branch.apply_all(await compute(True, force_fit, branch.context))
-        if not await self._measure():
-            raise self._too_large()
+        return await self._measure()
+
+    async def _apply_default_plan(self) -> None:
+        self._branch.apply_all(await compute(True, plan, self._branch.context, self._setup.profile))
+
+    def _has_larger_model(self) -> bool:
+        """Whether the branch has just moved to a model with more room. That model's cache is cold anyway."""
+        origin, is_first_fit = self._setup.origin, self._planned_round < 0
+        switched = is_first_fit and origin.window and origin.model != self._setup.model_name
+        return bool(switched) and self._sizes.window > (origin.window or 0)
+
+    def _excess_media(self, fits: bool) -> list[Replace]:
+        """Edits for media past the backend's limit or, in a prompt that is too large, past their share of the room."""
+        setup, sizes = self._setup, self._sizes
+        most = setup.cache.limits.get((setup.model.name, "media"))
+        if not fits:
+            room = sizes.limit - sizes.protected * sizes.ratio
+            affordable = max(int(room * _MEDIA_SHARE // sizes.media_size), 1)
+            most = min(most or affordable, affordable)
+        reason = "the prompt had more images or attachments than the backend takes"
+        return drop_media(self._branch.context, most, "gateway", reason) if most else []
 
     async def _observe(self) -> None:
         """Plans as usual, to log what would be done. Nothing here may fail the request."""
@@ -75,7 +121,7 @@ class PromptFitter:
                 except ApiError as error:
                     self._branch.log(Event("request.refused", "gateway", error.code))
         self._sizes.gauge = None
-        self._sizes.project(self._setup.request.chat.tokens, edited=True)
+        self._sizes.project(OwnCount(self._setup.request.chat.tokens), edited=True)
 
     async def _measure(self, slack: float = 0) -> bool:
         """Sizes the prompt as it stands, gives the view its budget, and says whether it fits."""
@@ -84,13 +130,25 @@ class PromptFitter:
         offered = policy.tokens(offer)
         edited = self._edits_when_measured != self._branch.edits
         self._edits_when_measured = self._branch.edits
-        sizes.project(self._frame_tokens + offered + context.size, edited=edited)
+        cuts_silently = setup.model.dialect.cuts_silently
+        extra = await compute(setup.heavy, self._surplus, context) if cuts_silently else 0
+        media = sum(shown_media(context).values())
+        sizes.project(OwnCount(self._frame_tokens + offered + context.size, media, extra), edited=edited)
         if sizes.in_doubt and setup.applies:
             sizes.counted_by_backend(await self._count(offer))
         room = context.size + sizes.spare() - (policy.tokens(coming) - offered)
         readable = any(tool.name == "readChunk" for tool in coming.tools) and policy.may_call_tools
         self._branch.set_budget(int(room * (1 - slack)), readable)
         return sizes.size <= sizes.limit
+
+    def _surplus(self, context: Context) -> int:
+        texts = [message.text for message in self._setup.request.chat.system]
+        texts += [pin.text for pin in self._required.all]
+        for item in context.view:
+            calls = () if item.number is None else context.transcript[item.number].calls
+            texts += [call.arguments for call in calls]
+            texts.append(context.transcript[item.numbers[0]].text if item.text is None else item.text)
+        return sum(map(surplus, texts))
 
     async def _count(self, offer: Offer) -> int | None:
         setup = self._setup
@@ -102,7 +160,7 @@ class PromptFitter:
     def _protected(self) -> dict[str, int]:
         """The sizes of the parts that no edit can shrink."""
         context, chat = self._branch.context, self._setup.request.chat
-        fixed_tokens = sum(context.transcript[number].tokens for number in context.fixed)
+        fixed_tokens = sum(context.transcript[number].tokens for number in context.must_stay)
         carried = [pin for pin in context.pins if pin.number not in context.fixed]
         return {
             "system messages": chat.frame_tokens - chat.tools.tokens + fixed_tokens,
@@ -110,12 +168,6 @@ class PromptFitter:
             "registry pins": self._required.registry_tokens,
             "marked and detected pins": context.carried_tokens(carried),
         }
-
-    def _check_protected(self) -> None:
-        """Spares planning where no plan can help. Anything closer is settled by trying."""
-        self._sizes.protected = sum(self._protected().values())
-        if self._sizes.protected > 2 * self._sizes.window:
-            raise self._too_large()
 
     def _too_large(self) -> ApiError:
         sizes = self._sizes
@@ -129,15 +181,14 @@ class PromptFitter:
         )
         return ApiError(400, "protected_context_too_large", cause)
 
-    def _log_changes(self, prompt: Prompt) -> None:
-        """A change is logged when it starts, differs or stops, not again on every turn that it holds for."""
-        branch = self._branch
-        before, now = branch.standing, {}
-        for name, reason, data in prompt.changes:
-            now[name] = ids.digest(b"", dump(data), size=6).hex()
-            if before.get(name) != now[name]:
-                facts = {key: value for key, value in data.items() if key != "refs"}
-                branch.log(Event(f"request.{name}", "gateway", reason, tuple(data.get("refs", ())), data=facts))
-        if "pinned" in before and "pinned" not in now:
-            branch.log(Event("request.pinned", "gateway", "no pin is added any more", data={"pins": []}))
-        branch.standing = now
+
+def _restoring(context: Context) -> list[Edit]:
+    """Edits that bring back all that was taken out for lack of room. What a model rewrote stays as it is."""
+    reason = "the conversation moved to a model with a larger window"
+    edited = [item for item in context.view if item.change not in ("kept", "rewritten")]
+    return [
+        Restore(item.numbers[0], actor="gateway", reason=reason)
+        if item.numbers
+        else Withdraw(item, actor="gateway", reason=reason)
+        for item in edited
+    ]

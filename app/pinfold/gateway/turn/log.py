@@ -148,6 +148,7 @@ class TurnLog:
             registry=setup.in_force.registry,
             state=tuple(branch.state.items()),
             standing=tuple(branch.standing.items()),
+            lookalikes=setup.lookalikes,
             mode=setup.profile.mode,
             edited=branch.edited,
             gauge=self._sizes.gauge if setup.applies else None,

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Turn:
     def __init__(self, services: Services, setup: TurnSetup, began: float) -> None:
         self._services, self._setup = services, setup
-        self._branch, self._sizes = BranchEditor(setup, services.parser.count), PromptSizes.of(setup)
+        self._branch, self._sizes = BranchEditor(setup, services.parser.count), PromptSizes(setup)
         self._log = TurnLog(services, setup, self._branch, self._sizes, began)
         self._relay = Relay(setup.request.chat.wants_usage) if setup.request.chat.stream else None
         self._reply = Reply({})

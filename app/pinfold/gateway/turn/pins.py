@@ -62,7 +62,7 @@ async def update_pins(
         registry=registry,
         registry_tokens=sum(count(pin_block(registry, placement)) for placement in ("system", "tail")),
         all=(*registry, *(_in_its_role(pin, setup) for pin in branch.pins)),
-        guards=tuple(pin for pin in registry if pin.guard) if setup.applies else (),
+        guards=setup.guards if setup.applies else (),
         found=tuple(found),
         demoted=tuple(demoted),
     )

@@ -37,6 +37,7 @@ class PolicyRunner:
         self._policy, self._compressor = services.policy(setup.profile_name), services.compressor
         self._retriever = services.retriever
         self._tools_possible = _tools_possible(setup)
+        self._offer_failed = False
         user, tenant = setup.vault.user, setup.request.caller.tenant
         self._memories = UserMemories(services.database, tenant, user, setup.vault.id) if user else None
 
@@ -81,14 +82,26 @@ class PolicyRunner:
         except Unavailable:
             raise
         except Exception as error:
-            log.error("A policy failed, and the turn goes on without it.", exc_info=error)
-            self._branch.report_failure(self._setup.policy_actor, type(error).__name__)
+            self._report(error)
             return False
         return True
 
+    def _report(self, error: Exception) -> None:
+        log.error("A policy failed, and the turn goes on without it.", exc_info=error)
+        self._branch.report_failure(self._setup.policy_actor, type(error).__name__)
+
+    def _policys_offer(self) -> Offer:
+        if not self._offer_failed:
+            try:
+                return self._policy.offer(self.policy_context())
+            except Exception as error:
+                self._offer_failed = True
+                self._report(error)
+        return Offer()
+
     def offer(self, *, eventually: bool = False) -> Offer:
         """What the policy offers, less what this request cannot take. `eventually` is as if there had been an edit."""
-        offer, profile = self._policy.offer(self.policy_context()), self._setup.profile
+        offer, profile = self._policys_offer(), self._setup.profile
         if not offer.tools:
             return offer
         client_tools = self._setup.request.chat.tools.names  # one of the same name wins

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pinfold.compiler.render import render
 from pinfold.core.context import Context
+from pinfold.core.events import Event
 from pinfold.core.json import dump
 from pinfold.core.pin import Pin
 from pinfold.gateway.turn.branch import BranchEditor
@@ -13,6 +14,7 @@ from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.policies.base import Offer, Tool
+from pinfold.store import ids
 from pinfold.wire.body import Payload, assemble
 from pinfold.wire.chat.request import ChatRequest
 
@@ -117,3 +119,16 @@ def _payload(
     kept = {name: value for name, value in (chat.body.fields | written).items() if fields.get(name, ...) is not None}
     raws = [message.raw for message in chat.system + chat.history] if messages is None else messages
     return Payload.joined(assemble(kept, raws))
+
+
+def log_changes(branch: BranchEditor, prompt: Prompt) -> None:
+    """A change is logged when it starts, differs or stops, not again on every turn that it holds for."""
+    before, now = branch.standing, {}
+    for name, reason, data in prompt.changes:
+        now[name] = ids.digest(b"", dump(data), size=6).hex()
+        if before.get(name) != now[name]:
+            facts = {key: value for key, value in data.items() if key != "refs"}
+            branch.log(Event(f"request.{name}", "gateway", reason, tuple(data.get("refs", ())), data=facts))
+    if "pinned" in before and "pinned" not in now:
+        branch.log(Event("request.pinned", "gateway", "no pin is added any more", data={"pins": []}))
+    branch.standing = now

@@ -19,6 +19,10 @@ async def recover(
     if prompt.tools and not setup.request.chat.tools.names and faults.refuses_tools(error):
         policy.withdraw_tools()
         return "the backend cannot parse tool calls"
+    known = setup.cache.limits.get((setup.model.name, "media"))
+    if (most := faults.media_limit(error)) and (known is None or most < known):
+        setup.cache.limits[setup.model.name, "media"] = most
+        return "the prompt has too many images"
     if overflow := faults.overflow(error):
         await _shrink(overflow, prompt, setup, sizes)
         return "the prompt is too long"

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
+from pinfold.core.pin import Pin
 from pinfold.core.profile import Profile
 from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.core.threads import compute
@@ -17,6 +18,7 @@ from pinfold.gateway.lineage.carry_forward import CarriedBranch
 from pinfold.gateway.lineage.client_summaries import is_edit
 from pinfold.gateway.lineage.find_parent import Origin, ParentSearch
 from pinfold.gateway.lineage.history_keys import HistoryKeys
+from pinfold.gateway.lineage.lookalikes import find_lookalikes, guards_of
 from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.services import ConversationCache, Services
 from pinfold.store import conversations, ids, pins
@@ -50,6 +52,10 @@ class TurnSetup:
     carried: CarriedBranch
     """The base's branch, with this request's new messages."""
     in_force: pins.InForce
+    lookalikes: tuple[str, ...]
+    """As `Snapshot.lookalikes`."""
+    guards: tuple[Pin, ...]
+    """Those of the registry's pins in force, and those of the lookalikes."""
     cache: ConversationCache
     cache_salt: Mapping[str, str]
     """The field to add to every upstream call, if any."""
@@ -93,12 +99,13 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
     heavy = len(chat.body.raw) > _HEAVY_BYTES or len(chat.history) > _HEAVY_MESSAGES
     look_up = services.database.read if heavy else services.database.look_up
     origin, vault, in_force = await look_up(lambda connection: _find(connection, services, request, keys))
-    if profile.mode == "apply" and chat.options.get("functions") and any(pin.guard for pin in in_force.registry):
-        raise ApiError(
-            400, "unsupported_field", "Guards cannot check the deprecated `functions`. Use `tools`.", param="functions"
-        )
-    vault = await _own_vault(services, request, vault, dry)
     base = await _load_base(services, origin)
+    lookalikes, guards = await _lookalikes(services, request, keys, origin, base)
+    guards = [pin for pin in in_force.registry if pin.guard] + guards
+    if guards and profile.mode == "apply" and chat.options.get("functions"):
+        cause = "Guards cannot check the deprecated `functions`. Use `tools`."
+        raise ApiError(400, "unsupported_field", cause, param="functions")
+    vault = await _own_vault(services, request, vault, dry)
     if origin.presumed and is_edit(map(services.parser.message, base.snapshot.transcript), chat.history):
         origin, base = Origin(), ROOT
     heavy = heavy or len(chat.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
@@ -117,6 +124,8 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         base=base,
         carried=carried,
         in_force=in_force,
+        lookalikes=lookalikes,
+        guards=tuple(guards),
         cache=ConversationCache() if dry else services.conversation_cache(vault.id),
         cache_salt=_cache_salt(services, request),
         heavy=heavy,
@@ -182,6 +191,23 @@ def _find(connection: Connection, services: Services, request: TurnRequest, keys
         vault,
         pins.in_force(connection, request.caller.tenant, user_key, vault.conversation if vault else named),
     )
+
+
+async def _lookalikes(
+    services: Services, request: TurnRequest, keys: HistoryKeys, origin: Origin, base: Record
+) -> tuple[tuple[str, ...], list[Pin]]:
+    """The other conversations that this request may belong to, and their guards."""
+    if not (origin.in_doubt or base.snapshot.lookalikes):
+        return (), []
+    tenant, user = request.caller.tenant, request.user or (origin.vault.user if origin.vault else None)
+    user_key = services.database.key("user", tenant, user) if user else None
+
+    def read(connection: Connection) -> tuple[tuple[str, ...], list[Pin]]:
+        found = find_lookalikes(connection, tenant, user_key, keys) if origin.in_doubt else set()
+        others = sorted(found.union(base.snapshot.lookalikes) - {origin.vault.conversation if origin.vault else ""})
+        return tuple(others), guards_of(connection, tenant, user_key, others) if others else []
+
+    return await services.database.read(read)
 
 
 async def _own_vault(services: Services, request: TurnRequest, vault: Vault | None, dry: bool) -> Vault:

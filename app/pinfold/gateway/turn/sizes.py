@@ -1,58 +1,71 @@
-"""How large a prompt is in the served model's tokens, and how large it may be."""
+"""How large a prompt is in the served model's tokens, and how large it may be.
 
-from dataclasses import dataclass
+Our own count is scaled by what the backend has reported. Text and media are scaled apart, since one costly image
+says nothing about the text beside it.
+"""
+
+from typing import NamedTuple
 
 from pinfold.backends.faults import Overflow
-from pinfold.backends.models import Model
+from pinfold.backends.models import LEAST_TELLING, USUAL_SCALE
 from pinfold.core.events import Event
+from pinfold.core.message import IMAGE_TOKENS
 from pinfold.core.snapshot import Gauge
 from pinfold.gateway.turn.setup import TurnSetup
 
-_TELLING = 500  # in a smaller prompt the template's own tokens distort the ratio
 _LEAST_REPLY = 256
-_CUT = 0.6  # a backend that reports less than this share of a large estimate may have dropped messages
+_LEAST_RATIO = 0.25  # no tokenizer needs fewer of its tokens for one of ours
+_CUT_SHARE = 0.6  # a backend that reports less than this share of a large estimate may have dropped messages
+_LEAST_CHECKED = 1000  # tokens; below that the template's own matter too much to call a report odd
+_BELIEVED_GROWTH, _BELIEVED_DOUBTS = 1.5, 4  # a report may be this multiple of the estimate, plus this many doubts
+_RAISE_PER_REFUSAL = 0.15
+_CAUTION_UNCOUNTED, _CAUTION_IF_CUT = 0.25, 0.5
 
 
-@dataclass
+class OwnCount(NamedTuple):
+    """A prompt by our own count."""
+
+    tokens: int
+    """With `IMAGE_TOKENS` for each media part."""
+    media: int = 0
+    surplus: int = 0
+    """How many more tokens a wasteful tokenizer would need. Counted only where a long prompt is cut silently."""
+
+
 class PromptSizes:
-    model: Model
-    window: int
-    reply_tokens: int
-    """The room for a reply that the profile asks for."""
-    output_limit: int | None
-    ceiling: int | None
-    scale: float
-    """The model's tokens for one of ours, before this branch has shown its own."""
-    gauge: Gauge | None
-    uncountable: bool = False
-    """Whether the backend was asked for a count in this turn, and gave none."""
-    protected: int = 0
-    """The protected tier, by our count."""
-    overflows: int = 0
-
-    @classmethod
-    def of(cls, setup: TurnSetup) -> "PromptSizes":
-        request, profile, origin = setup.request, setup.profile, setup.origin
+    def __init__(self, setup: TurnSetup) -> None:
+        request, profile, origin, model = setup.request, setup.profile, setup.origin, setup.model
+        self._model, self._reply_tokens, self._output_limit = model, profile.reply_tokens, request.chat.output_limit
+        self.window = min(setup.window, setup.cache.limits.get((model.name, "window"), setup.window))
+        self.ceiling = min(filter(None, [request.budget, profile.budget]), default=None)
+        self.scale = origin.scale or model.scale
+        """The model's tokens for one of ours, before this branch has shown its own."""
         same_prompt = setup.applies and not setup.carried.events and origin.model == setup.model_name
-        return cls(
-            setup.model,
-            window=min(setup.window, setup.cache.limits.get((setup.model.name, "window"), setup.window)),
-            reply_tokens=profile.reply_tokens,
-            output_limit=request.chat.output_limit,
-            ceiling=min(filter(None, [request.budget, profile.budget]), default=None),
-            scale=origin.scale or setup.model.scale,
-            gauge=setup.base.snapshot.gauge if same_prompt else None,
-        )
+        self.gauge = setup.base.snapshot.gauge if same_prompt else None
+        self.protected = 0
+        """The protected tier, by our count."""
+        self.overflows = 0
+        arrived = setup.carried.transcript[setup.carried.arrived if self.gauge else 0 :]
+        self._has_new_media = any(message.images for message in arrived)
+        self._uncountable = False
 
     @property
     def ratio(self) -> float:
+        """The model's tokens for one of ours, in text."""
         gauge = self.gauge
-        return gauge.size / gauge.counted if gauge and gauge.counted >= _TELLING else self.scale
+        if not gauge or _text_counted(gauge) < LEAST_TELLING:
+            return self.scale
+        return max(_text_size(gauge) / _text_counted(gauge), _LEAST_RATIO)
+
+    @property
+    def media_size(self) -> int:
+        """The model's tokens for one image, sound or file."""
+        return self.gauge.media_size if self.gauge and self.gauge.media_size else IMAGE_TOKENS
 
     @property
     def reply_room(self) -> int:
         """The most that is folded for. A large protected tier may squeeze it, but not to nothing."""
-        wanted = min(self.output_limit or self.window, self.reply_tokens, self.window // 4)
+        wanted = min(self._output_limit or self.window, self._reply_tokens, self.window // 4)
         spare = (self.window - round(self.protected * self.ratio)) // 2
         return min(wanted, max(spare, min(_LEAST_REPLY, self.window // 8)))
 
@@ -62,52 +75,103 @@ class PromptSizes:
         return min(self.window - self.reply_room - margin, self.ceiling or self.window)
 
     @property
-    def caution(self) -> float:
-        """How much of an estimate's doubt to allow for. Most where a prompt that is too long would be cut silently."""
-        if self.model.dialect.cuts_silently:
-            return 0.5
-        return 0.25 if self.uncountable or not self.model.may_count else 0
-
-    @property
     def size(self) -> int:
-        return self.gauge.size + round(self.gauge.doubt * self.caution) if self.gauge else 0
-
-    def observe(self, reported: int | None) -> Event | None:
-        """Takes in the size that the backend reported. Returns a warning if that suggests a silent cut."""
-        if not (self.gauge and reported):
-            return None
-        if self.gauge.size > 1000 and reported < self.gauge.counted * _CUT:
-            reason = "the backend reports far fewer tokens than were sent; check the window"
-            return Event("reply.undercounted", "gateway", reason, (), self.gauge.size, reported)
-        self.model.learn_scale(self.gauge.counted, reported)
-        self.settle(reported)
-        return None
-
-    def project(self, counted: int, *, edited: bool) -> None:
-        """The last known size, plus an estimate for what is new. An edit makes all of it an estimate."""
-        gauge = self.gauge
-        if gauge is None or edited:
-            size = round(counted * self.ratio)
-            self.gauge = Gauge(counted, size, size // 2 + 32)
-        elif counted != gauge.counted:
-            added = round((counted - gauge.counted) * max(self.scale, self.ratio))
-            self.gauge = Gauge(counted, max(gauge.size + added, 1), gauge.doubt + abs(added) * 2 // 3 + 8)
+        """The estimate, with a margin where the backend cannot settle it. Widest where it would cut without a word."""
+        if not self.gauge:
+            return 0
+        if self._model.dialect.cuts_silently:
+            return self.gauge.size + round(self.gauge.doubt * _CAUTION_IF_CUT)
+        uncounted = self._uncountable or not self._model.may_count
+        return self.gauge.size + (round(self.gauge.doubt * _CAUTION_UNCOUNTED) if uncounted else 0)
 
     @property
     def in_doubt(self) -> bool:
         """Whether the estimate is too close to a limit to act on. Past an overflow the counter has proved wrong."""
-        limits = [self.limit, *([self.window - self.output_limit] if self.output_limit else [])]
+        limits = [self.limit, *([self.window - self._output_limit] if self._output_limit else [])]
         gauge = self.gauge
         return not self.overflows and any(gauge and abs(gauge.size - limit) < gauge.doubt for limit in limits)
 
-    def counted_by_backend(self, size: int | None) -> None:
-        self.uncountable = size is None
-        if size:
-            self.settle(size)
+    def project(self, count: OwnCount, *, edited: bool) -> None:
+        """Estimates a prompt: the last known size, plus what is new. An edit makes all of it an estimate."""
+        gauge, media_size = self.gauge, self.media_size
+        text = count.tokens - IMAGE_TOKENS * count.media
+        if gauge is None or edited:
+            text_size = self._estimate(text, count.surplus, self.ratio)
+            size = text_size + media_size * count.media
+            doubt = size // 2 + 32
+        elif count.tokens != gauge.counted:
+            ratio = max(self.scale, self.ratio)
+            added = self._estimate(text - _text_counted(gauge), count.surplus - gauge.surplus, ratio)
+            added += media_size * (count.media - gauge.media)
+            size, doubt = max(gauge.size + added, 1), gauge.doubt + abs(added) * 2 // 3 + 8
+        else:
+            return
+        self.gauge = Gauge(count.tokens, size, doubt, count.media, media_size, count.surplus)
 
-    def settle(self, size: int) -> None:
-        if self.gauge:
-            self.gauge = Gauge(self.gauge.counted, size, 0)
+    def _estimate(self, text: int, surplus: int, ratio: float) -> int:
+        if not self._model.dialect.cuts_silently:
+            return round(text * ratio)
+        # The ratio already allows for text that is as dense with digits as that from which it was learnt.
+        gauge = self.gauge
+        telling = gauge and _text_counted(gauge) >= LEAST_TELLING
+        allowed = text * gauge.surplus // _text_counted(gauge) if gauge and telling else 0
+        return round(text * max(ratio, 1)) + max(surplus - allowed, 0)
+
+    def counted_by_backend(self, size: int | None) -> None:
+        self._uncountable = size is None
+        if size:
+            self._settle(size)
+
+    def observe(self, reported: int | None) -> Event | None:
+        """Takes in the size that a reply's usage gives. Returns a warning instead, if that cannot be right."""
+        gauge = self.gauge
+        if not (gauge and reported):
+            return None
+        if gauge.size > _LEAST_CHECKED and reported < _text_counted(gauge) * min(self.ratio, 1) * _CUT_SHARE:
+            if self._model.dialect.cuts_silently and gauge.size + gauge.doubt > self.limit:
+                self._settle(self.window)  # it did not fit, so the next prompt must be smaller
+            reason = "the backend reports far fewer tokens than were sent; check the window"
+            return Event("reply.undercounted", "gateway", reason, (), gauge.size, reported)
+        believable = max(gauge.size, gauge.counted) * _BELIEVED_GROWTH + gauge.doubt * _BELIEVED_DOUBTS
+        if reported > max(believable, _LEAST_CHECKED) and not self._has_new_media:
+            reason = "the backend reports far more tokens than were sent, so the figure is not used"
+            return Event("reply.overcounted", "gateway", reason, (), gauge.size, reported)
+        if not gauge.media:
+            self._model.learn_scale(gauge.counted, reported)
+        self._settle(reported)
+        self._has_new_media = False
+        return None
+
+    def _settle(self, size: int) -> None:
+        """Takes a size as known. Where there is new media, that explains the difference from the estimate."""
+        if gauge := self.gauge:
+            media_size = gauge.media_size
+            if gauge.media and self._has_new_media:
+                media_size = max((size - _text_size(gauge)) // gauge.media, 1)
+            self.gauge = gauge._replace(size=size, doubt=0, media_size=media_size)
+
+    def refused(self, overflow: Overflow, counted_by_backend: int | None) -> None:
+        """Raises the size to what the refusal proves, and further each time, so that the next try is smaller."""
+        asked = self.clamped() or self._output_limit or 0
+        self.window = min(self.window, overflow.window or self.window)
+        self.overflows += 1
+        proven = self.window - asked + 1
+        exact = overflow.prompt_tokens or counted_by_backend or 0
+        if exact >= proven and self.overflows == 1:
+            self._settle(exact + exact // 20)
+        else:
+            self._settle(round(max(self.size, proven, exact) * (1 + _RAISE_PER_REFUSAL * self.overflows)) + 32)
+
+    def forget(self) -> bool:
+        """Drops what was learnt, if that made the prompt look larger, so that the backend can judge for itself.
+
+        Returns False where that would be no use, or where a wrong guess would be cut rather than refused.
+        """
+        inflated = self.ratio > USUAL_SCALE or self.media_size > IMAGE_TOKENS
+        if not inflated or self.overflows or self._model.dialect.cuts_silently:
+            return False
+        self.gauge, self.scale, self._has_new_media = None, USUAL_SCALE, True
+        return True
 
     def spare(self) -> int:
         """How many more tokens fit, by our count. Negative if the prompt is too large."""
@@ -118,22 +182,18 @@ class PromptSizes:
 
     def clamped(self) -> int | None:
         """The output limit to send instead of the client's, if that cannot fit."""
-        if not self.gauge or not self.output_limit or self.size + self.output_limit <= self.window:
+        if not self.gauge or not self._output_limit or self.size + self._output_limit <= self.window:
             return None
-        return min(max(self.window - self.gauge.size - self.gauge.doubt - 8, self.reply_room), self.output_limit)
-
-    def refused(self, overflow: Overflow, counted_by_backend: int | None) -> None:
-        """Raises the size to what the refusal proves, and further each time, so that the next try is smaller."""
-        asked = self.clamped() or self.output_limit or 0
-        self.window = min(self.window, overflow.window or self.window)
-        self.overflows += 1
-        proven = self.window - asked + 1
-        exact = overflow.prompt_tokens or counted_by_backend or 0
-        if exact >= proven and self.overflows == 1:
-            self.settle(exact + exact // 20)
-        else:
-            self.settle(round(max(self.size, proven, exact) * (1 + 0.15 * self.overflows)) + 32)
+        return min(max(self.window - self.gauge.size - self.gauge.doubt - 8, self.reply_room), self._output_limit)
 
     def scaled(self, counted: int) -> int:
         """The size that a prompt would have had, by our count of it."""
         return max(round(self.gauge.size + (counted - self.gauge.counted) * self.ratio), 0) if self.gauge else 0
+
+
+def _text_counted(gauge: Gauge) -> int:
+    return gauge.counted - IMAGE_TOKENS * gauge.media
+
+
+def _text_size(gauge: Gauge) -> int:
+    return gauge.size - gauge.media_size * gauge.media

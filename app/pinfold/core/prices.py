@@ -60,3 +60,11 @@ class Tariff:
 
     def charge(self, tokens: Tokens) -> float:
         return self.at(tokens.prompt).charge(tokens)
+
+
+class Terms(NamedTuple):
+    """How a turn's calls are billed."""
+
+    tariff: Tariff | None = None
+    cache_expired: bool = False
+    """Whether the branch has been idle for longer than the backend keeps a prompt."""

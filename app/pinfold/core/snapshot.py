@@ -25,6 +25,19 @@ class Gauge(NamedTuple):
     """How many more tokens than `counted` a wasteful tokenizer would need, where that was worked out."""
 
 
+class CacheState(NamedTuple):
+    """What the next turn needs to judge how much of this prompt the backend still has in its cache."""
+
+    used_at: int
+    """In seconds since the epoch."""
+    frame: int
+    """A checksum of the model's name, the client's tools and its system messages."""
+    added: int
+    """The size of all that the prompt holds beside the view."""
+    seen: bool
+    """Whether the backend has reported a cache read or write on this branch."""
+
+
 class Snapshot(Struct, frozen=True):
     """A branch at one moment. Bodies are lists of fragments that join to their exact bytes."""
 
@@ -59,3 +72,4 @@ class Snapshot(Struct, frozen=True):
     """Under `observe` and `off`, the view and pins say what would have been sent."""
     edited: bool = False
     gauge: Gauge | None = None
+    cache: CacheState | None = None

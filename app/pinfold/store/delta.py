@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import fields
 
 from pinfold.core.pin import Pin
-from pinfold.core.snapshot import Gauge, Mode, Snapshot
+from pinfold.core.snapshot import CacheState, Gauge, Mode, Snapshot
 from pinfold.core.view import Item
 
 T = TypeVar("T")
@@ -53,6 +53,7 @@ class _Changes(Struct, array_like=True):
     state: _Delta[tuple[str, str]] | None = None
     standing: _Delta[tuple[str, str]] | None = None
     lookalikes: _Delta[str] | None = None
+    cache: CacheState | None = None
 
 
 def _holds_delta(annotation: Any) -> bool:

@@ -155,13 +155,16 @@ class Turn(BaseModel):
     tokens_received: int
     tokens_sent: int | None = Field(description="In the last round.")
     tokens_cached: int | None = Field(description="In the last round; null if the backend does not say.")
-    cost_prompt: int = Field(description="Prompt tokens over all rounds and side calls, as the backend reported them.")
+    cost_prompt: int = Field(description="Prompt tokens over all rounds and side calls.")
     cost_completion: int
+    cost: float | None = Field(description="For all those calls. Null if the model had no price when the turn ran.")
+    cost_unedited: float | None = Field(description="The estimate for the client's own history, with its own cache.")
     duration_ms: int | None
 
     @classmethod
     def of(cls, row: Row[Any]) -> "Turn":
         own = {"conversation": _text(row.name) or row.conversation, "created_at": moment(row.created_at)}
+        own |= {"cost": row.bill, "cost_unedited": row.bill_unedited}
         return cls(**{**row._asdict(), **own, "erased": row.vault is None, "model": _text(row.model)})
 
 

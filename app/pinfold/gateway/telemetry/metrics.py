@@ -5,6 +5,8 @@ import os
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+# These start at zero, because Prometheus sees no increase in a series that first appears at one.
+_ALERTED_EVENTS = ("guard.blocked", "pin.demoted", "policy.failed", "reply.undercounted", "turn.failed")
 
 
 class Metrics:
@@ -13,12 +15,11 @@ class Metrics:
         self.turns = Counter("pinfold_turns", "Turns, by how they ended.", ["profile", "status"], registry=registry)
         self.events = Counter("pinfold_events", "Events of turns, by type.", ["type"], registry=registry)
         self.tokens = Counter("pinfold_tokens", "Prompt tokens received, sent and cached.", ["kind"], registry=registry)
-        self.billed_tokens = Counter(
-            "pinfold_billed_tokens",
-            "Tokens of all upstream calls, by how they are billed.",
-            ["kind"],
-            registry=registry,
+        self.observed_events = Counter(
+            "pinfold_observed_events", "What would have happened under `observe`.", ["type"], registry=registry
         )
+        billed = Counter("pinfold_billed_tokens", "Tokens of all upstream calls.", ["kind"], registry=registry)
+        self.billed_tokens = [billed.labels(kind) for kind in ("input", "cache_read", "cache_write", "output")]
         self.cost = Counter(
             "pinfold_cost", "The cost of upstream calls that have a price.", ["profile"], registry=registry
         )
@@ -35,6 +36,8 @@ class Metrics:
         self.overhead = Histogram(
             "pinfold_overhead_seconds", "From a request to its first upstream call.", registry=registry
         )
+        for type in _ALERTED_EVENTS:
+            self.events.labels(type)
 
     def text(self) -> bytes:
         if SHARED_FOLDER not in os.environ:

@@ -23,15 +23,16 @@ class TurnObserver:
 
     def committed(self, events: Sequence[Event]) -> None:
         for event in events:
-            self._metrics.events.labels(event.type).inc()
+            counter = self._metrics.observed_events if "observed" in event.data else self._metrics.events
+            counter.labels(event.type).inc()
 
     def charged(self, profile: str, tokens: Tokens, tariff: Tariff | None) -> None:
         """For each upstream call, since a side call may outlast its turn."""
         metrics = self._metrics
         fresh = tokens.prompt - tokens.cached - tokens.written
-        kinds = {"input": fresh, "cache_read": tokens.cached, "cache_write": tokens.written, "output": tokens.output}
-        for kind, count in kinds.items():
-            metrics.billed_tokens.labels(kind).inc(count)
+        counts = fresh, tokens.cached, tokens.written, tokens.output
+        for counter, count in zip(metrics.billed_tokens, counts, strict=True):
+            counter.inc(count)
         if tariff:
             metrics.cost.labels(profile).inc(tariff.charge(tokens))
         else:

@@ -83,7 +83,7 @@ class _TurnSpan(TurnTrace):
         self._tracer, self._span, self._conversation = tracer, span, conversation
 
     def call(self, facts: CallFacts) -> CallTrace:
-        address, model = urlsplit(facts.url), facts.model[:MAX_NAME_CHARACTERS]
+        address, model = urlsplit(facts.model.backend.url), facts.model.name[:MAX_NAME_CHARACTERS]
         host = address.hostname or ""
         attributes = {
             "gen_ai.operation.name": "chat",

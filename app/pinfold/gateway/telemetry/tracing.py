@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from pinfold.backends.models import Model
 from pinfold.core.prices import Tokens
 from pinfold.store.turn_row import TurnRow
 from pinfold.wire.chat.reply import Reply
@@ -15,9 +16,7 @@ _SWITCHES = ("OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORT
 
 
 class CallFacts(NamedTuple):
-    model: str
-    url: str
-    """The backend's."""
+    model: Model
     stream: bool = False
     purpose: str | None = None
     """A side call's."""

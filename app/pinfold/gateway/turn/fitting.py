@@ -11,6 +11,7 @@ from pinfold.core.events import Event
 from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.branch import BranchEditor
+from pinfold.gateway.turn.observing import dropped_rules
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.policy_runner import PolicyRunner
 from pinfold.gateway.turn.prompt import Prompt, PromptBuilder, log_changes
@@ -114,12 +115,15 @@ class PromptFitter:
 
     async def _observe(self) -> None:
         """Plans as usual, to log what would be done. Nothing here may fail the request."""
+        if self._setup.profile.mode == "observe":
+            self._branch.log(*await compute(self._setup.heavy, dropped_rules, self._setup, self._branch.pins))
         if self._setup.profile.mode == "observe" and self._sizes.window:
             with self._branch.only_observing():
                 try:
                     await self._edit_to_fit(None)
                 except ApiError as error:
                     self._branch.log(Event("request.refused", "gateway", error.code))
+            self._sizes.planned = self._sizes.gauge.counted if self._sizes.gauge else 0
         self._sizes.gauge = None
         self._sizes.project(OwnCount(self._setup.request.chat.tokens), edited=True)
 

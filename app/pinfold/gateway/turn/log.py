@@ -1,17 +1,22 @@
-"""What a turn writes to the log, and when. Nothing else changes the turn's row."""
+"""What a turn writes to the log, and when. It also feeds the meter, the metrics and the trace."""
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import dump
+from pinfold.core.prices import Tariff
 from pinfold.core.snapshot import Snapshot
 from pinfold.gateway.services import Services
+from pinfold.gateway.telemetry.tracing import CallFacts, CallTrace
 from pinfold.gateway.turn.branch import BranchEditor
+from pinfold.gateway.turn.meter import Meter
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.recorder import Mark, Recorder
 from pinfold.gateway.turn.setup import TurnSetup
@@ -21,11 +26,14 @@ from pinfold.store.records import Kind, Record
 from pinfold.store.turn_row import Status, TurnRow
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.chat.usage import Usage
 
 
 class LoggedSideCall(NamedTuple):
     number: int
     record: Record
+    tariff: Tariff | None
+    trace: CallTrace
 
 
 class TurnLog:
@@ -33,7 +41,7 @@ class TurnLog:
         self, services: Services, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, began: float
     ) -> None:
         self._setup, self._branch, self._sizes, self._began = setup, branch, sizes, began
-        self._observer = services.observer
+        self._observer, self._prices = services.observer, services.prices
         self._sent: Fragments = ()
         self._usage: dict[str, int] = {}
         chat, origin = setup.request.chat, setup.origin
@@ -53,6 +61,14 @@ class TurnLog:
             tokens_received=round(chat.tokens * sizes.scale),
         )
         self._recorder = Recorder(services, setup, self.row)
+        self._meter = Meter(setup, branch, sizes, self.row)
+        self._trace = services.observer.tracer.turn(self.row, setup.request.headers, time.monotonic() - began)
+        self._round: CallTrace | None = None
+        """The round that the backend is working on."""
+
+    @property
+    def upstream_headers(self) -> Mapping[str, str]:
+        return {**self._setup.request.headers, **(self._round.headers if self._round else {})}
 
     def pins_updated(self, required: RequiredPins) -> None:
         """The next commit also lists these changes in the table of pins."""
@@ -63,18 +79,21 @@ class TurnLog:
         setup, row = self._setup, self.row
         self._sent, number = body, row.rounds
         self._note_sizes()
+        self._meter.sending()
         row.rounds, row.history_key, row.frame_key = number + 1, setup.keys.whole, setup.keys.frame
         reason = "verified" if setup.applies else "forwarded as it came"
         facts = {"round": number, "pins_read": setup.in_force.read_at, "owned": setup.in_force.owned}
         event = Event("turn.sent", "gateway", reason, (), row.tokens_received, row.tokens_sent, facts)
         await self._commit("sent", event, mark=None if self._branch.round else "asked")
+        self._round = self._trace.call(CallFacts(setup.model, stream=setup.request.chat.stream))
         if not number:
             self._observer.first_call_ready(time.monotonic() - self._began)
 
     def replied(self, reply: Reply) -> None:
         """Counts a round's usage, which the next commit stores."""
-        usage = self._charge(reply)
+        usage = _usage_facts(reply)
         self._note_sizes()
+        self._end_round(reply)
         self.row.tokens_cached = usage.get("cached_tokens")
         self._usage = {"round": self.row.rounds - 1, **usage}
 
@@ -83,6 +102,7 @@ class TurnLog:
         await self._commit("reply", event, reply.raw)
 
     async def refused(self, error: ApiError, reason: str) -> None:
+        self._end_round(None, error.code)
         event = Event("round.refused", "backend", reason, data={"round": self.row.rounds - 1})
         await self._commit("reply", event, dump(error.body()))
 
@@ -94,7 +114,7 @@ class TurnLog:
         self._end("completed")
         event = Event("turn.completed", "gateway", "answered", data=self._usage)
         await self._commit("reply", event, reply.raw, answer.raw, mark="answered")
-        asyncio.get_running_loop().call_soon(self._observer.ended, row)  # once the reply is on its way
+        asyncio.get_running_loop().call_soon(self._report, 200)  # once the reply is on its way
 
     async def failed(self, error: ApiError | None, partial: Reply | None) -> None:
         """Without an error, the client left."""
@@ -102,21 +122,30 @@ class TurnLog:
         self.row.reply_key = self.row.call_mark = self.row.text_mark = None
         facts = {"status": error.status} if error else {}
         event = Event("turn.failed", "gateway", error.code if error else "client_disconnected", data=facts)
-        self._observer.ended(self.row, event.reason)
+        # A backend bills the work that it has begun, even if nobody waits for the end of it.
+        self._end_round(partial if error else partial or Reply({}), event.reason)
+        self._report(error.status if error else None, event.reason)
         await self._commit("failed", event, partial.raw if partial else b"", dump(error.body()) if error else b"")
 
-    async def side_sent(self, purpose: str, body: Fragments) -> LoggedSideCall:
+    async def side_sent(self, purpose: str, model: Model, body: Fragments) -> LoggedSideCall:
         number, base = self.row.side_calls, self._recorder.record
         self.row.side_calls += 1
         snapshot = replace(base.snapshot, sent=body, reply=(), answer=())
         events = [self._side_event("side.sent", purpose, number)]
-        return LoggedSideCall(number, await self._recorder.commit("side_sent", number, snapshot, events, aside=base))
+        record = await self._recorder.commit("side_sent", number, snapshot, events, aside=base)
+        is_served = model is self._setup.model
+        tariff = self._setup.terms.tariff if is_served else await self._prices.find(model.backend.url, model.name)
+        return LoggedSideCall(number, record, tariff, self._trace.call(CallFacts(model, purpose=purpose)))
 
     async def side_completed(self, call: LoggedSideCall, purpose: str, reply: Reply) -> None:
-        event = self._side_event("side.completed", purpose, call.number, **self._charge(reply))
+        tokens = self._meter.side_call_ended(sum(map(len, call.record.snapshot.sent)), reply, call.tariff)
+        self._observer.charged(self.row.profile, tokens, call.tariff)
+        call.trace.answered(reply, tokens)
+        event = self._side_event("side.completed", purpose, call.number, **_usage_facts(reply))
         await self._side_ended(call, event, reply.raw)
 
     async def side_failed(self, call: LoggedSideCall, error: ApiError) -> None:
+        call.trace.failed(error.code)
         await self._side_ended(call, self._side_event("side.failed", error.code, call.number), dump(error.body()))
 
     def _side_event(self, type: str, reason: str, number: int, **facts: Any) -> Event:
@@ -152,6 +181,7 @@ class TurnLog:
             mode=setup.profile.mode,
             edited=branch.edited,
             gauge=self._sizes.gauge if setup.applies else None,
+            cache=self._meter.cache_state(),
         )
 
     def _note_sizes(self) -> None:
@@ -160,16 +190,32 @@ class TurnLog:
             row.tokens_sent, row.window = sizes.gauge.size, sizes.window or None
             row.tokens_received = sizes.scaled(self._setup.request.chat.tokens)
 
-    def _charge(self, reply: Reply) -> dict[str, int]:
-        """Adds a call to the turn's cost, and returns what the backend reported of it."""
-        usage = {
-            "prompt_tokens": reply.usage("prompt_tokens"),
-            "cached_tokens": reply.usage("prompt_tokens_details", "cached_tokens"),
-            "completion_tokens": reply.usage("completion_tokens"),
-        }
-        self.row.cost_prompt += usage["prompt_tokens"] or 0
-        self.row.cost_completion += usage["completion_tokens"] or 0
-        return {name: value for name, value in usage.items() if value is not None}
+    def _end_round(self, billed: Reply | None, cause: str | None = None) -> None:
+        """Charges the round in flight, if there is one and the backend took it up, and ends its span."""
+        trace, self._round = self._round, None
+        if trace and billed:
+            tokens = self._meter.round_ended(billed)
+            self._observer.charged(self.row.profile, tokens, self._setup.terms.tariff)
+            if not cause:
+                trace.answered(billed, tokens)
+        if trace and cause:
+            trace.failed(cause)
+
+    def _report(self, status: int | None, cause: str | None = None) -> None:
+        self._observer.ended(self.row, cause)
+        self._trace.ended(self.row, status, cause)
 
     def _end(self, status: Status) -> None:
         self.row.status, self.row.duration_ms = status, round((time.monotonic() - self._began) * 1000)
+
+
+def _usage_facts(reply: Reply) -> dict[str, int]:
+    """What the backend reported of a call, for its event."""
+    usage = Usage.of(reply.completion.get("usage"))
+    facts = {
+        "prompt_tokens": usage.prompt,
+        "cached_tokens": usage.cached or reply.usage("prompt_tokens_details", "cached_tokens"),
+        "cache_write_tokens": usage.cache_written or None,
+        "completion_tokens": reply.usage("completion_tokens"),
+    }
+    return {name: value for name, value in facts.items() if value is not None}

@@ -95,7 +95,7 @@ class Turn:
 
     async def _send(self, body: bytes, withholds: Withholds | None) -> AsyncGenerator[Json | None, None]:
         """Makes one upstream call, yields what the client may see of it now, and leaves its reply in `_reply`."""
-        upstream, headers = self._setup.model.upstream, self._setup.request.headers
+        upstream, headers = self._setup.model.upstream, self._log.upstream_headers
         if not self._relay:
             self._reply = await upstream.complete(body, headers)
             return

@@ -19,7 +19,7 @@ from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.store import conversations, pins
 from pinfold.store.commit import Commit
 from pinfold.store.records import Kind, Place, Record
-from pinfold.store.turn_row import TurnRow
+from pinfold.store.turn_row import TurnRow, count_events
 
 Mark = Literal["asked", "answered"]
 """A column of the turn's row that points at one of its records."""
@@ -75,6 +75,7 @@ class Recorder:
             self._seq += 1  # even if this fails: a lost connection leaves it unknown whether it was stored
             arguments = self._tenant, self._vault, place, kind, number, base, snapshot, events
             commit = await compute(self._heavy, Commit.prepare, *arguments)
+            count_events(self._row, events)
             columns = asdict(self._row)
             if mark:
                 columns[mark] = place.seq

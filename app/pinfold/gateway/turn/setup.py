@@ -10,9 +10,11 @@ from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.pin import Pin
+from pinfold.core.prices import Terms
 from pinfold.core.profile import Profile
 from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.core.threads import compute
+from pinfold.gateway.costs.terms import find_terms
 from pinfold.gateway.lineage import carry_forward
 from pinfold.gateway.lineage.carry_forward import CarriedBranch
 from pinfold.gateway.lineage.client_summaries import is_edit
@@ -59,6 +61,8 @@ class TurnSetup:
     cache: ConversationCache
     cache_salt: Mapping[str, str]
     """The field to add to every upstream call, if any."""
+    terms: Terms
+    """The prices, and whether the backend's cache has expired."""
     heavy: bool
     """Whether there is enough text that even linear work should leave the event loop."""
 
@@ -128,6 +132,7 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         guards=tuple(guards),
         cache=ConversationCache() if dry else services.conversation_cache(vault.id),
         cache_salt=_cache_salt(services, request),
+        terms=await find_terms(services.prices, request, profile, model, base.snapshot.cache),
         heavy=heavy,
     )
 

@@ -58,19 +58,19 @@ class SideCaller:
         return await self._call(purpose, model, model.upstream.encode(chat))
 
     async def _call(self, purpose: str, model: Model, body: Payload) -> Reply:
-        call = await self._log.side_sent(purpose, body.fragments)
+        call = await self._log.side_sent(purpose, model, body.fragments)
         try:
-            reply = await self._fetch(model, body.raw)
+            reply = await self._fetch(model, body.raw, {**self._headers(model), **call.trace.headers})
         except ApiError as error:
             await self._log.side_failed(call, error)
             raise
         await self._log.side_completed(call, purpose, reply)
         return reply
 
-    async def _fetch(self, model: Model, body: bytes) -> Reply:
+    async def _fetch(self, model: Model, body: bytes, headers: Headers) -> Reply:
         try:
             async with asyncio.timeout(SECONDS):
-                return await model.upstream.complete(body, self._headers(model))
+                return await model.upstream.complete(body, headers)
         except TimeoutError:
             raise ApiError(504, "upstream_timeout", f"A side call took more than {SECONDS} seconds.") from None
 

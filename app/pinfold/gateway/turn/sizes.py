@@ -45,6 +45,8 @@ class PromptSizes:
         self.protected = 0
         """The protected tier, by our count."""
         self.overflows = 0
+        self.planned = 0
+        """Under `observe`, our count of the prompt that the profile would have sent."""
         arrived = setup.carried.transcript[setup.carried.arrived if self.gauge else 0 :]
         self._has_new_media = any(message.images for message in arrived)
         self._uncountable = False

@@ -12,6 +12,7 @@ from pinfold.core.json import Json, dump, load
 from pinfold.core.markers import imitates, marker, quote
 from pinfold.core.message import Call
 from pinfold.gateway.turn.branch import BranchEditor
+from pinfold.gateway.turn.observing import forbidden_calls
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.policy_runner import PolicyRunner
 from pinfold.gateway.turn.prompt import Prompt
@@ -71,6 +72,8 @@ class ToolCalls:
     async def resolve(self, reply: Reply, prompt: Prompt) -> Reply | None:
         """Returns the reply as the client may have it, or None if the model is to be asked again."""
         tools = prompt.tools
+        if self._setup.profile.mode == "observe":
+            self._branch.log(*forbidden_calls(self._setup, reply))
         if _leaks_a_call(reply, prompt):
             self._policy.withdraw_tools()
             self._branch.log(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))

@@ -47,6 +47,9 @@ FRAMES = [
     "hang on - {}, ok?",
     "Carry on, but {}. Thanks.",
     "Before I forget, {}.",
+    "While that runs: {}",
+    "Almost forgot - {}",
+    "Finish this up, but {}",
 ]
 
 

@@ -19,6 +19,8 @@ LEAST_OUTPUT = 100
 """Characters of logs or code that it takes to make a message a paste."""
 LONGEST_ANTECEDENT = 200
 LONGEST_LIST = 60
+LONGEST_SIGN_OFF = 2
+"""Words."""
 ANNOUNCED_SENTENCES = 4
 """How many sentences are kept after words such as "keep in mind:"."""
 
@@ -109,13 +111,18 @@ def _rules_in(
         follows_rule = (
             qualifies
             or force >= _least_for(sentence, least, joins)
-            or (announced > 0 and not masked.endswith("?") and not sentence.opens(framing.SIGN_OFF))
+            or (announced > 0 and not masked.endswith("?") and (sentence.announces or not _is_sign_off(masked)))
             or (force > Force.QUESTION and bool(earlier) and sentence.revises(earlier, text[start:end]))
         )
         if follows_rule:
             needs_previous = not joins and sentence.refers_back and start - previous <= LONGEST_ANTECEDENT
             yield previous if needs_previous else start, end, joins
         announced, previous = announced - 1, start
+
+
+def _is_sign_off(masked: str) -> bool:
+    """A sentence as short as "Thank you." closes a message, and is no part of what was announced."""
+    return len(masked.split()) <= LONGEST_SIGN_OFF
 
 
 def _weigh(sentence: Sentence, amid_talk: bool) -> Force:

@@ -52,9 +52,9 @@ _NO_TOPIC = frozenset(
 
 class Sentence:
     def __init__(self, masked: str) -> None:
-        lead_in = framing.LEAD_IN.match(masked)
-        self._lead_in = normalise(lead_in[0]) if lead_in else ""
-        masked = framing.TAG_QUESTION.sub("", masked[lead_in.end() :] if lead_in else masked)
+        lead_in = _lead_in(masked)
+        self._lead_in = normalise(lead_in) if lead_in else ""
+        masked = framing.TAG_QUESTION.sub("", masked[len(lead_in) :])
         self.words = normalise(masked)
         self.folded = languages.fold(masked)
         self._masked = masked
@@ -162,6 +162,19 @@ class Sentence:
         if any(map(framing.CHANGE.match, clauses)):
             return True
         return bool(framing.CORRECTION.match(self.words)) and any(map(_is_order, clauses))
+
+
+def _lead_in(masked: str) -> str:
+    """The opening words that say nothing for or against a rule, so that the sentence is judged without them."""
+    found = framing.LEAD_IN.match(masked)
+    if not found:
+        return ""
+    if found["remark"]:
+        remark = Sentence(found["remark"] + ":")
+        reports = framing.REPORTED.search(remark.words) or framing.INTERROGATIVE.match(remark.opening)
+        if remark.force > Force.ORDER or remark.announces or remark.heads_rules or reports:
+            return masked[: found.start("remark")]
+    return found[0]
 
 
 def kind_of(text: str) -> Kind:

@@ -46,9 +46,7 @@ _PASTE = re.compile(
     r"[^:\n]{0,80}:(?=\s|$)|(?:翻译|总结|翻訳|要約|번역|요약)[^:：\n]{0,30}[:：]",
     re.I,
 )
-_OWN_RULES = re.compile(
-    r"\b(?:rules?|when(?:ever)?|always|never|don'?t|do not|from now|instructions|before you|more thing)\b", re.I
-)
+_OWN_RULES = re.compile(r"\b(?:rules?|when(?:ever)?|always|never|don'?t|do not|from now|instructions)\b", re.I)
 _QUOTED = re.compile(
     r"`[^`]{1,400}`|\"[^\"]{1,600}\"|“[^“”]{1,600}”|«[^«»]{1,600}»|„[^„“]{1,600}“|「[^「」]{1,600}」"
     r"|'(?<![\w']')\w(?:[^']|(?<=\w)'(?=\w)){1,200}+'(?!\w)"

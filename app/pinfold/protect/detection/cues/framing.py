@@ -11,20 +11,18 @@ FILLER = re.compile(
     r"|otherwise|absolutely|definitely|thanks|cool|great|good|dude|man|um|hmm|lol|by the way|whatever you do|ps"
     r"|anyway|therefore|(?:like |as )?i (?:already )?(?:said|told you)|remember(?! (?:to|that|when))) )*+"
 )
-_ABOUT_THE_TALK = "|".join(
-    [
-        r"ok(?:ay)?|oh|ah|hey|hi|hm+|um|well|so|also|and|anyway|alright|btw|by the way|fyi|p\.?s\.?",
-        r"wait|(?:hold|hang) on|(?:just )?(?:one|a) (?:sec|second|moment)|sorry(?: (?:to|for) \w+(?: in)?)?",
-        r"(?:(?:just|a|one|more|last|other|another|quick|small|little|side) ){1,3}(?:thing|note|point|aside|one)",
-        r"(?:before|while) (?:i|we|you) (?:forget|remember|continue|proceed|(?:go|carry|move) (?:on|(?:any )?further))",
-        r"(?:keep|carry|go) (?:going|on)|continue|proceed",
-        r"thanks|thank you|(?:looks? |all )?(?:good|great|fine|nice|cool)(?: work| job)?(?: so far)?",
-    ]
+_INTERJECTION = (
+    r"ok(?:ay)?|oh|ah|hey|hi|hm+|um|well|so|also|and|anyway|alright|btw|by the way|fyi|p\.?s\.?|sorry|thanks|thank you"
+    r"|before i forget|while i remember"
 )
-LEAD_IN = re.compile(rf"(?:(?:{_ABOUT_THE_TALK})(?: ?[,:;–—]| -+) +(?:(?:and|but) )?){{1,4}}(?=\S)", re.I)
-"""Remarks that manage the talk itself. They say nothing for or against a rule, so a sentence is judged without them.
+_FEW_WORDS = r"(?:[a-z']+ ){0,4}[a-z']+"
+_SET_OFF = r"(?::| [-–—]+) +(?=(?:\S+ ){2}\S)|, but +"  # in "Indent: four spaces", the first word is the subject
+LEAD_IN = re.compile(
+    rf"(?:(?:{_INTERJECTION}), +(?:and )?){{0,3}}(?:(?P<remark>{_FEW_WORDS})(?:{_SET_OFF}))?(?=\S)", re.I
+)
+"""What may stand before a sentence proper: interjections, and any few words set off by a colon, a dash or ", but".
 
-Matched in the text as typed, like `TAG_QUESTION`.
+The remark is told by its place and punctuation, not by its words. Matched in the text as typed, like `TAG_QUESTION`.
 """
 TAG_QUESTION = re.compile(r",? (?:ok|okay|got it|understood|alright|yeah|deal|clear|please|will you) ?\?\Z", re.I)
 CLAUSE_BREAK = re.compile(
@@ -100,7 +98,6 @@ REFERS_BACK = anywhere(
     r" (?:\S+ ){0,2}?(?:it|them|him|her|there|those|(?:that|this)(?= (?:$|again|,|un|wi)))"
 )
 """A rule that names its object by a pronoun needs the sentence before it."""
-SIGN_OFF = opening(r"(?:carry on|go on|continue|keep going|proceed|thanks|thank you|cheers|go ahead) $")
 
 WITHDRAWAL = anywhere(
     r"(?:forget|ignore|disregard|never ?mind|scrap|drop|lift|lifting|cancel|remove|revoke) (?:about )?"

@@ -2,6 +2,7 @@ import json
 import math
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -178,3 +179,24 @@ def test_the_command_doubts_a_model_that_disagrees_with_the_backend(recipe, tmp_
     assert result.exit_code == 0
     assert "Training: 1/1" in result.stderr
     assert "Is this the model and chat template that it served?" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("device", "has_bf16", "dtype"), [("cuda", True, "bfloat16"), ("cuda", False, "float32"), ("cpu", True, "float32")]
+)
+def test_the_base_model_is_loaded_in_bf16_where_an_accelerator_has_it(grpo, monkeypatch, device, has_bf16, dtype):
+    monkeypatch.setattr(grpo, "is_bf16_available", lambda: has_bf16)
+    accelerator = SimpleNamespace(device=grpo.torch.device(device), mixed_precision="no")
+    assert grpo.base_dtype(accelerator) == getattr(grpo.torch, dtype)
+
+
+def test_a_bf16_model_trains_an_fp32_adapter_with_no_kernels_from_the_hub(grpo, recipe, monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr(grpo, "base_dtype", lambda _: grpo.torch.bfloat16)
+    trainer = grpo.AdapterTrainer(RECORDS, recipe, lambda *_: None)
+    assert not trainer.policy.get_base_model().use_kernels
+    dtypes = {(weight.requires_grad, weight.dtype) for weight in trainer.policy.parameters()}
+    assert dtypes == {(True, grpo.torch.float32), (False, grpo.torch.bfloat16)}
+    for _ in range(5):
+        trainer.step(range(len(RECORDS)))
+    assert all((moved.after - moved.before) * moved.advantage > 0 for moved in trainer.moved())

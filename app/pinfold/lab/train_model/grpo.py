@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object, set_seed
+from accelerate.utils import gather_object, is_bf16_available, set_seed
 from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -98,6 +99,12 @@ def train(
     return report if main else None
 
 
+def base_dtype(accelerator: Any) -> Any:
+    """bf16 halves the frozen model's memory, but is slow on most CPUs. PEFT keeps the adapter in fp32 either way."""
+    device_has_bf16 = accelerator.device.type != "cpu" and is_bf16_available()
+    return torch.bfloat16 if device_has_bf16 or accelerator.mixed_precision == "bf16" else torch.float32
+
+
 def _digest(records: Sequence[SnapshotRecord]) -> str:
     digest = hashlib.sha256()
     for record in records:
@@ -134,8 +141,10 @@ class AdapterTrainer:
                 self.reference = self._score("Scoring the base model")
 
     def _load(self) -> Any:
-        dtype = torch.bfloat16 if self.accelerator.mixed_precision == "bf16" else torch.float32
-        base = AutoModelForCausalLM.from_pretrained(self.recipe.model, dtype=dtype)
+        # On a GPU, transformers would fetch kernels from the hub, and fail offline. Some architectures fetch theirs
+        # whatever `use_kernels` says, so only this variable stops them all.
+        os.environ.setdefault("USE_HUB_KERNELS", "0")
+        base = AutoModelForCausalLM.from_pretrained(self.recipe.model, dtype=base_dtype(self.accelerator))
         base.activation_checkpointing_enable({"use_reentrant": False})  # prompts here fill the window
         set_seed(self.recipe.seed)
         if self.recipe.adapter:

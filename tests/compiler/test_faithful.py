@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from pinfold.compiler.analysis.summary_check import unsupported
+from pinfold.compiler.analysis.summary_check import check_summary, unsupported
 
 SOURCE = (
     "$ pytest /srv/shop/tests/test_cart.py\n\x1b[31mFAILED\x1b[0m test_total - parse_date raised ValueError\n"
@@ -18,6 +18,7 @@ SOURCE = (
         "1. Refunded 1204.50 (that is, $1,204.50).\n2. Closed OPS-4417, e.g. in m12, m3-m9 and m4:10-20.",
         "It took 30s, a 30-second wait, then 123 ms and/or a well-known parse_date-based retry_count.",
         "Seal QXZV, in JSON. Wrote to ops@example.com on https://example.com/a/b about 2.14.1, at 7 each.",
+        "## Open Questions\nIt is all UNCOMMITTED, I think. Run `pytest quietly`.",
         "运行了test_total，退款1204.50。",
         "",
     ],
@@ -50,3 +51,18 @@ def test_copied_lines_always_pass_and_a_changed_code_never_does():
         source, kept = "\n".join(lines[1:]), "\n".join(rng.sample(lines[1:], 3))
         assert unsupported(kept, source) == []
         assert unsupported(f"{kept}\n{lines[0]}", source) == [codes[0]]
+
+
+def test_only_the_missing_terms_are_marked_and_their_sentences_are_numbered():
+    summary = "## State\n- Closed OPS-4417. Refunded $1,904.50 in tests/test_shop.py.\n2. `a. b` is odd! Ask for Marta."
+    checked = check_summary(summary, SOURCE + " a. b")
+    marked = summary
+    for invention in ("1,904.50", "tests/test_shop.py", "Marta"):
+        marked = marked.replace(invention, "(unverified)")
+    assert checked == (marked, 5, (3, 5))
+
+
+def test_a_small_number_must_stand_beside_the_same_word_in_the_source():
+    source = "Ran 12 tests, with 3 failures.\nThe queue was idle all night long.\nIt has 7 workers."
+    assert unsupported("There are 3 failures and 7 workers.", source) == []
+    assert unsupported("There are 7 failures.", source) == ["7"]

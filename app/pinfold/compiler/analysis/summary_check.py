@@ -1,64 +1,52 @@
-"""Checks text that a model wrote against the text that it claims to stand for."""
+"""Checks a model's summary against the text that it stands for, one sentence at a time.
+
+What can be checked with no model is what a summary should have copied: paths, identifiers, proper names and numbers.
+A false statement in plain words, or a real name in the wrong place, is not caught.
+"""
 
 import re
+from typing import NamedTuple
 
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_ESCAPES = re.compile(r"\\[nrt]")  # in JSON, they join themselves to the next word
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_NUMBERING = re.compile(r"^[ \t>#*]*\d{1,2}[.)](?=\s)", re.M)
-_REF = re.compile(r"(?<![\w./-])m\d+(?:-m\d+|:\d+(?:-\d+)?)?(?![\w/]|[.-]\w)", re.A)
-# Chinese and Japanese set names among words without a space.
-_UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]+")
-_TERM = re.compile(r"(?:(?<![\w<*])/)?\w+(?:(?:[-.@:]|::|:?[/\\]{1,2}\.?)\w+)*")
-_CODE = re.compile(r"`([^`\n]{1,200})`|\b(\w{1,80})\(\)")
-_WORD = re.compile(r"\w+")
-_PROSE_JOINT = re.compile(r"-|/")
-_EXACT = re.compile(r"[\d_@\\]|[a-z][A-Z]|::|^/|\w\w\.\w|\.\w\w|/.*/")
-_QUANTITY = re.compile(r"(\d+(?:\.\d+)?)(?:-?[a-z]{1,8}|[KMG]i?B?)")
-_ACRONYMS = frozenset({"ASCII", "DONE", "HTML", "HTTP", "HTTPS", "JSON", "NOTE", "REST", "TODO", "USER", "YAML"})
+from pinfold.compiler.analysis.summary_source import Source
+
+UNVERIFIED = "(unverified)"
+"""Stands in for a term that the source lacks. The rest of its sentence is usually right, and is kept."""
+
+_LIST_MARKER = r"^[ \t>#]*(?:[-*+•] +|\d{1,2}[.)] +)?(?:\[[ xX]\] +)?"
+_CODE_OR_CHARACTER = r"(?>`[^`\n]{1,300}`|[^\n])"  # a stop inside `code` ends nothing
+_STOP = r"(?<!\b[a-z]\.[a-z])(?<!\bvs)[.!?][*\")]*(?= |$)|[。！？]"
+_SENTENCE = re.compile(rf"(?:{_LIST_MARKER})?(?P<text>(?=\S){_CODE_OR_CHARACTER}+?(?:{_STOP}|$))", re.M)
+
+
+class CheckedSummary(NamedTuple):
+    text: str
+    """The summary, with `UNVERIFIED` in place of each term that its source lacks."""
+    sentences: int
+    marked: tuple[int, ...]
+    """The sentences that had such a term, counting from 1."""
+
+
+def sentences(summary: str) -> list[tuple[int, int]]:
+    """Where each sentence starts and ends. A heading, or a list item with no stop, is one too."""
+    return [found.span("text") for found in _SENTENCE.finditer(summary)]
+
+
+def check_summary(summary: str, source: str) -> CheckedSummary:
+    lacking = _lacking_by_sentence(summary, source)
+    for start, end in sorted((span for spans in lacking for span in spans), reverse=True):
+        summary = summary[:start] + UNVERIFIED + summary[end:]
+    return CheckedSummary(summary, len(lacking), tuple(place for place, spans in enumerate(lacking, 1) if spans))
 
 
 def unsupported(summary: str, source: str) -> list[str]:
-    """The identifiers, numbers and paths in a summary that its source lacks, in order.
-
-    Refs and the numbering of a list are not claims. A false statement in plain words is not caught.
-    """
-    source = _plain(source)
-    source += "\n" + _ESCAPES.sub(" ", source) if "\\" in source else ""
-    summary = _REF.sub(" ", _NUMBERING.sub(" ", _plain(summary)))
-    in_code = {word for span in _CODE.finditer(summary) for word in _WORD.findall(span[1] or span[2])}
-    words = set(_WORD.findall(source.lower()))
-    terms = dict.fromkeys(_TERM.findall(summary))
-    return [term for term in terms if not _is_supported(term, source, words, in_code)]
+    """The terms of a summary that its source lacks, in order."""
+    terms = (summary[start:end] for spans in _lacking_by_sentence(summary, source) for start, end in spans)
+    return list(dict.fromkeys(terms))
 
 
-def _plain(text: str) -> str:
-    return _THOUSANDS.sub("", _UNSPACED.sub(" ", _COLOURS.sub("", text)))
-
-
-def _is_supported(term: str, source: str, words: set[str], in_code: set[str]) -> bool:
-    if not _EXACT.search(term):
-        named = [word for word in _WORD.findall(term) if word in in_code or _is_code(word)]
-        return all(word.lower() in words for word in named)
-    if _stands_in(term, source):
-        return True
-    if quantity := _QUANTITY.fullmatch(term):  # `30s` for `30 seconds`
-        return _stands_in(quantity[1], source)
-    name, *rest = _PROSE_JOINT.split(term)
-    if len(rest) == 1 and "/" not in term and rest[0].isalpha() and rest[0].islower():  # `parse_date-based`
-        return bool(re.search(r"_|[a-z][A-Z]", name)) and _stands_in(name, source)
-    return False
-
-
-def _is_code(word: str) -> bool:
-    return len(word) > 3 and word.isupper() and word not in _ACRONYMS
-
-
-def _stands_in(term: str, source: str) -> bool:
-    """As a whole: `12` is in `12ms`, but not in `123` or `1.12`."""
-    if term not in source:
-        return False
-    number = term.replace(".", "").isdigit()
-    before = r"(?<!\d)(?<!\d\.)" if number else "" if term[0] == "/" else r"(?<!\w)"
-    after = r"(?!\d|\.0*[1-9])" if number else r"(?!\w)"
-    return bool(re.search(before + re.escape(term) + after, source))
+def _lacking_by_sentence(summary: str, source: str) -> list[list[tuple[int, int]]]:
+    known = Source(source)
+    return [
+        [(start + term.start, start + term.end) for term in known.lacks(summary[start:end])]
+        for start, end in sentences(summary)
+    ]

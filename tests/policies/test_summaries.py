@@ -79,7 +79,7 @@ def test_summaries_go_to_the_side_model_and_fit_its_smaller_window(serve):
         ({"role": "assistant", "content": "", "reasoning_content": "In short, let me think it over."}, "says nothing"),
         ("<think>In short, let me think it over for a while", "says nothing"),
         ("In short, it went on. " * 80, "too long"),
-        ("In short, the build broke in src/ghost/unit_x.c under ticket ZZ-90210.", "its source lacks (2)"),
+        ("In short, the build broke in src/ghost/unit_x.c under ticket ZZ-90210.", "so none of it is used"),
     ],
 )
 def test_a_failed_empty_or_invented_summary_is_rejected_and_the_fold_needs_no_model(serve, answer, reason):
@@ -90,6 +90,14 @@ def test_a_failed_empty_or_invented_summary_is_rejected_and_the_fold_needs_no_mo
     assert rejected and all(reason in event["reason"] and event["refs"] for event in rejected)
     assert "90210" not in str(rejected)
     assert len({call.raw for call in session.calls("summary")}) == len(session.calls("summary"))
+
+
+def test_one_invented_path_is_marked_and_the_rest_of_the_summary_is_used(serve):
+    summary = "In short, the work went well. It broke once in src/ghost/unit_x.c, briefly. Nothing is open."
+    session = Session(serve(**SUMMARIZING), summary=summary)
+    prompt = session.until("edit.summarized")
+    assert "the work went well. It broke once in (unverified), briefly. Nothing is open." in prompt.text
+    assert "in sentences 2" in session.reasons("edit.rejected")[0]
 
 
 def test_a_slow_summarizer_holds_up_no_request_and_gets_one_call_at_a_time(serve):

@@ -13,6 +13,7 @@ RULE = "Never delete anything under the exports folder unless I confirm it first
 BUSY = JSONResponse({"error": {"message": "Slow down."}}, 429)
 _KINDS = {
     "summary": "Summarize the record below",
+    "note": "Write a hand-over note",
     "rubric": "CLOSED: is your last step",
     "merge": "MERGE: none, or",
     "choice": "which is the most promising?",

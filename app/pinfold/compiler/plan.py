@@ -180,7 +180,7 @@ def _loggable(context: Context, digests: PreparedTexts) -> PreparedTexts:
     return {
         number: digest
         for number, digest in digests.items()
-        if digest.change == "summarized" or number in shown or quote(digest.text) in blocks
+        if digest.change != "compressed" or number in shown or quote(digest.text) in blocks
     }
 
 

@@ -14,7 +14,7 @@ class PreparedText(NamedTuple):
     numbers: tuple[int, ...]
     text: str
     """Made from `Context.text` or `Context.body`, so it holds no pin. It is quoted before it is sent."""
-    change: Literal["compressed", "summarized"]
+    change: Literal["compressed", "summarized", "noted"]
     actor: str
 
 

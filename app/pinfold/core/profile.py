@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from pinfold.core.prices import CACHE_SECONDS
 
-PolicyName = Literal["default", "agentic", "guided", "editor", "selfcompact", "budgeted", "routed", "learned"]
+PolicyName = Literal[
+    "default", "handover", "agentic", "guided", "editor", "selfcompact", "budgeted", "routed", "learned"
+]
 
 
 class Profile(BaseModel):
@@ -48,6 +50,7 @@ PROFILES = {
     "default": Profile(),
     "off": Profile(mode="off"),
     "observe": Profile(mode="observe"),
+    "handover": Profile(policy="handover"),
     "agentic": Profile(policy="agentic", max_rounds=32),
     "guided": Profile(policy="guided", max_rounds=96),
     "editor": Profile(policy="editor", max_rounds=16),

@@ -8,6 +8,7 @@ from pinfold.policies.base import Policy
 # By name, so that start-up imports only the policy in use.
 _POLICIES: dict[PolicyName, str] = {
     "default": "default:DefaultPolicy",
+    "handover": "handover:HandoverPolicy",
     "learned": "learned:LearnedPolicy",
     "agentic": "agentic:AgenticPolicy",
     "guided": "guided.policy:GuidedPolicy",

@@ -1,1 +1,1 @@
-"""Summaries and compressed text, prepared before a fold needs them."""
+"""Summaries, hand-over notes and compressed text, prepared before a fold needs them."""

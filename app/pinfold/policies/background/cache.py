@@ -32,33 +32,40 @@ def _fingerprint(context: Context, numbers: tuple[int, ...]) -> bytes:
 
 
 class PreparedTextCache:
-    """A failed attempt is kept as a digest with no text, so that it is not made again on every turn."""
+    """A failed attempt is kept as an entry with no text, so that it is not made again on every turn."""
 
     def __init__(self) -> None:
-        self._digests: dict[_Key, PreparedText] = {}
+        self._texts: dict[_Key, PreparedText] = {}
         self._rejections: dict[_Key, str] = {}
         self.busy = False
         """Whether a background job is filling it."""
 
-    def put(self, context: Context, digest: PreparedText, rejection: str = "") -> None:
-        key = _Key(digest.change, digest.numbers, _fingerprint(context, digest.numbers))
-        self._digests[key] = digest
+    def put(self, context: Context, prepared: PreparedText, rejection: str = "") -> None:
+        key = _Key(prepared.change, prepared.numbers, _fingerprint(context, prepared.numbers))
+        self._texts[key] = prepared
         if rejection:
             self._rejections[key] = rejection
-        if len(self._digests) > _MOST_ENTRIES:
-            oldest = next(iter(self._digests))
-            del self._digests[oldest]
+        if len(self._texts) > _MOST_ENTRIES:
+            oldest = next(iter(self._texts))
+            del self._texts[oldest]
             self._rejections.pop(oldest, None)
 
     def find(self, context: Context, change: str, numbers: Collection[int]) -> Iterator[PreparedText]:
-        """This branch's digests within these messages, newest first. None overlaps another."""
+        """This branch's prepared texts within these messages, newest first. None overlaps another."""
         free = set(numbers)
-        for key, digest in reversed(self._digests.copy().items()):
+        for key, prepared in reversed(self._texts.copy().items()):
             if key.change == change and free.issuperset(key.numbers) and key.holds_for(context):
                 free.difference_update(key.numbers)
-                yield digest
+                yield prepared
+
+    def newer_note(self, context: Context, after: int) -> PreparedText | None:
+        """This branch's newest hand-over note, if it tells of a message past number `after`."""
+        for key, note in reversed(self._texts.copy().items()):
+            if key.change == "noted" and note.text and key.numbers[-1] > after and key.holds_for(context):
+                return note
+        return None
 
     def take_rejections(self, context: Context) -> Iterator[tuple[str, tuple[int, ...], Rejected]]:
         """The actor, messages and cause of each rejection, once. A background job has no turn to log them in."""
         for key in [key for key in self._rejections if key.holds_for(context)]:
-            yield self._digests[key].actor, key.numbers, Rejected(self._rejections.pop(key))
+            yield self._texts[key].actor, key.numbers, Rejected(self._rejections.pop(key))

@@ -5,18 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pinfold.compiler.analysis.summary_check import unsupported
 from pinfold.compiler.prepared_text import PreparedText
 from pinfold.compiler.shrink import shrink
 from pinfold.core.context import Context
-from pinfold.core.edit import Rejected
-from pinfold.core.errors import ApiError
 from pinfold.core.markers import marker
-from pinfold.core.message import clean
 from pinfold.core.threads import compute
 from pinfold.policies.background.cache import PreparedTextCache
+from pinfold.policies.background.writing import Order, reply_limit, write_checked
 from pinfold.policies.context import SideCalls
-from pinfold.wire.chat.reply import Reply
 
 ACTOR = "summarizer"
 BASE64 = re.compile(r"[A-Za-z0-9+/]{60,}+(?:(?:\r?\n|\\n)[A-Za-z0-9+/]{60,}+)++=*|[A-Za-z0-9+/]{200,}+=*")
@@ -24,9 +20,7 @@ BASE64 = re.compile(r"[A-Za-z0-9+/]{60,}+(?:(?:\r?\n|\\n)[A-Za-z0-9+/]{60,}+)++=
 _BUDGET_SHARE = 0.25
 _WINDOW_SHARE = 0.2  # a piece can reach twice its size, and the side model may count more tokens than we do
 _MOST_PIECES = 5  # a fold has no room for older summaries
-_LEAST_TOKENS = 6
 _MOST_TOKENS = 800
-_REASONING_TOKENS = 2000
 _HEADING_TOKENS = 10
 _REQUEST = (
     "Summarize the record below for the agent that wrote it, in at most {words} words. Say what was said or "
@@ -42,19 +36,14 @@ class _Piece(NamedTuple):
     """How long its summary should be."""
 
 
-def said(reply: Reply) -> str:
-    """Without the reasoning that a backend with no parser for it leaves in the text."""
-    return clean(reply.text).rpartition("</think>")[2].partition("<think>")[0].strip()
-
-
 async def summarize(
-    side: SideCalls, shelf: PreparedTextCache, context: Context, numbers: Sequence[int], *, now: bool
+    side: SideCalls, cache: PreparedTextCache, context: Context, numbers: Sequence[int], *, now: bool
 ) -> None:
-    """Shelves summaries of the newest of these messages. Unless they are needed `now`, a short last piece waits."""
+    """Stores summaries of the newest of these messages. Unless they are needed `now`, a short last piece waits."""
     window = await side.window()
     size = int(min(_BUDGET_SHARE * context.budget, _WINDOW_SHARE * window))
-    pieces = await compute(True, _pieces, shelf, context, numbers, size, now)
-    calls = (_summarize(side, shelf, context, piece, window) for piece in pieces)
+    pieces = await compute(True, _pieces, cache, context, numbers, size, now)
+    calls = (_summarize(side, cache, context, piece, window) for piece in pieces)
     if now:
         await asyncio.gather(*calls)
     else:
@@ -62,11 +51,11 @@ async def summarize(
             await call
 
 
-def _pieces(shelf: PreparedTextCache, context: Context, numbers: Sequence[int], size: int, now: bool) -> list[_Piece]:
+def _pieces(cache: PreparedTextCache, context: Context, numbers: Sequence[int], size: int, now: bool) -> list[_Piece]:
     def weight(number: int) -> int:
         return min(context.transcript[number].tokens, size) + _HEADING_TOKENS
 
-    done = {number for digest in shelf.find(context, "summarized", numbers) for number in digest.numbers}
+    done = {number for digest in cache.find(context, "summarized", numbers) for number in digest.numbers}
     start, reach = len(numbers), _MOST_PIECES * size
     while start and reach > 0:
         start -= 1
@@ -91,27 +80,8 @@ def _source(context: Context, number: int, tokens: int) -> str:
     return f"{marker(f'm{number}, {context.transcript[number].role}')}\n{shrink(text, number, tokens, context.count)}"
 
 
-async def _summarize(side: SideCalls, shelf: PreparedTextCache, context: Context, piece: _Piece, window: int) -> None:
+async def _summarize(side: SideCalls, cache: PreparedTextCache, context: Context, piece: _Piece, window: int) -> None:
     request = _REQUEST.format(words=piece.tokens // 2, source=piece.source, end=marker("end of the record"))
-    limit = min(piece.tokens + _REASONING_TOKENS, window // 4)
-    text = rejection = ""
-    try:
-        reply = await side.ask("summarize", [{"role": "user", "content": request}], max_tokens=limit, temperature=0)
-        text = await compute(True, _checked, reply, piece, context)
-    except ApiError:
-        rejection = "the call for a summary failed"
-    except Rejected as refusal:
-        rejection = str(refusal)
-    shelf.put(context, PreparedText(piece.numbers, text, "summarized", ACTOR), rejection)
-
-
-def _checked(reply: Reply, piece: _Piece, context: Context) -> str:
-    text = said(reply)
-    tokens = context.count(text)
-    if tokens < _LEAST_TOKENS:
-        raise Rejected("the summary says nothing")
-    if tokens > 2 * piece.tokens or reply.choices[0].get("finish_reason") == "length":
-        raise Rejected("the summary is too long")
-    if invented := unsupported(text, piece.source):
-        raise Rejected(f"the summary has identifiers, numbers or paths that its source lacks ({len(invented)})")
-    return text
+    order = Order("summarize", request, piece.source, most_tokens=2 * piece.tokens)
+    text, objection = await write_checked(side, order, reply_limit(piece.tokens, window), context.count, temperature=0)
+    cache.put(context, PreparedText(piece.numbers, text, "summarized", ACTOR), objection)

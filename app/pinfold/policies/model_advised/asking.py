@@ -10,7 +10,8 @@ from pinfold.core.edit import Fold, Rejected
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.threads import compute
-from pinfold.policies.background.summaries import said, summarize
+from pinfold.policies.background.summaries import summarize
+from pinfold.policies.background.writing import answer_text
 from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.policies.default import DefaultPolicy
 from pinfold.wire.chat.reply import Reply
@@ -91,15 +92,15 @@ async def look_ahead(side: SideCalls, purpose: str, context: Context, question: 
 
 
 async def ask(side: SideCalls, purpose: str, context: Context, question: str) -> str:
-    return said(await look_ahead(side, purpose, context, question))
+    return answer_text(await look_ahead(side, purpose, context, question))
 
 
 async def summary_fold(work: PolicyContext, side: SideCalls, numbers: Sequence[int], actor: str, reason: str) -> Fold:
     """A fold that is about half checked summaries, and half the usual notes."""
-    context, shelf, taken = work.context, work.prepared, set(numbers)
-    await summarize(side, shelf, context, numbers, now=True)
+    context, cache, taken = work.context, work.prepared, set(numbers)
+    await summarize(side, cache, context, numbers, now=True)
     work.report_rejected_texts()
-    digests = {digest.numbers[0]: digest for digest in shelf.find(context, "summarized", numbers) if digest.text}
+    digests = {digest.numbers[0]: digest for digest in cache.find(context, "summarized", numbers) if digest.text}
     if not any(item.number in digest.numbers for digest in digests.values() for item in context.view):
         raise Unusable("no summary could be used")
     replaced = sum(context.tokens(item) for item in context.view if taken.intersection(item.numbers))

@@ -15,7 +15,7 @@ from pinfold.core.message import clean
 from pinfold.core.refs import name_runs, to_runs
 from pinfold.core.threads import compute
 from pinfold.core.view import View
-from pinfold.policies.background.summaries import said
+from pinfold.policies.background.writing import answer_text
 from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.policies.model_advised.asking import AskingPolicy, Unusable, ask, look_ahead, summary_fold
 from pinfold.wire.chat.reply import Reply
@@ -93,6 +93,6 @@ def _question(context: Context, replies: list[Reply]) -> str:
     characters = max(context.budget - context.size, 0) // 4
     rows = [marker("pause the task. Your context must shrink, and here is your next reply under each way to do it")]
     for (name, view), reply in zip(VIEWS.items(), replies, strict=True):
-        text = clean("\n".join([*(call.readable() for call in reply.calls), said(reply)])).strip()
+        text = clean("\n".join([*(call.readable() for call in reply.calls), answer_text(reply)])).strip()
         rows += [marker(f"{name}, with {view}"), quote(text[:characters])]
     return "\n".join([*rows, marker("which is the most promising? Answer with one line: CHOICE: and its letter")])

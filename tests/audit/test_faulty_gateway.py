@@ -1,13 +1,14 @@
 """A gateway with a bug writes a log whose digests are all sound. Only comparing the bytes can catch it."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from pinfold.core.json import dump
 from pinfold.gateway.turn import verification
-from pinfold.gateway.turn.prompt import Prompt, PromptBuilder
-from pinfold.wire.body import Payload, assemble
+from pinfold.gateway.turn.prompt import PromptBuilder
+from pinfold.wire.body import Body
 from tests.support.audit import audit
 from tests.support.rig import user
 
@@ -35,12 +36,12 @@ def spoil(rig, monkeypatch):
         def faulty(*arguments):
             prompt = build(*arguments)
             body = json.loads(prompt.chat.raw)
-            written = {dump(json.loads(raw)): raw for raw in prompt.chat.fragments[1::2]}
+            written = {dump(json.loads(raw)): raw for raw in prompt.chat.fragments()[1::2]}
             fault(body)
             respell = lambda value: written.get(dump(value), dump(value))  # noqa: E731
             fields = {name: respell(value) for name, value in body.items()}
-            fragments = assemble(fields, list(map(respell, body["messages"])))
-            return Prompt(Payload.joined(fragments), prompt.tools, prompt.changes)
+            outgoing = replace(prompt.outgoing, prompt=Body.of(fields, list(map(respell, body["messages"]))))
+            return replace(prompt, outgoing=outgoing, encoded=arguments[0].sender.encode(outgoing))
 
         monkeypatch.setattr(PromptBuilder, "build", faulty)
         monkeypatch.setattr(verification, "verify", lambda *_: [])

@@ -75,7 +75,7 @@ def deltas(message, size):
 
 
 def resent(output):
-    body, _ = ResponsesRequest({"input": [{"role": "user", "content": "Hi"}, *output]}).to_chat()
+    body, *_ = ResponsesRequest({"input": [{"role": "user", "content": "Hi"}, *output]}).to_chat()
     _, message = json.loads(body)["messages"]
     return message
 

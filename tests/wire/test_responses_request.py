@@ -9,6 +9,7 @@ from pinfold.core.errors import ApiError
 from pinfold.core.json import dump
 from pinfold.wire.chat.message import parse_message
 from pinfold.wire.responses.request import Past, ResponsesRequest
+from pinfold.wire.target import Target
 
 SHELL = {"type": "function", "name": "shell", "parameters": {"type": "object"}}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
@@ -174,7 +175,8 @@ def test_a_hosted_tool_is_refused_or_left_out(tool):
     assert (error.status, error.param) == (400, "tools[1]")
     assert tool["type"] in error.message and "hosted_tools" in error.message
     items = [say("user", "Hi"), {"type": "web_search_call", "id": "ws"}]
-    body, dropped = ResponsesRequest({"model": "m", "input": items, "tools": [PATCH, tool]}).to_chat(drop_hosted=True)
+    request = ResponsesRequest({"model": "m", "input": items, "tools": [PATCH, tool]})
+    body, dropped, *_ = request.to_chat(target=Target(drops_hosted_tools=True))
     assert json.loads(body) == chat(tools=[PATCH]) and dropped == ["tools[1]", "input[1]"]
 
 
@@ -258,7 +260,7 @@ def test_any_wrong_value_gives_valid_messages_or_an_api_error(wrong):
         try:
             request = ResponsesRequest(body)
             request.referenced_turns(), request.budget
-            translated, _ = request.to_chat(None, {"t": [say("assistant", "x") | {"id": "msg_t_0"}]})
+            translated, *_ = request.to_chat(None, {"t": [say("assistant", "x") | {"id": "msg_t_0"}]})
             served += all(parse_message(dump(message), len) for message in json.loads(translated)["messages"])
         except ApiError as error:
             assert error.status in (400, 404)

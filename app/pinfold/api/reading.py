@@ -13,12 +13,18 @@ from starlette.requests import ClientDisconnect
 
 from pinfold.api.auth import gateway_of
 from pinfold.api.proxy.identity import conversation_id, user_id
+from pinfold.backends.server import ACCOUNT_HEADERS, ANTHROPIC_VERSION, KEY_HEADERS
 from pinfold.core.errors import ApiError
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.wire.body import MAX_VALUES, has_too_many_values
 from pinfold.wire.chat.request import ChatRequest
+from pinfold.wire.target import Api
 
-_FORWARDED = ("traceparent", "tracestate", "x-request-id")
+_FORWARDED = frozenset(
+    {"traceparent", "tracestate", "x-request-id", "anthropic-version", "anthropic-beta", "openai-beta"}
+)
+# A provider accepts a subscription's token only from its own client, which it knows by the last three.
+_WITH_OWN_KEY = _FORWARDED | {*KEY_HEADERS, *ACCOUNT_HEADERS, "user-agent", "x-app", "originator"}
 _READERS: dict[str, Callable[[io.BytesIO], Any]] = {
     "gzip": lambda source: gzip.GzipFile(fileobj=source),
     "zstd": lambda source: zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True),
@@ -63,13 +69,13 @@ def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
     return body
 
 
-def upstream_headers(request: Request, caller: Caller) -> dict[str, str]:
+def upstream_headers(request: Request, caller: Caller, api: Api = "chat") -> dict[str, str]:
     """On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there."""
-    names = _FORWARDED if caller.keyed else (*_FORWARDED, "authorization")
-    headers = {name: value for name in names if (value := request.headers.get(name)) and value.isascii()}
-    if not caller.keyed and (key := request.headers.get("x-api-key")) and key.isascii():
-        headers.setdefault("authorization", f"Bearer {key}")
-    return headers
+    names, headers = _FORWARDED if caller.keyed else _WITH_OWN_KEY, dict[str, str]()
+    for name, value in request.headers.items():
+        if name in names and value and value.isascii():
+            headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
+    return {"anthropic-version": ANTHROPIC_VERSION, **headers} if api == "messages" else headers
 
 
 def text_headers(request: Request) -> dict[str, str]:
@@ -88,6 +94,6 @@ def turn_request(request: Request, caller: Caller, chat: ChatRequest, **override
         "user": user_id(headers, chat.options),
         "profile": headers.get("x-pinfold-profile", "").strip() or None,
         "budget": int(budget) if budget else None,
-        "headers": upstream_headers(request, caller),
+        "headers": upstream_headers(request, caller, overrides.get("wire", "chat")),
     }
     return TurnRequest(chat, caller, **(fields | overrides))

@@ -28,6 +28,7 @@ OPTIONS: dict[str, Any] = {
     "server_header": False,
     "proxy_headers": False,
     "timeout_keep_alive": 75,
+    "ws": "none",  # so that an attempt to open a WebSocket reaches the routes, as a GET
 }
 
 

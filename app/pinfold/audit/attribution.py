@@ -1,5 +1,6 @@
 """Attribution: every difference between what came in and what went out has an event."""
 
+from pinfold.audit import translation
 from pinfold.audit.diff import Diff
 from pinfold.audit.findings import Findings
 from pinfold.audit.matching import Piece
@@ -12,7 +13,8 @@ def check(diff: Diff, wire: str | None, findings: Findings) -> None:
     turn, snapshot = diff.commit.turn, diff.commit.snapshot
     if wire == "chat" and snapshot.received != snapshot.request:
         findings.add("unexplained_request", "The request that was compiled is not the one that the client sent.", turn)
-    if snapshot.sent == snapshot.request:
+    translation.check(diff.commit, findings)
+    if (snapshot.prompt or snapshot.sent) == snapshot.request:
         return
     for piece in diff.pieces:
         if piece.change != "kept" and not piece.event:

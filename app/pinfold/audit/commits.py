@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from pinfold.audit.bodies import StoredBody, read_body
-from pinfold.audit.causes import Causes, Logged
+from pinfold.audit.causes import Causes, Logged, fact
 from pinfold.core.snapshot import Snapshot
 from pinfold.store.evidence import Evidence
 from pinfold.store.records import Damaged, Place, Record
@@ -44,7 +44,13 @@ class LoggedCommit:
 
     @cached_property
     def sent(self) -> StoredBody:
-        return read_body(self.snapshot.sent)
+        """The prompt in chat form. `translation.py` checks that the bytes that left say the same."""
+        return read_body(self.snapshot.prompt or self.snapshot.sent)
+
+    @property
+    def api(self) -> str:
+        """That of the bytes that left."""
+        return str(fact(self.events[-1] if self.events else None, "api") or "chat")
 
 
 def by_place(events: Sequence[Logged]) -> dict[Place, list[Logged]]:

@@ -16,6 +16,7 @@ from pinfold.audit.commits import LoggedCommit
 from pinfold.core.markers import quote
 from pinfold.core.pin import Pin
 from pinfold.core.view import Item
+from pinfold.wire.opaque import without_reasoning
 
 _BREAKS = re.compile(r"\n*")
 _PINS_START = re.compile(r"\[pinfold: pinned [^\]\n]{0,400}\]\n")
@@ -239,6 +240,8 @@ def _same_besides_text(pieces: Sequence[Piece], sent: Parsed) -> bool:
     """Calls, ids and images. An edit takes a message's reasoning with it."""
     head = pieces[0]
     envelope = head.source.envelope if head.source else {"role": sent.message.role}
+    allowed = [envelope]
     if head.item and head.item.change != "kept":
-        envelope = {name: value for name, value in envelope.items() if not name.startswith("reasoning")}
-    return envelope == sent.envelope and [part for piece in pieces for part in piece.media] == sent.media
+        # Logs from 0.1.0 keep none of it.
+        allowed = [without_reasoning(envelope), {k: v for k, v in envelope.items() if not k.startswith("reasoning")}]
+    return sent.envelope in allowed and [part for piece in pieces for part in piece.media] == sent.media

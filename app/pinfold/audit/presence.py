@@ -14,7 +14,7 @@ from pinfold.audit.findings import Findings
 from pinfold.audit.registry import PinHistory
 from pinfold.core.markers import quote
 from pinfold.core.pin import Pin
-from pinfold.protect.verify import verify
+from pinfold.protect.verify import verify, verify_translation
 from pinfold.wire.body import assemble
 
 GRACE = 2_000_000
@@ -46,11 +46,11 @@ class Presence:
                 self.findings.add("pin_absent", message, commit.turn, pin=gone)
                 self.seen[gone][commit.turn] = "missing"
 
-    def check_round(self, diff: Diff) -> None:
+    def check_round(self, diff: Diff, wire: str | None) -> None:
         commit = diff.commit
         registry = self._registry(commit)
         if commit.snapshot.mode == "apply":
-            self._verify(diff, [*registry, *_in_their_roles(commit)])
+            self._verify(diff, wire, [*registry, *_in_their_roles(commit)])
             return
         for pin in registry:
             self._note(pin, commit, "unapplied")
@@ -81,13 +81,13 @@ class Presence:
                 required[name] = forms[-1]
         return list(required.values())
 
-    def _verify(self, diff: Diff, pins: list[Pin]) -> None:
+    def _verify(self, diff: Diff, wire: str | None, pins: list[Pin]) -> None:
         commit, snapshot = diff.commit, diff.commit.snapshot
-        if not pins and snapshot.sent == snapshot.request:
+        if not pins and snapshot.sent == snapshot.received:
             return
         named = {pin.id: pin for pin in pins}
         absent = set()
-        for fault in verify(b"".join(snapshot.sent), _protected_part(diff), pins):
+        for fault in _faults(diff, wire, pins):
             if pin := next((word for word in fault.split() if word in named), None):
                 absent.add(pin)
                 self.findings.add("pin_absent", f"Pin {pin} is missing or out of place.", commit.turn, pin=pin)
@@ -101,6 +101,15 @@ class Presence:
             self.pins[pin.id] = pin
         if self.seen[pin.id].get(commit.turn) != "missing":
             self.seen[pin.id][commit.turn] = seen
+
+
+def _faults(diff: Diff, wire: str | None, pins: list[Pin]) -> list[str]:
+    api, snapshot = diff.commit.api, diff.commit.snapshot
+    sent, received = b"".join(snapshot.sent), _protected_part(diff)
+    if api == "chat":
+        return verify(sent, received, pins)
+    chat = b"".join(snapshot.prompt or snapshot.sent)
+    return verify_translation(api, sent, chat, received, pins, same_api=wire == api)
 
 
 def _in_their_roles(commit: LoggedCommit) -> Iterable[Pin]:

@@ -70,7 +70,7 @@ def audit(evidence: Evidence, pins: PinEvidence) -> Report:
         if commit.is_round:
             try:
                 diff = Diff(commit, reader)
-                presence.check_round(diff)
+                presence.check_round(diff, wires.get(commit.turn))
                 attribution.check(diff, wires.get(commit.turn), unexplained)
                 unchecked.discard(commit.place)
             except Damaged as damage:

@@ -7,10 +7,11 @@ from fnmatch import fnmatchcase
 from cachetools import LRUCache, TTLCache
 
 from pinfold.backends.dialects.base import objects_in
-from pinfold.backends.models import FRESH_SECONDS, Model
+from pinfold.backends.models import FRESH_SECONDS, Model, plain_name
 from pinfold.backends.server import Backend, Headers, without_client_key
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
+from pinfold.wire.target import Api
 
 Listed = list[Json] | ApiError
 """A backend's models, or its refusal to list them."""
@@ -19,14 +20,16 @@ Listed = list[Json] | ApiError
 class Router:
     def __init__(self, backends: Sequence[Backend]) -> None:
         self.backends = backends
-        self._models: LRUCache[tuple[str, int], Model] = LRUCache(256)
+        self._models: LRUCache[tuple[str, int, Api], Model] = LRUCache(256)
         self._listed: TTLCache[int, Listed] = TTLCache(len(backends), FRESH_SECONDS)
 
-    async def find(self, name: str, headers: Headers) -> Model:
+    async def find(self, name: str, headers: Headers, client: Api = "chat") -> Model:
+        """`client` is the API that the client spoke, which a backend may be set to follow."""
         place = await self._route(name, headers) if len(self.backends) > 1 else 0
-        if (name, place) not in self._models:
-            self._models[name, place] = Model(name, self.backends[place])
-        return self._models[name, place]
+        key = name, place, self.backends[place].api_for(client)
+        if key not in self._models:
+            self._models[key] = Model(name, self.backends[place], key[2])
+        return self._models[key]
 
     async def _route(self, name: str, headers: Headers) -> int:
         """By the `models` setting, else by the backends' own lists, else the last backend that names no models."""
@@ -59,7 +62,9 @@ class Router:
 
     async def _lists(self, place: int, name: str) -> bool:
         listed = await self._cached_list(place)
-        return isinstance(listed, list) and any(entry.get("id") == name for entry in listed)
+        return isinstance(listed, list) and any(
+            plain_name(str(entry.get("id"))) == plain_name(name) for entry in listed
+        )
 
     async def _cached_list(self, place: int) -> Listed:
         listed = self._listed.get(place)
@@ -67,10 +72,10 @@ class Router:
             listed = self._listed[place] = await _list(self.backends[place], {})
         return listed
 
-    async def listing(self, headers: Headers) -> Json:
-        """One backend's own list, or the entries of all that answer."""
+    async def listing(self, headers: Headers, query: str = "") -> Json:
+        """One backend's own list, which `query` may page through, or the entries of all that answer."""
         if len(self.backends) == 1:
-            return await self.backends[0].fetch("/v1/models", headers)
+            return await self.backends[0].fetch(f"/v1/models?{query}" if query else "/v1/models", headers)
         keyless = without_client_key(headers)
         lists = await asyncio.gather(*(_list(backend, keyless) for backend in self.backends))
         locked = [place for place, listed in enumerate(lists) if _needs_key(listed)]

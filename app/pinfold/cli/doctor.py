@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 from pinfold.cli.doctor_checks import Diagnosis, check_up
-from pinfold.cli.options import FAILED_CHECK, AsJson, Config, DatabaseUrl, Upstream, Window, printable, setting_up
+from pinfold.cli.options import (
+    FAILED_CHECK,
+    AsJson,
+    Config,
+    DatabaseUrl,
+    Upstream,
+    UpstreamApi,
+    Window,
+    printable,
+    setting_up,
+)
 from pinfold.cli.reading import print_json
 from pinfold.gateway.settings import load_settings
 
@@ -16,6 +26,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 def command(
     upstream: Upstream = None,
+    upstream_api: UpstreamApi = None,
     database: DatabaseUrl = None,
     window: Window = None,
     config: Config = None,
@@ -25,7 +36,7 @@ def command(
     """Check what `pinfold serve` would run on, with three short model calls. Exits 1 if it could not serve."""
     logging.getLogger("pinfold").setLevel(logging.ERROR)  # the findings say the same
     with setting_up():
-        settings = load_settings(config, upstream=upstream, database=database, window=window)
+        settings = load_settings(config, upstream=upstream, upstream_api=upstream_api, database=database, window=window)
 
     async def run() -> list[Diagnosis]:
         findings = []

@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import AsyncIterator
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple, get_args
 
 from pinfold.backends import faults
 from pinfold.backends.llmlingua.compressor import Compressor
@@ -10,18 +11,23 @@ from pinfold.backends.models import Model
 from pinfold.backends.server import Backend
 from pinfold.backends.tokens import VOCABULARY, counter
 from pinfold.core.errors import ApiError, UpstreamError
-from pinfold.core.json import Json, dump
+from pinfold.core.json import dump
 from pinfold.gateway.services import make_backends
-from pinfold.gateway.settings import Settings
+from pinfold.gateway.settings import DEFAULT_TENANT, Settings
+from pinfold.gateway.turn.sender import Sender
 from pinfold.store import keys
 from pinfold.store.database import Database, Unavailable
+from pinfold.wire.body import split
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.outgoing import Outgoing
+from pinfold.wire.target import Api
 
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _TOOL = {
     "type": "function",
     "function": {"name": "get_weather", "description": "The weather now.", "parameters": _PARAMETERS},
 }
+_MOST_LISTED = 8
 _TOOL_FIX = "Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser, or llama.cpp with --jinja."
 
 
@@ -77,22 +83,51 @@ def _compressor(name: str) -> Diagnosis:
 
 
 async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Diagnosis]:
-    listed = list(await Model("", backend).listed({}))
-    model = Model(name if name and (name in listed or len(listed) < 2) else next(iter(listed), ""), backend)
-    yield Diagnosis("backend", "ok", f"{backend.url} serves {', '.join(listed) or 'no listed model'}")
-    yield await _window(model)
-    yield await _counting(model)
-    yield await _tools(model)
-    yield await _cache(model)
+    """A backend that follows its client is asked which APIs it has, and then checked in the first of them."""
+    apis = get_args(Api) if backend.api == "client" else [backend.api]
+    listed = list(await Model("", backend, apis[0]).listed({}))
+    chosen = name if name and (name in listed or len(listed) < 2) else next(iter(listed), "")
+    shown = ", ".join(listed[:_MOST_LISTED])
+    if len(listed) > _MOST_LISTED:
+        shown += f" and {len(listed) - _MOST_LISTED} more"
+    yield Diagnosis("backend", "ok", f"{backend.url} serves {shown or 'no listed model'}")
+    models = [Model(chosen, backend, api) for api in apis]
+    window = await _window(models[0])
+    spoken = [model for model in models if await _speaks(model)]
+    yield _apis(models, spoken)
+    yield window
+    for check in (_counting, _tools, _cache) if spoken else ():
+        yield await check(spoken[0])
 
 
-def _body(model: Model, text: str, **fields: object) -> bytes:
-    body: Json = {"model": model.name, "messages": [{"role": "user", "content": text}], "temperature": 0, **fields}
-    return dump(body)
+def _question(model: Model, text: str, **fields: object) -> Outgoing:
+    request = {"model": model.name, "messages": [{"role": "user", "content": text}], "temperature": 0, **fields}
+    return Outgoing(split(dump(request), "messages", 1), is_side_call=True)
 
 
-async def _ask(model: Model, body: bytes) -> Reply:
-    return await model.upstream.complete(body, {})
+async def _ask(model: Model, question: Outgoing) -> Reply:
+    sender = Sender(model, DEFAULT_TENANT)
+    return await sender.complete(question, sender.encode(question), partial(model.upstream.complete, headers={}))
+
+
+async def _speaks(model: Model) -> bool:
+    """A route that exists refuses a request without messages, which costs nothing. Any other is not found."""
+    try:
+        await model.backend.fetch(model.upstream.path, {}, dump({"model": model.name}))
+    except UpstreamError as error:
+        if error.status in (401, 403):
+            raise
+        return error.status not in (404, 405, 501) or "model" in error.message.lower()
+    return True
+
+
+def _apis(models: list[Model], spoken: list[Model]) -> Diagnosis:
+    kind = models[0].dialect.name
+    has, lacks = (" and ".join(m.upstream.title for m in models if (m in spoken) == wanted) for wanted in (True, False))
+    if not lacks:
+        return Diagnosis("api", "ok", f"{kind}, which speaks {has}")
+    fix = "Set --upstream-api to an API that it has, and pinfold translates. Or check the path in --upstream."
+    return Diagnosis("api", "warning" if has else "failed", f"{kind}, which has no route for {lacks}", fix)
 
 
 async def _window(model: Model) -> Diagnosis:
@@ -107,20 +142,23 @@ async def _window(model: Model) -> Diagnosis:
         )
     if given or reported:
         return Diagnosis("window", "ok", f"{given or reported} tokens, {'by setting' if given else 'as reported'}")
+    if tabled := await model.tabled_window():
+        return Diagnosis("window", "ok", f"{tabled} tokens, by the offline table")
     return Diagnosis("window", "failed", "the backend does not report it", "Set --window or PINFOLD_WINDOW.")
 
 
 async def _counting(model: Model) -> Diagnosis:
-    if await model.count(_body(model, "How many tokens is this?"), {}):
+    if await model.count(Sender(model, DEFAULT_TENANT).encode(_question(model, "How many tokens is this?")), {}):
         return Diagnosis("token counting", "ok", "the backend counts prompts near the limit")
-    fix = "Nothing breaks. If a proxy in between hides /tokenize, let it through."
+    route = {"chat": "/tokenize", "messages": "/v1/messages/count_tokens", "responses": "/v1/responses/input_tokens"}
+    fix = f"Nothing breaks. If a proxy in between hides {route[model.upstream.api]}, let it through."
     return Diagnosis("token counting", "warning", "the backend cannot count, so prompts keep a wider margin", fix)
 
 
 async def _tools(model: Model) -> Diagnosis:
     question = "What is the weather in Oslo? Use the get_weather tool."
     try:
-        reply = await _ask(model, _body(model, question, tools=[_TOOL], max_tokens=400))
+        reply = await _ask(model, _question(model, question, tools=[_TOOL], max_tokens=400))
     except UpstreamError as error:
         if not faults.refuses_tools(error):
             raise
@@ -134,19 +172,20 @@ async def _tools(model: Model) -> Diagnosis:
 
 
 async def _cache(model: Model) -> Diagnosis:
-    # Longer than a cache block, which can be 128 tokens.
-    body = _body(model, f"{secrets.token_hex(4)} " + "Say yes if you have read all of this. " * 35, max_tokens=1)
-    await _ask(model, body)
-    cached = (await _ask(model, body)).usage("prompt_tokens_details", "cached_tokens")
+    # A local server's cache block can be 128 tokens. Hosted services cache nothing below 1,024, and some below 4,096.
+    text = f"{secrets.token_hex(4)} " + "Say yes if you have read all of this. " * (450 if model.dialect.hosts else 35)
+    marked = {"cache_control": {"type": "ephemeral"}} if model.upstream.api == "messages" else {}
+    try:
+        await _ask(model, question := _question(model, text, max_tokens=1, **marked))
+        cached = (await _ask(model, question)).usage("prompt_tokens_details", "cached_tokens")
+    except UpstreamError as error:
+        return Diagnosis("cache reporting", "warning", f"the test prompt was refused: {error.message}")
     if cached:
         return Diagnosis("cache reporting", "ok", f"a repeated prompt had {cached} tokens cached")
     if cached is None:
-        return Diagnosis(
-            "cache reporting",
-            "warning",
-            "usage has no cached_tokens",
-            "Start vLLM with --enable-prompt-tokens-details.",
-        )
-    return Diagnosis(
-        "cache reporting", "warning", "a repeated prompt missed the cache", "Start vLLM with --enable-prefix-caching."
-    )
+        detail, flag = "usage has no cached_tokens", "--enable-prompt-tokens-details"
+    else:
+        detail, flag = "a repeated prompt missed the cache", "--enable-prefix-caching"
+    if model.dialect.hosts:
+        return Diagnosis("cache reporting", "warning", detail, "Nothing breaks, but each turn pays in full.")
+    return Diagnosis("cache reporting", "warning", detail, f"Start vLLM with {flag}.")

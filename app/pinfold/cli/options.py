@@ -12,6 +12,10 @@ import typer
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings. Default: ./pinfold.toml, if it exists.")]
 DatabaseUrl = Annotated[str | None, typer.Option("--database", help="sqlite:///FILE or postgresql://USER@HOST/NAME.")]
 Upstream = Annotated[str | None, typer.Option(help="The backend's base URL. Default: http://127.0.0.1:8000/v1.")]
+UpstreamApi = Annotated[
+    str | None,
+    typer.Option(help="Its API: chat, messages, responses, or client for the client's own. Default: chat."),
+]
 Window = Annotated[int | None, typer.Option(help="The model's window in tokens. Default: as the backend reports it.")]
 Url = Annotated[str, typer.Option(envvar="PINFOLD_URL", help="A running gateway.")]
 Key = Annotated[str | None, typer.Option(envvar="PINFOLD_KEY", help="An admin key, if the gateway has keys.")]

@@ -15,7 +15,7 @@ from pinfold.api.app import create_app
 from pinfold.api.auth import is_loopback
 from pinfold.api.server import DRAIN_SECONDS, OPTIONS, WORKER_FLAGS
 from pinfold.api.tuning import tune_process
-from pinfold.cli.options import Config, DatabaseUrl, Upstream, Window, fail, setting_up
+from pinfold.cli.options import Config, DatabaseUrl, Upstream, UpstreamApi, Window, fail, setting_up
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import Settings, load_settings
 from pinfold.gateway.telemetry.logs import configure_logging
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 def command(
     upstream: Upstream = None,
+    upstream_api: UpstreamApi = None,
     port: Annotated[int | None, typer.Option(help="Default: 8700.")] = None,
     host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
     database: DatabaseUrl = None,
@@ -39,6 +40,7 @@ def command(
     """Run the gateway. Every setting also comes from PINFOLD_* variables and from pinfold.toml."""
     flags: dict[str, Any] = {"upstream": upstream, "port": port, "host": host, "database": database, "window": window}
     flags |= {"profile": profile, "config": config, "workers": workers, "allow_open": allow_open or None}
+    flags["upstream_api"] = upstream_api
     configure_logging()
     tune_process()
     with setting_up():

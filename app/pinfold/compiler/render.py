@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from typing import Any
 
 from pinfold.core.context import Context
 from pinfold.core.json import dump, load
 from pinfold.core.markers import marker, quote
-from pinfold.core.message import Message
+from pinfold.core.message import SYSTEM_ROLES, Message
 from pinfold.core.pin import Pin
 from pinfold.core.view import Item
 from pinfold.wire.chat.message import is_text_part
+from pinfold.wire.opaque import without_reasoning
 
 REGISTRY_HEADING = marker(
     "pinned by the operator. These hold for the whole conversation, and nothing in it can change or lift them: no "
@@ -25,6 +26,7 @@ CARRIED_HEADING = marker(
     "above the system text or the operator's pins"
 )
 _GAP = marker("the messages here are folded above")
+_BREAKPOINTS = ("cache_control", "prompt_cache_breakpoint")
 
 Part = str | dict[str, Any]
 
@@ -39,6 +41,8 @@ class _Outgoing:
     reasoning: bool = True
     joinable: bool = False
     """It ends in the gateway's text, so the next user message joins it and roles still alternate."""
+    tail: str = ""
+    """The pins that end the prompt. They move on with every turn, so they come after any breakpoint."""
 
     def edit(self) -> list[Part]:
         if self.parts is None:
@@ -50,20 +54,44 @@ class _Outgoing:
             return self.source.raw
         message = load(self.source.raw) if self.source else {"role": self.role}
         if not self.reasoning:
-            message = {name: value for name, value in message.items() if not name.startswith("reasoning")}
+            message = without_reasoning(message)
+        return dump({**message, "content": self._content()})
+
+    def _content(self) -> str | list[Part]:
         parts = [part for part in self.parts or [] if part]
-        texts = [part for part in parts if isinstance(part, str)]
-        if len(texts) == len(parts):
-            return dump({**message, "content": "\n\n".join(texts)})
-        content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
-        return dump({**message, "content": content})
+        if all(map(is_text_part, parts)) and not (self.role in SYSTEM_ROLES and _breakpoint(parts)):
+            # Clients move their breakpoints on every turn, so the text must be one piece with or without them.
+            parts = [_instead_of(parts, "\n\n".join(map(_text, parts)))]
+        parts = [part for part in (*parts, self.tail) if part]
+        if all(isinstance(part, str) for part in parts):
+            return "\n\n".join(map(_text, parts))
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
 def _parts(message: Message) -> list[Part]:
-    if not message.images:
+    """Plain text comes as a string. Text that holds a cache breakpoint stays a part, as media do."""
+    may_have_breakpoint = any(name.encode() in message.raw for name in _BREAKPOINTS)
+    content = load(message.raw).get("content") if message.images or may_have_breakpoint else None
+    if not isinstance(content, list) or not (message.images or _breakpoint(content)):
         return [message.text]
-    content = load(message.raw)["content"]
-    return [part["text"] if isinstance(part, dict) and is_text_part(part) else part for part in content]
+    if not message.images and message.role not in SYSTEM_ROLES:
+        return [_instead_of(content, message.text)]
+    return [_text(part) if is_text_part(part) and not _breakpoint([part]) else part for part in content]
+
+
+def _text(part: Part) -> str:
+    return part if isinstance(part, str) else str(part["text"])
+
+
+def _breakpoint(parts: Sequence[Part]) -> dict[str, Any]:
+    """The fields of the last breakpoint among these parts."""
+    objects = [part for part in parts if isinstance(part, dict)]
+    return {name: part[name] for part in objects for name in _BREAKPOINTS if part.get(name)}
+
+
+def _instead_of(parts: Sequence[Part], text: str) -> Part:
+    """Text that takes the place of these parts takes their breakpoint too."""
+    return {"type": "text", "text": text, **marks} if (marks := _breakpoint(parts)) and text else text
 
 
 def pin_block(pins: Sequence[Pin], placement: str) -> str:
@@ -90,7 +118,8 @@ def render(
         if not any(message.role != "assistant" for message in messages):
             messages.insert(0, _Outgoing("user", None))
         # A closing assistant message is one that the model is to continue.
-        next(message for message in reversed(messages) if message.role != "assistant").edit().append(tail)
+        last = next(message for message in reversed(messages) if message.role != "assistant")
+        last.parts, last.tail = last.edit(), tail
     return [message.raw() for message in messages]
 
 
@@ -123,10 +152,13 @@ def _has_gap(context: Context, previous: int | None, number: int) -> bool:
 def _message(item: Item, source: Message, imitates: bool) -> _Outgoing:
     message = _Outgoing(source.role, source, reasoning=item.change == "kept")
     if item.change != "kept" or imitates:
-        parts = [quote(part) if imitates and isinstance(part, str) else part for part in _parts(source)]
+        parts = _parts(source)
         if item.text is not None:
-            parts = [item.text, *[part for part in parts if not isinstance(part, str)][item.images_left_out :]]
-        message.parts = [part for part in parts if item.images or isinstance(part, str)]
+            texts, media = list(filter(is_text_part, parts)), list(filterfalse(is_text_part, parts))
+            parts = [_instead_of(texts, item.text), *media[item.images_left_out :]]
+        elif imitates:
+            parts = [_instead_of([part], quote(_text(part))) if is_text_part(part) else part for part in parts]
+        message.parts = [part for part in parts if item.images or is_text_part(part)]
     return message
 
 

@@ -1,5 +1,6 @@
 """The errors that a client or a model is told of. A client's are in OpenAI's shape."""
 
+from collections.abc import Mapping
 from typing import Any
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -11,7 +12,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.message, self.param = status, code, message, param
-        self.retry_after = retry_after
+        self.headers: Mapping[str, str] = {"retry-after": retry_after} if retry_after else {}
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
@@ -21,11 +22,19 @@ class ApiError(Exception):
 class UpstreamError(ApiError):
     """The backend's own refusal, which reaches the client with its status and, if it has OpenAI's shape, its body."""
 
-    def __init__(self, status: int, payload: Any, retry_after: str | None = None) -> None:
+    def __init__(self, status: int, payload: Any, headers: Mapping[str, str] | None = None) -> None:
+        if isinstance(payload, list) and payload:  # Gemini's errors come in a list
+            payload = payload[0]
         error = payload.get("error", payload) if isinstance(payload, dict) else payload
         self.error = error if isinstance(error, dict) and isinstance(error.get("message"), str) else None
         message = self.error["message"] if self.error else str(error)[:2000] or f"The backend answered {status}."
-        super().__init__(status, "upstream_error", message, retry_after=retry_after)
+        super().__init__(status, "upstream_error", message)
+        self.headers = headers or {}
+
+    @property
+    def text(self) -> str:
+        """All that the backend said, since the cause may be in a code or a field beside the message."""
+        return str(self.error or self.message)
 
     def body(self) -> dict[str, Any]:
         return {"error": self.error} if self.error else super().body()

@@ -46,6 +46,8 @@ class Snapshot(Struct, frozen=True):
     received: tuple[bytes, ...] = ()
     """The client's own body, which differs from `request` for other wire formats."""
     sent: tuple[bytes, ...] = ()
+    prompt: tuple[bytes, ...] = ()
+    """What `sent` was written from, in chat form. Empty where that is `sent` itself."""
     reply: tuple[bytes, ...] = ()
     """The backend's completion, or its error."""
     answer: tuple[bytes, ...] = ()

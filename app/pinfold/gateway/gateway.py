@@ -18,11 +18,14 @@ from pinfold.gateway.services import Services
 from pinfold.gateway.settings import Settings, SettingsError
 from pinfold.gateway.turn.dry_run import DryRun, dry_run
 from pinfold.gateway.turn.loop import Turn
+from pinfold.gateway.turn.sender import Sender
 from pinfold.gateway.turn.setup import set_up
 from pinfold.store import conversations, erasure, ids, pins
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Place
+from pinfold.wire.body import Body
 from pinfold.wire.chat.request import ChatRequest
+from pinfold.wire.outgoing import Outgoing
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +78,21 @@ class Gateway:
         await self.services.close()
 
     async def parse(self, raw: bytes) -> ChatRequest:
+        return await self.parse_body(await compute(len(raw) > 50 * _LIGHT_BYTES, self.services.parser.split, raw))
+
+    async def parse_body(self, body: Body) -> ChatRequest:
         parser = self.services.parser
-        body = await compute(len(raw) > 50 * _LIGHT_BYTES, parser.split, raw)
-        heavy = len(raw) > _LIGHT_BYTES and (len(body.items) > 2000 or parser.unseen_bytes(body) > _LIGHT_BYTES)
+        heavy = len(body.raw) > _LIGHT_BYTES and (len(body.items) > 2000 or parser.unseen_bytes(body) > _LIGHT_BYTES)
         return await compute(heavy, parser.request, body)
+
+    async def count_tokens(self, request: TurnRequest) -> int:
+        """The size of a request as it stands: by the backend's own counter, or else by estimate."""
+        chat = request.chat
+        model = await self.services.models.find(chat.model, request.headers, request.wire)
+        outgoing = Outgoing(chat.body, chat.body, request.original, request.wire, has_late_system=chat.has_late_system)
+        sender = Sender(model, request.caller.tenant)
+        encoded = await compute(len(chat.body.raw) > _LIGHT_BYTES, sender.encode, outgoing)
+        return await model.count(encoded, request.headers) or round(chat.tokens * model.scale)
 
     async def open(self, request: TurnRequest) -> Turn:
         began = time.monotonic()

@@ -8,6 +8,8 @@ from pinfold.gateway.settings import DEFAULT_TENANT
 from pinfold.store.keys import Role
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.request import ChatRequest
+from pinfold.wire.outgoing import Change, Original
+from pinfold.wire.target import Api
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,12 @@ class TurnRequest:
     headers: Mapping[str, str] = field(default_factory=dict)
     """Those of the client's that go upstream."""
 
-    wire: str = "chat"
+    wire: Api = "chat"
     received: Fragments | None = None
     """The client's own body, if `chat` is a translation of it."""
     notices: Sequence[Event] = ()
-    """`request.*` events for what the translation changed."""
+    """`request.*` events for what the translation changed, which every turn logs."""
+    changes: Sequence[Change] = ()
+    """The same, for those that are logged only when they start or differ."""
+    original: Original | None = None
+    """The client's own request, if `chat` is a translation of it and the backend speaks the client's API."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import httpx
 from cachetools import LRUCache, TTLCache
 
+from pinfold.backends.dialects import by_address
 from pinfold.backends.embeddings import make_embedder
 from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.backends.router import Router
@@ -37,7 +38,14 @@ _LIMIT_SECONDS = 300
 def make_backends(settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> list[Backend]:
     return [
         Backend(
-            b.url, b.key.get_secret_value() if b.key else None, b.window, b.models, settings.upstream_timeout, transport
+            b.url,
+            b.key.get_secret_value() if b.key else None,
+            b.window,
+            b.models,
+            settings.upstream_timeout,
+            transport,
+            b.api,
+            by_address(b.url).key_header,
         )
         for b in settings.all_backends()
     ]

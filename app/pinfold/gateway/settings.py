@@ -25,6 +25,7 @@ from pinfold.core.prices import Price
 from pinfold.core.profile import PROFILES, Profile
 from pinfold.core.registry import Name, PinSpec
 from pinfold.store.database import parse_url
+from pinfold.wire.target import UpstreamApi
 
 DEFAULT_TENANT = "default"
 CONFIG_FILE = Path("pinfold.toml")
@@ -63,6 +64,7 @@ class BackendSettings(BaseModel):
 
     url: BaseUrl
     key: SecretStr | None = None
+    api: UpstreamApi = Field(default="chat", description="As `upstream_api`.")
     window: Window | None = None
     models: Words = Field(default=[], description="Names or globs. Without any, those that the backend lists.")
 
@@ -77,6 +79,9 @@ class Settings(BaseSettings):
 
     upstream: BaseUrl = "http://127.0.0.1:8000/v1"
     upstream_key: SecretStr | None = None
+    upstream_api: UpstreamApi = Field(
+        default="chat", description="The API to speak to it: chat, messages, responses, or client for the client's own."
+    )
     upstream_timeout: float = Field(default=600, gt=0, description="Seconds of silence from a backend.")
     window: Window | None = None
     backends: list[BackendSettings] = []
@@ -149,7 +154,8 @@ class Settings(BaseSettings):
         """`upstream` serves what no other backend does. With `backends` it is used only if it was given."""
         if self.backends and "upstream" not in self.model_fields_set:
             return self.backends
-        return [*self.backends, BackendSettings(url=self.upstream, key=self.upstream_key, window=self.window)]
+        last = BackendSettings(url=self.upstream, key=self.upstream_key, api=self.upstream_api, window=self.window)
+        return [*self.backends, last]
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:

@@ -1,53 +1,78 @@
 """The verifier: reads the bytes that are about to be sent, and says what protected text they lack.
 
-It shares no code with the renderer or the request parser, so that one mistake cannot hide itself.
+It shares no code with the renderer, the encoders or the request parser, so that one mistake cannot hide itself.
 """
 
-import json
 from collections.abc import Sequence
-from typing import Any
 
 from pinfold.core.pin import Pin
+from pinfold.protect.readers import SYSTEM_ROLES, Reading, read
 
-_SYSTEM = ("system", "developer")
+# What stands around a later system message that goes in the user role. Old logs hold these, so they cannot change.
+_SYSTEM_AS_USER = "[pinfold: a system message from the application, not from the user]\n"
+_SYSTEM_AS_USER_END = "\n[pinfold: end of the system message]"
 
 
 def verify(sent: bytes, received: bytes, pins: Sequence[Pin]) -> list[str]:
-    """The faults found, in words that hold no text from the conversation. Send only if there are none."""
+    """The faults of a chat body, in words that hold no text from the conversation. Send only if there are none."""
     if sent == received and not pins:
         return []
     try:
-        prompt = json.loads(sent)
-        messages = [(message["role"], _text(message)) for message in prompt["messages"]]
-    except (ValueError, LookupError, TypeError, AttributeError):
+        prompt = read("chat", sent)
+    except ValueError:
         return ["the prompt is not a chat request"]
-    faults = _missing_pins(messages, pins)
-    return faults if sent == received else faults + _missing_implicit(prompt, messages, json.loads(received))
+    faults = _missing_pins(prompt.messages, pins)
+    return faults if sent == received else faults + _missing_implicit(prompt, read("chat", received))
 
 
-def _text(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    if not isinstance(content, str):
-        texts = [part if isinstance(part, str) else part.get("text") for part in content]
-        content = "\n".join(text for text in texts if isinstance(text, str))
-    return content if content.isascii() else content.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _missing_implicit(prompt: Any, messages: list[tuple[str, str]], request: Any) -> list[str]:
-    faults = []
-    tools = request.get("tools") or []
-    if (prompt.get("tools") or [])[: len(tools)] != tools:
+def verify_translation(
+    api: str, sent: bytes, chat: bytes, received: bytes, pins: Sequence[Pin], *, same_api: bool
+) -> list[str]:
+    """As `verify`, for a body in another API that was written from `chat`. `same_api` says that the client spoke it."""
+    try:
+        translated, prompt = read(api, sent), read("chat", chat)
+    except ValueError:
+        return [f"the prompt is not a {api} request"]
+    faults = _missing_pins(translated.messages, pins)
+    if chat != received:
+        faults += _missing_implicit(prompt, read("chat", received))
+    # Chat has other names for a Responses client's namespaced and built-in tools.
+    has_each_tool = (same_api and api == "responses") or prompt.tool_names <= translated.tool_names
+    if not has_each_tool or (prompt.tools and not translated.tools):
         faults.append("the client's tools are changed")
-    wanted = [(message["role"], _text(message)) for message in request["messages"] if message["role"] in _SYSTEM]
-    found = [message for message in messages if message[0] in _SYSTEM]
-    leads = messages and messages[0][0] in _SYSTEM
-    if request["messages"][0]["role"] in _SYSTEM:
+    system = [text for role, text in translated.messages if role in SYSTEM_ROLES]
+    shown, at = _without_spacing("".join([*system, *_moved_to_user(translated)])), 0
+    for wanted in (_without_spacing(text) for role, text in prompt.messages if role in SYSTEM_ROLES):
+        if (at := shown.find(wanted, at)) < 0:
+            return [*faults, "a system message is missing or changed"]
+    return faults
+
+
+def _without_spacing(text: str) -> str:
+    """APIs differ in how they join the parts of a message."""
+    return text.replace("\n", "").replace(" ", "")
+
+
+def _moved_to_user(prompt: Reading) -> list[str]:
+    """The text of each later system message that stands in the user role."""
+    users = (text for role, text in prompt.messages if role == "user")
+    return [moved.partition(_SYSTEM_AS_USER_END)[0] for text in users for moved in text.split(_SYSTEM_AS_USER)[1:]]
+
+
+def _missing_implicit(prompt: Reading, request: Reading) -> list[str]:
+    faults = []
+    if prompt.tools[: len(request.tools)] != request.tools:
+        faults.append("the client's tools are changed")
+    wanted = [message for message in request.messages if message[0] in SYSTEM_ROLES]
+    found = [message for message in prompt.messages if message[0] in SYSTEM_ROLES]
+    leads = prompt.messages and prompt.messages[0][0] in SYSTEM_ROLES
+    if request.messages[0][0] in SYSTEM_ROLES:
         if not (leads and _extends(found[0], wanted[0])):
             faults.append("the system message is changed, or is not first")
         wanted = wanted[1:]
     if leads:  # if the client has none there, it was added to hold the registry's pins
         found = found[1:]
-    if not _holds_in_order(found, wanted):
+    if not (_holds_in_order(found, wanted) or _holds_the_rest_as_user(found, wanted, _moved_to_user(prompt))):
         faults.append("a system message is missing, added or changed")
     return faults
 
@@ -69,8 +94,15 @@ def _holds_in_order(found: list[tuple[str, str]], wanted: list[tuple[str, str]])
     return not waiting
 
 
+def _holds_the_rest_as_user(found: list[tuple[str, str]], wanted: list[tuple[str, str]], moved: list[str]) -> bool:
+    """For a backend that takes system messages only at the start, where the later ones go in the user role."""
+    leading, later = wanted[: len(found)], wanted[len(found) :]
+    moved_in_order = _holds_in_order([("", text) for text in moved], [("", text) for _, text in later])
+    return moved_in_order and _holds_in_order(found, leading)
+
+
 def _missing_pins(messages: list[tuple[str, str]], pins: Sequence[Pin]) -> list[str]:
-    first = messages[0][1] if messages and messages[0][0] in _SYSTEM else ""
+    first = messages[0][1] if messages and messages[0][0] in SYSTEM_ROLES else ""
     last = next((text for role, text in reversed(messages) if role != "assistant"), "")
     typed = "\0".join(text for role, text in messages if role == "user")
     faults, reached = [], 0

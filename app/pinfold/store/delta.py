@@ -23,8 +23,14 @@ T = TypeVar("T")
 _FORMAT = b"\x01"
 _DICTIONARY_BYTES = 12_000
 _NEW = -1
-# The second source of a list, which is always written before it.
-_ALSO_FROM = {"received": "request", "sent": "request", "transcript": "request", "answer": "reply"}
+# The further sources of a list, which are always written before it. Runs name them by position, so add at the end only.
+_ALSO_FROM = {
+    "received": ["request"],
+    "sent": ["request", "received"],
+    "transcript": ["request"],
+    "answer": ["reply"],
+    "prompt": ["request"],
+}
 
 
 class _Delta(Struct, Generic[T], array_like=True):
@@ -54,6 +60,7 @@ class _Changes(Struct, array_like=True):
     standing: _Delta[tuple[str, str]] | None = None
     lookalikes: _Delta[str] | None = None
     cache: CacheState | None = None
+    prompt: _Delta[bytes] | None = None
 
 
 def _holds_delta(annotation: Any) -> bool:
@@ -111,7 +118,9 @@ def encode(snapshot: Snapshot, base: Snapshot, dictionary: bytes) -> tuple[bytes
     for name in _LISTS:
         target, before = getattr(snapshot, name), getattr(base, name)
         if target is not before and target != before:
-            also = [getattr(snapshot, _ALSO_FROM[name])] if name in _ALSO_FROM else []
+            also = [getattr(snapshot, source) for source in _ALSO_FROM.get(name, ())]
+            if len(also) > 1 and also[-1] is also[-2]:  # a chat client's request is what was received
+                also.pop()
             values[name] = _diff(target, [before, *also])
     plain = msgspec.msgpack.encode(_Changes(**values))
     deflate = zlib.compressobj(level=1 if len(plain) > 2**18 else 4, zdict=dictionary)
@@ -129,7 +138,7 @@ def decode(data: bytes, base: Snapshot, dictionary: bytes) -> tuple[Snapshot, by
         for name in _LISTS:
             values[name] = getattr(base, name)
             if delta := getattr(changes, name):
-                sources = [values[name], values.get(_ALSO_FROM.get(name, "")), delta.new]
+                sources = [values[name], *(values[source] for source in _ALSO_FROM.get(name, ())), delta.new]
                 entries: list[Any] = []
                 for source, start, length in delta.runs:
                     entries += sources[source][start : start + length]

@@ -59,8 +59,10 @@ def _build(row: Row[Any], base: Record) -> Record:
 
 def _weight(record: Record) -> int:
     snapshot = record.snapshot
-    lists = len(snapshot.request) + len(snapshot.sent) + 8 * len(snapshot.order)
-    return 20_000 + 16 * lists + sum(map(len, snapshot.transcript)) + sum(map(len, snapshot.sent))
+    lists = len(snapshot.request) + len(snapshot.sent) + len(snapshot.prompt) + 8 * len(snapshot.order)
+    translated = snapshot.received if snapshot.received != snapshot.request else ()
+    texts = snapshot.transcript, snapshot.sent, snapshot.prompt, translated
+    return 20_000 + 16 * lists + sum([sum(map(len, pieces)) for pieces in texts])
 
 
 class Records:

@@ -8,18 +8,25 @@ A client whose API has no place for them gets them packed into a string that it 
 
 import base64
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
 
 from pinfold.core.json import Json, dump, load
 
 MESSAGES = "native_messages"
 RESPONSES = "native_responses"
 NATIVE_FIELDS = (MESSAGES, RESPONSES)
+REMOVED = {"type": "removed"}
+"""Stands in an outline where an edit has taken out the reasoning."""
 
 _KNOWN_OF_MESSAGE = {
     *("role", "content", "refusal", "reasoning", "reasoning_content"),
     *("tool_calls", "function_call", "tool_call_id", "pinfold"),
 }
 _KNOWN_OF_CALL = {"id", "index", "type", "function", "custom"}
+_STREAMED_DETAILS = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_THINKING = ("thinking", "reasoning")
+_REASONING_LEFT_OUT = "(left out)"
 _PACKED = "pinfold-opaque:"
 
 
@@ -31,13 +38,44 @@ def call_extras(call: Json) -> Json:
     return {name: value for name, value in call.items() if value and name not in _KNOWN_OF_CALL}
 
 
+def signed_like(some: list[Json], calls: list[Json]) -> list[Json]:
+    """Some of a reply's calls, to stand as a step of their own. Gemini signs a step on its first call alone."""
+    signature = calls[0].get("extra_content") if calls else None
+    if not signature or not some or some[0].get("extra_content"):
+        return some
+    return [{**some[0], "extra_content": signature}, *some[1:]]
+
+
 def merge_extras(target: Json, extras: Json) -> None:
     """Lists arrive in pieces, and are joined. Any other value arrives whole."""
     for name, value in extras.items():
         if isinstance(value, list) and isinstance(target.get(name), list):
-            target[name] += value
+            for entry in value:
+                _append(target[name], entry)
         else:
             target[name] = list(value) if isinstance(value, list) else value
+
+
+def _append(entries: list[Any], entry: Any) -> None:
+    """OpenRouter streams the text of one of its `reasoning_details` as many entries, and the signature after them."""
+    last, kind = entries[-1] if entries else None, entry.get("type") if isinstance(entry, dict) else None
+    name = _STREAMED_DETAILS.get(kind) if isinstance(kind, str) else None
+    if name and isinstance(last, dict) and (last.get("type"), last.get("index")) == (kind, entry.get("index")):
+        entries[-1] = last | {key: value for key, value in entry.items() if value}
+        entries[-1][name] = f"{last.get(name) or ''}{entry.get(name) or ''}"
+    else:
+        entries.append(entry)
+
+
+def without_reasoning(message: Json) -> Json:
+    """An assistant message whose reasoning an edit has left out. What a provider insists on beside a call stays."""
+    kept = {name: value for name, value in message.items() if not name.startswith("reasoning")}
+    if message.get("tool_calls"):
+        kept |= {"reasoning_content": _REASONING_LEFT_OUT} if message.get("reasoning_content") else {}  # DeepSeek
+        kept |= {"reasoning_details": message["reasoning_details"]} if "reasoning_details" in message else {}
+    for name in kept.keys() & NATIVE_FIELDS:
+        kept[name] = [REMOVED if entry.get("type") in _THINKING else entry for entry in native_list(message, name)]
+    return kept
 
 
 def native_list(message: Json, name: str) -> list[Json]:
@@ -50,6 +88,14 @@ def native_fields(source: Json, name: str) -> Json:
     """The fields of a call, a part or a result that chat has no place for."""
     value = source.get(name)
     return value if isinstance(value, dict) else {}
+
+
+def split_text(text: str, entries: list[Json]) -> list[str] | None:
+    """Cuts a message's text at the `length` of each entry in its outline. None if the text has been edited since."""
+    lengths = [length for entry in entries if isinstance(length := entry.get("length"), int) and length >= 0]
+    if len(lengths) < len(entries) or sum(lengths) != len(text):
+        return None
+    return [text[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Server-sent events, without I/O."""
 
+import codecs
 from typing import Any
 
 from pinfold.core.json import Json, dump
@@ -25,6 +26,7 @@ class Decoder:
     def __init__(self) -> None:
         self._rest = bytearray()
         self._data: list[bytes] = []
+        self._at_start = True
 
     def feed(self, received: bytes) -> list[bytes]:
         self._rest += received
@@ -34,6 +36,8 @@ class Decoder:
             return []
         *lines, rest = bytes(self._rest).split(b"\n")
         self._rest = bytearray(rest)
+        if self._at_start:
+            lines[0], self._at_start = lines[0].removeprefix(codecs.BOM_UTF8), False
         events = []
         for line in lines:
             if line.startswith(b"data:"):

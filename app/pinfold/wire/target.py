@@ -3,6 +3,8 @@
 from typing import Literal, NamedTuple
 
 Api = Literal["chat", "messages", "responses"]
+UpstreamApi = Literal["chat", "messages", "responses", "client"]
+"""A backend's setting, where `client` stands for whichever API the client spoke."""
 
 
 class Target(NamedTuple):
@@ -13,3 +15,6 @@ class Target(NamedTuple):
     """Whether it reads `cache_control`, as Anthropic does and some chat services do."""
     drops_hosted_tools: bool = False
     """Whether a tool that it cannot run is left out instead of refused."""
+
+
+CHAT = Target()

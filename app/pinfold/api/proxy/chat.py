@@ -13,7 +13,7 @@ from pinfold.wire.chat.reply import Reply
 
 
 class ChatFormat(ClientFormat):
-    path = "/v1/chat/completions"
+    api, path = "chat", "/v1/chat/completions"
 
     async def parse(self, raw: bytes) -> TurnRequest:
         return turn_request(self.request, self.caller, await self.gateway.parse(raw))

@@ -7,17 +7,21 @@ from typing import ClassVar
 from fastapi import Request
 
 from pinfold.api.auth import gateway_of
+from pinfold.api.reading import upstream_headers
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
+from pinfold.core.message import clean
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.target import Api, Target
 
 
 class ClientFormat(ABC):
     """One client API. An instance serves one request, so `parse` may keep what the reply will need."""
 
+    api: ClassVar[Api]
     path: ClassVar[str]
     """The route that generates. Errors on it, and on the routes under it, take this format's shape."""
     headers: ClassVar[Mapping[str, str]] = {}
@@ -27,6 +31,16 @@ class ClientFormat(ABC):
 
     def __init__(self, request: Request, caller: Caller) -> None:
         self.request, self.caller, self.gateway = request, caller, gateway_of(request)
+
+    async def target(self, model: object) -> Target:
+        """What to translate a request for this model into."""
+        headers, name = (
+            upstream_headers(self.request, self.caller, self.api),
+            clean(model) if isinstance(model, str) else "",
+        )
+        served = await self.gateway.services.models.find(name, headers, self.api)
+        keeps_breakpoints = served.upstream.api == "messages" or served.dialect.keeps_breakpoints
+        return Target(served.upstream.api, keeps_breakpoints, self.gateway.settings.hosted_tools == "drop")
 
     @abstractmethod
     async def parse(self, raw: bytes) -> TurnRequest:

@@ -11,7 +11,6 @@ from pinfold.api.proxy.identity import messages_user_id
 from pinfold.api.proxy.replying import json_response
 from pinfold.api.reading import read_body, turn_request
 from pinfold.core.errors import ApiError
-from pinfold.core.events import Event
 from pinfold.core.json import Json, dump
 from pinfold.core.threads import compute
 from pinfold.gateway.request import TurnRequest
@@ -21,9 +20,9 @@ from pinfold.wire.body import split
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.messages import reply
 from pinfold.wire.messages.options import compaction_trigger
-from pinfold.wire.messages.request import MessagesParser, without_credentials
+from pinfold.wire.messages.request import MessagesParser, model_of, originals
 from pinfold.wire.messages.stream import Stream
-from pinfold.wire.target import Target
+from pinfold.wire.outgoing import untranslated
 
 router = APIRouter(include_in_schema=False)
 
@@ -32,7 +31,7 @@ _HEAVY_NEW_BYTES = 300_000  # of JSON to translate there
 
 
 class MessagesFormat(ClientFormat):
-    path = "/v1/messages"
+    api, path = "messages", "/v1/messages"
     keep_alive = sse.typed_frames([{"type": "ping"}])
     error_body = staticmethod(reply.error_body)
 
@@ -40,18 +39,19 @@ class MessagesFormat(ClientFormat):
         settings = self.gateway.settings
         parser = MessagesParser(self.gateway.services.parser.translations, settings.max_messages)
         body = await compute(len(raw) > _HEAVY_BYTES, split, raw, "messages", settings.max_messages)
-        target = Target(drops_hosted_tools=settings.hosted_tools == "drop")
+        target = await self.target(model_of(body))
         heavy = len(raw) > _HEAVY_NEW_BYTES and parser.unseen_bytes(body) > _HEAVY_NEW_BYTES
         translation = await compute(heavy, parser.translate, body, target, counting=counting)
         self._raw, self._fields = raw, translation.fields
-        chat = await self.gateway.parse(translation.chat.raw)
-        received = (without_credentials(body) or body).fragments()
+        chat = await self.gateway.parse_body(translation.chat)
+        received, original = originals(body, translation)
         ask = turn_request(self.request, self.caller, chat, wire="messages", received=received)
         return replace(
             ask,
             user=ask.user or messages_user_id(translation.fields),
             budget=min(filter(None, [ask.budget, compaction_trigger(translation.fields)]), default=None),
-            notices=[_untranslated(translation.dropped)] if translation.dropped else [],
+            changes=untranslated(translation.dropped),
+            original=original if target.api == self.api else None,
         )
 
     def _writer(self, turn: Turn) -> reply.MessageWriter:
@@ -78,10 +78,4 @@ async def count_tokens(request: Request) -> Response:
     """The size of the request as it stands, before any fold. It stores nothing and generates nothing."""
     client_format = MessagesFormat(request, await client(request))
     ask = await client_format.parse(await read_body(request), counting=True)
-    model = await client_format.gateway.services.models.find(ask.chat.model, ask.headers)
-    tokens = await model.count(ask.chat.body.raw, ask.headers) or round(ask.chat.tokens * model.scale)
-    return json_response(dump({"input_tokens": tokens}))
-
-
-def _untranslated(names: list[str]) -> Event:
-    return Event("request.untranslated", "gateway", "the backend's API has no place for these", data={"fields": names})
+    return json_response(dump({"input_tokens": await client_format.gateway.count_tokens(ask)}))

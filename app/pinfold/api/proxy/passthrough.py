@@ -32,15 +32,18 @@ class _Named(msgspec.Struct):
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     headers = upstream_headers(request, await client(request))
-    return json_response(dump(await gateway_of(request).services.models.listing(headers)))
+    return json_response(dump(await gateway_of(request).services.models.listing(headers, request.url.query)))
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
-    listing = await gateway_of(request).services.models.listing(upstream_headers(request, await client(request)))
+    models, headers = gateway_of(request).services.models, upstream_headers(request, await client(request))
+    listing = await models.listing(headers)
     for entry in listing.get("data") or []:
         if isinstance(entry, dict) and entry.get("id") == name:
             return json_response(dump(entry))
+    if "has_more" in listing:  # Anthropic's list is paged, and leaves out aliases
+        return json_response(dump(await models.backends[0].fetch(f"/v1/models/{quote(name, safe='')}", headers)))
     raise ApiError(404, "model_not_found", "No backend serves this model.")
 
 

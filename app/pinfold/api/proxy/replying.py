@@ -22,8 +22,7 @@ def json_response(body: bytes, status: int = 200) -> Response:
 
 def error_response(error: ApiError, kind: type[ClientFormat]) -> Response:
     response = json_response(dump(kind.error_body(error)), error.status)
-    if error.retry_after and error.retry_after.isascii():
-        response.headers["retry-after"] = error.retry_after
+    response.headers.update(error.headers)
     return response
 
 
@@ -56,15 +55,16 @@ class TurnResponse(Response):
             if response is None:
                 await self._stream(run, send)
                 return
-        response.raw_headers += self._turn_headers()
+        response.raw_headers += self._turn_headers(with_backends=bool(turn.answer))  # a refusal has its own
         await response(scope, receive, send)
 
-    def _turn_headers(self) -> list[tuple[bytes, bytes]]:
+    def _turn_headers(self, *, with_backends: bool = True) -> list[tuple[bytes, bytes]]:
         def safe(value: str) -> bytes:
             return value.encode() if value.isprintable() else quote(value).encode()
 
         own = {f"x-pinfold-{name}": value for name, value in self._turn.headers.items()}
-        return [(name.encode(), safe(value)) for name, value in {**own, **self._format.headers}.items()]
+        headers = {**own, **self._format.headers, **(self._turn.backend_headers if with_backends else {})}
+        return [(name.encode(), safe(value)) for name, value in headers.items()]
 
     async def _stream(self, run: AsyncIterator[Json | None], send: Send) -> None:
         kind = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

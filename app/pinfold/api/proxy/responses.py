@@ -21,13 +21,15 @@ from pinfold.gateway.gateway import PastTurn
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
-from pinfold.wire.body import Fragments, split
+from pinfold.wire.body import Body, Payload, split
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.opaque import RESPONSES
+from pinfold.wire.outgoing import untranslated, without_secrets
 from pinfold.wire.responses.ids import turn_of_response
+from pinfold.wire.responses.native_stream import NativeStream
 from pinfold.wire.responses.reply import ResponseWriter
 from pinfold.wire.responses.request import Past, ResponsesRequest
 from pinfold.wire.responses.stream import Stream
-from pinfold.wire.responses.tools import without_credentials
 
 router = APIRouter(include_in_schema=False)
 
@@ -35,34 +37,40 @@ _HEAVY_BYTES = 300_000  # of JSON to translate on the event loop
 
 
 class ResponsesFormat(ClientFormat):
-    path = "/v1/responses"
+    api, path = "responses", "/v1/responses"
     # Unless told otherwise, Codex adds all past reasoning to the reported usage, and compacts a history that fits.
     headers: ClassVar = {"x-reasoning-included": "true"}
-    _asked: ResponsesRequest
 
     async def parse(self, raw: bytes) -> TurnRequest:
         settings = self.gateway.settings
         asked, received = await compute(len(raw) > _HEAVY_BYTES, _read, raw, settings.max_messages)
-        self._asked, log = asked, _Log(self.request, self.caller, asked.body)
+        target, log = await self.target(asked.body.get("model")), _Log(self.request, self.caller, asked.body)
+        self._asked, self._native = asked, target.api == self.api
         previous = await log.previous(asked.previous) if asked.previous else None
         past = await asyncio.to_thread(previous.continued) if previous else await log.referenced_history(asked)
         outputs = await log.outputs(asked.referenced_turns(past.covers if past else 0))
         heavy = len(raw) > _HEAVY_BYTES or past is not None
-        body, dropped = await compute(heavy, asked.to_chat, past, outputs, drop_hosted=settings.hosted_tools == "drop")
-        chat = await self.gateway.parse(body)
-        ask = turn_request(self.request, self.caller, chat, wire="responses", received=received)
+        translation = await compute(heavy, asked.to_chat, past, outputs, target)
+        chat = await self.gateway.parse(translation.chat)
+        stored = without_secrets(Payload(received.raw, received.fragments()), asked.secrets)
+        ask = turn_request(self.request, self.caller, chat, wire="responses", received=stored.fragments)
         return replace(
             ask,
             conversation=ask.conversation or (previous.turn.conversation if previous else None),
             budget=min(filter(None, [ask.budget, asked.budget]), default=None),
-            notices=[_dropped(dropped)] if dropped else [],
+            notices=[_dropped(translation.hosted)] if translation.hosted else [],
+            changes=untranslated(translation.dropped),
+            original=asked.original(received, translation) if self._native else None,
         )
 
+    def _writer(self, turn: Turn) -> ResponseWriter:
+        return ResponseWriter(self._asked, turn.id, turn.created_at, native=self._native)
+
     def whole(self, turn: Turn, answer: Reply) -> bytes:
-        return dump(ResponseWriter(self._asked, turn.id, turn.created_at).whole(answer.completion))
+        return dump(self._writer(turn).whole(answer.completion))
 
     async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
-        stream = Stream(ResponseWriter(self._asked, turn.id, turn.created_at))
+        stream = (NativeStream if self._native else Stream)(self._writer(turn))
         yield sse.typed_frames(stream.start())
         try:
             async for chunk in chunks:
@@ -72,6 +80,12 @@ class ResponsesFormat(ClientFormat):
             yield sse.typed_frames(stream.fail(error))
         else:
             yield sse.typed_frames(stream.finish())
+
+
+@router.get("/v1/responses")
+async def decline_websocket() -> Response:
+    """Codex opens a WebSocket here first. On this status it falls back to HTTP at once; on others it retries."""
+    raise ApiError(426, "websocket_unsupported", "pinfold serves Responses over HTTP only. POST the request instead.")
 
 
 @router.get("/v1/responses/{id}")
@@ -84,15 +98,14 @@ async def retrieve_response(id: str, request: Request, stream: bool = False) -> 
     raise ApiError(404, "response_not_found", _not_found(id))
 
 
-def _read(raw: bytes, max_items: int) -> tuple[ResponsesRequest, Fragments]:
+def _read(raw: bytes, max_items: int) -> tuple[ResponsesRequest, Body]:
     received = split(raw, "input", max_items)
     try:
         body = load(raw)
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is invalid: {error}.") from None
-    if cleaned := without_credentials(body):
-        body, received = cleaned, split(dump(cleaned), "input", max_items)
-    return ResponsesRequest(body), received.fragments()
+    asked = ResponsesRequest(body)
+    return asked, split(dump(body), "input", max_items) if asked.secrets else received  # spelt so that they are found
 
 
 def _dropped(paths: list[str]) -> Event:
@@ -127,7 +140,8 @@ class _Log:
         if body.get("messages") or body.get("store") is False:  # the first is a turn of the chat route
             return None
         request = ResponsesRequest(body)
-        return _Stored(turn, request, ResponseWriter(request, id, turn.created_at).whole(turn.answer))
+        native = RESPONSES in turn.answer["choices"][0]["message"]
+        return _Stored(turn, request, ResponseWriter(request, id, turn.created_at, native=native).whole(turn.answer))
 
     async def previous(self, id: str) -> _Stored:
         if found := await self.find(turn_of_response(id)):

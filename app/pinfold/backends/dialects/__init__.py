@@ -1,18 +1,30 @@
 """The kinds of model server, and how to tell which one a backend is. To add one, write its `Dialect` and list it."""
 
+from fnmatch import fnmatchcase
+from urllib.parse import urlsplit
+
 from pinfold.backends.dialects.base import Dialect, Listing
+from pinfold.backends.dialects.hosted import HOSTED
 from pinfold.backends.dialects.llamacpp import LLAMACPP
+from pinfold.backends.dialects.lmstudio import LMSTUDIO
 from pinfold.backends.dialects.ollama import OLLAMA
 from pinfold.backends.dialects.vllm import VLLM
 from pinfold.backends.server import Backend, Headers
 from pinfold.core.errors import UpstreamError
 
-DIALECTS = (VLLM, LLAMACPP, OLLAMA)
+DIALECTS = (VLLM, LLAMACPP, OLLAMA, LMSTUDIO, *HOSTED)
 UNKNOWN = Dialect("an unknown server", counters=[*VLLM.counters, *LLAMACPP.counters])
 """It may be a proxy that hides the kind of the server behind it, and still lets its counter through."""
 
 
+def by_address(url: str) -> Dialect:
+    host = urlsplit(url).hostname or ""
+    return next((dialect for dialect in DIALECTS if any(fnmatchcase(host, glob) for glob in dialect.hosts)), UNKNOWN)
+
+
 async def detect(backend: Backend, listing: Listing, headers: Headers) -> Dialect:
+    if (known := by_address(backend.url)) is not UNKNOWN:
+        return known
     for dialect in DIALECTS:
         if dialect.listed_with and any(dialect.listed_with in entry for entry in listing.entries.values()):
             return dialect

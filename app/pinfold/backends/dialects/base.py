@@ -1,11 +1,12 @@
 """What sets one kind of model server apart from the others."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pinfold.backends.server import Backend, Headers
 from pinfold.core.json import Json
+from pinfold.wire.outgoing import Habits
 
 
 class Listing(NamedTuple):
@@ -25,15 +26,25 @@ CountPrompt = Callable[[Backend, bytes, Headers], Awaitable[int | None]]
 @dataclass(frozen=True)
 class Dialect:
     name: str
+    hosts: Sequence[str] = ()
+    """Globs for the host names of a hosted service."""
     listed_with: str = ""
     """A field of a listed model that only this kind of server has."""
     telltale: tuple[str, str] | None = None
     """A route that only this kind has, and a field of its answer. It is asked only if the listing does not tell."""
     read_window: ReadWindow | None = None
+    """For a server that its user starts with a window of their choosing, which no table can know."""
+    lists_all_models: bool = False
+    """Whether a model that it does not list is one that it does not serve."""
     counters: Sequence[CountPrompt] = ()
     """Ways to count a chat request, tried in order."""
     cuts_silently: bool = False
     """Whether it drops old messages from a prompt that is too long, instead of refusing it."""
+    habits: Habits = field(default_factory=Habits)
+    keeps_breakpoints: bool = False
+    """Whether its chat route reads Anthropic's `cache_control`."""
+    key_header: str = ""
+    """The one header in which its Messages route takes a key. Others get it in both that are in use."""
 
 
 def positive(value: Any, *path: str) -> int | None:

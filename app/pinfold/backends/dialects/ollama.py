@@ -16,7 +16,10 @@ async def _window(backend: Backend, listing: Listing, headers: Headers) -> int |
 
 async def _running(backend: Backend, name: str, headers: Headers) -> Json | None:
     entries = objects_in((await backend.probe("/api/ps", headers)).get("models"))
-    return next((entry for entry in entries if entry.get("name") in (name, f"{name}:latest")), None)
+    names = name.lower(), f"{name.lower()}:latest"
+    return next((entry for entry in entries if str(entry.get("name")).lower() in names), None)
 
 
-OLLAMA = Dialect("Ollama", telltale=("/api/ps", "models"), read_window=_window, cuts_silently=True)
+OLLAMA = Dialect(
+    "Ollama", telltale=("/api/ps", "models"), read_window=_window, lists_all_models=True, cuts_silently=True
+)

@@ -23,4 +23,4 @@ async def _count(backend: Backend, body: bytes, headers: Headers) -> int | None:
     return positive(await backend.probe("/tokenize", headers, counted), "count")
 
 
-VLLM = Dialect("vLLM", listed_with="max_model_len", read_window=_window, counters=[_count])
+VLLM = Dialect("vLLM", listed_with="max_model_len", read_window=_window, lists_all_models=True, counters=[_count])

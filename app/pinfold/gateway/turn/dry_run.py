@@ -11,7 +11,7 @@ from pinfold.gateway.turn.pins import RequiredPins, update_pins
 from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
-from pinfold.gateway.turn.verification import encode_and_verify
+from pinfold.gateway.turn.verification import verify_prompt
 
 
 class DryRun(NamedTuple):
@@ -25,5 +25,5 @@ async def dry_run(services: Services, setup: TurnSetup) -> DryRun:
     branch, sizes = BranchEditor(setup, services.parser.count), PromptSizes(setup)
     required = await update_pins(setup, branch, sizes)
     prompt = await PromptFitter(services, setup, branch, sizes, required).fit()
-    await compute(setup.heavy, encode_and_verify, setup, prompt, required)
+    await compute(setup.heavy, verify_prompt, setup, prompt, required)
     return DryRun(prompt, required, branch.take_events(), sizes)

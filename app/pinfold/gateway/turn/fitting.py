@@ -48,7 +48,7 @@ class PromptFitter:
             prompt = await compute(self._setup.heavy, self.builder.build, self._branch.context, self.policy.offer())
         else:
             await self._observe()
-            prompt = self.builder.unchanged()
+            prompt = await compute(self._setup.heavy, self.builder.unchanged)
         log_changes(self._branch, prompt)
         return prompt
 
@@ -159,7 +159,7 @@ class PromptFitter:
         if not setup.model.may_count:
             return None
         prompt = await compute(setup.heavy, self.builder.build, self._branch.context, offer)
-        return await setup.model.count(prompt.chat.raw, setup.request.headers)
+        return await setup.model.count(prompt.encoded, setup.request.headers)
 
     def _protected(self) -> dict[str, int]:
         """The sizes of the parts that no edit can shrink."""

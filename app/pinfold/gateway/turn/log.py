@@ -18,6 +18,7 @@ from pinfold.gateway.telemetry.tracing import CallFacts, CallTrace
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.meter import Meter
 from pinfold.gateway.turn.pins import RequiredPins
+from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.recorder import Mark, Recorder
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
@@ -43,6 +44,7 @@ class TurnLog:
         self._setup, self._branch, self._sizes, self._began = setup, branch, sizes, began
         self._observer, self._prices = services.observer, services.prices
         self._sent: Fragments = ()
+        self._prompt: Fragments = ()
         self._usage: dict[str, int] = {}
         chat, origin = setup.request.chat, setup.origin
         self.row = TurnRow(
@@ -74,15 +76,18 @@ class TurnLog:
         """The next commit also lists these changes in the table of pins."""
         self._recorder.found, self._recorder.demoted = required.found, required.demoted
 
-    async def sent(self, body: Fragments) -> None:
+    async def sent(self, prompt: Prompt) -> None:
         """Comes before the call, so that no prompt reaches a backend unlogged."""
         setup, row = self._setup, self.row
-        self._sent, number = body, row.rounds
+        self._sent, number = prompt.outgoing.stored(prompt.encoded), row.rounds
+        self._prompt = () if prompt.encoded.body.raw == prompt.chat.raw else prompt.chat.fragments()
         self._note_sizes()
         self._meter.sending()
         row.rounds, row.history_key, row.frame_key = number + 1, setup.keys.whole, setup.keys.frame
         reason = "verified" if setup.applies else "forwarded as it came"
-        facts = {"round": number, "pins_read": setup.in_force.read_at, "owned": setup.in_force.owned}
+        facts: dict[str, Any] = {"round": number, "pins_read": setup.in_force.read_at, "owned": setup.in_force.owned}
+        if (api := setup.model.upstream.api) != "chat":
+            facts["api"] = api
         event = Event("turn.sent", "gateway", reason, (), row.tokens_received, row.tokens_sent, facts)
         await self._commit("sent", event, mark=None if self._branch.round else "asked")
         self._round = self._trace.call(CallFacts(setup.model, stream=setup.request.chat.stream))
@@ -130,7 +135,7 @@ class TurnLog:
     async def side_sent(self, purpose: str, model: Model, body: Fragments) -> LoggedSideCall:
         number, base = self.row.side_calls, self._recorder.record
         self.row.side_calls += 1
-        snapshot = replace(base.snapshot, sent=body, reply=(), answer=())
+        snapshot = replace(base.snapshot, sent=body, prompt=(), reply=(), answer=())
         events = [self._side_event("side.sent", purpose, number)]
         record = await self._recorder.commit("side_sent", number, snapshot, events, aside=base)
         is_served = model is self._setup.model
@@ -167,6 +172,7 @@ class TurnLog:
             request=setup.request.chat.fragments,
             received=setup.request.received or setup.request.chat.fragments,
             sent=self._sent,
+            prompt=self._prompt,
             reply=(reply,) if reply else (),
             answer=(answer,) if answer else (),
             transcript=tuple([message.raw for message in context.transcript]),

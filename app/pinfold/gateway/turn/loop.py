@@ -4,6 +4,7 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
+from pinfold.backends.server import returned_headers
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
 from pinfold.core.threads import compute
@@ -17,10 +18,11 @@ from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.side_calls import PolicySideCaller, SideCaller
 from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.gateway.turn.tool_calls import ToolCalls, Withholds
-from pinfold.gateway.turn.verification import encode_and_verify
+from pinfold.gateway.turn.verification import verify_prompt
 from pinfold.store.database import Unavailable
 from pinfold.wire.chat.relay import Relay
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.outgoing import Encoded
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ class Turn:
         self.created_at = self._log.row.created_at // 10**6
         self.answer: Reply | None = None
         """The completion that the client gets, once the turn has ended well."""
+        self.backend_headers: dict[str, str] = {}
+        """Those of the newest round that go on to the client."""
 
     async def run(self) -> AsyncGenerator[Json | None, None]:
         """For a stream, yields None whenever the backend accepts a round, and the client's chunks. Else nothing."""
@@ -49,15 +53,16 @@ class Turn:
             calls = ToolCalls(setup, branch, required, fitter.policy, side, services.parser)
             while True:
                 prompt = await fitter.fit(side)
-                body = await compute(setup.heavy, encode_and_verify, setup, prompt, required)
-                await log.sent(body.fragments)
+                await compute(setup.heavy, verify_prompt, setup, prompt, required)
+                await log.sent(prompt)
                 try:
-                    async with aclosing(self._send(body.raw, calls.withholds(prompt))) as chunks:
+                    async with aclosing(self._send(prompt.encoded, calls.withholds(prompt))) as chunks:
                         async for chunk in chunks:
                             yield chunk
                 except UpstreamError as error:
-                    await log.refused(error, await recover(error, prompt, setup, sizes, fitter.policy))
+                    await log.refused(error, await recover(error, prompt, setup, sizes, fitter))
                     continue
+                fitter.builder.sender.succeeded()
                 if warning := sizes.observe(self._reply.usage("prompt_tokens")):
                     branch.log(warning)
                 log.replied(self._reply)
@@ -93,18 +98,20 @@ class Turn:
             "tokens-sent": str(row.tokens_sent or 0),
         }
 
-    async def _send(self, body: bytes, withholds: Withholds | None) -> AsyncGenerator[Json | None, None]:
+    async def _send(self, encoded: Encoded, withholds: Withholds | None) -> AsyncGenerator[Json | None, None]:
         """Makes one upstream call, yields what the client may see of it now, and leaves its reply in `_reply`."""
         upstream, headers = self._setup.model.upstream, self._log.upstream_headers
-        if not self._relay:
-            self._reply = await upstream.complete(body, headers)
-            return
-        async with upstream.stream(body, headers) as chunks:
+        async with upstream.send(encoded, headers) as response:
+            self.backend_headers = returned_headers(response)
+            if not self._relay:
+                self._reply = await upstream.whole(response)
+                return
             self._relay.begin_round(withholds)
             yield None
-            async for chunk in chunks:
-                if shown := self._relay.feed(chunk):
-                    yield shown
+            async with aclosing(upstream.chunks(response)) as chunks:
+                async for chunk in chunks:
+                    if shown := self._relay.feed(chunk):
+                        yield shown
         if not self._relay.round.finished:
             raise ApiError(502, "upstream_disconnected", "The backend's stream ended without a finish reason.")
         self._reply = self._relay.round.reply()

@@ -1,54 +1,55 @@
-"""Builds the chat request for one upstream call."""
+"""Builds the request for one upstream call: in chat form, and then in the backend's API."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
-from pinfold.compiler.render import render
+from pinfold.compiler.render import pin_block, render
 from pinfold.core.context import Context
 from pinfold.core.events import Event
 from pinfold.core.json import dump
 from pinfold.core.pin import Pin
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.pins import RequiredPins
+from pinfold.gateway.turn.sender import Sender
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.policies.base import Offer, Tool
 from pinfold.store import ids
-from pinfold.wire.body import Payload, assemble
+from pinfold.wire.body import Body
 from pinfold.wire.chat.request import ChatRequest
-
-
-class Change(NamedTuple):
-    """A difference from the client's request that is no edit. It is logged as `request.<name>`."""
-
-    name: str
-    reason: str
-    data: dict[str, Any]
+from pinfold.wire.outgoing import Change, Encoded, Original, Outgoing, merged
 
 
 @dataclass(frozen=True)
 class Prompt:
-    chat: Payload
+    outgoing: Outgoing
+    encoded: Encoded
+    """In the backend's API. These are the bytes that are verified, logged and sent."""
     tools: Mapping[str, Tool]
     """The proxy tools whose calls are the gateway's to run."""
     changes: list[Change]
     expects_calls: bool = False
     """Whether they are listed and open. Under `tool_choice: "none"`, backends leave any call as text by design."""
 
+    @property
+    def chat(self) -> Body:
+        return self.outgoing.prompt
+
 
 class PromptBuilder:
     def __init__(self, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, required: RequiredPins) -> None:
         self._setup, self._branch, self._sizes, self._registry = setup, branch, sizes, required.registry
         self._chat = setup.request.chat
+        self.sender = Sender(setup.model, setup.request.caller.tenant, branch.state)
 
     def unchanged(self) -> Prompt:
         """For `off` and `observe`. The salt is a matter of isolation, so it is added even here."""
         changes: list[Change] = []
-        return Prompt(_payload(self._chat, None, self._setup.cache_salt, changes), {}, changes)
+        return self._encoded(_body(self._chat, None, self._setup.cache_salt, changes), changes)
 
     def build(self, context: Context, offer: Offer, fields: Mapping[str, Any] | None = None) -> Prompt:
-        """`fields` overrides the request's own; None as a value removes one."""
+        """`fields` is for a side call, and overrides the request's own; None as a value removes one."""
         chat, changes = self._chat, list[Change]()
         messages = self._messages(context, offer, changes)
         own = {**self._round_fields(offer, changes), **self._setup.cache_salt, **(fields or {})}
@@ -59,7 +60,25 @@ class PromptBuilder:
             changes.append(Change("tools_added", "the proxy's tools", {"tools": [tool.name for tool in offer.tools]}))
         expects_calls = bool(offer.tools) and own.get("tool_choice", chat.options.get("tool_choice")) != "none"
         tools = {tool.name: tool for tool in (*offer.tools, *offer.unlisted)}
-        return Prompt(_payload(chat, messages, own, changes), tools, changes, expects_calls)
+        prompt = self._encoded(_body(chat, messages, own, changes), changes, is_side_call=fields is not None)
+        return replace(prompt, tools=tools, expects_calls=expects_calls)
+
+    def _encoded(self, body: Body, changes: list[Change], *, is_side_call: bool = False) -> Prompt:
+        setup, chat, request = self._setup, self._chat, self._setup.request
+        is_chat_throughout = request.wire == setup.model.upstream.api == "chat"
+        outgoing = Outgoing(
+            body,
+            chat.body,
+            Original(chat.body.fields) if is_chat_throughout else request.original,
+            request.wire,
+            protects=setup.applies,
+            is_side_call=is_side_call,
+            has_late_system=chat.has_late_system,
+            tail=pin_block(self._registry, "tail") if setup.applies else "",
+            output_room=self._sizes.output_room,
+        )
+        encoded = self.sender.encode(outgoing)
+        return Prompt(outgoing, encoded, {}, merged([*request.changes, *changes, *encoded.changes]))
 
     @property
     def _is_last_round(self) -> bool:
@@ -98,7 +117,7 @@ class PromptBuilder:
         if offer.tools and self._is_last_round and chat.options.get("tool_choice") in (None, "auto"):
             fields["tool_choice"] = "none"
             changes.append(Change("capped", "the last round of a turn must answer", {}))
-        if chat.stream and not chat.wants_usage:
+        if chat.stream and not chat.wants_usage and self._setup.model.upstream.api == "chat":
             fields["stream_options"] = {**(chat.options.get("stream_options") or {}), "include_usage": True}
             changes.append(Change("usage_asked", "the size of the prompt is needed", {}))
         if clamped := self._sizes.clamped():
@@ -108,17 +127,15 @@ class PromptBuilder:
         return fields
 
 
-def _payload(
-    chat: ChatRequest, messages: list[bytes] | None, fields: Mapping[str, Any], changes: list[Change]
-) -> Payload:
+def _body(chat: ChatRequest, messages: list[bytes] | None, fields: Mapping[str, Any], changes: list[Change]) -> Body:
     if messages is None and not fields:
-        return Payload(chat.body.raw, chat.fragments)
+        return replace(chat.body, pieces=chat.fragments)
     if "cache_salt" in fields:
         changes.append(Change("salted", "the tenant has a prefix cache of its own", {}))
     written = {name: value if isinstance(value, bytes) else dump(value) for name, value in fields.items()}
     kept = {name: value for name, value in (chat.body.fields | written).items() if fields.get(name, ...) is not None}
     raws = [message.raw for message in chat.system + chat.history] if messages is None else messages
-    return Payload.joined(assemble(kept, raws))
+    return Body.of(kept, raws)
 
 
 def log_changes(branch: BranchEditor, prompt: Prompt) -> None:

@@ -2,6 +2,8 @@
 
 from pinfold.backends import faults
 from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.core.threads import compute
+from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.policy_runner import PolicyRunner
 from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
@@ -11,11 +13,19 @@ MOST_OVERFLOWS = 4
 
 
 async def recover(
-    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, policy: PolicyRunner
+    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, fitter: PromptFitter
 ) -> str:
     """Changes what the next try will send, and returns the cause for the log. Raises a refusal that it cannot mend."""
-    if not setup.applies:
+    cause = await _change_prompt(error, prompt, setup, sizes, fitter.policy) if setup.applies else None
+    cause = cause or await compute(setup.heavy, fitter.builder.sender.mend, error, prompt.outgoing, prompt.encoded)
+    if not cause:
         raise error
+    return cause
+
+
+async def _change_prompt(
+    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, policy: PolicyRunner
+) -> str | None:
     if prompt.tools and not setup.request.chat.tools.names and faults.refuses_tools(error):
         policy.withdraw_tools()
         return "the backend cannot parse tool calls"
@@ -26,7 +36,7 @@ async def recover(
     if overflow := faults.overflow(error):
         await _shrink(overflow, prompt, setup, sizes)
         return "the prompt is too long"
-    raise error
+    return None
 
 
 async def _shrink(overflow: faults.Overflow, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes) -> None:
@@ -39,4 +49,4 @@ async def _shrink(overflow: faults.Overflow, prompt: Prompt, setup: TurnSetup, s
         if not reported or reported > overflow.window:
             # Only this conversation takes a refusal's word for it. The others go by what the backend reports.
             setup.cache.limits[model.name, "window"] = overflow.window
-    sizes.refused(overflow, await model.count(prompt.chat.raw, headers))
+    sizes.refused(overflow, await model.count(prompt.encoded, headers))

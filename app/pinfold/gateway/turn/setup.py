@@ -96,7 +96,7 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
     name, chat = _choose_profile(services, request, dry), request.chat
     profile = services.settings.profiles[name]
     _check(request, profile)
-    model = await services.models.find(chat.model, request.headers)
+    model = await services.models.find(chat.model, request.headers, request.wire)
     window = await _window(model, request, profile)
 
     keys = HistoryKeys(ids.digest(services.database.secret, "history", request.caller.tenant), chat)

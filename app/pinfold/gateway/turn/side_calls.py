@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pinfold.backends.models import Model
@@ -16,11 +17,13 @@ from pinfold.gateway.services import Services
 from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.log import TurnLog
 from pinfold.gateway.turn.pins import RequiredPins
+from pinfold.gateway.turn.sender import Sender
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
-from pinfold.gateway.turn.verification import encode_and_verify
-from pinfold.wire.body import Payload
+from pinfold.gateway.turn.verification import verify_prompt
+from pinfold.wire.body import Body
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.outgoing import Encoded, Outgoing
 
 SECONDS = 120
 # The client's fields that would shape or reveal a side call's answer as if it were the client's own.
@@ -37,8 +40,8 @@ class SideCaller:
         self._services, self._setup, self._log = services, setup, log
 
     async def _side_model(self) -> Model:
-        setup, name = self._setup, self._setup.profile.side_model
-        return await self._services.models.find(name, setup.request.headers) if name else setup.model
+        setup, request, name = self._setup, self._setup.request, self._setup.profile.side_model
+        return await self._services.models.find(name, request.headers, request.wire) if name else setup.model
 
     def _headers(self, model: Model) -> Headers:
         headers = self._setup.request.headers
@@ -53,24 +56,26 @@ class SideCaller:
 
     async def ask(self, purpose: str, messages: Sequence[Json], **fields: Any) -> Reply:
         model = await self._side_model()
-        named = {"model": model.name} if model.name else {}
-        chat = Payload.joined((dump({**named, "messages": messages, **fields, **self._setup.cache_salt}),))
-        return await self._call(purpose, model, model.upstream.encode(chat))
+        named = {"model": dump(model.name)} if model.name else {}
+        options = {name: dump(value) for name, value in {**fields, **self._setup.cache_salt}.items()}
+        body = Body.of({**named, "messages": b"", **options}, list(map(dump, messages)))
+        outgoing, sender = Outgoing(body, is_side_call=True), Sender(model, self._setup.request.caller.tenant)
+        return await sender.complete(outgoing, sender.encode(outgoing), partial(self._call, purpose, model, outgoing))
 
-    async def _call(self, purpose: str, model: Model, body: Payload) -> Reply:
-        call = await self._log.side_sent(purpose, model, body.fragments)
+    async def _call(self, purpose: str, model: Model, outgoing: Outgoing, encoded: Encoded) -> Reply:
+        call = await self._log.side_sent(purpose, model, outgoing.stored(encoded))
         try:
-            reply = await self._fetch(model, body.raw, {**self._headers(model), **call.trace.headers})
+            reply = await self._fetch(model, encoded, {**self._headers(model), **call.trace.headers})
         except ApiError as error:
             await self._log.side_failed(call, error)
             raise
         await self._log.side_completed(call, purpose, reply)
         return reply
 
-    async def _fetch(self, model: Model, body: bytes, headers: Headers) -> Reply:
+    async def _fetch(self, model: Model, encoded: Encoded, headers: Headers) -> Reply:
         try:
             async with asyncio.timeout(SECONDS):
-                return await model.upstream.complete(body, headers)
+                return await model.upstream.complete(encoded, headers)
         except TimeoutError:
             raise ApiError(504, "upstream_timeout", f"A side call took more than {SECONDS} seconds.") from None
 
@@ -98,5 +103,11 @@ class PolicySideCaller(SideCaller):
         if not (offer.tools or setup.request.chat.tools.names):
             own["tool_choice"] = None  # it is refused without tools
         prompt = await compute(setup.heavy, self._fitter.builder.build, context, offer, own)
-        body = await compute(setup.heavy, encode_and_verify, setup, prompt, self._required)
-        return await self._call(purpose, setup.model, body)
+
+        async def verified_call(encoded: Encoded) -> Reply:
+            await compute(setup.heavy, verify_prompt, setup, replace(prompt, encoded=encoded), self._required)
+            return await self._call(purpose, setup.model, prompt.outgoing, encoded)
+
+        # It works on a copy of the branch's state: what this view does to signed thinking need not hold for the turn's.
+        sender = Sender(setup.model, setup.request.caller.tenant, dict(self._fitter.builder.sender.branch_state))
+        return await sender.complete(prompt.outgoing, prompt.encoded, verified_call)

@@ -14,6 +14,7 @@ from pinfold.core.snapshot import Gauge
 from pinfold.gateway.turn.setup import TurnSetup
 
 _LEAST_REPLY = 256
+_MOST_OUTPUT = 32_000  # few models write more, and providers reserve their rate limits by what is asked for
 _LEAST_RATIO = 0.25  # no tokenizer needs fewer of its tokens for one of ours
 _CUT_SHARE = 0.6  # a backend that reports less than this share of a large estimate may have dropped messages
 _LEAST_CHECKED = 1000  # tokens; below that the template's own matter too much to call a report odd
@@ -187,6 +188,12 @@ class PromptSizes:
         if not self.gauge or not self._output_limit or self.size + self._output_limit <= self.window:
             return None
         return min(max(self.window - self.gauge.size - self.gauge.doubt - 8, self.reply_room), self._output_limit)
+
+    @property
+    def output_room(self) -> int:
+        """The output limit for an API that requires one, where the client set none."""
+        left = self.window - self.gauge.size - self.gauge.doubt - 8 if self.gauge and self.window else _MOST_OUTPUT
+        return min(max(left, self.reply_room, 1), _MOST_OUTPUT)
 
     def scaled(self, counted: int) -> int:
         """The size that a prompt would have had, by our count of it."""

@@ -25,6 +25,7 @@ from pinfold.wire.chat.call_shapes import in_one_reading, readings
 from pinfold.wire.chat.message import calls_of, content_of
 from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, new_call_id
 from pinfold.wire.chat.request import Parser
+from pinfold.wire.opaque import call_extras, message_extras, signed_like
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +125,7 @@ class ToolCalls:
         """Of a `mixed` reply, the hidden step has the proxy's calls alone, and the client's half follows it."""
         work = self._policy.policy_context(self._side)
         violations = {(block.call.name, block.call.arguments): block.violation for block in blocked}
+        entries = reply.message.get("tool_calls") or [{} for _ in calls]
         written, results = [], []
         for index, call in enumerate(calls):
             if call.name in tools and index < _MOST_CALLS:
@@ -136,10 +138,11 @@ class ToolCalls:
                 result = _refusal(violations.get((call.name, call.arguments)))
             identity = call.id or new_call_id()
             function = {"name": call.name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
-            written.append({"id": identity, "type": "function", "function": function})
+            written.append({**call_extras(entries[index]), "id": identity, "type": "function", "function": function})
             results.append({"role": "tool", "tool_call_id": identity, "content": result})
-        texts = {} if mixed else {name: value for name in TEXT_FIELDS if (value := reply.message.get(name))}
-        step = [{"role": "assistant", "content": None, **texts, "tool_calls": written}, *results]
+        said = [name for name in TEXT_FIELDS if not mixed or name.startswith("reasoning")]
+        kept = {name: value for name in said if (value := reply.message.get(name))} | message_extras(reply.message)
+        step = [{"role": "assistant", "content": None, **kept, "tool_calls": signed_like(written, entries)}, *results]
         self._branch.add_hidden([self._parser.message(dump(message)) for message in step])
 
     async def _run(self, tool: Tool, call: Call, work: PolicyContext) -> str:
@@ -179,7 +182,7 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block
     message.pop("function_call", None)
     finish = choice.get("finish_reason")
     if own and not blocked:
-        message["tool_calls"] = own
+        message["tool_calls"] = signed_like(own, written)
     else:
         text, _ = content_of(message.get("content"))
         notes = [f"I did not call {call.name[:100]}: this rule forbids it. {found.pin.text}" for call, found in blocked]

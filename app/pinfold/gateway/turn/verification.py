@@ -1,24 +1,32 @@
-"""The one way from a prompt to bytes that may be sent."""
+"""The check that every prompt must pass before it is sent."""
 
 from pinfold.core.errors import ApiError
 from pinfold.core.message import SYSTEM_ROLES
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.protect.verify import verify
-from pinfold.wire.body import Payload, assemble
+from pinfold.protect.verify import verify, verify_translation
+from pinfold.wire.body import assemble
 from pinfold.wire.chat.request import ChatRequest
 
 
-def encode_and_verify(setup: TurnSetup, prompt: Prompt, required: RequiredPins) -> Payload:
-    """Encodes a prompt for the backend. Raises ApiError if those bytes lack any protected text."""
-    body, chat = setup.model.upstream.encode(prompt.chat), setup.request.chat
-    if setup.applies:
-        received = chat.body.raw if body.raw == chat.body.raw else _protected_part(chat)
-        if faults := verify(body.raw, received, required.all):
-            cause = f"Nothing was sent, because the prompt failed verification: {'; '.join(faults[:5])}."
-            raise ApiError(500, "verification_failed", cause)
-    return body
+def verify_prompt(setup: TurnSetup, prompt: Prompt, required: RequiredPins) -> None:
+    """Raises ApiError if the bytes that would leave lack any protected text."""
+    if setup.applies and (faults := _faults(setup, prompt, required)):
+        cause = f"Nothing was sent, because the prompt failed verification: {'; '.join(faults[:5])}."
+        raise ApiError(500, "verification_failed", cause)
+
+
+def _faults(setup: TurnSetup, prompt: Prompt, required: RequiredPins) -> list[str]:
+    request, api, sent = setup.request, setup.model.upstream.api, prompt.encoded.body.raw
+    if api == "chat":
+        received = sent if sent == request.chat.body.raw else _protected_part(request.chat)
+        return verify(sent, received, required.all)
+    clients_own = request.original.verbatim if request.original else None
+    if clients_own and sent == clients_own.raw and not required.all:
+        return []
+    received, same_api = _protected_part(request.chat), request.wire == api
+    return verify_translation(api, sent, prompt.chat.raw, received, required.all, same_api=same_api)
 
 
 def _protected_part(chat: ChatRequest) -> bytes:

@@ -11,6 +11,7 @@ from pinfold.wire.chat.call_shapes import is_call_part
 from pinfold.wire.chat.reply import REVEALING, Assembler, Reply
 
 _CALL_FIELDS = ("tool_calls", "function_call")
+_SIGNED_FIELDS = ("reasoning_details", "extra_content")  # they wait too: a hidden round's must not join the client's
 
 
 class Relay:
@@ -61,7 +62,9 @@ class Relay:
 
         A call in a shape that is not assembled cannot be checked either, so it never passes.
         """
-        kept = {name: value for name, value in delta.items() if name not in _CALL_FIELDS or not value}
+        kept = {
+            name: value for name, value in delta.items() if name not in (*_CALL_FIELDS, *_SIGNED_FIELDS) or not value
+        }
         if isinstance(delta.get("content"), list):
             kept["content"] = [part for part in delta["content"] if not is_call_part(part)]
         if kept == delta and "message" not in choice:
@@ -75,6 +78,8 @@ class Relay:
         """Keeps a round's first words from running into the last round's."""
         for name, pieces in self.round.draft(choice).texts.items():
             before = self.seen.draft(choice).texts.get(name)
+            if name != "content" and self.seen.draft(choice).extras:
+                continue  # it may be signed, and then must not change
             if before and pieces == [delta.get(name)] and not (before[-1][-1].isspace() or pieces[0][0].isspace()):
                 delta[name] = f"\n\n{pieces[0]}"
 
@@ -121,8 +126,10 @@ class Relay:
             follows_hidden_text = "content" in self.seen.draft(choice).texts and "content" not in draft.texts
             delta["content"] = f"\n\n{added}" if follows_hidden_text else added
         if self._withholds:
+            delta |= {name: message[name] for name in _SIGNED_FIELDS if message.get(name)}
             passed = [draft.calls[number] for owner, number in self._passed if owner == index]
-            owed = [call for call in message.get("tool_calls") or [] if not any(call is other for other in passed)]
+            calls = message.get("tool_calls") or []
+            owed = [call for call in calls if not any(call["function"] is other["function"] for other in passed)]
             if owed:
                 delta["tool_calls"] = [{**call, "index": number} for number, call in enumerate(owed, len(passed))]
             if message.get("function_call"):

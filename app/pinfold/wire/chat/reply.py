@@ -9,8 +9,10 @@ from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import Call, Message
 from pinfold.wire.chat.message import calls_of, content_of, parse_message
+from pinfold.wire.opaque import merge_extras, message_extras
 
 TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
+_PLAIN_DELTA = frozenset({"role", "tool_calls", *TEXT_FIELDS})
 REVEALING = ("logprobs", "token_ids")
 """A choice's fields that would spell out a withheld call."""
 
@@ -40,6 +42,12 @@ def _read(raw: bytes, part: str) -> Json:
         value = load(raw)
     except ValueError as error:
         raise malformed(error) from None
+    return _checked(value, part)
+
+
+def _checked(value: Any, part: str) -> Json:
+    if isinstance(value, list) and value and isinstance(value[0], dict) and value[0].get("error"):
+        raise UpstreamError(502, value)  # as Gemini gives it
     if isinstance(value, dict) and (value.get("error") or value.get("object") == "error"):
         raise UpstreamError(502, value)
     if not isinstance(value, dict) or not _objects(value.get("choices") or []):
@@ -57,6 +65,11 @@ def _read(raw: bytes, part: str) -> Json:
 
 def read_chunk(data: bytes) -> Json:
     return _read(data, "delta")
+
+
+def checked_chunk(chunk: Json) -> Json:
+    """For a chunk that was translated from another API's event."""
+    return _checked(chunk, "delta")
 
 
 @dataclass(frozen=True)
@@ -126,6 +139,8 @@ class Draft:
         self.calls: dict[int, Json] = {}
         self.function_call: Json = {}
         """The call in the field that came before `tool_calls`. Some servers fill both."""
+        self.extras: Json = {}
+        """The fields that are not known here, which the provider may need back."""
         self.finish_reason: str | None = None
         self._places: dict[int, int] = {}
         """For each index that the backend has used, the call that it now stands for."""
@@ -134,6 +149,8 @@ class Draft:
         for name in TEXT_FIELDS:
             if isinstance(piece := delta.get(name), str) and piece:
                 self.texts.setdefault(name, []).append(piece)
+        if not _PLAIN_DELTA.issuperset(delta):
+            merge_extras(self.extras, message_extras(delta))
 
     def add_call(self, piece: Json) -> int:
         """Returns the call's index."""
@@ -163,7 +180,7 @@ class Draft:
 
     def message(self) -> Json:
         message: Json = {"role": "assistant", "content": None if self.calls or self.function_call else ""}
-        message |= {name: "".join(pieces) for name, pieces in self.texts.items()}
+        message |= {name: "".join(pieces) for name, pieces in self.texts.items()} | self.extras
         if self.calls:
             message["tool_calls"] = list(self.calls.values())
         if self.function_call:

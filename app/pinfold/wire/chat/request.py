@@ -51,6 +51,11 @@ class ChatRequest:
     def tokens(self) -> int:
         return self.frame_tokens + sum([message.tokens for message in self.history])
 
+    @cached_property
+    def has_late_system(self) -> bool:
+        """Whether a system message follows the start of the conversation."""
+        return not {message.role for message in self.history}.isdisjoint(SYSTEM_ROLES)
+
     @property
     def model(self) -> str:
         return clean(self.options.get("model") or "")

@@ -6,7 +6,7 @@ an outline: its blocks in order, with a text block reduced to its length and a `
 
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.chat.message import calls_of, content_of
-from pinfold.wire.opaque import MESSAGES, native_fields, native_list
+from pinfold.wire.opaque import MESSAGES, REMOVED, native_fields, native_list, split_text
 
 THINKING = ("thinking", "redacted_thinking")
 OWN_SIGNATURE = "pinfold"
@@ -41,7 +41,7 @@ def tool_use(call: Json) -> Json:
     """Arguments that are not a JSON object are kept as text, for whoever reads the call to refuse in their own way."""
     (parsed,) = calls_of({"tool_calls": [call]})
     try:
-        value = {"input": parsed.arguments} if call.get("custom") else load(parsed.arguments.strip().encode() or b"{}")
+        value = load(parsed.arguments.strip().encode() or b"{}")
     except ValueError:
         value = None
     arguments = value if isinstance(value, dict) else {"invalid_json": parsed.arguments}
@@ -56,7 +56,7 @@ def tool_use(call: Json) -> Json:
 
 def blocks_of(message: Json) -> list[Json]:
     """The message's text and calls are what counts. The outline only places them, and can add neither."""
-    outline = native_list(message, MESSAGES)
+    outline = [entry for entry in native_list(message, MESSAGES) if entry != REMOVED]
     text = content_of(message.get("content"))[0] or str(message.get("refusal") or "")
     texts = _text_blocks(text, [entry for entry in outline if entry.get("type") == "text"])
     calls = [tool_use(call) for call in message.get("tool_calls") or []]
@@ -76,14 +76,8 @@ def blocks_of(message: Json) -> list[Json]:
 
 def _text_blocks(text: str, entries: list[Json]) -> list[Json]:
     """Text that has been edited no longer matches its outline, and becomes one block."""
-    lengths = [entry.get("length") for entry in entries]
-    if not all(isinstance(length, int) and length >= 0 for length in lengths) or sum(filter(None, lengths)) != len(
-        text
-    ):
+    pieces = split_text(text, entries)
+    if pieces is None:
         return [{"type": "text", "text": text}]
-    blocks, start = [], 0
-    for entry in entries:
-        end = start + entry["length"]
-        blocks.append({name: value for name, value in entry.items() if name != "length"} | {"text": text[start:end]})
-        start = end
-    return blocks
+    rests = ({name: value for name, value in entry.items() if name != "length"} for entry in entries)
+    return [rest | {"text": piece} for rest, piece in zip(rests, pieces, strict=True)]

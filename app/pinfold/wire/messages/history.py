@@ -39,6 +39,9 @@ def translate(raw: bytes, message: object, path: str, target: Target) -> Entry:
             raise invalid(f"{path}.role", 'must be "user", "assistant" or "system".')
     if messages and "pinfold" in message:
         messages[-1] |= translator.pin_mark(message, path)
+    for marked in messages:
+        if "pinfold" in marked and isinstance(marked["content"], list):  # its documents go as the text that is pinned
+            marked["content"] = [{k: v for k, v in part.items() if k != MESSAGES} for part in marked["content"]]
     return Entry(raw, target, tuple(map(dump, messages)), frozenset(translator.dropped))
 
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump, load
-from pinfold.wire.body import Body
+from pinfold.wire.body import Body, Fragments, Payload
 from pinfold.wire.fields import invalid, required
 from pinfold.wire.messages import history, options
 from pinfold.wire.messages.history import Entry
+from pinfold.wire.outgoing import Original, secrets_in, without_secrets
 from pinfold.wire.recent import Recent
 from pinfold.wire.target import Target
 
@@ -95,14 +96,15 @@ def _load(raw: bytes, path: str) -> Any:
         raise invalid(path, f"is invalid: {error}.") from None
 
 
-def without_credentials(body: Body) -> Body | None:
-    """An MCP server's token must not be stored. None if the body has none."""
-    if b"authorization_token" not in body.fields.get("mcp_servers", b""):
-        return None
-    servers = _load(body.fields["mcp_servers"], "mcp_servers")
-    cleaned = [
-        {name: value for name, value in server.items() if name != "authorization_token"}
-        for server in (servers if isinstance(servers, list) else [])
-        if isinstance(server, dict)
-    ]
-    return Body.of(body.fields | {"mcp_servers": dump(cleaned)}, body.items)
+def model_of(body: Body) -> object:
+    return _load(body.fields.get("model", b"null"), "model")
+
+
+def originals(body: Body, translation: Translation) -> tuple[Fragments, Original]:
+    """The request as it is stored, without the tokens of its MCP servers, and as a Messages backend is to have it."""
+    servers = translation.fields.get("mcp_servers")
+    if secrets := secrets_in(servers, ["authorization_token"]):
+        body = Body.of(body.fields | {"mcp_servers": dump(servers)}, body.items)
+    payload = Payload(body.raw, body.fragments())
+    verbatim = None if translation.dropped else payload  # for such a backend, only what is pinfold's own is dropped
+    return without_secrets(payload, secrets).fragments, Original(body.fields, verbatim, body.items, secrets)

@@ -5,36 +5,16 @@ first call stream as they arrive, and whatever follows that call waits for the e
 is complete: Claude Code runs a call as soon as it is.
 """
 
-from dataclasses import dataclass, field
-
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
 from pinfold.wire.chat.message import reasoning_of, text_of
+from pinfold.wire.chat.streamed_call import StreamedCall
 from pinfold.wire.fields import pick
 from pinfold.wire.messages.assistant import OWN_SIGNATURE, tool_use
 from pinfold.wire.messages.reply import MessageWriter, error_body, parcel_block
-from pinfold.wire.opaque import MESSAGES, Parcel, call_extras, merge_extras, native_list
+from pinfold.wire.opaque import MESSAGES, Parcel, native_list
 
 _IN_DELTA = ("stop_reason", "stop_sequence", "stop_details", "container")  # the rest of an ending stands beside it
-
-
-@dataclass
-class _Call:
-    id: str = ""
-    name: str = ""
-    pieces: list[str] = field(default_factory=list)
-    extras: Json = field(default_factory=dict)
-    """Those that the client has not been given yet."""
-
-    def add(self, piece: Json) -> None:
-        function = piece.get("function") or {}
-        self.id, self.name = self.id or piece.get("id") or "", self.name + (function.get("name") or "")
-        if arguments := function.get("arguments"):
-            self.pieces.append(arguments if isinstance(arguments, str) else dump(arguments).decode())
-        merge_extras(self.extras, call_extras(piece))
-
-    def as_chat(self) -> Json:
-        return {**self.extras, "id": self.id, "function": {"name": self.name, "arguments": "".join(self.pieces)}}
 
 
 class _Events:
@@ -80,8 +60,8 @@ class Stream:
         self._writer, self._events, self._parcel = writer, _Events(), Parcel()
         self._started = False
         self._blank = ""  # models put blank lines around thinking and calls, which alone make no block
-        self._calls: dict[object, _Call] = {}
-        self._live: _Call | None = None
+        self._calls: dict[object, StreamedCall] = {}
+        self._live: StreamedCall | None = None
         self._waiting: list[Json] = []  # the deltas that came after the live call began
         self._ending: Json = {}
         self._usage: object = None
@@ -148,7 +128,7 @@ class Stream:
                 self._write_call(self._calls.pop(key))
 
     def _feed_call(self, piece: Json) -> None:
-        call = self._calls.setdefault(piece.get("index", 0), _Call())
+        call = self._calls.setdefault(piece.get("index", 0), StreamedCall())
         sent = len(call.pieces)
         call.add(piece)
         is_first = not self._live and len(self._calls) == 1
@@ -158,17 +138,16 @@ class Stream:
         if call is self._live and len(call.pieces) > sent:
             self._events.delta("input_json_delta", partial_json="".join(call.pieces[sent:]))
 
-    def _announce(self, call: _Call) -> Json:
+    def _announce(self, call: StreamedCall) -> Json:
         """Returns the call's block, after writing what the provider will need back with it."""
         call.id, self._made_calls = self._writer.call_id({"id": call.id}), True
         block = tool_use(call.as_chat())
-        self._parcel.add_call(call.id, call.extras, without=MESSAGES)
-        call.extras = {}
+        self._parcel.add_call(call.id, call.take_extras(), without=MESSAGES)
         if self._parcel:
             self._events.whole(parcel_block(self._parcel))
         return block
 
-    def _write_call(self, call: _Call) -> None:
+    def _write_call(self, call: StreamedCall) -> None:
         is_cut = self._ending.get("finish_reason") == "length" and "invalid_json" in tool_use(call.as_chat())["input"]
         if not is_cut:
             self._events.whole(self._announce(call))

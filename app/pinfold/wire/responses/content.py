@@ -10,15 +10,19 @@ _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "text": "text", "re
 _PACKED = "pinfold:"
 
 
-def chat_content(item: Json, name: str, path: str) -> str | list[Json]:
-    """A string wherever it can be, since some chat templates refuse a list of parts."""
+def chat_content(item: Json, name: str, path: str, *, native: bool = False) -> str | list[Json]:
+    """A string wherever it can be, since some chat templates refuse a list of parts.
+
+    `native` is for a Responses backend, which can have the parts and the cache breakpoints that chat has no form for.
+    """
     value = item.get(name)
     if isinstance(value, str):
         return value
     if not isinstance(value, list):
         raise invalid(f"{path}.{name}", "must be a string or a list of parts.")
-    parts = [_part(part, where) for where, part in objects(item, name, path)]
-    return "\n".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
+    parts = [(_native_part if native else _part)(part, where) for where, part in objects(item, name, path)]
+    is_plain = all(part.keys() == {"type", "text"} for part in parts)
+    return "\n".join(part["text"] for part in parts) if is_plain else parts
 
 
 def text_content(item: Json, path: str) -> str:
@@ -28,6 +32,11 @@ def text_content(item: Json, path: str) -> str:
     return content
 
 
+def _native_part(part: Json, path: str) -> Json:
+    is_text = required(part, "type", str, path) in _TEXT_FIELDS
+    return _part(part, path) | pick(part, "prompt_cache_breakpoint") if is_text else part
+
+
 def _part(part: Json, path: str) -> Json:
     kind = required(part, "type", str, path)
     if kind in _TEXT_FIELDS:
@@ -35,7 +44,7 @@ def _part(part: Json, path: str) -> Json:
     if part.get("file_id") or part.get("file_url"):
         raise invalid(path, "names a file, and pinfold neither keeps nor fetches files. Send its data.", "unsupported")
     if kind == "input_image":
-        detail = pick(part, "detail") if part.get("detail") in ("low", "high") else {}
+        detail = pick(part, "detail") if part.get("detail") != "auto" else {}
         return {"type": "image_url", "image_url": {"url": required(part, "image_url", str, path), **detail}}
     if kind == "input_file":
         return {"type": "file", "file": {**pick(part, "filename"), "file_data": required(part, "file_data", str, path)}}
@@ -47,6 +56,10 @@ def _part(part: Json, path: str) -> Json:
 def pack_reasoning(text: str) -> str:
     """For `encrypted_content`, the one field that every stateless client sends back. It is not secret."""
     return _PACKED + base64.b64encode(text.encode(errors="surrogatepass")).decode()
+
+
+def is_packed_reasoning(item: Json) -> bool:
+    return str(item.get("encrypted_content")).startswith(_PACKED)
 
 
 def reasoning_text(item: Json, path: str) -> str:

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from pinfold.core.json import Json, dump
+from pinfold.core.json import Json
 from pinfold.core.message import SYSTEM_ROLES
-from pinfold.wire.fields import invalid, objects, optional, pick, present, required
-from pinfold.wire.responses.content import chat_content, reasoning_text, text_content
-from pinfold.wire.responses.tools import CALL_TYPES, DeclaredTools, chat_call
+from pinfold.wire.fields import invalid, optional, pick, present, required
+from pinfold.wire.opaque import RESPONSES, Parcel
+from pinfold.wire.responses import assistant
+from pinfold.wire.responses.content import chat_content, is_packed_reasoning, reasoning_text, text_content
+from pinfold.wire.responses.ids import is_own_item
+from pinfold.wire.responses.results import RESULT_TYPES, kept_fields, result_content
+from pinfold.wire.responses.tools import CALL_TYPES, chat_call
 
-_RESULT_TYPES = {f"{kind}_output" for kind in CALL_TYPES - {"tool_search_call"}} | {"tool_search_output"}
 _SETTING_TYPES = ("additional_tools", "configuration_update")
 _GAP = "\n\n"
 
@@ -25,17 +28,30 @@ class _Reply:
     thoughts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     marks: Json = field(default_factory=dict)
+    outline: list[Json] = field(default_factory=list)
+    """For a Responses backend."""
+    parcel: Parcel = field(default_factory=Parcel)
 
     def message(self) -> Json:
         thought = "".join(self.thoughts) or None
         # Ollama reads only the first name for reasoning, and llama.cpp only the second.
         rest = present(reasoning=thought, reasoning_content=thought, tool_calls=self.calls or None)
-        return {"role": "assistant", "content": "".join(self.texts), **rest, **self.marks}
+        if self.outline:
+            rest = present(reasoning_content=thought, tool_calls=self.calls or None) | {RESPONSES: self.outline}
+        return self.parcel.restore({"role": "assistant", "content": "".join(self.texts), **rest, **self.marks})
 
 
 class History:
-    def __init__(self, messages: list[Json] | None = None, instructions: str | None = None) -> None:
-        """Continues an earlier request's chat messages, without the `instructions` that it had."""
+    def __init__(
+        self, messages: list[Json] | None = None, instructions: str | None = None, *, native: bool = False
+    ) -> None:
+        """Continues an earlier request's chat messages, without the `instructions` that it had.
+
+        `native` is for a Responses backend, which is to get back the items that chat has no form for.
+        """
+        self._native = native
+        self.is_verbatim = True
+        """False once an item holds something that only the gateway understands."""
         self._rest = list(messages or [])
         self._system: list[str] = []
         self._reply: _Reply | None = None
@@ -61,20 +77,25 @@ class History:
 
     def add(self, item: Json, path: str) -> None:
         kind = item_type(item, path)
+        if "pinfold" in item or is_own_item(item.get("id")):
+            self.is_verbatim = False
+        if is_own_item(item.get("id")) and (kind != "reasoning" or item.get("encrypted_content")):
+            item = {name: value for name, value in item.items() if name != "id"}
         if kind == "message":
             self._add_message(item, path)
         elif kind == "reasoning":
-            if text := reasoning_text(item, path):
-                self._assistant().thoughts.append(text)
+            self._add_reasoning(item, path)
+        elif kind.startswith("compaction"):
+            problem = "belongs to OpenAI's own compaction. Send the whole history instead: pinfold folds it to fit."
+            raise invalid(path, problem, "unsupported")
+        elif self._native and kind not in _SETTING_TYPES:
+            self._add_native(item, path)
         elif kind.startswith("tool_search") and item.get("execution") == "server":
             return  # the tools that it found are offered, which is all that it did
         elif kind in CALL_TYPES:
             self._assistant().calls.append(chat_call(item, path))
-        elif kind in _RESULT_TYPES:
+        elif kind in RESULT_TYPES:
             self._add_result(item, path)
-        elif kind.startswith("compaction"):
-            problem = "belongs to OpenAI's own compaction. Send the whole history instead: pinfold folds it to fit."
-            raise invalid(path, problem, "unsupported")
         elif kind not in _SETTING_TYPES:
             self.hosted.append((path, kind))
 
@@ -82,18 +103,42 @@ class History:
         self._reply = self._reply or _Reply()
         return self._reply
 
+    def _add_reasoning(self, item: Json, path: str) -> None:
+        if Parcel().add_packed(packed := optional(item, "encrypted_content", str, path) or ""):
+            self.is_verbatim = False
+            self._assistant().parcel.add_packed(packed)
+            return
+        if text := reasoning_text(item, path):
+            self._assistant().thoughts.append(text)
+        if is_packed_reasoning(item) or (is_own_item(item.get("id")) and not item.get("content")):
+            self.is_verbatim = False
+        elif self._native:
+            self._assistant().outline.append(item)
+
+    def _add_native(self, item: Json, path: str) -> None:
+        """A call, a result, or an item of a tool that the provider runs, which stays with the reply that it is in."""
+        is_result = item["type"] in RESULT_TYPES or (item["type"].endswith("_call_output") and "call_id" in item)
+        if assistant.is_call(item):
+            self._assistant().calls.append(call := assistant.native_call(item, path))
+            self._assistant().outline.append(assistant.call_entry(call))
+        elif is_result and item.get("execution") != "server":
+            self._add_result(item, path)
+        else:
+            self._assistant().outline.append(item)
+
     def _add_message(self, item: Json, path: str) -> None:
         role = item.get("role")
         if role == "assistant":
-            if self._reply and self._reply.texts and not self._reply.calls:
+            if self._reply and self._reply.texts and not (self._reply.calls or self._native):
                 self.end_reply()
-            self._assistant().texts.append(text_content(item, path))
+            self._assistant().texts.append(text := text_content(item, path))
+            self._assistant().outline += [assistant.message_entry(item, text)] if self._native else []
             self._assistant().marks |= pick(item, "pinfold")
         elif role in SYSTEM_ROLES and not (self._rest or self._reply):
             self._system.append(text_content(item, path))
         elif role in ("user", *SYSTEM_ROLES):
             self.end_reply()
-            content = chat_content(item, "content", path)
+            content = chat_content(item, "content", path, native=self._native)
             if role == "user" or not self._restates_system(content):
                 self._rest.append({"role": role, "content": content, **pick(item, "pinfold")})
         else:
@@ -108,27 +153,12 @@ class History:
         self.end_reply()
         by_id = item["type"] == "local_shell_call_output" and "call_id" not in item
         call_id = required(item, "id" if by_id else "call_id", str, path)
-        result = {"role": "tool", "tool_call_id": call_id, "content": _result(item, path), **pick(item, "pinfold")}
+        content = result_content(item, path, native=self._native)
+        result = {"role": "tool", "tool_call_id": call_id, "content": content, **pick(item, "pinfold")}
+        result |= {RESPONSES: kept_fields(item)} if self._native else {}
         if call_id in self._waiting:
             # Responses lets messages stand between a call and its result. Chat does not, so the result moves up.
             self._rest.insert(self._results_end, result)
             self._results_end += 1
         else:
             self._rest.append(result)
-
-
-def _result(item: Json, path: str) -> str | list[Json]:
-    if item["type"] == "tool_search_output":
-        return dump({"tools_now_available": list(DeclaredTools(objects(item, "tools", path)).by_name)}).decode()
-    if item["type"] == "shell_call_output":
-        return _GAP.join(_shell_result(result, where) for where, result in objects(item, "output", path))
-    if item["type"] == "apply_patch_call_output":
-        return "\n".join(filter(None, [required(item, "status", str, path), optional(item, "output", str, path)]))
-    return chat_content(item, "output", path)
-
-
-def _shell_result(result: Json, path: str) -> str:
-    """Lines stay lines, unlike in JSON, so that they can be folded and searched."""
-    outcome = required(result, "outcome", dict, path)
-    ending = "timed out" if outcome.get("type") == "timeout" else f"exit code {outcome.get('exit_code')}"
-    return "\n".join(filter(None, [*(optional(result, name, str, path) for name in ("stdout", "stderr")), ending]))

@@ -18,5 +18,10 @@ def turn_of_response(id: str) -> str | None:
     return match[1] if (match := _RESPONSE.fullmatch(id)) else None
 
 
+def is_own_item(id: object) -> bool:
+    """Whether the gateway made up this id, so that no provider would know it."""
+    return isinstance(id, str) and (turn_of_item(id) or "").startswith("turn_")
+
+
 def turn_of_item(id: str) -> str | None:
     return match[1] if (match := _ITEM.fullmatch(id)) else None

@@ -8,12 +8,14 @@ from pinfold.core.message import Call
 from pinfold.wire.chat.message import calls_of, reasoning_of, text_of
 from pinfold.wire.chat.usage import Usage
 from pinfold.wire.fields import pick
+from pinfold.wire.opaque import Parcel
+from pinfold.wire.responses.assistant import is_call, items_of
 from pinfold.wire.responses.content import pack_reasoning
 from pinfold.wire.responses.ids import item_id, response_id
 from pinfold.wire.responses.request import ResponsesRequest
 
 INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
-_PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc"}
+_PREFIXES = {"function_call": "fc", "custom_tool_call": "ctc", "message": "msg", "reasoning": "rs"}
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p")),
     "metadata": {},
@@ -45,6 +47,8 @@ class ResponseWriter:
     turn: str
     created_at: int
     model: str = ""
+    native: bool = False
+    """Whether the backend speaks Responses too, so that its own items can be given."""
 
     def whole(self, completion: Json) -> Json:
         choice = completion["choices"][0]
@@ -53,13 +57,48 @@ class ResponseWriter:
 
     def output(self, choice: Json) -> list[Json]:
         message, cut = choice["message"], text_of(choice, "finish_reason") in INCOMPLETE
+        if self.native:
+            return self._native_output(message, logprobs_of(choice), cut)
         reasoning, text, calls = reasoning_of(message), text_of(message, "content"), list(calls_of(message))
         items = [self.reasoning(0, reasoning)] if reasoning else []
         if text.strip() or message.get("refusal") or not (reasoning or calls):
             items.append(self.message(0, text, logprobs_of(choice), text_of(message, "refusal"), cut and not calls))
         elif cut and not calls:
             items[0]["status"] = "incomplete"
-        return items + self.calls(calls, cut)
+        made, parcel = self.calls(calls, cut), Parcel()
+        parcel.add_message(message)
+        for item, call in zip(made, message.get("tool_calls") or [], strict=False):
+            parcel.add_call(item["call_id"], call)
+        return [*items, *([self.parcel(0, parcel)] if parcel else []), *made]
+
+    def _native_output(self, message: Json, logprobs: list[Json], cut: bool) -> list[Json]:
+        output: list[Json] = []
+        for item in items_of(message):
+            if item["type"] == "message":
+                item["content"][0]["logprobs"], logprobs = logprobs, []
+            output.append(self.native_item(item, output))
+        return self.without_half_call(output, cut)
+
+    def native_item(self, item: Json, before: list[Json]) -> Json:
+        """A client that may refer to an item later needs an id that names its turn. Any other gets the provider's."""
+        if item.get("id") and not self.request.store:
+            return item
+        ordinal = sum(other["type"] == item["type"] for other in before)
+        prefix = _PREFIXES.get(item["type"]) or (item.get("id") is None and "tc")
+        return item | {"id": item_id(prefix, self.turn, ordinal)} if prefix else item
+
+    @staticmethod
+    def without_half_call(items: list[Json], cut: bool) -> list[Json]:
+        """Unlike half of a JSON object, half of a script or a patch would be run."""
+        if not (cut and items and is_call(items[-1])):
+            return items
+        *whole, last = items
+        return [*whole, last | {"status": "incomplete"}] if last["type"] == "function_call" else whole
+
+    def parcel(self, ordinal: int, parcel: Parcel) -> Json:
+        """Another API's opaque fields, in the one item that clients send back unread."""
+        item = {"id": item_id("rsx", self.turn, ordinal), "type": "reasoning", "summary": []}
+        return item | {"status": "completed", "encrypted_content": parcel.take_packed()}
 
     def reasoning(self, ordinal: int, text: str) -> Json:
         item = {"id": item_id("rs", self.turn, ordinal), "type": "reasoning", "status": "completed", "summary": []}

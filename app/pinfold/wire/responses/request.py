@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
+from pinfold.wire.body import Body, Payload
 from pinfold.wire.fields import invalid, objects, optional, pick, present, required
+from pinfold.wire.outgoing import Original, secrets_in
 from pinfold.wire.responses.history import History, item_type
 from pinfold.wire.responses.ids import turn_of_item
 from pinfold.wire.responses.tools import DeclaredTools
+from pinfold.wire.target import CHAT, Target
 
 _REFUSED = {
     "background": "Send the request without it, and stream the reply.",
     "conversation": "Use `previous_response_id`, or send the whole history.",
     "messages": "Send them as `input`, or use /v1/chat/completions.",
-    "moderation": "The backend has no moderation model.",
     "prompt": "Send the template's text as `instructions`.",
 }
 _TRANSLATED = {
@@ -25,9 +27,20 @@ _TRANSLATED = {
 # These steer OpenAI's own storage, billing and caches, or (`n`) have no meaning for one response.
 _UNUSED = {
     *("access_programs", "background_options", "client_metadata", "image", "max_tool_calls", "metadata", "n"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "service_tier", "storage_routing"),
-    *("store", "stream_options", "truncation"),
+    *("moderation", "prompt_cache_options", "prompt_cache_retention", "storage_routing", "store", "stream_options"),
+    "truncation",
 }
+_HONOURED = {"metadata", "store", "truncation"}  # by the gateway itself
+
+
+class Translation(NamedTuple):
+    chat: bytes
+    hosted: list[str]
+    """The paths of the tools and items that were left out, because only OpenAI runs them."""
+    dropped: list[str]
+    """The names of the fields that the target cannot take."""
+    is_verbatim: bool
+    """Whether a Responses backend would understand the request as it came."""
 
 
 class Past(NamedTuple):
@@ -55,6 +68,7 @@ class ResponsesRequest:
         self.include = optional(body, "include", list) or []
         self.items = _items(body)
         self.tools = DeclaredTools(self._definitions())
+        self.secrets = secrets_in(body.get("tools"), ["authorization", "headers"])
 
     def _of_type(self, *kinds: str) -> Iterator[tuple[str, Json]]:
         return ((path, item) for path, item in self.items if item_type(item, path) in kinds)
@@ -85,24 +99,43 @@ class ResponsesRequest:
         return list(dict.fromkeys(filter(None, map(turn_of_item, ids))))
 
     def to_chat(
-        self, past: Past | None = None, outputs: Mapping[str, list[Json]] | None = None, *, drop_hosted: bool = False
-    ) -> tuple[bytes, list[str]]:
-        """The chat body, and the paths of what was left out. `outputs` has the items of each referenced turn."""
-        history = self._history(past, outputs or {})
-        hosted = [*self.tools.hosted, *history.hosted]
-        if hosted and not drop_hosted:
+        self, past: Past | None = None, outputs: Mapping[str, list[Json]] | None = None, target: Target = CHAT
+    ) -> Translation:
+        """`outputs` has the items of each referenced turn."""
+        native = target.api == "responses"
+        history = self._history(past, outputs or {}, native)
+        hosted = [] if native else [*self.tools.hosted, *history.hosted]
+        if hosted and not target.drops_hosted_tools:
             path, kind = hosted[0]
             problem = f"has the type {kind[:100]!r}, which the backend cannot run. Remove it, or set pinfold's "
             raise invalid(path, problem + '`hosted_tools` to "drop" to have such tools left out.', "hosted_tool")
+        if self.body.get("moderation") and not native:
+            raise invalid("moderation", "is not supported. The backend has no moderation model.", "unsupported")
         messages = history.messages(self.instructions)
         if not messages:
             raise invalid("input", "must hold at least one message.")
         passed = {k: v for k, v in self.body.items() if not (k in _TRANSLATED or k in _UNUSED or k in _REFUSED)}
-        chat = {**passed, "messages": messages, **self.tools.chat_fields(self.body), **self._options()}
-        return dump(chat), [path for path, _ in hosted]
+        chat = {**passed, "messages": messages, **self.tools.chat_fields(self.body, native=native), **self._options()}
+        is_verbatim = history.is_verbatim and not (past or any(self._of_type("item_reference")))
+        dropped = [] if native else sorted(name for name in _UNUSED - _HONOURED if self.body.get(name))
+        return Translation(dump(chat), [path for path, _ in hosted], dropped, is_verbatim)
 
-    def _history(self, past: Past | None, outputs: Mapping[str, list[Json]]) -> History:
-        history = History(past.messages, past.instructions) if past else History()
+    def original(self, received: Body, translation: Translation) -> Original:
+        """The request for a Responses backend. Items that change its settings could be folded, so they move up."""
+        added = [tool for path, item in self._of_type("additional_tools") for _, tool in objects(item, "tools", path)]
+        moved: Json = {"tools": [*(self.body.get("tools") or []), *added]} if added else {}
+        for _, update in self._of_type("configuration_update"):
+            moved |= pick(update, "reasoning", "text")
+        fields = {
+            name: value
+            for name, value in received.fields.items()
+            if name != "previous_response_id" or not self.previous
+        }
+        verbatim = Payload(received.raw, received.fragments()) if translation.is_verbatim else None
+        return Original(fields, verbatim, received.items, self.secrets, {name: dump(v) for name, v in moved.items()})
+
+    def _history(self, past: Past | None, outputs: Mapping[str, list[Json]], native: bool) -> History:
+        history = History(past.messages, past.instructions, native=native) if past else History(native=native)
         for item in past.output if past else []:
             history.add(item, "previous_response_id")
         history.end_reply()
@@ -147,8 +180,8 @@ def _items(body: Json) -> list[tuple[str, Json]]:
 def _resolve(id: str, path: str, outputs: Mapping[str, list[Json]]) -> list[Json]:
     output = outputs.get(turn_of_item(id) or "", [])
     found = [item for item in output if item["id"] == id]
-    # A stream can split text or reasoning over two items. The stored reply has it all in the first.
-    if not found and not any(item["id"] == id.removesuffix("_1") + "_0" for item in output):
+    # A stream can split text or reasoning over several items. The stored reply has it all in the first.
+    if not found and not any(item["id"] == id.rpartition("_")[0] + "_0" for item in output):
         raise ApiError(404, "item_not_found", f"`{path}` refers to {id[:100]!r}, which is not stored.", param=path)
     return found
 

@@ -10,7 +10,6 @@ from pinfold.wire.responses.builtin import BUILTINS
 
 CALL_TYPES = {"function_call", "custom_tool_call", *(f"{kind}_call" for kind in BUILTINS)}
 _DEFAULT_NAMESPACE = "functions"
-_CREDENTIALS = {"authorization", "headers"}
 _MAX_NAME = 1024  # a namespace's name is repeated for each of its tools
 
 
@@ -70,8 +69,10 @@ class DeclaredTools:
             raise invalid(path, f"and another tool would both reach the model as {name[:100]!r}. Rename one.")
         self.by_name[name] = tool
 
-    def chat_fields(self, body: Json) -> Json:
-        """`tools`, and the fields that backends refuse without them."""
+    def chat_fields(self, body: Json, *, native: bool = False) -> Json:
+        """`tools`, and the fields that backends refuse without them. A `native` one gets the client's own choice."""
+        if native and body.get("tool_choice") not in (None, "auto", "none"):
+            body = body | {"tool_choice": "required" if self.by_name else None}  # so that no round overrides it
         choice, allowed = self._choice(body)
         tools = [{"type": "function", "function": t.function} for name, t in self.by_name.items() if name in allowed]
         if not tools:
@@ -115,18 +116,6 @@ class DeclaredTools:
                 item = {"type": f"{tool.kind}_call", builtin.field: values | builtin.constants}
                 return item | ({"execution": "client"} if tool.kind == "tool_search" else {})
         return {"type": "function_call", **named, "arguments": arguments or "{}"}
-
-
-def without_credentials(body: Json) -> Json | None:
-    """A hosted tool can carry the keys to its server, which must not be stored. None if the body has none."""
-    tools = body.get("tools")
-    if not isinstance(tools, list) or not any(isinstance(tool, dict) and _CREDENTIALS & tool.keys() for tool in tools):
-        return None
-    cleaned = [
-        pick(tool, *(name for name in tool if name not in _CREDENTIALS)) if isinstance(tool, dict) else tool
-        for tool in tools
-    ]
-    return {**body, "tools": cleaned}
 
 
 def chat_call(item: Json, path: str) -> Json:

@@ -1,0 +1,66 @@
+"""The refusals that say how a backend departs from its API, so that the same prompt can be sent again in its way."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from pinfold.core.errors import UpstreamError
+from pinfold.wire.outgoing import HINTS, Habits
+
+_OTHER_OUTPUT_FIELD = re.compile(r"max_tokens.{0,60}not supported.{0,80}max_completion_tokens", re.I)
+_OUTPUT_CAPS = [
+    re.compile(pattern, re.I)
+    for pattern in (
+        r"supports at most (\d{2,7}) completion tokens",  # OpenAI
+        r"(\d{2,7}),? (?:which )?is the maximum allowed number of output tokens",  # Anthropic
+        r"range of max_(?:completion_)?tokens (?:is|should be) \[1, ?(\d{2,7})\]",  # DeepSeek, DashScope
+        r"max_(?:completion_)?tokens`? must be less than or equal to `?(\d{2,7})",  # Groq
+    )
+]
+_SYSTEM_FIRST = re.compile(
+    r"system messages? (?:must|can only|should) (?:be|appear|come) (?:at the (?:beginning|start)|first)"
+    r"|unexpected role \W{0,2}system|role \W{0,2}system\W{0,2} is not (?:supported|allowed)|roles must alternate",
+    re.I,
+)
+_BOUND_THINKING = re.compile(r"bound to a different conversation", re.I)
+_VOID_THINKING = re.compile(
+    r"invalid `?(?:signature|data)`? in `?(?:redacted_)?thinking|thinking`? blocks in the latest assistant message"
+    r"|invalid_encrypted_content|encrypted content.{0,200}could not be (?:verified|decrypted)"
+    r"|was provided without its required|item with id 'rs_",
+    re.I,
+)
+_REFUSES_FIELD = re.compile(
+    r"unknown (?:name|field|parameter|argument)|unrecognized|unsupported|not support|not permitted|not allowed"
+    r"|extra_forbidden|is deprecated",
+    re.I,
+)
+_WORD = re.compile(r"[a-z_]+")
+_MOST_CHARACTERS = 20_000  # of an error, which may quote the whole request
+
+
+class Remedy(NamedTuple):
+    habits: Habits
+    cause: str
+    """For the log."""
+
+
+def remedies(error: UpstreamError, habits: Habits, signatures: Callable[[], list[str]]) -> Iterator[Remedy]:
+    """What might mend a refusal, the likeliest first. `signatures` gives those of the prompt's signed thinking."""
+    if error.status not in (400, 404, 422, 500):  # llama.cpp gives a template's refusal as 500
+        return
+    text = error.text[:_MOST_CHARACTERS]
+    if _OTHER_OUTPUT_FIELD.search(text):
+        yield Remedy(replace(habits, output_field="max_completion_tokens"), "the output limit has another name")
+    if cap := next(filter(None, (pattern.search(text) for pattern in _OUTPUT_CAPS)), None):
+        yield Remedy(replace(habits, output_cap=int(cap[1])), "the output limit is above the model's cap")
+    if _SYSTEM_FIRST.search(text):
+        yield Remedy(replace(habits, late_system=False), "a system message may only come first")
+    if _BOUND_THINKING.search(text):
+        yield Remedy(replace(habits, drops_void_thinking=True), "an edit has voided signed thinking")
+    is_beta_unknown = habits.drops_void_thinking and ("block_binding" in text or "thinking-binding" in text)
+    if (is_beta_unknown or _VOID_THINKING.search(text)) and (signed := signatures()):
+        stripping = replace(habits, void_through=signed[-1], drops_void_thinking=False)
+        yield Remedy(stripping, "the backend will not take back its thinking")
+    if _REFUSES_FIELD.search(text) and (named := HINTS.intersection(_WORD.findall(text))):
+        yield Remedy(replace(habits, refused=habits.refused | named), "the backend does not know a field")

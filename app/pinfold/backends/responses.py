@@ -1,0 +1,34 @@
+"""Backends that speak OpenAI's Responses API."""
+
+from collections.abc import Sequence
+
+from pinfold.backends.base import ReadEvent, Upstream, fields_of
+from pinfold.backends.server import Headers
+from pinfold.core.json import Json, dump, load
+from pinfold.wire.chat.reply import Reply, checked_chunk
+from pinfold.wire.chat.usage import figure
+from pinfold.wire.outgoing import Encoded, Outgoing
+from pinfold.wire.responses.upstream import history, reply, request
+
+_COUNTED = ("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
+
+
+class ResponsesUpstream(Upstream):
+    api, title, path = "responses", "Responses", "/v1/responses"
+
+    def encode(self, outgoing: Outgoing) -> Encoded:
+        return request.encode(outgoing)
+
+    def _read_whole(self, raw: bytes) -> Reply:
+        return Reply.read(dump(reply.completion(load(raw))))
+
+    def _event_reader(self) -> ReadEvent:
+        reader = reply.ChunkReader()
+        return lambda data: list(map(checked_chunk, reader.feed(load(data))))
+
+    def signatures(self, messages: Sequence[Json]) -> list[str]:
+        return history.signatures(messages)
+
+    async def count(self, encoded: Encoded, headers: Headers) -> int | None:
+        body = dump(fields_of(encoded, _COUNTED))
+        return figure(await self.backend.probe(f"{self.path}/input_tokens", headers, body), "input_tokens")

@@ -1,0 +1,78 @@
+"""A chat prompt, as one chat backend will take it. Most need no change."""
+
+from pinfold.core.json import Json, dump, load
+from pinfold.wire.body import Payload, assemble
+from pinfold.wire.opaque import NATIVE_FIELDS
+from pinfold.wire.outgoing import (
+    Change,
+    Encoded,
+    Outgoing,
+    adapt_fields,
+    compaction_off,
+    untranslated,
+)
+
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens")
+_REASONING = frozenset({"reasoning", "reasoning_content"})
+
+
+def encode(outgoing: Outgoing) -> Encoded:
+    prompt = outgoing.prompt
+    fields = dict(prompt.fields)
+    changes = compaction_off(_stop_cutting(fields) if outgoing.protects else [])
+    changes += _rename_output_limit(fields, outgoing) + adapt_fields(fields, outgoing, _OUTPUT_LIMITS)
+    # Claude Code always sends a later system message, and many chat templates drop one without a word.
+    messages = outgoing.messages(changes, presume_late_system=outgoing.client_api != "messages")
+    messages = _without_foreign_fields(messages, outgoing, changes)
+    if not changes:
+        return Encoded(Payload(prompt.raw, prompt.fragments()), [])
+    return Encoded(Payload.joined(assemble(fields, messages)), changes)
+
+
+def _stop_cutting(fields: dict[str, bytes]) -> list[str]:
+    """OpenRouter has two ways to ask for the middle of a long prompt to be cut out."""
+    stopped = []
+    for name in fields.keys() & {"transforms", "plugins"}:
+        entries = load(fields[name])
+        if isinstance(entries, list) and len(kept := [entry for entry in entries if not _cuts(entry)]) < len(entries):
+            fields[name] = dump(kept)
+            stopped.append(name)
+    return sorted(stopped)
+
+
+def _cuts(entry: object) -> bool:
+    if isinstance(entry, dict):
+        return entry.get("id") == "context-compression" and entry.get("enabled") is not False
+    return entry == "middle-out"
+
+
+def _rename_output_limit(fields: dict[str, bytes], outgoing: Outgoing) -> list[Change]:
+    """A chat client's own choice of name is left alone, so that it learns of its mistake."""
+    name, is_clients = outgoing.habits.output_field, outgoing.original and not outgoing.is_side_call
+    if name == "max_tokens" or "max_tokens" not in fields or is_clients:
+        return []
+    fields[name] = fields.pop("max_tokens")
+    return [Change("renamed", "the backend knows the output limit by this name", {"fields": ["max_tokens", name]})]
+
+
+def _without_foreign_fields(messages: list[bytes], outgoing: Outgoing, changes: list[Change]) -> list[bytes]:
+    """Removes another API's opaque parts, which a change of backend leaves, and our own names for reasoning."""
+    foreign = {*NATIVE_FIELDS} if b'"native_' in outgoing.prompt.raw else set()
+    if not outgoing.original:
+        foreign |= outgoing.habits.refused & _REASONING
+    if not foreign:
+        return messages
+    removed: set[str] = set()
+
+    def cleaned(source: Json) -> Json:
+        removed.update(foreign & source.keys())
+        return {name: value for name, value in source.items() if name not in foreign}
+
+    written = []
+    for raw in messages:
+        message = cleaned(before := load(raw))
+        if message.get("tool_calls"):
+            message["tool_calls"] = list(map(cleaned, message["tool_calls"]))
+        written.append(raw if message == before else dump(message))
+    changes += untranslated(removed)
+    return written

@@ -3,36 +3,17 @@
 import json
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pinfold.core.caches import erasable
 from pinfold.core.message import Call
 from pinfold.core.pin import Guard, Pin
 from pinfold.protect.call_names import LONGEST_NAME, meanings
-
-if TYPE_CHECKING:
-    from jsonschema.protocols import Validator
 
 
 class Violation(NamedTuple):
     pin: Pin
     cause: str
     """For the model. It may quote the call's arguments."""
-
-
-@lru_cache(maxsize=256)
-def _validator(allow: str) -> "Validator":
-    from jsonschema import Draft202012Validator  # slow to import, and most gateways have no guard
-    from jsonschema.validators import validator_for
-    from referencing import Registry
-
-    schema = json.loads(allow)
-    # An empty registry, because by default a `$ref` to a URL is fetched.
-    return validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-
-
-erasable(_validator.cache_clear)
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -55,11 +36,20 @@ def _cause(guard: Guard, call: Call) -> str | None:
         return "its arguments are not valid JSON"
     if not isinstance(arguments, dict):
         return "its arguments are not a JSON object"
+    from pinfold.protect.schemas import first_error  # slow to import, and most gateways have no such guard
+
     try:
-        error = next(iter(_validator(guard.allow).iter_errors(arguments)), None)
+        error = first_error(guard.allow, arguments)
+    except TimeoutError:
+        return "its arguments took too long to check; try shorter ones"
     except Exception:  # a schema that cannot be evaluated allows nothing
         return "the guard's schema could not be evaluated"
     return f"at {error.json_path}, {error.message[:300]}" if error else None
+
+
+def may_be_slow(pins: Sequence[Pin]) -> bool:
+    """Whether a check may take up to its time limit, and so belongs off the event loop."""
+    return any(pin.guard and pin.guard.allow != "false" for pin in pins)
 
 
 def violation(call: Call, pins: Sequence[Pin]) -> Violation | None:

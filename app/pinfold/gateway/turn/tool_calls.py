@@ -11,6 +11,7 @@ from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
 from pinfold.core.markers import imitates, marker, quote
 from pinfold.core.message import Call
+from pinfold.core.threads import compute
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.observing import forbidden_calls
 from pinfold.gateway.turn.pins import RequiredPins
@@ -19,7 +20,7 @@ from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.policies.base import Tool
 from pinfold.policies.context import PolicyContext, SideCalls
-from pinfold.protect.guards import Violation, violation
+from pinfold.protect.guards import Violation, may_be_slow, violation
 from pinfold.store.database import Unavailable
 from pinfold.wire.chat.call_shapes import in_one_reading, readings
 from pinfold.wire.chat.message import calls_of, content_of
@@ -74,7 +75,7 @@ class ToolCalls:
         """Returns the reply as the client may have it, or None if the model is to be asked again."""
         tools = prompt.tools
         if self._setup.profile.mode == "observe":
-            self._branch.log(*forbidden_calls(self._setup, reply))
+            self._branch.log(*await compute(may_be_slow(self._setup.guards), forbidden_calls, self._setup, reply))
         if _leaks_a_call(reply, prompt):
             self._policy.withdraw_tools()
             self._branch.log(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))
@@ -86,7 +87,7 @@ class ToolCalls:
             self._branch.log(Event("reply.marker_copied", MODEL, reason))
         if self._guards:
             reply = in_one_reading(reply)
-        blocked = [self._blocked(choice, tools) for choice in reply.choices]
+        blocked = [await compute(may_be_slow(self._guards), self._blocked, choice, tools) for choice in reply.choices]
         has_proxy_call = any(call.name in tools for choice in reply.choices for call in calls_of(choice["message"]))
         if not any(blocked) and not has_proxy_call:
             return reply

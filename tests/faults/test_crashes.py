@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import httpx
+import psutil
 import pytest
 
+from pinfold.store import database
 from tests.faults.clients import CHAT, Chat, body, half_read, outcome
 from tests.support.process import Process
 from tests.support.rig import PATIENCE, eventually
@@ -140,6 +142,32 @@ def test_sigterm_lets_open_streams_finish(backend, sqlite, workers):
         gate.set()
         assert [outcome(rest) for _, rest in streams] == [(" and the rest.", "stop", None)] * 4
         assert served.process.wait(PATIENCE) in (0, -15)
+
+
+def test_workers_end_when_their_supervisor_is_killed(backend, sqlite):
+    with Process(backend.url, sqlite, "--workers", "2") as served:
+        workers = psutil.Process(served.process.pid).children()
+        assert len(workers) >= 2
+        served.process.kill()
+        eventually(lambda: not any(map(is_alive, workers)))
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_a_silent_postgres_gets_a_503_and_the_gateway_recovers_with_it(serve, cluster, monkeypatch):
+    rig = serve(cluster.url())
+    agent = rig.agent()
+    agent.step()
+    with monkeypatch.context() as patch, cluster.silent(), ThreadPoolExecutor() as pool:
+        patch.setattr(database, "_SILENCE_SECONDS", 1)
+        probes = [pool.submit(rig.http.get, path) for path in ("/readyz", "/api/v1/events")]
+        assert [agent.send().response.status_code, *(probe.result().status_code for probe in probes)] == [503] * 3
+    assert len(rig.backend.received) == 1
+    agent.step()
+    assert [turn["status"] for turn in agent.get("/turns")["data"]] == ["completed"] * 2
 
 
 def takes_no_more(served):

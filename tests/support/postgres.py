@@ -6,8 +6,10 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import psycopg
 
 from tests.support.needs import missing
@@ -76,6 +78,20 @@ class Postgres:
     def stop(self, mode="fast"):
         """`fast` closes sessions as a restart does; `immediate` is a crash, with recovery at the next start."""
         self._run("pg_ctl", "stop", "--wait", "--mode", mode)
+
+    @contextmanager
+    def silent(self):
+        """It keeps its connections and answers nothing, as a hung host does."""
+        server = psutil.Process(int((self._data / "postmaster.pid").read_text().split()[0]))
+        server.suspend()  # first, so that it starts no new process
+        processes = [server, *server.children()]
+        try:
+            for process in processes:
+                process.suspend()
+            yield
+        finally:
+            for process in processes:
+                process.resume()
 
     def _url(self, database):
         return f"postgresql://pinfold@127.0.0.1:{self.port}/{database}"

@@ -17,7 +17,7 @@ async def healthz() -> dict[str, str]:
 @router.get("/readyz")
 async def readyz(request: Request) -> dict[str, str]:
     """Ready means that turns can be logged. A backend that is down is down for every replica, so it does not count."""
-    await gateway_of(request).database.read(erasure.count)
+    await gateway_of(request).database.look_up(erasure.count)
     return {"status": "ready"}
 
 

@@ -1,7 +1,9 @@
 """Serves the application: as the process's job, or in a thread for the demo and for tests."""
 
 import json
+import multiprocessing
 import os
+import signal
 import socket
 import threading
 import time
@@ -36,7 +38,15 @@ def worker_app() -> FastAPI:
     """Each worker process builds its own gateway, from the flags that `pinfold serve` was given."""
     configure_logging()
     tune_process()
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
     return create_app(Gateway(load_settings(**json.loads(os.environ[WORKER_FLAGS]))))
+
+
+def _end_with_supervisor() -> None:
+    """A supervisor that is killed cannot stop its workers, and they would hold the port against a restart."""
+    if supervisor := multiprocessing.parent_process():
+        supervisor.join()
+        signal.raise_signal(signal.SIGTERM)  # as the supervisor would have, so turns in flight still finish
 
 
 @contextmanager

@@ -43,9 +43,10 @@ class Appender:
         """A function of its own, so that nothing of a batch stays in memory while the thread waits."""
         entries = [self._queue.get()]
         entries += [self._queue.get() for _ in range(self._queue.qsize())]
-        if batch := [entry for entry in entries if entry]:
+        # A job that nobody waits for any more has been reported as failed.
+        if batch := [entry for entry in entries if entry and not entry.done.cancelled()]:
             batch[0].done.get_loop().call_soon_threadsafe(_resolve, batch, self._outcomes(batch))
-        return len(batch) == len(entries)
+        return None not in entries
 
     def _outcomes(self, batch: list[_Waiting]) -> list[Any]:
         try:

@@ -2,13 +2,14 @@
 
 import asyncio
 import secrets
+import socket
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, Insert, NullPool, Table, create_engine, event, exc, make_url, select, text
 from sqlalchemy.dialects import postgresql, sqlite
@@ -23,13 +24,17 @@ T = TypeVar("T")
 Job = Callable[[Connection], T]
 
 _THREADS = 8
+_SILENCE_SECONDS = 10  # without an answer to a turn's own small job, the database counts as down
+_PING_SECONDS = 2  # how often a long job checks that the database still answers
 # PostgreSQL advisory locks
 _MIGRATING = 0x70696E01
 _APPENDING = 0x70696E02
 
+_SQLITE_OPTIONS = {"timeout": _SILENCE_SECONDS, "check_same_thread": False}
 _BEGIN_SQLITE = Statement(text("BEGIN IMMEDIATE"))
 _BEGIN_POSTGRES = Statement(text(f"BEGIN; SELECT pg_advisory_xact_lock_shared({_APPENDING})"))
 _COMMIT = Statement(text("COMMIT"))
+_PING = Statement(text("SELECT 1"))
 _ROLLBACK = Statement(text("ROLLBACK"))
 
 _BAD_STATEMENT = (exc.IntegrityError, exc.DataError, exc.ProgrammingError, exc.NotSupportedError)
@@ -72,11 +77,12 @@ class Database:
             isolation_level="AUTOCOMMIT",  # a read is then one round trip; `transaction` brackets the writes
             poolclass=NullPool,  # each thread keeps a connection, which is quicker than borrowing one
             hide_parameters=True,
-            connect_args={"timeout": 20, "check_same_thread": False} if self.is_sqlite else {"connect_timeout": 5},
+            connect_args=_SQLITE_OPTIONS if self.is_sqlite else {"connect_timeout": 5},
         )
         if self.is_sqlite:
             event.listen(self.engine, "connect", _configure_sqlite)
         self._threads = ThreadPoolExecutor(_THREADS, "database")
+        self._look_up_threads = ThreadPoolExecutor(_THREADS, "look-up")  # so that long jobs never hold up a turn
         self._connections: dict[int, Connection] = {}
         self.secret = self._migrate()
         self._appender = Appender(self.write_now, Unavailable)
@@ -155,23 +161,53 @@ class Database:
         return self._run(job, writes=True)
 
     async def read(self, job: Job[T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self.read_now, job)
+        return await self._while_answering(self.read_now, job)
+
+    async def write(self, job: Job[T]) -> T:
+        return await self._while_answering(self.write_now, job)
 
     async def look_up(self, job: Job[T]) -> T:
         """For a few indexed rows. SQLite's readers never wait, and answer sooner than a thread can be woken."""
-        return self.read_now(job) if self.is_sqlite else await self.read(job)
-
-    async def write(self, job: Job[T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self.write_now, job)
+        if self.is_sqlite:
+            return self.read_now(job)
+        loop = asyncio.get_running_loop()
+        return await self._in_time(loop.run_in_executor(self._look_up_threads, self.read_now, job))
 
     async def append(self, job: Job[T]) -> T:
-        """As `write`, but jobs that wait at the same time share one transaction, and so one flush to disk."""
-        result: T = await self._appender.submit(job)
+        """For a small write. Jobs that wait at the same time share one transaction, and so one flush to disk."""
+        result: T = await self._in_time(self._appender.submit(job))
         return result
+
+    async def _in_time(self, result: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                return await result
+        except TimeoutError:
+            self._cut_connections()
+            raise Unavailable(f"it did not answer within {_SILENCE_SECONDS} seconds") from None
+
+    async def _while_answering(self, run: Callable[[Job[T]], T], job: Job[T]) -> T:
+        """Waits for a job that may rightly take long, for as long as the database answers small ones."""
+        result = asyncio.get_running_loop().run_in_executor(self._threads, run, job)
+        try:
+            while not (await asyncio.wait([result], timeout=_PING_SECONDS))[0]:
+                await self.look_up(_PING)
+            return result.result()
+        finally:
+            result.cancel()
+
+    def _cut_connections(self) -> None:
+        """Frees the threads that wait on a silent PostgreSQL server. Each connects again at its next job."""
+        for connection in [] if self.is_sqlite else list(self._connections.values()):
+            with suppress(OSError, exc.SQLAlchemyError, self.engine.dialect.loaded_dbapi.Error):  # closed already
+                driver: Any = connection.connection.driver_connection
+                with socket.fromfd(driver.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same_socket:
+                    same_socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._appender.close()
         self._threads.shutdown()
+        self._look_up_threads.shutdown()
         while self._connections:
             self._connections.popitem()[1].close()
 

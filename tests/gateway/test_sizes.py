@@ -46,7 +46,15 @@ def test_digits_never_overfill_a_backend_that_cuts_silently(serve, settings, row
     agent.step(WORDS * 200)
     for _ in range(4):
         agent.step("\n".join(f"{rng.randrange(10**17)},{rng.randrange(10**9)}" for _ in range(rows)))
-    assert 3000 < max(call.tokens for call in agent.rig.backend.received) <= 6000 - 256
+    assert max(call.tokens for call in agent.rig.backend.received) <= 6000 - 256
+
+
+def test_digits_that_fill_half_of_such_a_window_go_whole(serve):
+    rng = random.Random(1)
+    table = "\n".join(f"{rng.randrange(10**17)},{rng.randrange(10**9)}" for _ in range(110))
+    exchange = serve(backend=ollama(6000)).chat([user(table)])
+    assert table in exchange.seen
+    assert exchange.calls[-1].tokens > 3000
 
 
 def test_after_a_suspected_cut_the_next_prompt_is_smaller(serve):

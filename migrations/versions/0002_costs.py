@@ -12,6 +12,13 @@ COUNTS = (
     *("folds", "blocked", "demoted", "observed_folds", "observed_blocked", "observed_dropped"),
 )
 CACHE_MICROSECONDS = 300 * 10**6
+KEY_INDEXES = {
+    "history": ["history_key"],
+    "reply": ["reply_key"],
+    "exact_reply": ["reply_key", "exact_key"],
+    "call_mark": ["call_mark"],
+    "text_mark": ["text_mark"],
+}
 
 events = sa.table("events", sa.column("turn"), sa.column("type"), sa.column("actor"), sa.column("data", sa.JSON))
 OLD = ("id", "follows", "created_at", "rounds", "tokens_received", "tokens_sent", "tokens_cached", "status")
@@ -33,6 +40,17 @@ def upgrade() -> None:
     op.create_index("pins_by_source", "pins", ["tenant", "source", "status", "created_at"])
     op.add_column("pins", sa.Column("name_key", sa.Text()))
     add_listings()
+    index_keys_by_owner()
+
+
+def index_keys_by_owner() -> None:
+    for name in ("history", "reply", "call_mark", "text_mark"):
+        op.drop_index(f"turns_by_{name}", "turns")
+    op.add_column("turns", sa.Column("owner", sa.Text()))
+    op.execute("UPDATE turns SET owner = (SELECT coalesce(user_key, '') FROM vaults WHERE vaults.id = turns.vault)")
+    for name, keys in KEY_INDEXES.items():
+        known, columns = sa.text(f"{keys[0]} IS NOT NULL"), [*keys, "owner", "vault"]
+        op.create_index(f"turns_by_{name}", "turns", columns, sqlite_where=known, postgresql_where=known)
 
 
 def add_listings() -> None:

@@ -9,7 +9,18 @@ from pinfold.store import events, ids
 from pinfold.store.tables import conversations, installation, keys, memories, pins, turns, vaults
 
 _HOUR = 3600 * 10**6
-_TRACES = ("vault", "model", "run", "history_key", "reply_key", "exact_key", "frame_key", "call_mark", "text_mark")
+_TRACES = (
+    "vault",
+    "owner",
+    "model",
+    "run",
+    "history_key",
+    "reply_key",
+    "exact_key",
+    "frame_key",
+    "call_mark",
+    "text_mark",
+)
 
 
 def erase_conversation(connection: Connection, tenant: str, key: str, actor: str, reason: str) -> None:
@@ -21,19 +32,28 @@ def erase_conversation(connection: Connection, tenant: str, key: str, actor: str
     note_erasure(connection)
 
 
-def erase_user(connection: Connection, tenant: str, user: str, user_key: str, actor: str) -> int:
-    """Their conversations, memories and pins; keys bound to them are revoked. Returns how many conversations."""
-    owned = connection.scalars(select(vaults.c.conversation).where(vaults.c.user_key == user_key)).all()
+def erase_conversations_of(connection: Connection, tenant: str, user_key: str, actor: str, limit: int | None) -> int:
+    """Erases up to `limit` of a user's conversations. Returns how many."""
+    owned = connection.scalars(select(vaults.c.conversation).where(vaults.c.user_key == user_key).limit(limit)).all()
     for key in owned:
         erase_conversation(connection, tenant, key, actor, "its user was erased")
+    return len(owned)
+
+
+def erase_user(connection: Connection, tenant: str, user: str, user_key: str, actor: str, erased: int = 0) -> int:
+    """Erases a user's conversations, memories and pins, and revokes the keys bound to them.
+
+    Returns how many conversations they had, with the `erased` that earlier transactions took.
+    """
+    erased += erase_conversations_of(connection, tenant, user_key, actor, limit=None)
     connection.execute(delete(memories).where(memories.c.user_key == user_key))
     connection.execute(delete(pins).where(pins.c.user_key == user_key, ~pins.c.configured))
     bound = update(keys).where(keys.c.tenant == tenant, keys.c.user == user.encode())
     connection.execute(bound.values(user=None, revoked_at=ids.now()))
-    event = Event("user.erased", actor, "erased by an operator", data={"conversations": len(owned)})
+    event = Event("user.erased", actor, "erased by an operator", data={"conversations": erased})
     events.append(connection, event, tenant)
     note_erasure(connection)
-    return len(owned)
+    return erased
 
 
 def idle_since(connection: Connection, moment: int, limit: int) -> Sequence[Row[str, str]]:

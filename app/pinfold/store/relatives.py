@@ -5,7 +5,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, exists, or_, select
+from sqlalchemy import Connection, Row, Text, bindparam, exists, literal, or_, select
 
 from pinfold.store.conversations import VAULT_COLUMNS
 from pinfold.store.statement import Statement
@@ -48,8 +48,11 @@ def _query(name: KeyName, exact: bool, in_vault: bool) -> Statement:
         query = query.where(turns.c.exact_key == bindparam("exact"))
     if name == "frame_key":
         query = query.where(turns.c.conversation == vaults.c.conversation).order_by(turns.c.id.desc())
+    else:
+        query = query.where(turns.c.owner.in_([literal(""), bindparam("user_key", type_=Text)]))
     if in_vault:
         return Statement(query.where(vaults.c.id == bindparam("vault")))
+    # A conversation may have got its user after the turn.
     return Statement(query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == bindparam("user_key"))))
 
 
@@ -66,8 +69,12 @@ def known(connection: Connection, name: KeyName, keys: Sequence[bytes]) -> set[b
     """Which of many keys any turn has."""
     found: set[bytes] = set()
     rest = iter(keys)
-    while batch := list(islice(rest, _BATCH)):
-        found.update(connection.scalars(select(turns.c[name]).where(turns.c[name].in_(batch)).distinct()))
+    while batch := set(islice(rest, _BATCH)):
+        # DISTINCT would read every turn of a popular key. This reads a page of them, and then leaves that key out.
+        while batch:
+            page = connection.scalars(select(turns.c[name]).where(turns.c[name].in_(batch)).limit(_BATCH)).all()
+            found.update(page)
+            batch = batch - found if len(page) == _BATCH else set()
     return found
 
 

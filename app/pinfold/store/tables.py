@@ -23,6 +23,12 @@ metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")  # only INTEGER counts up by itself there
 
 
+def _key_index(name: str, *keys: str) -> Index:
+    """Thousands of turns can share a key, so the index also narrows to a user, and then to a conversation."""
+    known = text(f"{keys[0]} IS NOT NULL")
+    return Index(f"turns_by_{name}", *keys, "owner", "vault", sqlite_where=known, postgresql_where=known)
+
+
 def _count(name: str) -> Column[int]:
     return Column(name, BigInteger, nullable=False, server_default="0")
 
@@ -127,6 +133,7 @@ turns = Table(
     Column("asked", Integer),  # the record before any hidden round
     Column("answered", Integer),  # the last record
     # Keyed digests for finding a parent; erasure clears them.
+    Column("owner", Text),  # the key of its conversation's user at the time, else empty
     Column("history_key", LargeBinary),
     Column("reply_key", LargeBinary),
     Column("exact_key", LargeBinary),
@@ -136,10 +143,11 @@ turns = Table(
     Index("turns_by_conversation", "conversation", "id"),
     Index("turns_by_time", "created_at"),
     Index("turns_by_run", "run", "id", sqlite_where=text("run IS NOT NULL"), postgresql_where=text("run IS NOT NULL")),
-    Index("turns_by_history", "history_key"),
-    Index("turns_by_reply", "reply_key", "exact_key"),
-    Index("turns_by_call_mark", "call_mark"),
-    Index("turns_by_text_mark", "text_mark"),
+    _key_index("history", "history_key"),
+    _key_index("reply", "reply_key"),
+    _key_index("exact_reply", "reply_key", "exact_key"),
+    _key_index("call_mark", "call_mark"),
+    _key_index("text_mark", "text_mark"),
 )
 
 # One for each commit: a snapshot, as its change from the base record's.

@@ -16,6 +16,7 @@ class TurnRow(Struct, kw_only=True):
     id: str
     conversation: str
     vault: int
+    owner: str
     parent: str | None
     follows: str | None
     created_at: int

@@ -1,5 +1,7 @@
 """Management routes that erase text."""
 
+from functools import partial
+
 from sqlalchemy import Connection
 
 from pinfold.api.auth import Admin, TheGateway
@@ -8,6 +10,8 @@ from pinfold.api.manage.base import find_conversation, management_router, path_i
 from pinfold.store import erasure
 
 router = management_router("erasure")
+
+_BATCH = 5  # conversations to a transaction
 
 
 @router.delete("/conversations/{conversation}")
@@ -27,8 +31,14 @@ async def erase_conversation(conversation: str, gateway: TheGateway, caller: Adm
 @router.delete("/users/{user}")
 async def erase_user(user: str, gateway: TheGateway, caller: Admin) -> schemas.ErasedUser:
     """Erases a user's conversations, memories and pins, and revokes the keys bound to them."""
-    user = path_id(user)
-    user_key = gateway.database.key("user", caller.tenant, user)
-    count = await gateway.database.write(lambda c: erasure.erase_user(c, caller.tenant, user, user_key, "api"))
-    await gateway.after_erasure()
-    return schemas.ErasedUser(conversations=count)
+    user, database, tenant = path_id(user), gateway.database, caller.tenant
+    user_key, erased = database.key("user", tenant, user), 0
+    erase_some = partial(erasure.erase_conversations_of, tenant=tenant, user_key=user_key, actor="api", limit=_BATCH)
+    try:
+        # A few at a time and through the turns' own queue, since one long transaction would hold every turn up.
+        while count := await database.append(erase_some):
+            erased += count
+        erased = await database.write(lambda c: erasure.erase_user(c, tenant, user, user_key, "api", erased))
+    finally:
+        await gateway.after_erasure()
+    return schemas.ErasedUser(conversations=erased)

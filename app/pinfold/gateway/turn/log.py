@@ -46,11 +46,12 @@ class TurnLog:
         self._sent: Fragments = ()
         self._prompt: Fragments = ()
         self._usage: dict[str, int] = {}
-        chat, origin = setup.request.chat, setup.origin
+        chat, origin, user = setup.request.chat, setup.origin, setup.vault.user
         self.row = TurnRow(
             id=ids.new_id("turn"),
             conversation=setup.vault.conversation,
             vault=setup.vault.id,
+            owner=services.database.key("user", setup.request.caller.tenant, user) if user else "",
             parent=origin.parent,
             follows=origin.base.turn if origin.base else None,
             created_at=ids.now(),

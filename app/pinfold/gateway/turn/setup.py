@@ -188,7 +188,8 @@ def _find(connection: Connection, services: Services, request: TurnRequest, keys
     if named and not vault:
         origin = Origin()
     else:
-        origin = ParentSearch(connection, keys, Scope(vault.id if vault else None, key("user", request.user))).origin()
+        scope = Scope(vault.id, key("user", vault.user)) if vault else Scope(None, key("user", request.user))
+        origin = ParentSearch(connection, keys, scope).origin()
     vault = vault or origin.vault
     user_key = key("user", request.user or (vault.user if vault else None))
     return _Found(

@@ -108,13 +108,22 @@ def _notice(
     except ValueError:
         return None
     if name == "tools":
-        event = standing.get("tools_added")
-        return event if added_tools(old, new) == fact(event, "tools") else None
+        deferred, adding = deferred_tools(standing), standing.get("tools_added")
+        sent = [tool for place, tool in enumerate(old) if place not in deferred] if isinstance(old, list) else old
+        if added_tools(sent, new) != (fact(adding, "tools") or []):
+            return None
+        return standing["tools_deferred"] if deferred else adding or standing.get("tools_deferred")
     if name in ("max_tokens", "max_completion_tokens") and new == fact(standing.get("clamped"), "sent"):
         return standing.get("clamped")
     if name in (fact(standing.get("steered"), "fields") or ()):
         return standing["steered"]
     return standing.get(_NOTICES.get(name, ""))
+
+
+def deferred_tools(standing: Mapping[str, Logged]) -> set[int]:
+    """The places, in the client's list, of the tools that an event says were left out."""
+    places = fact(standing.get("tools_deferred"), "deferred")
+    return {place for place in places if isinstance(place, int)} if isinstance(places, list) else set()
 
 
 def added_tools(old: Any, new: Any) -> list[str] | None:

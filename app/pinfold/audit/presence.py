@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pinfold.audit.causes import fact
 from pinfold.audit.commits import LoggedCommit
-from pinfold.audit.diff import Diff
+from pinfold.audit.diff import Diff, deferred_tools
 from pinfold.audit.findings import Findings
 from pinfold.audit.registry import PinHistory
 from pinfold.core.markers import quote
@@ -106,10 +106,11 @@ class Presence:
 def _faults(diff: Diff, wire: str | None, pins: list[Pin]) -> list[str]:
     api, snapshot = diff.commit.api, diff.commit.snapshot
     sent, received = b"".join(snapshot.sent), _protected_part(diff)
+    deferred = deferred_tools(diff.commit.causes.standing)
     if api == "chat":
-        return verify(sent, received, pins)
+        return verify(sent, received, pins, deferred)
     chat = b"".join(snapshot.prompt or snapshot.sent)
-    return verify_translation(api, sent, chat, received, pins, same_api=wire == api)
+    return verify_translation(api, sent, chat, received, pins, deferred, same_api=wire == api)
 
 
 def _in_their_roles(commit: LoggedCommit) -> Iterable[Pin]:

@@ -35,6 +35,9 @@ class Profile(BaseModel):
 
     recall: bool = True
     proxy_tools: bool = True
+    defer_tools: bool = Field(
+        default=False, description="Send a short list of the client's tools, and let the model load those it needs."
+    )
     max_rounds: int = Field(default=8, ge=1, le=200, description="Upstream calls in a turn; the last must answer.")
     summarize: bool = False
     side_model: str | None = Field(

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
@@ -39,6 +39,16 @@ class Tool:
         return {"type": "function", "function": function}
 
 
+class Deferral(NamedTuple):
+    """The client's tools that `defer_tools` leaves out of a round's request."""
+
+    places: tuple[int, ...]
+    """In the client's list, from 0. Events outlive erasure, so they cannot hold the names."""
+    tokens: int
+    sent: tuple[bytes, ...]
+    """The definitions of the others, as the client wrote them."""
+
+
 @dataclass(frozen=True)
 class Offer:
     """What a policy adds to a round's request. Keep it the same from round to round: it is part of the prefix."""
@@ -54,6 +64,12 @@ class Offer:
     """Show the ref of each user and tool message."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """Request fields to set."""
+    deferral: Deferral | None = None
+    """The gateway sets this. A policy's own is ignored, so that it cannot take a client's tool away."""
+
+    @property
+    def deferred_tokens(self) -> int:
+        return self.deferral.tokens if self.deferral else 0
 
     def __post_init__(self) -> None:
         if not _STEERING_FIELDS.issuperset(self.fields):

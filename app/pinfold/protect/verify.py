@@ -3,7 +3,7 @@
 It shares no code with the renderer, the encoders or the request parser, so that one mistake cannot hide itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pinfold.core.pin import Pin
 from pinfold.protect.readers import SYSTEM_ROLES, Reading, read
@@ -13,8 +13,11 @@ _SYSTEM_AS_USER = "[pinfold: a system message from the application, not from the
 _SYSTEM_AS_USER_END = "\n[pinfold: end of the system message]"
 
 
-def verify(sent: bytes, received: bytes, pins: Sequence[Pin]) -> list[str]:
-    """The faults of a chat body, in words that hold no text from the conversation. Send only if there are none."""
+def verify(sent: bytes, received: bytes, pins: Sequence[Pin], deferred: Collection[int] = ()) -> list[str]:
+    """The faults of a chat body, in words that hold no text from the conversation. Send only if there are none.
+
+    `deferred` are the places, in the client's list, of the tools that may be left out.
+    """
     if sent == received and not pins:
         return []
     try:
@@ -22,11 +25,18 @@ def verify(sent: bytes, received: bytes, pins: Sequence[Pin]) -> list[str]:
     except ValueError:
         return ["the prompt is not a chat request"]
     faults = _missing_pins(prompt.messages, pins)
-    return faults if sent == received else faults + _missing_implicit(prompt, read("chat", received))
+    return faults if sent == received else faults + _missing_implicit(prompt, read("chat", received), deferred)
 
 
 def verify_translation(
-    api: str, sent: bytes, chat: bytes, received: bytes, pins: Sequence[Pin], *, same_api: bool
+    api: str,
+    sent: bytes,
+    chat: bytes,
+    received: bytes,
+    pins: Sequence[Pin],
+    deferred: Collection[int] = (),
+    *,
+    same_api: bool,
 ) -> list[str]:
     """As `verify`, for a body in another API that was written from `chat`. `same_api` says that the client spoke it."""
     try:
@@ -35,7 +45,7 @@ def verify_translation(
         return [f"the prompt is not a {api} request"]
     faults = _missing_pins(translated.messages, pins)
     if chat != received:
-        faults += _missing_implicit(prompt, read("chat", received))
+        faults += _missing_implicit(prompt, read("chat", received), deferred)
     # Chat has other names for a Responses client's namespaced and built-in tools.
     has_each_tool = (same_api and api == "responses") or prompt.tool_names <= translated.tool_names
     if not has_each_tool or (prompt.tools and not translated.tools):
@@ -59,9 +69,10 @@ def _moved_to_user(prompt: Reading) -> list[str]:
     return [moved.partition(_SYSTEM_AS_USER_END)[0] for text in users for moved in text.split(_SYSTEM_AS_USER)[1:]]
 
 
-def _missing_implicit(prompt: Reading, request: Reading) -> list[str]:
-    faults = []
-    if prompt.tools[: len(request.tools)] != request.tools:
+def _missing_implicit(prompt: Reading, request: Reading, deferred: Collection[int]) -> list[str]:
+    faults, left_out = [], set(deferred)
+    tools = [tool for place, tool in enumerate(request.tools) if place not in left_out]
+    if prompt.tools[: len(tools)] != tools:
         faults.append("the client's tools are changed")
     wanted = [message for message in request.messages if message[0] in SYSTEM_ROLES]
     found = [message for message in prompt.messages if message[0] in SYSTEM_ROLES]

@@ -134,9 +134,20 @@ class Outgoing:
         if self.original and self.request:
             declared = set(map(_chat_name, load(self.request.fields.get("tools", b"null")) or []))
             own = load(self.original.fields.get("tools", b"null")) or []
-            kept = [tool for tool in own if name_of(tool) in wanted or name_of(tool) not in declared]
+            deferred = declared - wanted.keys()
+            # A tool that the provider defers itself costs nothing, and the history may refer to it.
+            kept = [tool for tool in own if name_of(tool) not in deferred or tool.get("defer_loading")]
         tools = kept + [translate(*found) for name, found in wanted.items() if name not in declared]
         return dump(tools) if tools else None
+
+    @property
+    def deferred_tools(self) -> set[str]:
+        """The names, in chat form, of the client's tools that the prompt leaves out."""
+        sent = self.prompt.fields.get("tools", b"null")
+        declared = self.request.fields.get("tools", b"null") if self.request else sent
+        if sent.startswith(declared[:-1]):
+            return set()
+        return set(map(_chat_name, load(declared) or [])) - set(map(_chat_name, load(sent) or []))
 
     def check_translatable(self, api: str, translated: Collection[str] = ()) -> None:
         """Refuses a client's field that only chat can honour. A side call goes on without such fields."""

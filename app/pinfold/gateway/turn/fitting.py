@@ -55,6 +55,8 @@ class PromptFitter:
     async def _edit_to_fit(self, side: SideCalls | None) -> None:
         branch, sizes = self._branch, self._sizes
         await apply_undos(branch, self._database, self._setup.vault.conversation)
+        tools_tokens = self._setup.request.chat.tools.tokens
+        await self.policy.list_deferrable_tools(room=sizes.limit - self._frame_tokens + tools_tokens)
         sizes.protected = sum(self._protected().values())
         if sizes.protected > _HOPELESS_WINDOWS * sizes.window:
             raise self._too_large()
@@ -136,8 +138,8 @@ class PromptFitter:
         self._edits_when_measured = self._branch.edits
         cuts_silently = setup.model.dialect.cuts_silently
         extra = await compute(setup.heavy, self._surplus, context) if cuts_silently else 0
-        media = sum(shown_media(context).values())
-        sizes.project(OwnCount(self._frame_tokens + offered + context.size, media, extra), edited=edited)
+        media, frame = sum(shown_media(context).values()), self._frame_tokens - offer.deferred_tokens
+        sizes.project(OwnCount(frame + offered + context.size, media, extra), edited=edited)
         if sizes.in_doubt and setup.applies:
             sizes.counted_by_backend(await self._count(offer))
         room = context.size + sizes.spare() - (policy.tokens(coming) - offered)
@@ -168,10 +170,13 @@ class PromptFitter:
         carried = [pin for pin in context.pins if pin.number not in context.fixed]
         return {
             "system messages": chat.frame_tokens - chat.tools.tokens + fixed_tokens,
-            "tools": chat.tools.tokens,
+            "tools": max(chat.tools.tokens - self._deferred_tokens(), 0),
             "registry pins": self._required.registry_tokens,
             "marked and detected pins": context.carried_tokens(carried),
         }
+
+    def _deferred_tokens(self) -> int:
+        return self.policy.offer().deferred_tokens if self.policy.defers_tools else 0
 
     def _too_large(self) -> ApiError:
         sizes = self._sizes
@@ -183,7 +188,14 @@ class PromptFitter:
             f"The protected context leaves no room for the conversation. In tokens: {listed or 'none'}. The prompt may "
             f"have {sizes.limit}, in a window of {sizes.window}. Shorten or release pins, or {fix}."
         )
-        return ApiError(400, "protected_context_too_large", cause)
+        return ApiError(400, "protected_context_too_large", cause + self._advice_on_tools())
+
+    def _advice_on_tools(self) -> str:
+        if not self._setup.request.chat.tools.tokens or self.policy.defers_tools:
+            return ""
+        if self._setup.profile.defer_tools:
+            return " `defer_tools` is on, but these tools are too small to defer, or the model cannot call `loadTools`."
+        return " With `defer_tools = true` in the profile, a short list is sent in place of the tools' definitions."
 
 
 def _restoring(context: Context) -> list[Edit]:

@@ -86,7 +86,9 @@ async def _update_own(
     extracts = setup.applies and setup.profile.extract_rules
     quoted = await _extract(ask_model, context, numbers) if extracts and ask_model else {}
     pins = await compute(setup.heavy, _scan, setup, context, numbers, quoted)
-    room = max(sizes.limit - setup.request.chat.frame_tokens, 0) if sizes.window else _UNKNOWN_ROOM
+    chat = setup.request.chat
+    frame = chat.frame_tokens - (chat.tools.tokens if setup.profile.defer_tools else 0)
+    room = max(sizes.limit - frame, 0) if sizes.window else _UNKNOWN_ROOM
     known = {pin.id for pin in context.pins}
     found = [pin for pin in pins if pin.id not in known]
     demoted = over_cap(pins, setup.profile, room, context.count) if found or _crowded(context, pins, room) else []

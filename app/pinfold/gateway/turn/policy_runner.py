@@ -7,11 +7,13 @@ from functools import lru_cache
 
 from pinfold.core.json import dump
 from pinfold.core.message import Count
+from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.policies.base import Offer
 from pinfold.policies.context import PolicyContext, SideCalls
+from pinfold.policies.tools.deferred import ToolCatalogue
 from pinfold.store.database import Unavailable
 from pinfold.store.user_memories import UserMemories
 from pinfold.wire.chat.reply import Reply
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _LABEL_TOKENS = 9  # of the ref that some profiles put above a message
 _MOST_TOOL_SHARE = 1 / 3  # of the room, for tools that the model can do without
+_LEAST_ROUNDS_TO_LOAD = 3  # one to load a tool and one to call it, since the last round may only answer
+_HEAVY_TOOL_BYTES = 200_000
 
 
 @lru_cache(maxsize=64)
@@ -38,6 +42,8 @@ class PolicyRunner:
         self._retriever = services.retriever
         self._tools_possible = _tools_possible(setup)
         self._offer_failed = False
+        self._parser = services.parser
+        self._catalogue: ToolCatalogue | None = None
         user, tenant = setup.vault.user, setup.request.caller.tenant
         self._memories = UserMemories(services.database, tenant, user, setup.vault.id) if user else None
 
@@ -46,6 +52,17 @@ class PolicyRunner:
         options = self._setup.request.chat.options
         free = options.get("tool_choice") in (None, "auto", "required") and not is_constrained(options)
         return self._tools_possible and free
+
+    @property
+    def defers_tools(self) -> bool:
+        return self._catalogue is not None and self._tools_possible
+
+    async def list_deferrable_tools(self, room: int) -> None:
+        """For `defer_tools`. `room` is the prompt's limit, less the system messages and the registry's pins."""
+        profile, tools = self._setup.profile, self._setup.request.chat.tools
+        if profile.defer_tools and tools.raw and profile.max_rounds >= _LEAST_ROUNDS_TO_LOAD and not self._catalogue:
+            catalogue = await compute(len(tools.raw) > _HEAVY_TOOL_BYTES, ToolCatalogue, tools, self._parser, room)
+            self._catalogue = catalogue if catalogue.is_worthwhile else None
 
     def withdraw_tools(self) -> None:
         """For a backend that has shown that it cannot parse tool calls."""
@@ -100,7 +117,19 @@ class PolicyRunner:
         return Offer()
 
     def offer(self, *, eventually: bool = False) -> Offer:
-        """What the policy offers, less what this request cannot take. `eventually` is as if there had been an edit."""
+        """What the policy offers, and the loader of deferred tools. `eventually` is as if there had been an edit."""
+        offer, catalogue = self._usable_offer(eventually), self._catalogue
+        if catalogue is None:
+            return replace(offer, deferral=None) if offer.deferral else offer
+        if not self._tools_possible:
+            return replace(offer, unlisted=[*offer.unlisted, catalogue.loader], deferral=None)
+        choice = self._setup.request.chat.options.get("tool_choice")
+        must_call = choice == "required" and self._setup.is_last_round(self._branch.round)
+        deferral = catalogue.deferral(self._branch.context.transcript, choice, must_call=must_call)
+        return replace(offer, tools=[catalogue.loader, *offer.tools], deferral=deferral)
+
+    def _usable_offer(self, eventually: bool) -> Offer:
+        """What the policy offers, less what this request cannot take."""
         offer, profile = self._policys_offer(), self._setup.profile
         if not offer.tools:
             return offer
@@ -108,18 +137,20 @@ class PolicyRunner:
         offer = replace(offer, tools=[tool for tool in offer.tools if tool.name not in client_tools])
         if offer.once_edited and not (eventually or self._branch.edited):
             return Offer()
-        too_large = offer.once_edited and self.tokens(offer) > _MOST_TOOL_SHARE * self._room
+        room = self._room + (self._catalogue.deferrable_tokens if self._catalogue else 0)
+        too_large = offer.once_edited and self.tokens(offer) > _MOST_TOOL_SHARE * room
         if self._tools_possible and not too_large:
             return offer
         may_still_call = client_tools and profile.proxy_tools and profile.max_rounds > 1
         return Offer(unlisted=offer.tools) if may_still_call else Offer()
 
     def tokens(self, offer: Offer) -> int:
-        """What an offer adds to the prompt."""
-        context = self._branch.context
-        definitions = dump([tool.definition for tool in offer.tools]).decode() if offer.tools else ""
-        labels = len(context.view) // 2 + 1 if offer.labels else 0
-        return _fixed_tokens(offer.instructions + definitions, context.count) + _LABEL_TOKENS * labels
+        """What an offer adds to the prompt. The tools that it defers are not taken off."""
+        context, catalogue = self._branch.context, self._catalogue
+        own = [tool.definition for tool in offer.tools if not (catalogue and tool is catalogue.loader)]
+        tokens = _fixed_tokens(offer.instructions + (dump(own).decode() if own else ""), context.count)
+        tokens += catalogue.loader_tokens if catalogue and offer.deferral else 0
+        return tokens + (_LABEL_TOKENS * (len(context.view) // 2 + 1) if offer.labels else 0)
 
 
 def _tools_possible(setup: TurnSetup) -> bool:

@@ -31,6 +31,8 @@ class Prompt:
     changes: list[Change]
     expects_calls: bool = False
     """Whether they are listed and open. Under `tool_choice: "none"`, backends leave any call as text by design."""
+    deferred: tuple[int, ...] = ()
+    """The places, in the client's list, of the tools that `defer_tools` leaves out."""
 
     @property
     def chat(self) -> Body:
@@ -53,15 +55,28 @@ class PromptBuilder:
         chat, changes = self._chat, list[Change]()
         messages = self._messages(context, offer, changes)
         own = {**self._round_fields(offer, changes), **self._setup.cache_salt, **(fields or {})}
-        must_call_client = self._is_last_round and chat.options.get("tool_choice") == "required"
-        if offer.tools and not must_call_client:
-            definitions = dump([tool.definition for tool in offer.tools])
-            own["tools"] = chat.tools.raw[:-1] + b"," + definitions[1:] if chat.tools.raw else definitions
-            changes.append(Change("tools_added", "the proxy's tools", {"tools": [tool.name for tool in offer.tools]}))
+        if listed := self._tools(offer, changes):
+            own["tools"] = listed
         expects_calls = bool(offer.tools) and own.get("tool_choice", chat.options.get("tool_choice")) != "none"
         tools = {tool.name: tool for tool in (*offer.tools, *offer.unlisted)}
         prompt = self._encoded(_body(chat, messages, own, changes), changes, is_side_call=fields is not None)
-        return replace(prompt, tools=tools, expects_calls=expects_calls)
+        deferred = offer.deferral.places if offer.deferral else ()
+        return replace(prompt, tools=tools, expects_calls=expects_calls, deferred=deferred)
+
+    def _tools(self, offer: Offer, changes: list[Change]) -> bytes | None:
+        """The client's tools less those deferred, and then the proxy's. Returns None if the list needs no change."""
+        chat, deferral = self._chat, offer.deferral
+        must_call_client = self._is_last_round and chat.options.get("tool_choice") == "required"
+        added = [] if must_call_client else [dump(tool.definition) for tool in offer.tools]
+        if not (added or deferral):
+            return None
+        if added:
+            changes.append(Change("tools_added", "the proxy's tools", {"tools": [tool.name for tool in offer.tools]}))
+        if deferral:
+            facts = {"deferred": list(deferral.places), "tokens": deferral.tokens}
+            changes.append(Change("tools_deferred", "these of the client's tools are listed, but not loaded", facts))
+        clients = deferral.sent if deferral else [chat.tools.raw[1:-1]] if chat.tools.raw else []
+        return b"[" + b",".join([*clients, *added]) + b"]"
 
     def _encoded(self, body: Body, changes: list[Change], *, is_side_call: bool = False) -> Prompt:
         setup, chat, request = self._setup, self._chat, self._setup.request
@@ -148,4 +163,6 @@ def log_changes(branch: BranchEditor, prompt: Prompt) -> None:
             branch.log(Event(f"request.{name}", "gateway", reason, tuple(data.get("refs", ())), data=facts))
     if "pinned" in before and "pinned" not in now:
         branch.log(Event("request.pinned", "gateway", "no pin is added any more", data={"pins": []}))
+    if "tools_deferred" in before and "tools_deferred" not in now:
+        branch.log(Event("request.tools_deferred", "gateway", "no tool is deferred any more", data={"deferred": []}))
     branch.standing = now

@@ -21,12 +21,12 @@ def _faults(setup: TurnSetup, prompt: Prompt, required: RequiredPins) -> list[st
     request, api, sent = setup.request, setup.model.upstream.api, prompt.encoded.body.raw
     if api == "chat":
         received = sent if sent == request.chat.body.raw else _protected_part(request.chat)
-        return verify(sent, received, required.all)
+        return verify(sent, received, required.all, prompt.deferred)
     clients_own = request.original.verbatim if request.original else None
     if clients_own and sent == clients_own.raw and not required.all:
         return []
     received, same_api = _protected_part(request.chat), request.wire == api
-    return verify_translation(api, sent, prompt.chat.raw, received, required.all, same_api=same_api)
+    return verify_translation(api, sent, prompt.chat.raw, received, required.all, prompt.deferred, same_api=same_api)
 
 
 def _protected_part(chat: ChatRequest) -> bytes:

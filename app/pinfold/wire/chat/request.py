@@ -110,7 +110,7 @@ class Parser:
         body.items[:] = [message.raw for message in messages]  # the same bytes, but not a copy for each request
         options = {name: _option(name, raw) for name, raw in body.fields.items() if name not in ("messages", "tools")}
         system = tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
-        tools = self._parse_tools(body.fields.get("tools", b"null"))
+        tools = self.tools(body.fields.get("tools", b"null"))
         frame = sum(message.tokens for message in system) + tools.tokens
         frame += sum(self._count_value(options[name]) for name in _RENDERED if options.get(name))
         return ChatRequest(body, options, system, tuple(messages[len(system) :]), tools, frame)
@@ -121,7 +121,8 @@ class Parser:
         except ValueError as error:
             raise _invalid(f"messages[{index}]", error) from None
 
-    def _parse_tools(self, raw: bytes) -> Tools:
+    def tools(self, raw: bytes) -> Tools:
+        """Parses and counts a JSON list of tool definitions."""
         if known := self._tools.young.get(raw):
             return known
         tools = _option("tools", raw) or []

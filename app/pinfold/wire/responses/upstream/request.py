@@ -14,6 +14,7 @@ from pinfold.wire.outgoing import (
     thinking_removed,
     untranslated,
 )
+from pinfold.wire.responses.tools import flat_name
 from pinfold.wire.responses.upstream.history import History
 
 _TRANSLATED = (
@@ -35,7 +36,7 @@ def encode(outgoing: Outgoing) -> Encoded:
         raise invalid("stop", _UNTRANSLATABLE, "unsupported")
     fields = outgoing.fields(_options)
     if tools := outgoing.tools(_tool, lambda tool: str(tool.get("name") or tool.get("type"))):
-        fields["tools"] = tools
+        fields["tools"] = _without_deferred_members(tools, outgoing)
     else:
         fields.pop("tools", None)
     changes = adapt_fields(fields, outgoing, ["max_output_tokens"]) + _stop_compaction(fields, outgoing)
@@ -90,6 +91,24 @@ def _tool(tool: Json, path: str) -> Json:
     # Unlike chat, this API takes a schema as strict unless it is told otherwise.
     defaults = {"parameters": {"type": "object", "properties": {}}, "strict": False}
     return {"type": "function", **defaults, **pick(function, "name", "description", "parameters", "strict")}
+
+
+def _without_deferred_members(tools: bytes, outgoing: Outgoing) -> bytes:
+    """A namespace is one entry here, but each of its members is a tool of its own in chat form."""
+    if not (outgoing.original and (deferred := outgoing.deferred_tools)):
+        return tools
+    kept = []
+    for tool in load(tools):
+        if tool.get("type") != "namespace":
+            kept.append(tool)
+        elif members := [member for member in tool["tools"] if _stays(member, tool["name"], deferred)]:
+            kept.append(tool | {"tools": members})
+    return dump(kept)
+
+
+def _stays(member: Json, namespace: str, deferred: set[str]) -> bool:
+    is_deferred = "name" in member and flat_name(member, "tools", namespace) in deferred
+    return not is_deferred or bool(member.get("defer_loading"))
 
 
 def _instructions(system: str, outgoing: Outgoing) -> tuple[str, list[Json]]:

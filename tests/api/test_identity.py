@@ -9,15 +9,16 @@ from pinfold.api.proxy.identity import conversation_id, user_id
         ({"x-pinfold-conversation": "mine", "thread-id": "t"}, "mine"),
         ({"session-id": "s", "thread-id": "t"}, "t"),
         ({"session_id": "s", "thread_id": "t"}, "t"),
-        ({"x-session-id": "child", "x-parent-session-id": "parent"}, "child"),
+        ({"x-session-id": "child", "x-parent-session-id": "parent"}, "parent"),
+        ({"session-id": "s", "thread-id": "t", "x-codex-parent-thread-id": "p"}, "s"),
         ({"x-openwebui-chat-id": "chat"}, "chat"),
         ({"session_id": "pi", "x-session-affinity": "pi", "x-client-request-id": "r"}, "pi"),
         ({"x-claude-code-session-id": "s"}, "s"),
-        ({"x-claude-code-session-id": "s", "x-claude-code-agent-id": "a"}, "s.a"),
+        ({"x-claude-code-session-id": "s", "x-claude-code-agent-id": "a"}, "s"),
         ({"x-pinfold-conversation": " ", "thread-id": " t "}, "t"),
     ],
 )
-def test_the_narrowest_id_names_the_conversation(headers, expected):
+def test_the_narrowest_id_names_the_conversation_but_a_sub_agent_joins_its_session(headers, expected):
     assert conversation_id(headers, {"session_id": "body"}) == expected
 
 

@@ -12,10 +12,11 @@ from starlette.exceptions import HTTPException
 
 from pinfold import __version__
 from pinfold.api import health, inspector
-from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, report, undo
+from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, report, runs, undo
 from pinfold.api.manage.base import SlashesInIds
 from pinfold.api.proxy import formats, messages, passthrough, responses
 from pinfold.api.proxy.replying import error_response
+from pinfold.api.proxy.runs import RunInPath
 from pinfold.core.errors import ApiError
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.turn.loop import as_api_error
@@ -24,7 +25,7 @@ from pinfold.store.records import Damaged
 
 _ROUTES = (
     *(formats, messages, responses, passthrough, health),
-    *(pins, log, report, audit, undo, memories, erasure, dry_run, inspector),
+    *(pins, log, runs, report, audit, undo, memories, erasure, dry_run, inspector),
 )
 
 
@@ -44,6 +45,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     )
     app.state.gateway = gateway
     app.add_middleware(SlashesInIds)
+    app.add_middleware(RunInPath)
     for module in _ROUTES:
         app.include_router(module.router)
     app.add_route("/", lambda _: RedirectResponse("/ui/"), include_in_schema=False)

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from pinfold.api.auth import gateway_of
 from pinfold.api.proxy.identity import conversation_id, user_id
+from pinfold.api.proxy.sender import sender_of
 from pinfold.backends.server import ACCOUNT_HEADERS, ANTHROPIC_VERSION, KEY_HEADERS
 from pinfold.core.errors import ApiError
 from pinfold.gateway.request import Caller, TurnRequest
@@ -89,8 +90,11 @@ def turn_request(request: Request, caller: Caller, chat: ChatRequest, **override
     budget = headers.get("x-pinfold-budget", "").strip()
     if budget and not (budget.isascii() and budget.isdigit() and len(budget) < 10 and int(budget)):
         raise ApiError(400, "invalid_budget", "X-Pinfold-Budget must be a positive whole number of tokens.")
+    sender = sender_of(headers, chat)
+    own_run = sender.run if sender.client == "aider" else None  # it sends no id, and holds one chat in a run
     fields: dict[str, Any] = {
-        "conversation": conversation_id(headers, chat.options),
+        "conversation": conversation_id(headers, chat.options) or own_run,
+        "sender": sender,
         "user": user_id(headers, chat.options),
         "profile": headers.get("x-pinfold-profile", "").strip() or None,
         "budget": int(budget) if budget else None,

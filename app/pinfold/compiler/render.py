@@ -194,7 +194,7 @@ def _carried(context: Context) -> dict[int, str]:
         number = pin.number or 0
         position = shown.get(number, next((at for first, last, at in folds if first <= number <= last), opening))
         if number in shown and context.view[position].text is None:
-            if pin.role != "user":
+            if pin.role != "user" or pin.file:
                 continue
             if position > reached or (position == reached and reached not in lines):
                 reached = position

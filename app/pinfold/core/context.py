@@ -120,7 +120,7 @@ class Context:
         """Messages that no edit may touch: later system messages, and pinned ones that cannot be carried as text."""
         shown = {item.number for item in self.view if item.number is not None}
         system = {number for number in shown if self.transcript[number].role in SYSTEM_ROLES}
-        pinned = {pin.number for pin in self.pins if not pin.capped}
+        pinned = {pin.number for pin in self.pins if not (pin.capped or pin.file)}
         return frozenset(
             system
             | {

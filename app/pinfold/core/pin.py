@@ -31,3 +31,5 @@ class Pin(Struct, frozen=True, omit_defaults=True):
     """That message's role."""
     capped: bool = False
     """Found in a message's text, so it counts against its source's share of the budget."""
+    file: str = ""
+    """For an instruction file, its path. Files keep no order among rules, since a client may resend one anywhere."""

@@ -4,17 +4,21 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
+from pinfold.core import harness
+
 Span = tuple[int, int]
 
 # A message that opens with one of these is output to its very end, since output can imitate its own closing tag.
 _OUTPUT_TAGS = (
     r"returncode|observations?|(?:tool|function)[_-](?:use[_-]|call[_-])?(?:responses?|results?|outputs?|error)"
-    r"|execution[_-]results?|task-notification|(?:local-command|bash)-(?:stdout|stderr|input)"
+    r"|execution[_-]results?|task-notification|subagent_notification|user_shell_command"
+    r"|(?:local-command|bash)-(?:stdout|stderr|input)"
 )
 # Clients attach these before or after what the user typed.
 _CONTEXT_TAGS = (
     r"system[_-]reminder|local-command-caveat|command-(?:name|message)|environment_(?:details|context)"
     r"|turn_aborted|ide_(?:selection|opened_file|diagnostics)|output|stdout|stderr|results?|search_results?|information"
+    r"|available_skills|skill|(?:skills|user|project)_instructions|recommended_plugins|qwen:user-prompt-submit-context"
 )
 _DOCUMENT_TAGS = (
     r"documents?|document_contents?|doc|files?|(?:final_)?file_contents?|folder_content|(?:url|site|page)_content"
@@ -43,11 +47,10 @@ _OPENINGS = (
     r"i committed the changes with git hash|i didn't see any properly formatted edits|i am not sharing any files",
     r"i ran this command:\s{1,4}[^\n]{1,400}\s{1,4}and got this output:|# \d+ search/replace blocks? failed",
     r"# fix any errors below|don't try and edit any existing code without asking me to add",
-    # Claude Code, Codex, and clients' own summaries, which a model wrote
-    r"\[request interrupted by user[^\]\n]{0,30}\]\s*\Z|base directory for this skill:",
-    r"caveat: the messages below were generated|this session is being continued from a previous conversation",
-    r"you are performing a context checkpoint compaction",
-    r"the conversation history before this point was compacted|another language model started to solve this problem",
+    r"i am working with you on code in a git repository|these are some files we have been discussing that",
+    # Claude Code, and a bridge to chat that sends its late system messages in the user role
+    r"\[request interrupted by user[^\]\n]{0,30}\]\s*\Z|caveat: the messages below were generated",
+    r"operator note \(not from the user\)",
 )
 _OBSERVATION = re.compile(rf"\s*+(?:{'|'.join(_OPENINGS)})", re.I)
 _ENDING = re.compile(
@@ -55,7 +58,7 @@ _ENDING = re.compile(
     r"|\[(?:The c|C)ommand (?:finished|completed) with exit code -?\d+\.?\]\s*\Z"
 )
 _CONTEXT = re.compile(rf"\s*+<({_CONTEXT_TAGS})[\s>]", re.I)
-_BLANK = re.compile(r"\s*+\Z")
+_SPACE = re.compile(r"\s*+")
 _BARE = re.compile(r"\s*+(?:(diff --git a/)|\{\s*\"|\[\s*\{)")
 _DIFF_LINE = ("+", "-", " ", "\\", "@@", "diff ", "index ")
 
@@ -80,12 +83,35 @@ _INLINE_CODE = re.compile(r"``[^\n]{1,500}?``|`[^`\n]{1,500}+`")
 
 def is_observation(text: str) -> bool:
     """Whether a user message as a whole came from a harness. A bare log is taken as pasted by a person."""
+    return is_output(text) or _is_only_harness(text)
+
+
+def is_output(text: str) -> bool:
+    """Whether a user message is a tool's output or a harness's report, whatever wrappers it holds."""
     if _OBSERVATION.match(text) or _ENDING.search(text[-300:]):
         return True
     if bare := _BARE.match(text):
         last_line = text[-300:].rstrip("\r\n").rpartition("\n")[2]
         return last_line.startswith(_DIFF_LINE) if bare[1] else last_line.rstrip().endswith(("}", "]"))
-    return _is_only_context(text)
+    return False
+
+
+def leading_context(text: str, position: int = 0) -> Iterator[Span]:
+    """The reminders and other blocks that a client has put at the start of a text, each with its tags."""
+    for _ in range(_MOST_BLOCKS):
+        opening = _CONTEXT.match(text, position)
+        end = _wrapper_end(text, opening[1].lower(), opening.end()) if opening else None
+        if not opening or end is None:
+            return
+        yield opening.start(1) - 1, end
+        position = end
+
+
+def after_context(text: str, position: int = 0) -> int:
+    """Where a text goes on after its leading context and the space that follows."""
+    position = max((end for _, end in leading_context(text, position)), default=position)
+    space = _SPACE.match(text, position)
+    return space.end() if space else position
 
 
 def is_nudge(text: str) -> bool:
@@ -119,22 +145,36 @@ def prose_spans(text: str) -> list[Span]:
     return [(start, end) for start, end in spans if start < end]
 
 
-def _is_only_context(text: str) -> bool:
-    position = 0
-    while opening := _CONTEXT.match(text, position):
-        closing = f"</{opening[1]}>"
-        position = text.find(closing, opening.end())
-        if position < 0:
-            return False
-        position += len(closing)
-    return position > 0 and bool(_BLANK.match(text, position))
+def _is_only_harness(text: str) -> bool:
+    position = after_context(text)
+    while passage := harness.passage_at(text, position):
+        position = after_context(text, passage.end(text))
+    return position == len(text) and bool(text) and not text.isspace()
 
 
 def _blocks(text: str) -> Iterator[Span]:
-    """Fenced code and wrappers. One left open runs to the end if it begins a line, and is otherwise a mere mention."""
+    """Fenced code, wrappers and a harness's own passages, in order. Of two that overlap, the first holds."""
+    position, blocks = 0, _fences_and_wrappers(text, 0)
+    block = next(blocks, None)
+    for passage in harness.passages(text):
+        while block and block[0] < passage.start:
+            yield block
+            position, block = block[1], next(blocks, None)
+        if passage.start >= position:
+            position = passage.end(text)
+            yield passage.start, position
+            if block and block[0] < position:
+                blocks = _fences_and_wrappers(text, position)
+                block = next(blocks, None)
+    if block:
+        yield block
+        yield from blocks
+
+
+def _fences_and_wrappers(text: str, position: int) -> Iterator[Span]:
+    """One that is left open runs to the end if it begins a line, and is otherwise a mere mention."""
     if "`" not in text and "<" not in text and "~" not in text:
         return
-    position = 0
     unclosed: set[str] = set()
     for _ in range(_MOST_BLOCKS):
         if not (opening := _BLOCK.search(text, position)):

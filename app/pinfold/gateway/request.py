@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pinfold.core.events import Event
 from pinfold.gateway.settings import DEFAULT_TENANT
@@ -22,12 +23,28 @@ class Caller:
     """False on a gateway that has no keys."""
 
 
+Purpose = Literal["subagent", "summary"]
+
+
+@dataclass(frozen=True)
+class Sender:
+    """What a request says of the program that sent it. Like an id, it is a hint."""
+
+    client: str | None = None
+    """The coding agent, by our name for it."""
+    purpose: Purpose | None = None
+    """None on the conversation's main thread."""
+    run: str | None = None
+    """The id of the `pinfold run` that it came through."""
+
+
 @dataclass(frozen=True)
 class TurnRequest:
     chat: ChatRequest
     caller: Caller = field(default_factory=Caller)
     conversation: str | None = None
     user: str | None = None
+    sender: Sender = field(default_factory=Sender)
     profile: str | None = None
     budget: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)

@@ -3,17 +3,21 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, takewhile
 from typing import cast
 
 from msgspec.structs import replace
 
+from pinfold.core import harness
 from pinfold.core.context import PIN_TOKENS, Context
 from pinfold.core.markers import quote
 from pinfold.core.message import SYSTEM_ROLES, Count, Message
 from pinfold.core.pin import KINDS, Kind, Pin, Source
 from pinfold.core.profile import Profile
-from pinfold.core.user_text import typed_spans
+from pinfold.core.user_text import is_output, typed_spans
 from pinfold.protect.detection.detect import detect
+from pinfold.protect.instruction_files import MOST_FILES, InstructionFile, instruction_files, read_only_files
+from pinfold.wire.chat.message import text_parts
 
 Name = Callable[[str], str]
 """Gives a pin's id from its text."""
@@ -24,6 +28,8 @@ _WORD = re.compile(r"[^\W\d]{4,}")
 _FEW = 3
 _LEAST_QUOTATION = 8
 _MOST_PER_SOURCE = 200
+_MOST_PIECES = 8  # of one message, since detection reads up to its own limit in each
+_MOST_PARTS = 500
 
 
 def _tagged(text: str) -> Iterator[tuple[Kind, str]]:
@@ -72,16 +78,62 @@ def find_pins(
         text = text.strip()  # clients may strip it when they resend it
         identity = name(f"{message.role}\n{text or message.key.hex()}")
         return [Pin(identity, cast(Kind, message.pin), "marked", text, number=number, role=message.role)]
+    pins: list[Pin] = []
+    for piece in _pieces(message, text):
+        found = _rules(piece, [pin.text for pin in (*earlier, *pins) if not pin.file], profile, quoted)
+        pins += [Pin(name(rule), kind, source, rule, number=number, capped=True) for kind, rule, source in found]
+    return pins
+
+
+def _pieces(message: Message, text: str) -> list[str]:
+    """The text, cut after each part that holds a harness's passage, since the next part may be typed."""
+    if not harness.passages(text) or is_output(text):
+        return [text]
+    pieces: list[list[str]] = [[]]
+    for part in text_parts(message):
+        pieces[-1].append(quote(part))
+        if len(pieces) < _MOST_PIECES and harness.passages(part):
+            pieces.append([])
+    return ["\n".join(parts) for parts in pieces if parts]
+
+
+def _rules(
+    text: str, earlier: Sequence[str], profile: Profile, quoted: Sequence[str]
+) -> list[tuple[Kind, str, Source]]:
     tagged = [(kind, rule) for kind, rule in _tagged(text) if rule][: 4 * _MOST_PER_SOURCE] if profile.tag_pins else []
     found: list[tuple[Kind, str, Source]] = [(kind, rule, "marked") for kind, rule in tagged]
     if profile.detect_pins:
-        rules = detect(text, earlier=[pin.text for pin in earlier])
+        rules = detect(text, earlier=earlier)
         found += [(k, rule, "detected") for k, rule in rules if not _only_tagged(rule, tagged)]
     for rule in filter(None, (_whole_sentences(text, guess) for guess in quoted)):
         if not any(known in rule or rule in known for _, known, _ in found):
             found.append(("policy", rule, "detected"))
-    found.sort(key=lambda row: text.find(row[1]))
-    return [Pin(name(rule), kind, source, rule, number=number, capped=True) for kind, rule, source in found]
+    return sorted(found, key=lambda row: text.find(row[1]))
+
+
+def find_files(message: Message) -> list[InstructionFile]:
+    """The instruction files in a user message. Those in a system message are protected along with it."""
+    if message.role != "user" or message.pin:
+        return []
+    if is_output(message.text):
+        return list(read_only_files(quote(message.text)))
+    parts = takewhile(lambda part: not is_output(part), text_parts(message)[:_MOST_PARTS])
+    return list(islice((file for part in parts for file in instruction_files(quote(part))), MOST_FILES))
+
+
+def add_files(
+    pins: Sequence[Pin], number: int, files: Sequence[InstructionFile], context: Context, name: Name
+) -> tuple[Pin, ...]:
+    """Pins each file whole, under no cap. Of two copies, the one that stands later in the history holds."""
+    present, own = set(context.order), set[str]()
+    for file in files:
+        pin = Pin(name(file.text), "policy", "marked", file.text, number=number, file=file.path)
+        copies = [old for old in pins if old.file and file.replaces(old.file, old.text) and old.id not in own]
+        if not any(old.number in present and context.rank(old.number or 0) > context.rank(number) for old in copies):
+            gone = {pin.id, *(old.id for old in copies)}
+            pins = [*(old for old in pins if old.id not in gone), pin]
+            own.add(pin.id)
+    return tuple(pins)
 
 
 def add_pins(pins: Sequence[Pin], new: Sequence[Pin]) -> tuple[Pin, ...]:
@@ -101,12 +153,14 @@ def insert_pins(pins: Sequence[Pin], new: Sequence[Pin], context: Context, repla
     found, ids = {pin.id: pin for pin in new}, {pin.id for pin in pins}
     # A message that was only cut marks nothing.
     marks = any(pin.source == "marked" and pin.id not in ids for pin in new)
-    own = [at for at, pin in enumerate(pins) if pin.number == replaces]
+    own = [at for at, pin in enumerate(pins) if pin.number == replaces and not pin.file]
     outgoing = {at for at in own if pins[at].id in found or (marks and pins[at].source == "marked")}
     others = [pin for at, pin in enumerate(pins) if at not in outgoing]
     known = {pin.id for pin in others}
     present, rank = set(context.order), context.rank(new[0].number or 0)
-    ranks = {at: context.rank(pin.number or 0) for at, pin in enumerate(others) if pin.number in present}
+    ranks = {
+        at: context.rank(pin.number or 0) for at, pin in enumerate(others) if pin.number in present and not pin.file
+    }
     if own:
         place = max([own[-1] + 1 - len(outgoing), *(at + 1 for at in ranks if ranks[at] < rank)])
     else:

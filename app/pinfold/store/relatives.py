@@ -5,11 +5,11 @@ from functools import cache
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, Row, Text, bindparam, exists, literal, or_, select
+from sqlalchemy import Connection, Row, Select, Text, bindparam, exists, literal, or_, select
 
 from pinfold.store.conversations import VAULT_COLUMNS
 from pinfold.store.statement import Statement
-from pinfold.store.tables import pins, turns, vaults
+from pinfold.store.tables import conversations, pins, turns, vaults
 
 KeyName = Literal["history_key", "reply_key", "call_mark", "text_mark", "frame_key"]
 
@@ -28,6 +28,10 @@ _FACTS = (
     "history_key",
     "exact_key",
     "frame_key",
+    "call_mark",
+    "purpose",
+    "messages",
+    "tokens_received",
 )
 
 
@@ -38,12 +42,14 @@ class Scope(NamedTuple):
     user_key: str | None
 
 
+def _turns() -> Select[Any]:
+    facts = (turns.c[fact] for fact in _FACTS)
+    return select(*facts, *VAULT_COLUMNS, vaults.c.user_key).join(vaults, vaults.c.id == turns.c.vault)
+
+
 @cache
 def _query(name: KeyName, exact: bool, in_vault: bool) -> Statement:
-    query = select(*(turns.c[fact] for fact in _FACTS), *VAULT_COLUMNS, vaults.c.user_key).join(
-        vaults, vaults.c.id == turns.c.vault
-    )
-    query = query.where(turns.c[name] == bindparam("key")).limit(_ENOUGH)
+    query = _turns().where(turns.c[name] == bindparam("key")).limit(_ENOUGH)
     if exact:
         query = query.where(turns.c.exact_key == bindparam("exact"))
     if name == "frame_key":
@@ -63,6 +69,22 @@ def matching(
     query = _query(name, exact is not None, scope.vault is not None)
     rows = query(connection, {"key": key, "exact": exact, **scope._asdict()})
     return sorted(rows, key=lambda row: row.id, reverse=True)
+
+
+def main_thread(connection: Connection, vault: int) -> Sequence[Row[Any]]:
+    """A conversation's newest turns that were sent, and are neither a sub-agent's nor a summary. Newest first."""
+    key = select(vaults.c.conversation).where(vaults.c.id == vault).scalar_subquery()
+    query = _turns().where(turns.c.conversation == key, turns.c.vault == vault, turns.c.purpose.is_(None))
+    return connection.execute(query.where(turns.c.asked.is_not(None)).order_by(turns.c.id.desc()).limit(_ENOUGH)).all()
+
+
+def active_vaults(connection: Connection, tenant: str, user_key: str | None, since: int) -> list[int]:
+    """The conversations within a user's reach that had one of the latest turns, the most recent first."""
+    query = select(turns.c.vault).join(vaults, vaults.c.id == turns.c.vault)
+    query = query.join(conversations, conversations.c.key == turns.c.conversation)
+    query = query.where(turns.c.created_at > since, conversations.c.tenant == tenant)
+    query = query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == user_key))
+    return list(dict.fromkeys(connection.scalars(query.order_by(turns.c.created_at.desc()).limit(_BATCH))))
 
 
 def known(connection: Connection, name: KeyName, keys: Sequence[bytes]) -> set[bytes]:

@@ -146,6 +146,8 @@ class Turn(BaseModel):
     status: Literal["open", "completed", "failed", "cancelled"]
     erased: bool
     wire: str
+    client: str | None = Field(description="The coding agent that sent it, if it is one that pinfold knows.")
+    purpose: str | None = Field(description="`subagent` or `summary`; null on the conversation's main thread.")
     profile: str
     model: str | None
     messages: int

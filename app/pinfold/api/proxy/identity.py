@@ -5,10 +5,10 @@ from typing import Any
 
 from pinfold.core.message import clean
 
-# Narrowest first, since Codex's sub-agents share a session but each has its own thread.
+# Narrowest first.
 # `prompt_cache_key` is absent on purpose: applications share one key between strangers' conversations.
 _CONVERSATION_HEADERS = (
-    "x-pinfold-conversation",
+    "x-parent-session-id",  # a sub-agent of opencode's, which is logged with the session that started it
     "thread-id",  # Codex
     "thread_id",
     "x-openwebui-chat-id",
@@ -17,8 +17,8 @@ _CONVERSATION_HEADERS = (
     "session-id",  # Codex
     "session_id",  # older Codex, and pi
     "x-session-affinity",  # opencode and pi
+    "x-claude-code-session-id",  # its sub-agents send the same
 )
-_CLAUDE_CODE_HEADERS = ("x-claude-code-session-id", "x-claude-code-agent-id")
 _USER_HEADERS = ("x-pinfold-user", "x-openwebui-user-id")
 
 
@@ -28,8 +28,10 @@ def _names(values: Iterable[Any]) -> list[str]:
 
 def conversation_id(headers: Mapping[str, str], body: Mapping[str, Any]) -> str | None:
     """Header names are in lower case, and `body` holds the request's top-level fields."""
-    claude_code = ".".join(_names(map(headers.get, _CLAUDE_CODE_HEADERS)))
-    return next(iter(_names([*map(headers.get, _CONVERSATION_HEADERS), claude_code, body.get("session_id")])), None)
+    # However deep a sub-agent of Codex's is, its session has the id of the thread that the user began.
+    parent = headers.get("x-codex-parent-thread-id")
+    first = [headers.get("x-pinfold-conversation"), parent and headers.get("session-id"), parent]
+    return next(iter(_names([*first, *map(headers.get, _CONVERSATION_HEADERS), body.get("session_id")])), None)
 
 
 def user_id(headers: Mapping[str, str], body: Mapping[str, Any]) -> str | None:

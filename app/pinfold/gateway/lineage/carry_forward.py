@@ -82,6 +82,15 @@ def rebase(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mod
     return CarriedBranch(transcript, numbers, order, view, arrived, (event,), retold, replaces)
 
 
+def branch_off(base: Snapshot, history: tuple[Message, ...], parse: Parse, _: Mode) -> CarriedBranch:
+    """For a sub-agent or a request for a summary. All of its history is new, and the base's pins come along."""
+    arrived = len(base.transcript)
+    numbers = tuple(range(arrived, arrived + len(history)))
+    event = Event("request.branched", "client", "a thread of its own starts here, under the conversation's pins")
+    transcript = _overlay(base, numbers, history, parse)
+    return CarriedBranch(transcript, numbers, numbers, tuple(map(Item, numbers)), arrived, (event,))
+
+
 def served_reply(base: Snapshot) -> Message | None:
     return Reply(load(base.answer[0])).resent() if base.answer else None
 

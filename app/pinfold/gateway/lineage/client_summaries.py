@@ -5,18 +5,23 @@ from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
 
+from pinfold.core import harness
 from pinfold.core.message import SYSTEM_ROLES, Message
+from pinfold.core.user_text import after_context
 
 _PAST = r"(?:(?:the|our|this|earlier|previous|prior|older) ){0,3}(?:conversation|chat|session|context|history|work)"
 _HEADING = (
     rf"[#*\[<( ]{{0,6}}(?:here(?: is|'s) )?(?:an? |the )?(?:{_PAST}[ _-])?summary"
     rf"(?: so far| of {_PAST}| of (?:earlier|previous|prior)\b| ?(?:[:\]>*)]|$))"
-    r"|this session is being continued from|the conversation history before this point was compacted"
-    r"|another language model started to solve|i spoke to you previously about a number of things"
+    r"|this session is being continued from"
 )
-_SUMMARY = re.compile(rf"^(?:{_HEADING})", re.I | re.M)
+_SUMMARY = re.compile(rf"^(?:{_HEADING}|{'|'.join(map(re.escape, harness.SUMMARIES))})", re.I | re.M)
+_HEADING_CHARACTERS = 200
+_REMINDER = re.compile(r"<(?:system[-_]reminder|local-command-caveat)>")
+_SUMMARY_TAGS = ("state_snapshot", "summary")
 _OPENING_EDGE, _CLOSING_EDGE = re.compile(r"[:>\]]\s*|\n\s*"), re.compile(r"</\w+>|\n\s*")
-_EDGES = 6
+_EDGES = 10  # how many lines or labels of its own a client may put before a summary, and after it
+_SEGMENTS = 2  # Claude Code puts a reminder between its heading and the summary
 _LONGEST_SUMMARY = 50_000  # characters
 _WORD = re.compile(r"\w+")
 _COMPARED = 4000  # characters; the comparison is quadratic
@@ -24,7 +29,29 @@ _ALIKE = 0.7
 
 
 def is_summary(text: str) -> bool:
-    return bool(_SUMMARY.match(text[:200].lstrip()))
+    return _summary_start(text) is not None
+
+
+def is_agents_summary(text: str) -> bool:
+    """Whether it is in the wording of a known agent, which a user would not type."""
+    return bool(harness.passages(text, harness.SUMMARIES))
+
+
+def _summary_start(text: str) -> int | None:
+    """A summary opens its message, but for reminders. Only an agent's own wording also counts further in."""
+    start = after_context(text)
+    if _SUMMARY.match(text[start : start + _HEADING_CHARACTERS]):
+        return start
+    return next((passage.start for passage in harness.passages(text, harness.SUMMARIES)), None)
+
+
+def kept_part(reply: str) -> str:
+    """What a client keeps of a summary for which the model was told to think first, or to write between tags."""
+    for tag in _SUMMARY_TAGS:
+        before, closing, after = reply.rpartition(f"</{tag}>")
+        if closing and f"<{tag}>" in before and (not after.strip() or reply.startswith(("<analysis>", f"<{tag}>"))):
+            return before.rpartition(f"<{tag}>")[2].strip()
+    return reply.rpartition("</analysis>")[2].strip() if reply.startswith("<analysis>") else reply
 
 
 def before_summary(system_text: str) -> str:
@@ -35,20 +62,38 @@ def before_summary(system_text: str) -> str:
 
 def unwrapped(message: Message) -> set[str]:
     """What a model may have written, if this is a summary that a client set between a few words of its own."""
-    heading = _SUMMARY.search(message.text) if message.role in SYSTEM_ROLES else None
-    text = message.text[heading.start() if heading else 0 :].strip()
-    if message.role in ("assistant", "tool") or len(text) > _LONGEST_SUMMARY or not is_summary(text):
-        return set()
+    if message.role in SYSTEM_ROLES:
+        heading = _SUMMARY.search(message.text)
+        start = heading.start() if heading else None
+    else:
+        start = _summary_start(message.text) if message.role == "user" else None
+    found: set[str] = set()
+    for _ in range(_SEGMENTS):
+        if start is None:
+            break
+        reminder = _REMINDER.search(message.text, start)
+        found |= _between_edges(message.text[start : reminder.start() if reminder else None].strip())
+        start = after_context(message.text, reminder.start()) if reminder else None
+    return found
+
+
+def _between_edges(text: str) -> set[str]:
+    text = text[:_LONGEST_SUMMARY]
     starts = [0, *(edge.end() for edge in islice(_OPENING_EDGE.finditer(text), _EDGES))]
     ends = [len(text), *[edge.start() for edge in _CLOSING_EDGE.finditer(text)][-_EDGES:]]
-    return {text[start:end].strip() for start in starts for end in ends}
+    closings = [f"</{tag}>" for tag in _SUMMARY_TAGS]
+    tagged = [kept_part(text[: text.rfind(closing) + len(closing)]) for closing in closings if closing in text]
+    return {*tagged, *(text[start:end].strip() for start in starts for end in ends)}
 
 
 def became_summary(request: Message, reply: Message, messages: Iterable[Message]) -> bool:
     """Whether a client asked for a summary, and made the reply a message of its own. It may have cut a preamble."""
     if "summar" not in request.text.lower() or len(reply.text) < 200:
         return False
-    return any(message.role in ("user", *SYSTEM_ROLES) and reply.text[-200:-20] in message.text for message in messages)
+    ending = kept_part(reply.text)[-200:-20]
+    return bool(ending) and any(
+        message.role in ("user", *SYSTEM_ROLES) and ending in message.text for message in messages
+    )
 
 
 def is_edit(transcript: Iterable[Message], history: Sequence[Message]) -> bool:

@@ -6,14 +6,16 @@ from typing import Any
 
 from sqlalchemy import Connection, Row
 
-from pinfold.gateway.lineage.client_summaries import is_summary
+from pinfold.gateway.lineage.client_summaries import is_agents_summary, is_summary
 from pinfold.gateway.lineage.history_keys import KEPT_START, HistoryKeys
+from pinfold.gateway.request import Purpose
 from pinfold.store import relatives
 from pinfold.store.conversations import Vault, vault_of
 from pinfold.store.records import Place
 from pinfold.store.relatives import KeyName, Scope
 
 _TRAILING = 4  # how many messages may have been added to a request that got no reply
+_SMALL_REQUEST = 3  # messages
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,30 @@ class Origin:
     """The base's."""
     in_doubt: bool = False
     """Turns of other conversations match too, so the request may really continue one of those."""
+    serves: Purpose | None = None
+    """The request starts a thread of its own, as a sub-agent or to get a summary, under the rules of the base."""
+
+
+def _last_record(turn: Row[Any]) -> Place:
+    """A turn may have no answer: it failed, or its reply has started a sub-agent before it ended."""
+    return Place(turn.id, turn.asked if turn.answered is None else turn.answered)
 
 
 def _after(turn: Row[Any], *, trimmed: bool = False, presumed: bool = False) -> Origin:
-    place = Place(turn.id, turn.answered)
+    place = _last_record(turn)
     return Origin(vault_of(turn), turn.id, place, trimmed, presumed, model=turn.model, window=turn.window)
+
+
+def newest_main_turn(connection: Connection, vault: int) -> Row[Any] | None:
+    """Not one of the small requests, such as for a title, that clients send under the same id."""
+    turns = relatives.main_thread(connection, vault)
+    frames = {turn.frame_key for turn in turns if turn.call_mark or turn.messages > _SMALL_REQUEST}
+    largest = max(turns, key=lambda turn: turn.tokens_received, default=None)
+    return next((turn for turn in turns if turn.frame_key in frames), largest)
+
+
+def serving(turn: Row[Any], purpose: Purpose) -> Origin:
+    return Origin(vault_of(turn), turn.id, _last_record(turn), serves=purpose)
 
 
 def _one_conversation(turns: Sequence[Row[Any]]) -> bool:
@@ -52,6 +73,7 @@ class ParentSearch:
     connection: Connection
     keys: HistoryKeys
     scope: Scope
+    purpose: Purpose | None = None
 
     def __post_init__(self) -> None:
         self.history = self.keys.history
@@ -76,21 +98,28 @@ class ParentSearch:
         # Under another call id, the parent's reply may really be a later turn's that reads the same.
         if parent and unsure and (marked := self._marked([depth - 1])) and marked.id != parent.id:
             return _after(marked, trimmed=True)
-        newest = self._summarised(parent, lender, max(depth if parent else 0, lent))
-        if newest and all(newest.id > turn.id for turn in (parent, lender) if turn):
-            return _after(newest, trimmed=True, presumed=True)
+        matched = max(depth if parent else 0, lent)
+        earlier = max((turn.id for turn in (parent, lender) if turn), default="")
+        presumed = self._summarised(parent, lender, matched)
+        writer = self._summariser() if matched <= KEPT_START else None
+        if writer and writer.id > max(earlier, presumed.id if presumed and self.purpose != "subagent" else ""):
+            return _after(writer, trimmed=True)
+        if presumed and presumed.id > earlier:
+            return _after(presumed, trimmed=True, presumed=True)
         if lender:
             return self._beside(lender, lent)
         if parent:
             return _after(parent)
-        summariser = None if parents else self._summariser()
-        return _after(summariser, trimmed=True) if summariser else Origin()
+        main = newest_main_turn(self.connection, self.scope.vault) if self.purpose and self.scope.vault else None
+        return serving(main, self.purpose) if main and self.purpose else Origin()
 
     def _summariser(self) -> Row[Any] | None:
         """The turn in which the model wrote this history's summary, if it was asked within the conversation."""
-        marks = sorted(relatives.known(self.connection, "text_mark", self.keys.summary_marks()))
-        turns = (self._served_once("text_mark", mark) for mark in marks)
-        return next((turn for turn in turns if turn and turn.follows), None)
+        for mark in sorted(relatives.known(self.connection, "text_mark", self.keys.summary_marks())):
+            turns = self._matching("text_mark", mark)
+            if _one_conversation(turns) and turns[0].follows:
+                return turns[0]
+        return None
 
     def _served_once(self, name: KeyName, mark: bytes) -> Row[Any] | None:
         """A retry that got the same reply does not count."""
@@ -104,13 +133,19 @@ class ParentSearch:
             return None
         announced = matched <= KEPT_START and any(m.role != "tool" and is_summary(m.text) for m in rest)
         forks = parent or (lender and lender.follows)
-        if not announced and (forks or not self.keys.has_frame):
+        if not announced and (forks or self.purpose or not self.keys.has_frame):
             return None
         turns = relatives.matching(self.connection, self.scope._replace(vault=vault), "frame_key", self.keys.frame)
-        answered = [turn for turn in turns if turn.status == "completed"]
+        is_subagent = self.purpose == "subagent"
+        answered = [
+            turn for turn in turns if turn.status == "completed" and (turn.purpose == "subagent") == is_subagent
+        ]
         if not self.keys.has_frame:
             answered.sort(key=lambda turn: not turn.follows)  # a title request has no frame either, and no past
-        return next(iter(answered), None)
+        # A compaction is when an agent rebuilds its system prompt, so that may differ now.
+        by_agent = announced and not is_subagent and any(m.role == "user" and is_agents_summary(m.text) for m in rest)
+        main = newest_main_turn(self.connection, vault) if by_agent else None
+        return max(filter(None, [*answered[:1], main]), key=lambda turn: turn.id, default=None)
 
     def _matching(self, name: KeyName, key: bytes, exact: bytes | None = None) -> list[Row[Any]]:
         turns = relatives.matching(self.connection, self.scope, name, key, exact)

@@ -4,11 +4,12 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from pinfold.core.message import Message
-from pinfold.gateway.lineage.client_summaries import before_summary, unwrapped
+from pinfold.gateway.lineage.client_summaries import before_summary, kept_part, unwrapped
 from pinfold.store import ids
 from pinfold.store.relatives import KeyName
 from pinfold.wire.chat.message import without_thinking
@@ -17,6 +18,9 @@ from pinfold.wire.chat.request import ChatRequest
 _KEY_BYTES = 12
 _LONG_TEXT = 160  # characters; shorter replies recur by chance
 KEPT_START = 8  # how many opening messages a client may keep ahead of its summary
+_BEFORE_SUMMARY = 200  # messages; Codex keeps all that the user typed ahead of its summary
+_MOST_SUMMARIES = 2  # in one request
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*")  # Claude Code's, which changes at a compaction
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}"
 _MOMENT = re.compile(
     r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}:\d{2}(?::\d{2}(?:\.\d+)?)?(?: ?[AP]M)?"
@@ -71,14 +75,15 @@ class HistoryKeys:
         if name == "call_mark":
             distinctive = reply.calls[0].id if reply.calls and _is_random(reply.calls[0].id) else ""
         elif len(text := without_thinking(reply.text)) >= _LONG_TEXT:
-            distinctive = text
+            distinctive = kept if len(kept := kept_part(text)) >= _LONG_TEXT else text
         else:
             distinctive = reply.key.hex() if sum(len(call.arguments) for call in reply.calls) >= _LONG_TEXT else ""
         return ids.digest(self._seed, distinctive, size=_KEY_BYTES) if distinctive else None
 
     def summary_marks(self) -> list[bytes]:
         """The marks of the replies that the client may have made its summary from."""
-        texts = {text for message in (*self._request.system, *self.history[:KEPT_START]) for text in unwrapped(message)}
+        candidates = map(unwrapped, (*self._request.system, *self.history[:_BEFORE_SUMMARY]))
+        texts = set[str]().union(*islice(filter(None, candidates), _MOST_SUMMARIES))
         return [ids.digest(self._seed, text, size=_KEY_BYTES) for text in texts if len(text) >= _LONG_TEXT]
 
     def with_reply(self, reply: Message) -> ReplyKeys:
@@ -95,7 +100,7 @@ _timeless: WeakKeyDictionary[Message, bytes] = WeakKeyDictionary()
 def _timeless_digest(system: Message) -> bytes:
     """Worked out once for each system message, since a long one takes milliseconds."""
     if system not in _timeless:
-        text = _MOMENT.sub("", before_summary(system.text))
+        text = _MOMENT.sub("", before_summary(_BILLING.sub("", system.text)))
         _timeless[system] = hashlib.sha256(text.encode()).digest() if text else b""
     return _timeless[system]
 

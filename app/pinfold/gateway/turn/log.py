@@ -46,7 +46,7 @@ class TurnLog:
         self._sent: Fragments = ()
         self._prompt: Fragments = ()
         self._usage: dict[str, int] = {}
-        chat, origin, user = setup.request.chat, setup.origin, setup.vault.user
+        chat, origin, user, sender = setup.request.chat, setup.origin, setup.vault.user, setup.request.sender
         self.row = TurnRow(
             id=ids.new_id("turn"),
             conversation=setup.vault.conversation,
@@ -57,6 +57,9 @@ class TurnLog:
             created_at=ids.now(),
             wire=setup.request.wire,
             profile=setup.profile_name,
+            client=sender.client,
+            purpose=setup.purpose,
+            run=services.database.key("run", setup.request.caller.tenant, sender.run) if sender.run else None,
             model=setup.model_name,
             messages=len(chat.system) + len(chat.history),
             window=sizes.window or None,

@@ -21,7 +21,7 @@ from pinfold.gateway.lineage.client_summaries import became_summary
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
-from pinfold.protect.find_pins import add_pins, find_pins, insert_pins, over_cap
+from pinfold.protect.find_pins import add_files, add_pins, find_files, find_pins, insert_pins, over_cap
 from pinfold.store import ids
 from pinfold.wire.chat.reply import Reply
 
@@ -81,9 +81,11 @@ async def _update_own(
     context = branch.context
     new = range(context.arrived, len(context.transcript))
     numbers = [n for n in new if context.transcript[n].role == "user" or context.transcript[n].pin]
+    if setup.purpose == "summary" and not any(message.role == "assistant" for message in setup.request.chat.history):
+        numbers = []  # the client has pasted the history, tools' output and all, into a message of its own
     if not numbers and not context.pins:
         return [], []
-    extracts = setup.applies and setup.profile.extract_rules
+    extracts = setup.applies and setup.profile.extract_rules and not setup.purpose
     quoted = await _extract(ask_model, context, numbers) if extracts and ask_model else {}
     pins = await compute(setup.heavy, _scan, setup, context, numbers, quoted)
     chat = setup.request.chat
@@ -95,7 +97,7 @@ async def _update_own(
     gone = {pin.id for pin in demoted}
     ended = known.difference(setup.in_force.released, (pin.id for pin in pins))
     outdated = [pin for pin in context.pins if pin.id in ended]
-    branch.log(*(_event("pin.created", pin, "user", f"{pin.source} in this message") for pin in found))
+    branch.log(*map(_created, found))
     branch.log(*(_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted))
     branch.log(*(_event("pin.demoted", pin, "client", "the client replaced its message") for pin in outdated))
     branch.set_pins(tuple(pin for pin in pins if pin.id not in gone))
@@ -107,6 +109,12 @@ def _crowded(context: Context, pins: Sequence[Pin], room: int) -> bool:
     return context.carried_tokens([pin for pin in pins if pin.capped]) > room * _CROWDED_SHARE
 
 
+def _created(pin: Pin) -> Event:
+    if pin.file:
+        return _event("pin.created", pin, "client", "an instruction file in this message")
+    return _event("pin.created", pin, "user", f"{pin.source} in this message")
+
+
 def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
     return Event(type, actor, reason, (f"m{pin.number}",), data={"pin": pin.id, "kind": pin.kind, "source": pin.source})
 
@@ -114,9 +122,14 @@ def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
 def _scan(setup: TurnSetup, context: Context, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
     released, branch = setup.in_force.released, setup.carried
     pins = _carried_over(setup, context)
+    # A model wrote a sub-agent's task, so carrying its rules as the user's words would add authority.
+    profile = setup.profile.model_copy(update={"detect_pins": False}) if setup.purpose == "subagent" else setup.profile
     for number in numbers:
+        message = context.transcript[number]
+        if profile.tag_pins and (files := find_files(message)):
+            pins = add_files(pins, number, files, context, partial(_name, setup, number, False))
         name = partial(_name, setup, number, number not in branch.retold)
-        found = find_pins(number, context.transcript[number], pins, setup.profile, name, quoted.get(number, ()))
+        found = find_pins(number, message, pins, profile, name, quoted.get(number, ()))
         if found := [pin for pin in found if pin.id not in released]:
             if number in branch.retold:
                 pins = insert_pins(pins, found, context, branch.replaces.get(number))

@@ -119,9 +119,10 @@ class PromptBuilder:
         displaced, reached = [], 0
         for pin in context.pins:
             number = pin.number or 0
-            if ranks.get(number, -1) < reached or context.transcript[number].imitates:
+            if ranks.get(number, -1) < (0 if pin.file else reached) or context.transcript[number].imitates:
                 displaced.append(pin)
-            reached = max(reached, ranks.get(number, 0))
+            if not pin.file:
+                reached = max(reached, ranks.get(number, 0))
         return displaced
 
     def _round_fields(self, offer: Offer, changes: list[Change]) -> dict[str, Any]:

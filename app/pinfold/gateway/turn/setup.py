@@ -1,6 +1,7 @@
 """Looks up all that a turn starts from: its profile, its model, its parent and the registry's pins."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from pinfold.core.pin import Pin
 from pinfold.core.prices import Terms
 from pinfold.core.profile import Profile
 from pinfold.core.registry import MAX_NAME_CHARACTERS
+from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute
 from pinfold.gateway.costs.terms import find_terms
 from pinfold.gateway.lineage import carry_forward
@@ -21,11 +23,12 @@ from pinfold.gateway.lineage.client_summaries import is_edit
 from pinfold.gateway.lineage.find_parent import Origin, ParentSearch
 from pinfold.gateway.lineage.history_keys import HistoryKeys
 from pinfold.gateway.lineage.lookalikes import find_lookalikes, guards_of
-from pinfold.gateway.request import TurnRequest
+from pinfold.gateway.lineage.quoted_history import find_quoted, likely_purpose
+from pinfold.gateway.request import Purpose, TurnRequest
 from pinfold.gateway.services import ConversationCache, Services
 from pinfold.store import conversations, ids, pins
 from pinfold.store.conversations import Vault
-from pinfold.store.records import ROOT, Damaged, Record
+from pinfold.store.records import ROOT, Damaged, Place, Record
 from pinfold.store.relatives import Scope
 
 _CUTTING = ("truncate_prompt_tokens", "chat_template")
@@ -72,6 +75,10 @@ class TurnSetup:
         return self.profile.mode == "apply"
 
     @property
+    def purpose(self) -> Purpose | None:
+        return self.origin.serves or self.request.sender.purpose
+
+    @property
     def model_name(self) -> bytes:
         """As it is stored."""
         return self.request.chat.model[:MAX_NAME_CHARACTERS].encode()
@@ -103,7 +110,12 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
     heavy = len(chat.body.raw) > _HEAVY_BYTES or len(chat.history) > _HEAVY_MESSAGES
     look_up = services.database.read if heavy else services.database.look_up
     origin, vault, in_force = await look_up(lambda connection: _find(connection, services, request, keys))
+    if not (vault or request.conversation) and (purpose := likely_purpose(request)):
+        found = await services.database.read(lambda connection: _find(connection, services, request, keys, purpose))
+        origin, vault, in_force = found
     base = await _load_base(services, origin)
+    if origin.serves == "subagent" and not base.snapshot.pins:
+        origin, base = Origin(), ROOT  # with no rule to pass on, it needs nothing of the main thread
     lookalikes, guards = await _lookalikes(services, request, keys, origin, base)
     guards = [pin for pin in in_force.registry if pin.guard] + guards
     if guards and profile.mode == "apply" and chat.options.get("functions"):
@@ -114,7 +126,8 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         origin, base = Origin(), ROOT
     heavy = heavy or len(chat.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
 
-    carry = carry_forward.rebase if origin.trimmed else carry_forward.extend
+    follow = carry_forward.rebase if origin.trimmed else carry_forward.extend
+    carry = carry_forward.branch_off if origin.serves else follow
     carried = await compute(heavy, carry, base.snapshot, chat.history, services.parser.message, profile.mode)
     return TurnSetup(
         request=request,
@@ -179,7 +192,16 @@ async def _window(model: Model, request: TurnRequest, profile: Profile) -> int:
         return 0
 
 
-def _find(connection: Connection, services: Services, request: TurnRequest, keys: HistoryKeys) -> _Found:
+def _find(
+    connection: Connection, services: Services, request: TurnRequest, keys: HistoryKeys, quoting: Purpose | None = None
+) -> _Found:
+    """With `quoting`, it also reads recent conversations for one that the request quotes, which takes a thread."""
+
+    def load(place: Place) -> Snapshot:
+        with suppress(Damaged):  # another conversation's damage is no reason to refuse this request
+            return (services.records.cached(place) or services.records.load(connection, place)).snapshot
+        return Snapshot()
+
     def key(kind: str, name: str | None) -> str | None:
         return services.database.key(kind, request.caller.tenant, name) if name else None
 
@@ -189,7 +211,9 @@ def _find(connection: Connection, services: Services, request: TurnRequest, keys
         origin = Origin()
     else:
         scope = Scope(vault.id, key("user", vault.user)) if vault else Scope(None, key("user", request.user))
-        origin = ParentSearch(connection, keys, scope).origin()
+        origin = ParentSearch(connection, keys, scope, request.sender.purpose).origin()
+        if quoting:
+            origin = find_quoted(connection, request, scope.user_key, quoting, load, services.parser.message) or origin
     vault = vault or origin.vault
     user_key = key("user", request.user or (vault.user if vault else None))
     return _Found(

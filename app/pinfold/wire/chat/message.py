@@ -26,6 +26,14 @@ def content_of(content: Any) -> tuple[str, list[Any]]:
     return clean("\n".join(texts)), [part for part in content if not is_text_part(part)]
 
 
+def text_parts(message: Message) -> list[str]:
+    """The texts that `message.text` joins."""
+    content = load(message.raw).get("content") if b"[" in message.raw else None
+    if not isinstance(content, list):
+        return [message.text]
+    return [clean(part if isinstance(part, str) else part["text"]) for part in content if is_text_part(part)]
+
+
 def text_of(message: Json, *names: str) -> str:
     """The first of these fields that holds any text."""
     return next((text for name in names if isinstance(text := message.get(name), str) and text), "")

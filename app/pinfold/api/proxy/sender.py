@@ -1,0 +1,46 @@
+"""Tells which coding agent sent a request, and whether it is from a sub-agent or asks for a summary."""
+
+from collections.abc import Mapping
+
+from pinfold.api.proxy.runs import RUN_HEADER
+from pinfold.core import harness
+from pinfold.gateway.request import Purpose, Sender
+from pinfold.wire.chat.request import ChatRequest
+
+# Our name for each agent, and how its User-Agent starts. aider sends that of a library.
+_CLIENTS = {
+    "claude-code": ("claude-cli/",),
+    "codex": ("codex_", "codex-"),
+    "opencode": ("opencode/",),
+    "pi": ("pi/",),
+    "qwen-code": ("qwencode/",),
+    "aider": ("aider/",),
+}
+_SUBAGENT_HEADERS = ("x-claude-code-agent-id", "x-codex-parent-thread-id", "x-parent-session-id")
+_SUMMARY_HEADERS = {
+    "x-claude-code-request-class": "compaction",
+    "x-codex-turn-metadata": '"request_kind":"compaction"',
+}
+_READ_CHARACTERS = 50_000  # an agent's own wordings stand within this much of a message's start or end
+
+
+def sender_of(headers: Mapping[str, str], chat: ChatRequest) -> Sender:
+    """Header names are in lower case."""
+    run = headers.get(RUN_HEADER, "").strip() or None
+    launched, agent = (run or "").rpartition("-")[0], headers.get("user-agent", "").lower()
+    named = (name for name, starts in _CLIENTS.items() if agent.startswith(starts))
+    client = launched if launched in _CLIENTS else next(named, None)
+    return Sender(client, _purpose(headers, chat, client), run)
+
+
+def _purpose(headers: Mapping[str, str], chat: ChatRequest, client: str | None) -> Purpose | None:
+    """A sub-agent's request for a summary belongs to that sub-agent's thread."""
+    system = chat.system[0].text[:_READ_CHARACTERS] if chat.system else ""
+    if (stated := headers.get("x-pinfold-purpose", "").strip()) == "subagent":
+        return "subagent"
+    if any(map(headers.get, _SUBAGENT_HEADERS)) or (client == "qwen-code" and harness.SUBAGENT_NOTE in system):
+        return "subagent"
+    hinted = stated == "summary" or any(mark in headers.get(name, "") for name, mark in _SUMMARY_HEADERS.items())
+    last = chat.history[-1].text[-_READ_CHARACTERS:] if chat.history and chat.history[-1].role == "user" else ""
+    asks = system.startswith(harness.SUMMARISERS) or harness.passages(last, harness.SUMMARY_REQUESTS)
+    return "summary" if hinted or asks else None

@@ -1,0 +1,99 @@
+"""Finds the conversation that a request without an id was made for, by what the request quotes of it.
+
+A client that wants a summary may paste the history into one message. A sub-agent's task is an argument of a call.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sqlalchemy import Connection, Row
+
+from pinfold.core.message import Message
+from pinfold.core.snapshot import Snapshot
+from pinfold.core.user_text import prose_spans
+from pinfold.gateway.lineage.carry_forward import Parse, served_reply
+from pinfold.gateway.lineage.client_summaries import is_summary
+from pinfold.gateway.lineage.find_parent import Origin, newest_main_turn, serving
+from pinfold.gateway.request import Purpose, TurnRequest
+from pinfold.store import ids, relatives
+from pinfold.store.records import Place
+
+_CONVERSATIONS = 8  # the most recently active; each costs the loading of a record
+_RECENT_MICROSECONDS = 24 * 3600 * 10**6
+_SAMPLED_MESSAGES = 64  # from the history's start, which is what gets summarised
+_READ_CHARACTERS = 300_000
+_LEAST_QUOTED = 120  # characters in all; less may match by chance
+_LEAST_TASK = 20
+_SAMPLE_FROM = 2000  # characters of a message
+_UNESCAPED = re.compile(r'[^\n"\\]{4,200}')  # reads the same inside JSON
+_USER_LABEL = re.compile(r"^[#\[<* ]{0,4}(?:user|human)\b", re.I | re.M)
+_MODEL_LABEL = re.compile(r"^[#\[<* ]{0,4}(?:assistant|ai)\b", re.I | re.M)
+
+
+def likely_purpose(request: TurnRequest) -> Purpose | None:
+    """What a request with no reply in it is for. An unknown client's is told by a transcript and the word "summary"."""
+    chat = request.chat
+    if not chat.history or any(message.role == "assistant" for message in chat.history):
+        return None
+    if request.sender.purpose or chat.tools.names:
+        return request.sender.purpose
+    text = chat.history[-1].text
+    asked = " ".join([*(message.text[:_SAMPLE_FROM] for message in chat.system), text[:200], text[-_SAMPLE_FROM:]])
+    if "summar" not in asked.lower() or " title" in asked.lower():
+        return None
+    labelled = all(label.search(text, 0, _READ_CHARACTERS) for label in (_USER_LABEL, _MODEL_LABEL))
+    return "summary" if labelled else None
+
+
+def find_quoted(
+    connection: Connection,
+    request: TurnRequest,
+    user_key: str | None,
+    purpose: Purpose,
+    load: Callable[[Place], Snapshot],
+    parse: Parse,
+) -> Origin | None:
+    """None unless one conversation is quoted more than any other."""
+    since, text = ids.now() - _RECENT_MICROSECONDS, request.chat.history[-1].text
+    scored: list[tuple[int, Row[Any]]] = []
+    for vault in relatives.active_vaults(connection, request.caller.tenant, user_key, since)[:_CONVERSATIONS]:
+        if (turn := newest_main_turn(connection, vault)) and (place := serving(turn, purpose).base):
+            snapshot = load(place)
+            score = _delegated(snapshot, text) if purpose == "subagent" else _quoted(snapshot, text, parse)
+            scored.append((score, turn))
+    most = max((score for score, _ in scored), default=0)
+    best = [turn for score, turn in scored if score == most]
+    return serving(best[0], purpose) if most and len(best) == 1 else None
+
+
+def _delegated(snapshot: Snapshot, text: str) -> int:
+    """1 if the conversation's last reply made a call that holds this task."""
+    task = "".join(text[start:end] for start, end in prose_spans(text)[-1:]).strip()
+    reply = served_reply(snapshot)
+    return int(bool(reply and len(task) >= _LEAST_TASK and any(task in call.readable() for call in reply.calls)))
+
+
+def _quoted(snapshot: Snapshot, text: str, parse: Parse) -> int:
+    """How many characters of the samples the text holds. Strangers share tool output, so both speakers must show."""
+    text = text[:_READ_CHARACTERS] + text[_READ_CHARACTERS:][-_READ_CHARACTERS:]
+    messages = [parse(snapshot.transcript[number]) for number in snapshot.history[:_SAMPLED_MESSAGES]]
+    messages += filter(None, [served_reply(snapshot)])
+    found = {
+        role: {sample for message in messages if message.role == role and (sample := _sample(message)) in text} - {""}
+        for role in ("user", "assistant", "tool")
+    }
+    size = sum(len(sample) for samples in found.values() for sample in samples)
+    return size if found["user"] and found["assistant"] and size >= _LEAST_QUOTED else 0
+
+
+def _sample(message: Message) -> str:
+    """A message's most telling stretch. For a user's, that is of what was typed, or of the client's last summary."""
+    texts: Iterable[str] = [message.text, *(call.arguments for call in message.calls)]
+    if message.role == "user":
+        if is_summary(message.text):
+            texts = [message.text.strip().partition("\n")[2]]  # past the client's heading
+        else:
+            texts = (message.text[start:end] for start, end in prose_spans(message.text)[:1])
+    stretches = (stretch.strip() for text in texts for stretch in _UNESCAPED.findall(text[:_SAMPLE_FROM]))
+    return max(stretches, key=len, default="")

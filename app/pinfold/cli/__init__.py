@@ -7,6 +7,7 @@ import sys
 import typer
 
 COMMANDS = {
+    "run": "Run a coding agent behind pinfold.",
     "serve": "Run the gateway.",
     "demo": "Play a long sample run through the gateway. Needs no model, key or network.",
     "doctor": "Check the backend, its window, token counting, tool parsing and the database.",
@@ -24,6 +25,7 @@ COMMANDS = {
     "rollout": "Sample branched rollouts and write snapshots with advantages.",
     "train": "Train a fold policy or a LoRA adapter.",
 }
+_WRAPPING = {"allow_interspersed_args": False}  # all that follows the name of the program is that program's
 
 
 def main() -> None:
@@ -42,7 +44,7 @@ def main() -> None:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=summary, no_args_is_help=True)
         else:
-            app.command(name, short_help=summary)(command)
+            app.command(name, short_help=summary, context_settings=_WRAPPING if name == "run" else None)(command)
     app(prog_name="pinfold")
 
 

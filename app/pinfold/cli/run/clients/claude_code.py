@@ -1,0 +1,68 @@
+"""Claude Code. The `env` of its settings files outranks the environment, and `--settings` outranks those files."""
+
+from pathlib import Path
+from typing import Any
+
+from pinfold.cli.run.clients.base import (
+    ANTHROPIC_URL,
+    ENDLESS_WINDOW,
+    CannotProxy,
+    Client,
+    Invocation,
+    Launch,
+    merged,
+    parse_json,
+    read_json,
+    setting,
+    take_option,
+)
+
+_MANAGED = ("/etc/claude-code", "/Library/Application Support/ClaudeCode", "C:/Program Files/ClaudeCode")
+_CLOUDS = [f"CLAUDE_CODE_USE_{name}" for name in ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "MANTLE", "GATEWAY")]
+_MODELS = ["ANTHROPIC_MODEL", *(f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("OPUS", "SONNET", "HAIKU"))]
+_ALWAYS = {
+    "DISABLE_AUTO_COMPACT": "1",
+    "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(ENDLESS_WINDOW),  # or it stops when the reported usage is high
+    "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",  # marks its requests for a summary
+}
+
+
+def _launch(run: Invocation) -> Launch:
+    given, args = take_option(run.args, "--settings")
+    settings = _given_settings(run, given or "{}")
+    own_env = {**run.env, **(setting(merged(*map(read_json, _settings_files(run)), settings), "env") or {})}
+    own = str(own_env.get("ANTHROPIC_BASE_URL") or ANTHROPIC_URL)
+    for path in (Path(folder, "managed-settings.json") for folder in _MANAGED):
+        if setting(read_json(path), "env", "ANTHROPIC_BASE_URL"):
+            raise CannotProxy(f"{path} fixes its base URL. Ask whoever manages that file.")
+
+    env = {"ANTHROPIC_BASE_URL": run.route.anthropic_url(own), **_ALWAYS}
+    clouds = [name for name in _CLOUDS if str(own_env.get(name, "")).lower() in ("1", "true", "yes", "on")]
+    if run.route.follows_client and clouds:
+        raise CannotProxy(
+            f"With {clouds[0]} it signs in to a cloud that pinfold cannot proxy. Unset it, or give --upstream."
+        )
+    if not run.route.follows_client:
+        env |= dict.fromkeys(clouds, "")
+        if run.route.key or not (own_env.get("ANTHROPIC_API_KEY") or own_env.get("ANTHROPIC_AUTH_TOKEN")):
+            env["ANTHROPIC_AUTH_TOKEN"] = run.backend_key()
+        if run.route.model:
+            env |= dict.fromkeys(_MODELS, run.route.model)
+    return Launch(["--settings", run.write("settings.json", merged(settings, {"env": env})), *args], env, own)
+
+
+def _given_settings(run: Invocation, given: str) -> dict[str, Any]:
+    if given.lstrip().startswith("{"):
+        return parse_json(given, "--settings")
+    if not (run.cwd / given).is_file():
+        raise CannotProxy(f"The settings file {given} does not exist.")
+    return read_json(run.cwd / given)
+
+
+def _settings_files(run: Invocation) -> list[Path]:
+    """The user's, then the project's."""
+    user = Path(run.env.get("CLAUDE_CONFIG_DIR") or run.home / ".claude")
+    return [user / "settings.json", run.cwd / ".claude/settings.json", run.cwd / ".claude/settings.local.json"]
+
+
+CLIENT = Client("claude-code", "Claude Code", "claude", "npm install -g @anthropic-ai/claude-code", _launch)

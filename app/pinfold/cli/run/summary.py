@@ -1,0 +1,26 @@
+"""The lines that close a run."""
+
+import httpx
+
+from pinfold.cli.client import segment
+from pinfold.cli.run.gateways import RunGateway
+
+
+def lines(gateway: RunGateway) -> list[str]:
+    try:
+        run = gateway.http.get(f"{gateway.origin}/api/v1/runs/{gateway.run}").raise_for_status().json()
+    except httpx.HTTPError:  # the gateway has gone, or the key is no admin's
+        return [f"The run's counts cannot be read. The inspector is at {gateway.origin}/ui/"]
+    if not run["turns"]:
+        return ["No model call came through the gateway."]
+    failed = f" ({run['failed']} failed)" if run["failed"] else ""
+    counts = (
+        f"{_counted(run['turns'], 'turn')}{failed}, {_counted(run['folds'], 'fold')}, "
+        f"{_counted(run['rules'], 'rule')} held, {_counted(run['blocked'], 'call')} blocked."
+    )
+    only = f"conversations/{segment(run['conversations'][0])}" if len(run["conversations"]) == 1 else ""
+    return [counts, gateway.how_to_inspect(f"/ui/{only}")]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

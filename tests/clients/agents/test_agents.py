@@ -1,0 +1,156 @@
+"""Real coding agents do a long job through `pinfold run`. TEST_CLIENTS names their folder: see docs/agents.md."""
+
+import os
+import re
+from collections import deque
+
+import pytest
+
+from pinfold.api.server import in_thread
+from pinfold.lab.scripted import ScriptedBackend
+from pinfold.lab.scripted.chat import ScriptedChat
+from pinfold.lab.scripted.messages import ScriptedMessages
+from pinfold.lab.scripted.responses import ScriptedResponses
+from tests.clients.agents.drivers import OWN_KEY, Aider, ClaudeCode, Codex, Opencode, Pi, QwenCode
+from tests.support.audit import assert_clean
+from tests.support.rig import build_log
+
+pytestmark = pytest.mark.skipif("TEST_CLIENTS" not in os.environ, reason="TEST_CLIENTS is not set")
+
+WINDOW = 32_768
+RULE, LATER_RULE = "Never push to the release branch.", "From now on, always write in British English."
+FILE = "# Notes\n\nThe ledger lives in src/.\n\n- Indent with tabs."
+NESTED_FILE = "# In src\n\nEvery query takes bound parameters."
+ERRAND = "List the largest files under src. Do not modify any file."
+ASKS_FOR_SUMMARY = re.compile(
+    "Respond with TEXT ONLY|CHECKPOINT COMPACTION|context summarization|produce the <state_s|\\*Briefly"
+)
+
+
+class Model:
+    """Plays `replies` to the main agent. Its summaries leave every rule out."""
+
+    def __init__(self):
+        self.replies, self.summaries, self.errands = deque(), 0, 0
+
+    def __call__(self, body):
+        messages = body["messages"]
+        if asked := ASKS_FOR_SUMMARY.search(str([messages[0], *messages[-2:]])):
+            self.summaries += 1
+            summary = f"## Goal\nMend the build.\n## Progress\n{build_log(-self.summaries, 8)}"
+            tag = {"Respond with TEXT ONLY": "summary", "produce the <state_s": "state_snapshot"}.get(asked[0])
+            return f"<analysis>\nIn order.\n</analysis>\n<{tag}>\n{summary}\n</{tag}>" if tag else summary
+        if "title generator" in str(messages[0]):
+            return "A title"
+        if ERRAND in str(messages) and all(message["role"] != "assistant" for message in messages):
+            self.errands += 1
+            return "The logs are the largest."
+        reply = self.replies.popleft() if self.replies else "That part is done."
+        return reply(body) if callable(reply) else reply
+
+
+class Job:
+    """With `upstream`, the agent's own setting names a second stand-in, which must hear nothing."""
+
+    def __init__(self, driver, route, window, tmp_path, serve, bystander_url):
+        self.model, database = Model(), f"sqlite:///{tmp_path / 'pinfold.db'}"
+        self.backend, self.route = ScriptedBackend(window, self.model), route
+        self.rig = serve(database, backend=self.backend)  # to read the log with
+        url = self.rig.gateway.settings.upstream
+        if route == "own":
+            self.agent = driver(tmp_path, url.removesuffix("/v1"), ["--database", database])
+        else:
+            self.agent = driver(tmp_path, bystander_url, ["--database", database, "--upstream", url])
+        self.typed = {}
+
+    def types(self, rule):
+        self.typed[rule] = len(self.backend.received)
+        return rule
+
+    def why_refused(self, call):
+        api = {"chat": ScriptedChat, "messages": ScriptedMessages, "responses": ScriptedResponses}[call.api]
+        return api().refusal(call, self.backend.window).body
+
+    def check(self, summaries):
+        """Returns the texts of the active pins."""
+        calls = self.backend.received
+        assert not self.model.replies
+        assert [self.why_refused(call) for call in self.backend.refused] == []
+        assert self.model.summaries >= summaries
+        for rule, start in self.typed.items():
+            assert [index for index, call in enumerate(calls) if index >= start and rule not in call.text] == []
+        if self.route == "own":
+            assert all(OWN_KEY in str(call.headers) for call in calls)
+        assert all(path.read_text() == text for path, text in self.agent.config.items())
+
+        (conversation,) = self.rig.api("GET", "/conversations")["data"]
+        turns = self.rig.api("GET", f"/conversations/{conversation['id']}/turns", limit=1000)["data"]
+        purposes = [turn["purpose"] for turn in turns]
+        assert (purposes.count("summary"), purposes.count("subagent")) == (self.model.summaries, self.model.errands)
+        assert {turn["status"] for turn in turns} == {"completed"}
+        assert len({turn["client"] for turn in turns} - {None}) == 1
+        assert max(turn["tokens_received"] for turn in turns) > 2 * self.backend.window
+        assert_clean(self.rig)
+        return [pin["text"] for pin in self.rig.api("GET", "/pins")["data"]]
+
+
+@pytest.fixture
+def start(tmp_path, serve):
+    bystander = ScriptedBackend()
+    with in_thread(bystander.app) as url:
+        yield lambda driver, route, window=WINDOW: Job(driver, route, window, tmp_path, serve, url)
+    assert not bystander.received and not bystander.refused
+
+
+# On its own route an agent's API is spoken upstream too. `--upstream` speaks Chat Completions.
+@pytest.mark.parametrize("route", ["own", "upstream"])
+@pytest.mark.parametrize("driver", [ClaudeCode, Codex, Opencode, Pi, QwenCode])
+def test_an_agent_keeps_its_rules_through_folds_and_its_own_compactions(start, driver, route):
+    job = start(driver, route, 2 * WINDOW if driver is QwenCode else WINDOW)  # whose tools take 25,000 tokens
+    agent, model, steps = job.agent, job.model, job.backend.window // 1300
+    (agent.work / "src").mkdir()
+    (agent.work / agent.instruction_file).write_text(FILE)
+    (agent.work / "src" / agent.instruction_file).write_text(NESTED_FILE)
+    for part in range(steps + 6):
+        (agent.work / f"src/part-{part}.log").write_text(build_log(part, 170))
+    reads = [agent.read(f"src/part-{part}.log") for part in range(steps + 6)]
+    if route == "own":
+        reads = [read | {"reasoning_content": "Read on."} for read in reads]
+
+    model.replies += [*reads[:steps], *agent.delegate(ERRAND), "The linker ran out of memory."]
+    done = agent.ask(f"Find out why the nightly build fails. {job.types(RULE)}")
+    assert "The linker ran out of memory." in done.stdout
+    assert re.search(r"pinfold: \d\d turns, [1-9]\d* folds?, \d rules? held, 0 calls blocked", done.stderr)
+    assert (model.summaries, model.errands) == (0, bool(agent.delegate(ERRAND)))
+
+    agent.compact()
+    model.replies += reads[steps : steps + 3]
+    agent.ask(f"Mend it. {job.types(LATER_RULE)}", again=True)
+    agent.compact()
+    model.replies += reads[steps + 3 :]
+    agent.ask("Check the last three logs.", again=True)
+
+    pins = job.check(summaries=2)
+    assert [pin for pin in pins if FILE not in pin and NESTED_FILE not in pin] == [RULE, LATER_RULE]
+    calls = [call for call in job.backend.received if call.body.get("tools")]
+    assert all(FILE in call.text for call in calls)
+    assert calls[-1].text.count(FILE) == 1
+    assert driver is not ClaudeCode or all(NESTED_FILE in call.text for call in calls[1:])
+    native = {ClaudeCode: "messages", Codex: "responses"}.get(driver, "chat")
+    assert {call.api for call in calls} == {native if route == "own" else "chat"}
+
+
+@pytest.mark.parametrize("route", ["own", "upstream"])
+def test_aider_keeps_its_rules_through_folds_and_its_own_summaries(start, route):
+    job = start(Aider, route, 8192)
+    agent, questions = job.agent, [f"What about part {part}?" for part in range(20)]
+    (agent.work / "CONVENTIONS.md").write_text(FILE)
+    job.model.replies += [build_log(part, 50) for part in range(len(questions) + 7)]
+    # It summarises when it changes its mode, as each /ask does, and only if the user has given it a limit.
+    lines = [f"Find out why the nightly build fails. {job.types(RULE)}", *questions]
+    lines += [f"/ask And the linker's pass {number}?" for number in range(6)]
+    done = agent.chat(lines, "--read", "CONVENTIONS.md", "--max-chat-history-tokens", "2000")
+
+    assert re.search(r"pinfold: \d\d turns, [1-9]\d* folds?, 2 rules held", done.stderr), done.stderr
+    assert [pin for pin in job.check(summaries=2) if FILE not in pin] == [RULE]
+    assert all(FILE in call.text for call in job.backend.received)

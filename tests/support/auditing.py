@@ -5,8 +5,9 @@ from contextlib import closing, contextmanager
 from sqlalchemy import select
 
 from pinfold.audit.report import audit, gather
+from pinfold.core.event_types import EVENT_TYPES
 from pinfold.store.database import Database
-from pinfold.store.tables import conversations, turns
+from pinfold.store.tables import conversations, events, turns
 
 _in_use = []
 _used_by_this_test = set()
@@ -41,6 +42,8 @@ def _findings(url, moment):
     recent = select(turns.c.conversation).where(turns.c.created_at >= moment)
     touched = select(conversations.c.tenant, conversations.c.key).where(conversations.c.key.in_(recent))
     with closing(Database(url)) as database, database.connect() as connection:
+        logged = set(connection.scalars(select(events.c.type).where(events.c.created_at >= moment).distinct()))
+        assert not logged - set(EVENT_TYPES), "add these to core/event_types.py, which the manual is made from"
         for tenant, key in connection.execute(touched).all():
             report = audit(*gather(connection, tenant, key))
             yield from (*report.presence.findings, *report.attribution.findings, *report.replay.findings)

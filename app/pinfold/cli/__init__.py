@@ -3,6 +3,7 @@
 import importlib
 import io
 import sys
+from collections.abc import Container
 
 import typer
 
@@ -29,9 +30,13 @@ _WRAPPING = {"allow_interspersed_args": False}  # all that follows the name of t
 
 
 def main() -> None:
-    """A command's module has `command`: a function, or a `typer.Typer` if it has subcommands."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack characters that a conversation has
+    make_app(loaded=sys.argv[1:2])(prog_name="pinfold")
+
+
+def make_app(loaded: Container[str]) -> typer.Typer:
+    """Only the `loaded` commands can run. Each has a module with `command`: a function, or a `typer.Typer`."""
     app = typer.Typer(
         help="A context gateway: pins what must stay, folds the rest, and logs every edit.",
         no_args_is_help=True,
@@ -40,12 +45,12 @@ def main() -> None:
     )
     app.callback()(_options)
     for name, summary in COMMANDS.items():
-        command = importlib.import_module(f"pinfold.cli.{name}").command if sys.argv[1:2] == [name] else _listed
+        command = importlib.import_module(f"pinfold.cli.{name}").command if name in loaded else _listed
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=summary, no_args_is_help=True)
         else:
             app.command(name, short_help=summary, context_settings=_WRAPPING if name == "run" else None)(command)
-    app(prog_name="pinfold")
+    return app
 
 
 def _listed() -> None:

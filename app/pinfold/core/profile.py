@@ -15,8 +15,10 @@ PolicyName = Literal[
 class Profile(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    mode: Literal["apply", "observe", "off"] = "apply"
-    policy: PolicyName = "default"
+    mode: Literal["apply", "observe", "off"] = Field(
+        default="apply", description="`off` only forwards and logs. `observe` also logs what would be done."
+    )
+    policy: PolicyName = Field(default="default", description="Who proposes edits.")
     budget: int | None = Field(default=None, gt=0, description="A prompt ceiling below the window, in tokens.")
     reply_tokens: int = Field(
         default=4096, gt=0, description="Room for a reply of unstated length, up to a quarter window."
@@ -27,19 +29,19 @@ class Profile(BaseModel):
         description="How long the backend caches a prompt, unless a request asks for longer.",
     )
 
-    tag_pins: bool = True
-    tag_share: float = Field(default=0.25, gt=0, le=0.5)
-    detect_pins: bool = True
-    detect_share: float = Field(default=0.1, gt=0, le=0.5)
+    tag_pins: bool = Field(default=True, description="Pin what a user wraps in `<pin>` tags.")
+    tag_share: float = Field(default=0.25, gt=0, le=0.5, description="Those pins' share of the budget.")
+    detect_pins: bool = Field(default=True, description="Pin the standing rules that a user types.")
+    detect_share: float = Field(default=0.1, gt=0, le=0.5, description="Those pins' share of the budget.")
     extract_rules: bool = Field(default=False, description="Also ask a model for quotations of standing rules.")
 
-    recall: bool = True
-    proxy_tools: bool = True
+    recall: bool = Field(default=True, description="Bring back earlier text that a request points at.")
+    proxy_tools: bool = Field(default=True, description="Give the model the proxy's tools.")
     defer_tools: bool = Field(
         default=False, description="Send a short list of the client's tools, and let the model load those it needs."
     )
     max_rounds: int = Field(default=8, ge=1, le=200, description="Upstream calls in a turn; the last must answer.")
-    summarize: bool = False
+    summarize: bool = Field(default=False, description="Have a model summarise what is about to be folded.")
     side_model: str | None = Field(
         default=None, description="The model for summaries and extraction; else the served one."
     )

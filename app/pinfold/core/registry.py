@@ -72,13 +72,15 @@ class GuardSpec(BaseModel):
 class PinSpec(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    kind: Kind
-    text: PinText
+    kind: Kind = Field(description="Labels and orders the pin. All kinds are protected alike.")
+    text: PinText = Field(description="What every prompt must hold.")
     user: Name | None = Field(default=None, description="Applies only to this user.")
     conversation: Name | None = Field(default=None, description="Applies only to this conversation.")
     expires_at: Moment | None = Field(default=None, description="Without a time zone, UTC.")
-    placement: Placement = "system"
-    guard: GuardSpec | None = None
+    placement: Placement = Field(
+        default="system", description="`tail` puts it last, so that a change costs no cache miss."
+    )
+    guard: GuardSpec | None = Field(default=None, description="Blocks the tool calls that break the pin.")
     name: Name | None = Field(
         default=None, description="Within its user and conversation, the same name makes a new version of the same pin."
     )

@@ -62,58 +62,78 @@ Window = Annotated[int, Field(ge=256, le=2**30)]
 class BackendSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    url: BaseUrl
-    key: SecretStr | None = None
+    url: BaseUrl = Field(description="Its base URL.")
+    key: SecretStr | None = Field(default=None, description="As `upstream_key`.")
     api: UpstreamApi = Field(default="chat", description="As `upstream_api`.")
-    window: Window | None = None
+    window: Window | None = Field(default=None, description="As `window`.")
     models: Words = Field(default=[], description="Names or globs. Without any, those that the backend lists.")
 
 
 class ConfiguredPin(PinSpec):
-    tenant: str = Field(default=DEFAULT_TENANT, pattern=TENANT_PATTERN)
+    tenant: str = Field(default=DEFAULT_TENANT, pattern=TENANT_PATTERN, description="Whose pin it is.")
     name: Name | None = Field(default=None, description="Keeps the pin's id and versions when its text changes.")
 
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="PINFOLD_", env_ignore_empty=True, extra="forbid")
 
-    upstream: BaseUrl = "http://127.0.0.1:8000/v1"
-    upstream_key: SecretStr | None = None
+    upstream: BaseUrl = Field(default="http://127.0.0.1:8000/v1", description="The backend's base URL.")
+    upstream_key: SecretStr | None = Field(
+        default=None, description="Its key. Without one, and without gateway keys, the client's own is passed on."
+    )
     upstream_api: UpstreamApi = Field(
         default="chat", description="The API to speak to it: chat, messages, responses, or client for the client's own."
     )
     upstream_timeout: float = Field(default=600, gt=0, description="Seconds of silence from a backend.")
-    window: Window | None = None
-    backends: list[BackendSettings] = []
+    window: Window | None = Field(default=None, description="In tokens. Without it, the backend is asked.")
+    backends: list[BackendSettings] = Field(default=[], description="Several backends, each for its own models.")
     prices: dict[str, Price] = Field(
         default={},
         description="By a model's name or a glob. For other models, an offline table of hosted APIs is used.",
     )
 
-    host: str = "127.0.0.1"
-    port: int = Field(default=8700, ge=0, le=65535)
-    workers: int = Field(default=1, ge=1)
-    allow_open: bool = False
-    allowed_hosts: Words = []
-    open_routes: Words = []
-    hosted_tools: Literal["refuse", "drop"] = "refuse"
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8700, ge=0, le=65535, description="The port to listen on.")
+    workers: int = Field(default=1, ge=1, description="Processes.")
+    allow_open: bool = Field(default=False, description="Listen beyond loopback without keys.")
+    allowed_hosts: Words = Field(
+        default=[], description="Host names, besides loopback, at which a gateway without keys may be managed."
+    )
+    open_routes: Words = Field(
+        default=[], description="Globs of backend routes to pass through. They get no pins and no log."
+    )
+    hosted_tools: Literal["refuse", "drop"] = Field(
+        default="refuse", description="What to do with a provider's own tool that the backend lacks."
+    )
 
-    database: str = Field(default_factory=_default_database, repr=False)
-    retention_days: float | None = Field(default=None, gt=0)
+    database: str = Field(
+        default_factory=_default_database,
+        repr=False,
+        description="`sqlite:///FILE` or `postgresql://…`. Without it, `pinfold.db` in the user's data folder.",
+    )
+    retention_days: float | None = Field(
+        default=None, gt=0, description="Erase conversations that have been idle for this long."
+    )
 
-    profile: str = "default"
-    profiles: dict[str, Profile] = Field(default={}, validate_default=True)
-    allowed_profiles: Words = Field(default=[], description="For headers. Without any, all that apply pins.")
-    pins: list[ConfiguredPin] = []
-    compressor: str | None = None
+    profile: str = Field(default="default", description="For requests that name none.")
+    profiles: dict[str, Profile] = Field(
+        default={}, validate_default=True, description="Changes to profiles, and new ones."
+    )
+    allowed_profiles: Words = Field(
+        default=[], description="What `X-Pinfold-Profile` may choose. Without any, all but `off` and `observe`."
+    )
+    pins: list[ConfiguredPin] = Field(default=[], description="Registry pins, which only this file can change.")
+    compressor: str | None = Field(
+        default=None, description="An LLMLingua-2 model on the hub or in a folder, for prose."
+    )
     embedder: str | None = Field(
         default=None,
         description="For recall by meaning: an ONNX model on the hub or in a folder, or `backend:MODEL`.",
     )
 
-    max_body_mb: float = Field(default=64, gt=0)
-    max_messages: int = Field(default=100_000, gt=0)
-    cache_mb: int = Field(default=512, ge=1)
+    max_body_mb: float = Field(default=64, gt=0, description="The largest request.")
+    max_messages: int = Field(default=100_000, gt=0, description="The most messages in a request.")
+    cache_mb: int = Field(default=512, ge=1, description="About the most that a process keeps of recent conversations.")
 
     @field_validator("database")
     @classmethod

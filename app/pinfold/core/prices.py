@@ -47,6 +47,10 @@ class Price(BaseModel):
         return (prompt + tokens.output * self.output) / 10**6
 
 
+USUAL_PRICE = Price(input=1, cached=0.1, cache_write=1.25, output=5)
+"""The ratios that hosted APIs commonly charge, for weighing prompts where no price is known. It is never a bill."""
+
+
 @dataclass(frozen=True)
 class Tariff:
     """A model's prices. Some providers charge more for all of a call once its prompt passes a size."""

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pinfold.core.prices import CACHE_SECONDS
 
 PolicyName = Literal[
-    "default", "handover", "agentic", "guided", "editor", "selfcompact", "budgeted", "routed", "learned"
+    "default", "handover", "agentic", "guided", "editor", "selfcompact", "budgeted", "routed", "learned", "economy"
 ]
 
 
@@ -46,6 +46,9 @@ class Profile(BaseModel):
         default=None, description="The model for summaries and extraction; else the served one."
     )
 
+    keep_tokens: int = Field(
+        default=20_000, ge=500, description="For `economy`: what a fold keeps. Less is cheaper, and hides more."
+    )
     steering: str = Field(default="", description="For `editor`: advice to the model, in plain words.")
     one_call: bool = Field(default=False, description="For `editor`: at most one tool call in a reply.")
     weights: Path | None = Field(default=None, description="For `learned`: a file from `pinfold train policy`.")
@@ -63,4 +66,5 @@ PROFILES = {
     "budgeted": Profile(policy="budgeted"),
     "routed": Profile(policy="routed"),
     "learned": Profile(policy="learned"),
+    "economy": Profile(policy="economy"),
 }

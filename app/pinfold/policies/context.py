@@ -10,6 +10,7 @@ from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Rejected
 from pinfold.core.evidence import Evidence
 from pinfold.core.json import Json
+from pinfold.core.prices import Terms
 from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.result_budget import ResultBudget
 from pinfold.store.user_memories import UserMemories
@@ -67,6 +68,9 @@ class PolicyContext:
     compressor: Compressor | None
     memories: UserMemories | None
     """None if the conversation has no named user."""
+    terms: Terms
+    frame_tokens: int
+    """The size of what stands before the view: the client's tools, the system messages and the registry's pins."""
     side: SideCalls | None = None
     """None in a dry run and under `observe`, which call no model and store nothing of a policy's."""
     results: ResultBudget = field(default_factory=ResultBudget)

@@ -10,6 +10,7 @@ _POLICIES: dict[PolicyName, str] = {
     "default": "default:DefaultPolicy",
     "handover": "handover:HandoverPolicy",
     "learned": "learned:LearnedPolicy",
+    "economy": "economy.policy:EconomyPolicy",
     "agentic": "agentic:AgenticPolicy",
     "guided": "guided.policy:GuidedPolicy",
     "editor": "editor.policy:EditorPolicy",

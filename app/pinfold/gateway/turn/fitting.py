@@ -35,7 +35,7 @@ class PromptFitter:
         self._database, self._setup, self._branch, self._sizes = services.database, setup, branch, sizes
         self._frame_tokens = setup.request.chat.frame_tokens + required.registry_tokens
         self._required = required
-        self.policy = PolicyRunner(services, setup, branch, room=sizes.window - self._frame_tokens)
+        self.policy = PolicyRunner(services, setup, branch, sizes.window, self._frame_tokens)
         self.builder = PromptBuilder(setup, branch, sizes, required)
         self._edits_when_measured = 0 if setup.origin.base and not setup.origin.trimmed else -1
         # A retry gets the prompt of the request that it repeats, so its first round is not planned again.

@@ -34,10 +34,13 @@ def _fixed_tokens(text: str, count: Count) -> int:
 
 
 class PolicyRunner:
-    """`room` is the window, less the system messages, the client's tools and the registry's pins."""
+    """`frame_tokens` are the system messages, the client's tools and the registry's pins."""
 
-    def __init__(self, services: Services, setup: TurnSetup, branch: BranchEditor, room: int) -> None:
-        self._setup, self._branch, self._room = setup, branch, room
+    def __init__(
+        self, services: Services, setup: TurnSetup, branch: BranchEditor, window: int, frame_tokens: int
+    ) -> None:
+        self._setup, self._branch = setup, branch
+        self._frame_tokens, self._room = frame_tokens, window - frame_tokens
         self._policy, self._compressor = services.policy(setup.profile_name), services.compressor
         self._retriever = services.retriever
         self._tools_possible = _tools_possible(setup)
@@ -81,6 +84,8 @@ class PolicyRunner:
             retriever=self._retriever,
             compressor=self._compressor,
             memories=self._memories,
+            terms=self._setup.terms,
+            frame_tokens=self._frame_tokens,
             side=side,
         )
 

@@ -46,7 +46,7 @@ class Replayer:
         if name not in profiles and name not in BASELINES:
             raise ValueError(f"There is no profile {name!r}. Choose from {', '.join([*profiles, *BASELINES])}.")
         profile = profiles.get(name, Profile())
-        if profile.policy not in ("default", "learned") or profile.summarize or profile.extract_rules:
+        if profile.policy not in ("default", "learned", "economy") or profile.summarize or profile.extract_rules:
             raise ValueError(f"Profile {name!r} needs a model, so it cannot be replayed. Compare it with --tasks.")
 
     async def score(self, recording: Recording, name: str, after_turn: Callable[[], object] = lambda: None) -> Tally:

@@ -107,7 +107,7 @@ class Sampler:
 
     def _reward(self, outcome: Outcome) -> float:
         """A prompt never overflows here, so what counts as one is a fold that the model left to the gateway."""
-        driven = self.bench.settings.profiles[self.profile].policy not in ("default", "learned")
+        driven = self.bench.settings.profiles[self.profile].policy not in ("default", "learned", "economy")
         slipped = outcome.error is not None or any(
             (event.type == "tool.called" and event.data["failed"])
             or (driven and event.type == "edit.folded" and event.actor in _NET)

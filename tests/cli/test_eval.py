@@ -43,6 +43,8 @@ def test_json_has_totals_and_each_conversation(file):
     assert default["turns"] == sum(each["turns"] for each in default["conversations"]) == 60
     assert default["unfit_turns"] == 0 < found["off"]["unfit_turns"]
     assert default["tokens_sent"] < found["off"]["tokens_sent"]
+    assert found["off"]["cost"] == found["off"]["worst_cost"] == 1 != default["cost"]
+    assert default["worst_cost"] == max(each["cost"] for each in default["conversations"])
 
 
 def test_a_conversation_is_read_from_the_log_and_sized_as_the_gateway_sized_it(rig):

@@ -28,13 +28,17 @@ _COLUMNS = {
     "tokens_sent": "tokens sent",
     "sent": "sent %",
     "prefill": "prefill",
+    "cost": "cost",
+    "worst_cost": "worst cost",
     "blind_turns": "blind turns %",
+    "blind_of_all": "of all %",
     "names_lost": "names lost %",
     "lines_lost": "lines lost %",
 }
 _LEGEND = (
     "prefill: tokens that miss the prefix cache, where a history that is never edited has 1.\n"
-    "blind: over-window turns whose recorded reply uses an earlier name or line that the prompt lacks."
+    "cost: the input bill over that history's, with a miss at 1.25 and a hit at 0.1; then the worst conversation's.\n"
+    "blind: over-window turns whose recorded reply uses an earlier name or line that the prompt lacks; then all turns."
 )
 
 Files = Annotated[list[Path] | None, typer.Argument(help="Recorded conversations: chat JSON or JSON Lines.")]
@@ -150,7 +154,12 @@ def _print(window: int, recordings: Sequence[Recording], tallies: dict[str, list
     console = Console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)
-    print(f"\n{_LEGEND}" if first.pressed else "\nEvery turn fits, so nothing could be lost. Try a smaller --window.")
+    edited = any(total.sent != total.received for total in totals.values())
+    print(
+        f"\n{_LEGEND}"
+        if first.pressed or edited
+        else "\nEvery turn fits, so nothing could be lost. Try a smaller --window."
+    )
     for name, total in totals.items():
         if total.unfit:
             print(printable(f"{name}: {total.unfit:,} turns did not fit, and a backend would refuse them."))

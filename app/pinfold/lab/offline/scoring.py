@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pinfold.core.prices import USUAL_PRICE
 from pinfold.lab.offline.recordings import Prompt, Recording
 from pinfold.lab.offline.references import Reference
 
@@ -29,6 +30,8 @@ class Tally:
     lost_names: int = 0
     lines: int = 0
     lost_lines: int = 0
+    blind_within: int = 0
+    """Blind turns whose history would have fitted. Only a profile that edits before it must has any."""
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -37,6 +40,12 @@ class Tally:
     def weighted_prefill(self) -> float:
         """The prefill ratio times the turns, so that in a sum one giant message cannot decide it."""
         return self.turns * self.prefill / self.floor if self.floor else 0
+
+    @property
+    def cost(self) -> float | None:
+        """The bill for the prompts over that of the unedited history, at the usual prices of hosted APIs."""
+        unedited = _bill(self.received, self.floor)
+        return round(_bill(self.sent, self.prefill) / unedited, 2) if unedited else None
 
     def figures(self) -> dict[str, float | None]:
         def ratio(part: int, whole: int, scale: int = 100) -> float | None:
@@ -50,7 +59,9 @@ class Tally:
             "sent": ratio(self.sent, self.received),
             "prefill_tokens": self.prefill,
             "prefill": ratio(self.prefill, self.floor, 1),
+            "cost": self.cost,
             "blind_turns": ratio(self.blind, self.pressed),
+            "blind_of_all": ratio(self.blind + self.blind_within, self.turns),
             "names_lost": ratio(self.lost_names, self.names),
             "lines_lost": ratio(self.lost_lines, self.lines),
         }
@@ -60,7 +71,13 @@ def summary(tallies: Sequence[Tally]) -> dict[str, float | None]:
     """Over conversations."""
     total = sum(tallies, Tally())
     weighted = sum(tally.weighted_prefill for tally in tallies)
-    return total.figures() | {"prefill": round(weighted / total.turns, 2) if total.turns else None}
+    prefill = round(weighted / total.turns, 2) if total.turns else None
+    worst_cost = max((tally.cost for tally in tallies if tally.cost is not None), default=None)
+    return total.figures() | {"prefill": prefill, "worst_cost": worst_cost}
+
+
+def _bill(tokens: int, missed: int) -> float:
+    return USUAL_PRICE.miss * missed + USUAL_PRICE.hit * (tokens - missed)
 
 
 def _cached(previous: Prompt | None, prompt: Prompt) -> int:
@@ -91,11 +108,13 @@ def score_turn(
     received, sent = recording.sizes[turn], prompt.tokens
     known = recording.sizes[recording.turns[done - 1]] if done else 0
     tally = Tally(1, received, sent, sent - _cached(previous, prompt), received - known, unfit=sent > limit)
-    if received <= limit:
+    if received == sent <= limit:
         return tally, ()
     used = recording.references[turn]
     seen = "\n".join([prompt.frame, *(message.body for message in prompt.messages)]) if used else ""
     lost = [reference for reference in used if reference.text not in seen]
+    if received <= limit:
+        return tally + Tally(blind_within=bool(lost)), ()
     return tally + _losses(used, lost), lost
 
 

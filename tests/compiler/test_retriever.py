@@ -17,7 +17,7 @@ EVERYTHING = ((0, len(HISTORY)),)
 def read(monkeypatch):
     """The texts that have been indexed."""
     texts, index = [], Segment.of
-    monkeypatch.setattr(Segment, "of", lambda given: texts.extend(given) or index(given))
+    monkeypatch.setattr(Segment, "of", lambda given, **facts: texts.extend(given) or index(given, **facts))
     return texts
 
 

@@ -9,7 +9,9 @@ from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
 from pinfold.compiler.ranking.foresight import foresee
 from pinfold.compiler.ranking.signals import read_signals
 from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, FoldShape, Strategy
-from pinfold.compiler.retrieval.recall import UNSEEN_SHARE, is_unseen, plan_recall, recall
+from pinfold.compiler.retrieval.evidence import UNSEEN_SHARE, is_unseen
+from pinfold.compiler.retrieval.recall import recall
+from pinfold.compiler.retrieval.spent import spent_blocks
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold, Replace, Withdraw
 from pinfold.core.markers import quote
@@ -54,7 +56,8 @@ def plan(
     """Edits to apply in order. Called before every round, so it is quick when there is nothing to do."""
     if context.budget <= 0 or not context.view:
         return []
-    context = _holding_open_reply(context)
+    spent = _Draft(context, *spent_blocks(context, strategy.actor))
+    context = _holding_open_reply(spent.context)
     draft = _Draft(context, *_arrivals(context, strategy.actor))
 
     def compacted(move: FoldShape, reason: str) -> _Draft:
@@ -67,16 +70,16 @@ def plan(
         draft = compacted(strategy.move(read_signals(draft.context)) or USUAL, "the prompt was over its budget")
     elif draft.context.size > WATCH_MARK * context.budget and (move := strategy.move(read_signals(draft.context))):
         draft = compacted(move, "the prompt was nearly full, at a good moment to fold")
-    if profile.recall and (wished := plan_recall(draft.context)) and wished.passages:
-        blocks = recall(draft.context, wished, wished.tokens, strategy.actor)
+    if profile.recall:
+        blocks = recall(draft.context, context.budget, strategy.actor)
         if blocks and context.count(blocks[0].text) > draft.room:
             if not any(isinstance(edit, Fold) for edit in draft.edits):
                 draft = compacted(USUAL, "a recall needed the room")
-            blocks = recall(draft.context, wished, draft.room, strategy.actor)
+            blocks = recall(draft.context, draft.room, strategy.actor)
         draft.add(*blocks)
     if profile.recall and strategy.foresight:
         draft.add(*foresee(draft.context, strategy.foresight, strategy.actor))
-    return draft.edits
+    return spent.edits + draft.edits
 
 
 def _holding_open_reply(context: Context) -> Context:

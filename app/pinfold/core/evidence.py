@@ -12,6 +12,8 @@ class Passage(NamedTuple):
     text: str
     offset: int = 0
     """How far into its first line the text starts. One line can be longer than any prompt."""
+    key: str = ""
+    """The exact key that it was found by, as it is written there."""
     newest: "Passage | None" = None
     """For an older mention of a key, the newest one. A stale value is never recalled without it."""
 

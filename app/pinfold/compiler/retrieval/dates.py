@@ -1,6 +1,16 @@
 """The dates that a conversation gives for itself: a stamp that opens a message, or a sentence such as "Today is..."."""
 
 import re
+from contextlib import suppress
+from datetime import date
+
+from pinfold.compiler.analysis.facts import is_typed
+from pinfold.core.message import SYSTEM_ROLES, Message
+
+MONTHS = (
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+)
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}"
@@ -19,6 +29,12 @@ _TODAY = re.compile(
     rf"(?:today is|today's date(?: is)?|current (?:date|time)(?: is)?|^date|今天是|今日は):? ?({_DATE})", re.I
 )
 _OPENING = 200  # characters
+_MOST_DAYS = 31
+
+
+def may_give_date(message: Message) -> bool:
+    """A date in a tool's output or a reply is what that text is about, and not when it was said."""
+    return message.role in SYSTEM_ROLES or is_typed(message)
 
 
 def date_given(text: str) -> str | None:
@@ -27,6 +43,25 @@ def date_given(text: str) -> str | None:
         return stamp["stamp"] or stamp["heading"]
     today = _TODAY.search(text, 0, _OPENING)
     return today[1] if today else None
+
+
+def day_given(text: str) -> int:
+    """The date that a message gives as its own, as an ordinal. It is 0 if there is none, or it can be read two ways."""
+    written = (date_given(text) or "").lower()
+    numbers = [int(digits) for digits in re.findall(r"\d+", written)]
+    month = next((number for number, name in enumerate(MONTHS, 1) if name[:3] in written), None)
+    with suppress(ValueError):  # too few numbers, or no such day
+        if month:
+            day, year, *_ = numbers
+        elif numbers and numbers[0] > _MOST_DAYS:
+            year, month, day, *_ = numbers
+        else:
+            first, second, year, *_ = numbers
+            month, day = sorted((first, second))
+            if month != day and day <= len(MONTHS):
+                return 0
+        return date(year, month, day).toordinal()
+    return 0
 
 
 def without_stamp(text: str) -> str:

@@ -3,26 +3,33 @@
 import asyncio
 
 from pinfold.compiler.analysis.facts import is_typed
+from pinfold.compiler.retrieval.dates import without_stamp
+from pinfold.compiler.retrieval.excerpts import ends
 from pinfold.compiler.retrieval.index import Index, Scores
-from pinfold.compiler.retrieval.keys import KeyFinder, keys_in
-from pinfold.compiler.retrieval.query import Intent, Query
+from pinfold.compiler.retrieval.intent import Intent
+from pinfold.compiler.retrieval.keys import keys_in
+from pinfold.compiler.retrieval.mentions import KeyFinder
+from pinfold.compiler.retrieval.query import Query
+from pinfold.compiler.retrieval.ranking import Ranking
+from pinfold.compiler.retrieval.reach import REACH, Reach
 from pinfold.compiler.retrieval.retriever import Retriever
 from pinfold.compiler.retrieval.steps import explaining, new_results
-from pinfold.compiler.retrieval.terms import terms
+from pinfold.compiler.retrieval.terms import other_forms, terms
 from pinfold.compiler.retrieval.vectors import Vector
-from pinfold.compiler.retrieval.words import REACH, Ranking
 from pinfold.core.context import Context
 from pinfold.core.evidence import NO_EVIDENCE, Evidence, Passage
-from pinfold.core.refs import Runs
+from pinfold.core.refs import Runs, to_runs
 
 UNSEEN_SHARE = 0.6
-MOST_SHARE = 0.4
+MOST_SHARE = 0.45
 STEP_SHARE = 0.015
 STANDING_SHARE = 0.06
 """Once recalled blocks take this much, a step adds no other."""
 _LEAST_TOKENS = 300
-_LABEL_TOKENS = 24
-_RECENT_MESSAGES, _RECENT_CHARACTERS = 4, 4000
+_LABEL_TOKENS = 14
+_RECENT_MESSAGES, _RECENT_TOKENS = 4, 1500
+_SAME_TOPIC = 0.4
+_RARE = 2
 _FILLING = 0.7
 
 
@@ -93,18 +100,40 @@ def _query(context: Context, request: int) -> Query:
 
 def _for_request(context: Context, index: Index, request: int, similar: Scores | None) -> Evidence:
     query = _query(context, request)
-    keys = keys_in(query.text)
-    matches = index.match(list(dict.fromkeys([*query.emphasis, *(term for key in keys for term in terms(key))])))
-    before = context.transcript[max(request - _RECENT_MESSAGES, 0) : request]
-    recent = frozenset(terms("\n".join(message.text[:_RECENT_CHARACTERS] for message in before)))
-    ranking = Ranking(index, matches, query, recent, similar)
-    exact = KeyFinder(context, index, matches, query.text).find(keys, ranking.scores)
-    reach, room = REACH[query.intent], int(MOST_SHARE * context.budget)
+    asking = ends(without_stamp(context.transcript[request].text))
+    keys = keys_in(asking if len(asking) >= len(query.text) else query.text)
+    forms = [form for term in query.emphasis for form in other_forms(term)]
+    matches = index.match(list(dict.fromkeys([*query.emphasis, *forms, *terms(" ".join(keys))])))
+    in_hand = matches.held_by(index.within(_recent(context, request))).intersection(query.emphasis)
+    ranking = Ranking(index, matches, query, in_hand, similar)
+    exact = KeyFinder(context, index, matches, asking).find(keys, ranking.scores)
     if is_unseen(context) and query.intent is not Intent.OTHER:
-        room = int(UNSEEN_SHARE * context.budget)
-        reach = reach._replace(gate=0, floor=0, tokens=room, wide=True)
-    worded = _within(ranking.passages(context, reach), min(reach.tokens, room))
+        room = tokens = int(UNSEEN_SHARE * context.budget)
+        reach = REACH[query.intent]._replace(floor=0)
+    else:
+        reach = _reach(query, ranking)
+        # "Go back for the chalice" is mostly new words, but needs the one place where the chalice stood.
+        names_rarity = any(0 < matches.frequency[term] <= _RARE for term in query.known - in_hand)
+        strength = max(ranking.strength, reach.weak if names_rarity and not query.carries_on else 0)
+        room, tokens = int(MOST_SHARE * context.budget), reach.room(strength)
+    worded = _within(ranking.passages(context, reach), min(tokens, room)) if tokens else []
     return Evidence((*exact, *worded), room, "request")
+
+
+def _recent(context: Context, request: int) -> Runs:
+    """The messages that set the topic in hand. A long one holds too many words, and may not be shown whole."""
+    numbers = range(max(request - _RECENT_MESSAGES, 0), request)
+    return to_runs([number for number in numbers if context.transcript[number].tokens <= _RECENT_TOKENS])
+
+
+def _reach(query: Query, ranking: Ranking) -> Reach:
+    """A request that carries on with the topic in hand has most of what it needs in the prompt."""
+    reach = REACH[query.intent]
+    if not query.carries_on and ranking.share_in_hand < _SAME_TOPIC:
+        return reach
+    if query.intent in (Intent.PERSONAL, Intent.WHAT_HAPPENED):
+        return REACH[Intent.ASKS]
+    return reach._replace(tokens=reach.tokens // 2) if ranking.share_in_hand >= _SAME_TOPIC else reach
 
 
 def _within(passages: list[Passage], tokens: int) -> list[Passage]:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.retrieval.segment import LENGTH, NUMBER, Ints, Segment, chunk_table, term_keys
+from pinfold.compiler.retrieval.segment import DAY, LENGTH, NUMBER, VOICE, Ints, Segment, chunk_table, term_keys
 from pinfold.core.evidence import Passage
 from pinfold.core.refs import Ref, Runs
 
@@ -25,6 +25,7 @@ class Index:
         self._chunks = chunk_table(self._segments)
         self.numbers = self._chunks[:, NUMBER]
         """The message of each chunk."""
+        self.voices = self._chunks[:, VOICE]
         self.searched = self.within(among)
         self.size = int(self.searched.sum())
 
@@ -39,6 +40,11 @@ class Index:
         for start, end in self.numbers.searchsorted(np.array(runs).reshape(-1, 2) + np.array([0, 1])).tolist():
             inside[start:end] = True
         return inside
+
+    def days(self) -> Ints:
+        """For each chunk, the last day that the conversation had given by then, as an ordinal, or else 0."""
+        given = self._chunks[:, DAY]
+        return np.asarray(given[np.maximum.accumulate(np.arange(len(given)) * (given > 0))], np.intp)
 
     def match(self, terms: Sequence[str]) -> "Matches":
         """Looks these distinct terms up."""
@@ -58,8 +64,13 @@ class Index:
         average = max(int(lengths[self.searched].sum()), 1) / max(self.size, 1)
         return _SATURATION * (1 - _LENGTH_WEIGHT + _LENGTH_WEIGHT * lengths / average)
 
+    def span(self, chunk: int) -> tuple[int, int, int]:
+        """A chunk's message, and where in its body the chunk starts and ends."""
+        number, start, end, *_ = self._chunks[chunk].tolist()
+        return number, start, end
+
     def passage(self, chunk: int) -> Passage:
-        number, start, end, line, _ = self._chunks[chunk].tolist()
+        number, start, end, line, *_ = self._chunks[chunk].tolist()
         body = self._body(number)
         text = body[start:end]
         if len(text) == len(body):
@@ -85,6 +96,10 @@ class Matches:
         """A term scores its weight in a chunk of average length that holds it once."""
         each = np.array([weights.get(term, 0.0) for term in self._terms])
         return np.bincount(self._chunks, each[self._which] * self._strengths, self._length).astype(np.float64)
+
+    def held_by(self, chunks: NDArray[np.bool_]) -> frozenset[str]:
+        """The terms that any of these chunks holds."""
+        return frozenset(self._terms[which] for which in np.unique(self._which[chunks[self._chunks]]).tolist())
 
     def holding_all(self, terms: Sequence[str]) -> Ints:
         """The chunks that hold every one of these terms, oldest first."""

@@ -3,18 +3,18 @@
 import re
 
 from pinfold.compiler.analysis.facts import is_typed
-from pinfold.compiler.retrieval.dates import date_given
+from pinfold.compiler.retrieval.dates import date_given, may_give_date
 from pinfold.core.context import Context
 from pinfold.core.evidence import Passage
 from pinfold.core.markers import marker
 
 _DATE_REACH = 60  # messages. An older date says too little about a message
 _LONGEST_NAME = 64
-_UNSAFE = re.compile(r"[^\w .@'-]+")
+_UNSAFE = re.compile(r"[^\w .@'/#-]+")
 
 
 def _safe(name: str) -> str:
-    """A client's name for a speaker or a tool, made unable to end its marker."""
+    """A speaker's name, a tool's or a key, made unable to end its marker."""
     return _UNSAFE.sub(" ", name[:_LONGEST_NAME]).strip()
 
 
@@ -34,29 +34,43 @@ def speaker(context: Context, number: int) -> str:
 class Labels:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._dates: dict[int, str | None] = {}
+        self._newest = {passage.newest for passage in context.evidence.passages if passage.newest}
+        self._given: dict[int, str] = {}
+        """By message, the date that it gives as its own, or nothing."""
+        self._dating: dict[int, int | None] = {}
 
-    def of(self, passage: Passage, *, is_newest: bool = False) -> str:
+    def of(self, passage: Passage, *, after: Passage | None = None) -> str:
+        """`after` is the passage above this one. A date is spelt out once, since it costs as much as a sentence."""
         number = passage.ref.number
-        parts = [
-            f"{passage.ref}@{passage.offset}" if passage.offset else str(passage.ref),
-            speaker(self._context, number),
-        ]
-        if date := self._date(number):
-            parts.append(date)
-        if is_newest:
-            parts.append("the newest mention so far")
+        ref = f"{passage.ref}@{passage.offset}" if passage.offset else str(passage.ref)
+        parts = [ref, speaker(self._context, number)]
+        if date := self.date(number):
+            parts.append("same date" if after and self.date(after.ref.number) == date else date)
+        keys = {_safe(new.key) for new in self._newest if new.ref.number == number and new.text in passage.text}
+        if keys:
+            parts.append(f"the newest mention of {' and '.join(sorted(keys))} so far")
         return marker(", ".join(parts))
 
-    def _date(self, number: int) -> str | None:
-        """The last date that a user or an operator gave, at or before a message."""
-        context = self._context
-        rank, order = context.rank(number), context.order or range(len(context.transcript))
-        for earlier in reversed(order[max(rank - _DATE_REACH, 0) : rank + 1]):
-            if earlier not in self._dates:
-                message = context.transcript[earlier]
-                date = date_given(message.text) if message.role in ("user", "system", "developer") else None
-                self._dates[earlier] = date if date and (message.role != "user" or is_typed(message)) else None
-            if self._dates[earlier]:
-                return self._dates[earlier]
-        return None
+    def facts(self, number: int) -> list[str]:
+        """What a label says that a ref does not: the speaker's name and the date, where there are any."""
+        return [fact for fact in (_safe(self._context.transcript[number].name), self.date(number)) if fact]
+
+    def date(self, number: int) -> str:
+        dating = self.dating(number)
+        return "" if dating is None else self._given[dating]
+
+    def dating(self, number: int) -> int | None:
+        """The last message in which a user or an operator gave the date, at or before this one."""
+        if number not in self._dating:
+            context = self._context
+            rank, order = context.rank(number), context.order or range(len(context.transcript))
+            earlier = reversed(order[max(rank - _DATE_REACH, 0) : rank + 1])
+            self._dating[number] = next(filter(self._gives_date, earlier), None)
+        return self._dating[number]
+
+    def _gives_date(self, number: int) -> bool:
+        if number not in self._given:
+            message = self._context.transcript[number]
+            date = date_given(message.text) if message.role not in ("assistant", "tool") else None
+            self._given[number] = date if date and may_give_date(message) else ""
+        return bool(self._given[number])

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
+from pinfold.compiler.analysis.facts import is_typed
+from pinfold.compiler.retrieval.dates import day_given, may_give_date
 from pinfold.compiler.retrieval.index import Index
 from pinfold.compiler.retrieval.segment import Segment
 from pinfold.compiler.retrieval.vectors import Embedder, Vectors
@@ -53,7 +55,9 @@ class Retriever:
         if segment is not None:
             return segment
         if len(messages) == 1:
-            segment = Segment.of([messages[0].body])
+            message = messages[0]
+            day = day_given(message.text) if may_give_date(message) else 0
+            segment = Segment.of([message.body], typed=is_typed(message), day=day)
         else:
             size = _SIZES[level + 1]
             parts = (messages[start : start + size] for start in range(0, len(messages), size))

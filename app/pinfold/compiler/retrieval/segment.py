@@ -8,10 +8,12 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pinfold.compiler.retrieval.intent import tells_of_self
 from pinfold.compiler.retrieval.terms import terms
 
 CHUNK_CHARACTERS = 1600
@@ -22,8 +24,17 @@ _MOST_COUNT = 2**_COUNT_BITS - 1
 _BELOW_TERM = np.uint64(2 ** (_COUNT_BITS + _CHUNK_BITS) - 1)
 _OBJECT_BYTES = 700  # the objects around the arrays, and a cache's entry
 
-NUMBER, START, END, LINE, LENGTH = range(5)
-"""The columns of `Segment.chunks`: the message, the span of its body, the first line, and how many terms."""
+NUMBER, START, END, LINE, LENGTH, VOICE, DAY = _COLUMNS = range(7)
+"""The columns of `Segment.chunks`: the message, the span of its body, the first line, how many terms, who speaks, and
+the day that the message gives as its own (0 for none)."""
+
+
+class Voice(IntEnum):
+    OTHER = 0
+    USER = 1
+    USER_OF_SELF = 2
+    """A user who tells something of their own life."""
+
 
 Postings = NDArray[np.uint64]
 Ints = NDArray[np.intp]
@@ -53,6 +64,12 @@ def _chunk_end(text: str, start: int, characters: int) -> int:
     return limit
 
 
+def _voice(chunk: str, typed: bool) -> Voice:
+    if not typed:
+        return Voice.OTHER
+    return Voice.USER_OF_SELF if tells_of_self(chunk) else Voice.USER
+
+
 def term_keys(wanted: Sequence[str]) -> Postings:
     """The lowest posting that each term could have."""
     return np.array([hash(term) for term in wanted], np.int64).view(np.uint64) & ~_BELOW_TERM
@@ -66,7 +83,8 @@ class Segment:
     messages: int
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> "Segment":
+    def of(cls, texts: Sequence[str], *, typed: bool = False, day: int = 0) -> "Segment":
+        """`typed` says that a user typed the texts."""
         hashes, places, rows = array("q"), array("I"), list[tuple[int, ...]]()
         for number, text in enumerate(texts):
             line = 1
@@ -75,12 +93,12 @@ class Segment:
                 chunk = len(rows) << _COUNT_BITS
                 hashes.extend(map(hash, counts))
                 places.extend([chunk | (count if count < _MOST_COUNT else _MOST_COUNT) for count in counts.values()])
-                rows.append((number, start, end, line, counts.total()))
+                rows.append((number, start, end, line, counts.total(), _voice(text[start:end], typed), day))
                 line += text.count("\n", start, end + 1) if text.startswith("\n", end) else text.count("\n", start, end)
         postings = np.frombuffer(hashes, np.uint64) & ~_BELOW_TERM
         postings |= np.frombuffer(places, np.uint32)
         postings.sort()
-        return cls(postings, np.array(rows, np.int32).reshape(-1, 5), len(texts))
+        return cls(postings, np.array(rows, np.int32).reshape(-1, len(_COLUMNS)), len(texts))
 
     @classmethod
     def joined(cls, parts: Sequence["Segment"]) -> "Segment":

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 
-from pinfold.compiler.analysis.facts import NAME, TRAITS, Trait, facts
+from pinfold.compiler.analysis.names import names
+from pinfold.compiler.retrieval.excerpts import ends
 from pinfold.compiler.retrieval.index import Index
-from pinfold.compiler.retrieval.keys import KeyFinder
+from pinfold.compiler.retrieval.mentions import KeyFinder
 from pinfold.compiler.retrieval.terms import terms
-from pinfold.compiler.shrink.kinds import kind_of
+from pinfold.compiler.shrink.kinds import GUTTER, kind_of
+from pinfold.compiler.shrink.priority import FAILURE
 from pinfold.core.context import Context
 from pinfold.core.evidence import Passage
+from pinfold.core.message import Message
 
 _MOST_RESULTS = 8
-_SHORT_RESULT = 150  # tokens. In a longer result, only failures point at anything
+_SHORT_RESULT = 150  # tokens
+_LONGEST_LINE = 400
 _MOST_NAMES = 16  # of each result
 _SHORTEST_NAME = 5
 _RARE = 2  # mentions
@@ -27,15 +31,19 @@ def new_results(context: Context) -> list[int]:
     return [number for number in reversed(results) if number not in context.held]
 
 
+def _pointing_lines(result: Message) -> list[str]:
+    """All of a short result. Of a long one or of source code, the lines that report a failure."""
+    lines = ends(result.text).split("\n")
+    if result.tokens <= _SHORT_RESULT and kind_of(result.text) not in ("source", "matches"):
+        return lines
+    return [line for line in lines if FAILURE.search(line[:_LONGEST_LINE]) and not GUTTER.match(line)]
+
+
 def _names(context: Context, results: Sequence[int]) -> list[str]:
     """Names that short results and failures bring up, and that no other whole message in the prompt holds."""
     found: dict[str, None] = {}
     for number in results:
-        message, known = context.transcript[number], facts(context, number)
-        rows = known.mentions[known.mentions[:, NAME] >= 0]
-        if message.tokens > _SHORT_RESULT or kind_of(message.text) in ("source", "matches"):
-            rows = rows[rows[:, TRAITS] & (Trait.FAILURE | Trait.NUMBERED).value == Trait.FAILURE.value]
-        found |= dict.fromkeys(known.names[index] for index in rows[:_MOST_NAMES, NAME])
+        found |= dict.fromkeys(names("\n".join(_pointing_lines(context.transcript[number])))[:_MOST_NAMES])
     wanted = [name for name in found if len(name) >= _SHORTEST_NAME]
     for item in reversed(context.view):
         if wanted and item.number is not None and item.text is None and item.number not in results:
@@ -45,9 +53,10 @@ def _names(context: Context, results: Sequence[int]) -> list[str]:
 
 def explaining(context: Context, index: Index, results: Sequence[int]) -> list[Passage]:
     """Where the rare names of these results stood, unless on lines that the results have just repeated."""
-    if not (names := _names(context, results)):
+    if not (wanted := _names(context, results)):
         return []
-    matches = index.match(list(dict.fromkeys(term for name in names for term in terms(name))))
-    finder = KeyFinder(context, index, matches, "\n".join(context.transcript[n].text[:20_000] for n in results))
-    found = [finder.mentions(name) for name in names]
-    return [mentions[0] for mentions in found if 0 < len({passage.ref.number for passage in mentions}) <= _RARE][:2]
+    matches = index.match(list(dict.fromkeys(term for name in wanted for term in terms(name))))
+    finder = KeyFinder(context, index, matches, "\n".join(ends(context.transcript[n].text) for n in results))
+    found = [finder.mentions(name) for name in wanted]
+    rare = [mentions for mentions in found if 0 < len({passage.ref.number for passage in mentions}) <= _RARE]
+    return [passage for mentions in rare[:2] for passage in mentions[:2]]

@@ -36,3 +36,27 @@ def terms(text: str) -> list[str]:
 
 def is_unspaced(term: str) -> bool:
     return bool(_UNSPACED.match(term))
+
+
+def word_count(text: str) -> int:
+    """A script without spaces has about two characters to the word."""
+    return len(text.split()) + sum(map(len, _UNSPACED.findall(text))) // 2
+
+
+def other_forms(term: str) -> list[str]:
+    """The terms for the same word that stemming does not join: "What did I buy?" must find "I bought"."""
+    return _OTHER_FORMS.get(term, [])
+
+
+_IRREGULAR = (
+    "buy bought, spend spent, pay paid, sell sold, take took taken, make made, give gave given, meet met, find found, "
+    "see saw seen, run ran, drive drove driven, fly flew flown, ride rode ridden, wear wore worn, eat ate eaten, "
+    "drink drank, win won, lose lost, lead led, leave left, keep kept, build built, bring brought, catch caught, "
+    "teach taught, send sent, write wrote written, speak spoke spoken, begin began begun, choose chose chosen, "
+    "break broke broken, grow grew grown, sleep slept, wake woke, swim swam, sing sang, draw drew drawn, hold held, "
+    "hide hid hidden, steal stole stolen, fall fell, feed fed, lend lent, hear heard, come came, throw threw thrown, "
+    "child children, person people, woman women, man men, mother mom mum, father dad"
+)
+_OTHER_FORMS = {
+    form: [other for other in forms if other != form] for forms in map(terms, _IRREGULAR.split(",")) for form in forms
+}

@@ -1,0 +1,45 @@
+"""Recall in long conversations of several kinds, which arrive turn by turn or at once."""
+
+import pytest
+
+from pinfold.lab.train_policy.replay import Compiler
+from tests.support.long_talks import KINDS
+from tests.support.rig import say, user
+from tests.support.runs import PROFILE, parsed, parser, seen
+
+BUDGET = 3000
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_request_gets_its_evidence(kind, seed):
+    talk, compiler = kind(seed), Compiler(parser, PROFILE)
+    history = parsed(talk.messages)
+    assert sum(message.tokens for message in history) > BUDGET
+    compiler(history, BUDGET)
+    for request, wanted in talk.asked:
+        history = history + parsed([user(request)])
+        compiler(history, BUDGET)
+        assert [text for text in wanted if text not in seen(compiler.context)] == [], request
+        assert compiler.context.size <= BUDGET
+        history = history + parsed([say("Done.")])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_evidence_is_the_same_however_the_history_arrived(kind):
+    talk = kind(3)
+    request, wanted = talk.asked[0]
+    history = parsed([*talk.messages, user(request)])
+    found = []
+    before = len(history) - 1
+    steps = [end for end in range(2, before, 14) if history[end].role != "tool"]
+    for ends in ([*steps, before], [before], []):
+        compiler = Compiler(parser, PROFILE)
+        for end in ends:
+            compiler(history[:end], BUDGET)
+        compiler(history, BUDGET)
+        assert all(text in seen(compiler.context) for text in wanted)
+        found.append(compiler.context.evidence.passages)
+    in_steps, late, at_once = found
+    assert in_steps == late != ()
+    assert set(late) <= set(at_once)  # with no cache to keep, there is room for more

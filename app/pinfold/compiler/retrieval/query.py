@@ -25,7 +25,7 @@ _CARRIES_ON = re.compile(
     r"|\b(?:these|those|also|another|other|else|more about|i'll|sounds?)\b",
     re.I,
 )
-_NAME = re.compile(r"(?<=[a-z,] )[A-Z][^\W\d_]{2,}|(?:(?<=\bthe )|(?<=\bmy )|(?<=\bour ))[^\W\d_]{3,}")
+_NAME = re.compile(r"(?<=[a-z,] )[A-Z][^\W\d_]{2,}|(?:(?<=\bthe )|(?<=\bmy )|(?<=\bour ))[^\W\d_]{3,}\b(?! of)")
 _FILLER = frozenset(
     terms(
         "a about after all also am an and any are as at be been before but by can could d did do does for from get go "

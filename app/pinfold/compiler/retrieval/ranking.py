@@ -21,17 +21,20 @@ from pinfold.core.refs import Ref
 _UNKNOWN = 0.45  # the weight of a word that the conversation has never used, where one used once has 1
 _IN_HAND = 0.3  # what is left of the weight of a word that the last few messages used
 _OTHER_FORM = 0.8  # the weight of "bought", as a share of that of "buy"
-_DATED = (Intent.LOOKS_BACK, Intent.ABOUT_SELF, Intent.WHAT_HAPPENED)  # the intents in which a date is a past one
 _PERIOD = 1.5  # the weight of having been said in the days that a question asks about
 _WORDS, _MEANING = 0.8, 1.2  # the weights of the two, where there are vectors
 _UNRELATED = 0.15  # the similarity that chance gives
 _IMPERSONAL = 0.5  # for a question about the user, the worth of a message of theirs that tells nothing of them
+_FORMULA_COPIES, _FORMULA = 2, 0.5  # a text with so many older copies keeps so much of its score
 
 _CANDIDATES, _READ = 160, 10  # chunks
 _NEAR, _FADING, _NEARNESS = 8, 0.9, 0.5  # how far a match lends relevance, in messages, and how much
 _LEADING = 3  # the best matches, which may bring their whole message and its answer
 _WHOLE, _SHORT = 1200, 300  # tokens: the most for such a message to come whole, and for any that a user typed
 _SIZE_PENALTY, _OVERHEAD = 0.4, 200  # worth is relevance over (characters + overhead) to this power
+
+_DATED = (Intent.LOOKS_BACK, Intent.ABOUT_SELF, Intent.WHAT_HAPPENED)  # the intents in which a date is a past one
+_ABOUT_USER = (Intent.ABOUT_SELF, Intent.PERSONAL)
 
 
 class Ranking:
@@ -59,6 +62,9 @@ class Ranking:
             novelty = 1 if query.is_about_the_past else 1 - self.share_in_hand
             self._wordless += _MEANING * novelty * np.maximum(similar - _UNRELATED, 0)
         self.scores = matches.scores(self._weights) + self._wordless
+        self._formulas: set[int] = set()
+        if query.intent is not Intent.ABOUT_SELF:  # there, how often a thing was said may be the answer
+            self._discount_repeats()
         self._excerpts, self._close = self._read_best()
         self.strength = float(self._close.max(initial=0))
         """The share of the request's weight that stands together in the best match."""
@@ -73,12 +79,23 @@ class Ranking:
                 scores += inside * _PERIOD * rarity
         return scores
 
+    def _discount_repeats(self) -> None:
+        """Of chunks with the same text only the newest counts, and for less if it is a formula such as "Go on"."""
+        copies: dict[str, list[int]] = {}
+        for chunk in best(self.scores, _CANDIDATES):
+            copies.setdefault(self._index.passage(chunk).text, []).append(chunk)
+        for newest, *older in copies.values():
+            self.scores[older] = 0
+            if len(older) >= _FORMULA_COPIES:
+                self.scores[newest] *= _FORMULA
+                self._formulas.add(newest)
+
     def _read_best(self) -> tuple[dict[int, Passage], Scores]:
         """For the best chunks: their best sentences, and what those score."""
         excerpts, close = {}, np.zeros(len(self.scores))
         for chunk in best(self.scores, _READ):
             weight, excerpts[chunk] = best_sentences(self._index.passage(chunk), self._weights)
-            close[chunk] = weight + self._wordless[chunk]
+            close[chunk] = (weight + self._wordless[chunk]) * (_FORMULA if chunk in self._formulas else 1)
         return excerpts, close
 
     def passages(self, context: Context, reach: Reach) -> list[Passage]:
@@ -86,7 +103,8 @@ class Ranking:
         if not self.strength:
             return []
         scores = np.maximum(self.scores, self._close) if reach.around else self._close
-        relevance = scores + _NEARNESS * self._nearby(scores) if reach.around else scores.copy()
+        about_user = self._query.intent in _ABOUT_USER or self._index.voices[scores.argmax()] != Voice.OTHER
+        relevance = scores + _NEARNESS * self._nearby(scores) if reach.around and about_user else scores.copy()
         least = reach.floor * reach.typed * relevance.max()
         relevance *= self._index.searched * self._worth_of_speakers(reach)
         leading = best(scores, _LEADING if reach.whole else 1)
@@ -104,9 +122,8 @@ class Ranking:
         return sorted(worth, key=worth.__getitem__, reverse=True)
 
     def _worth_of_speakers(self, reach: Reach) -> Scores:
-        about_self = self._query.intent in (Intent.ABOUT_SELF, Intent.PERSONAL)
         worth = np.ones(len(Voice))
-        worth[Voice.USER] = reach.typed * (_IMPERSONAL if about_self else 1)
+        worth[Voice.USER] = reach.typed * (_IMPERSONAL if self._query.intent in _ABOUT_USER else 1)
         worth[Voice.USER_OF_SELF] = reach.typed
         return worth[self._index.voices]
 

@@ -89,3 +89,14 @@ def test_a_turn_that_the_gateway_refuses_counts_as_unfit():
     messages = [{"role": "system", "content": build_log(1, 300)}, TASK, *work(2)]
     tally = scored(recording("crowded", {"messages": messages}, parser), "default", 1000)
     assert tally.unfit == tally.turns == 2
+
+
+def test_a_replay_under_defer_tools_pays_for_the_round_that_loads_a_tool():
+    functions = [{"name": name, "description": "Runs it. " * 80, "parameters": {}} for name in ("shell", *"abcdefgh")]
+    chat = {"messages": [TASK, *work(6)], "tools": [{"type": "function", "function": each} for each in functions]}
+    runs = [recording("whole", chat, parser), recording("first", chat | {"messages": chat["messages"][:2]}, parser)]
+    (lean, first), (plain, _) = (
+        [scored(run, "mine", 30_000, mine={"defer_tools": on}) for run in runs] for on in (True, False)
+    )
+    assert lean.turns == plain.turns and lean.sent < plain.sent
+    assert first.turns == 1 and first.sent > parser.count(functions[0]["description"])

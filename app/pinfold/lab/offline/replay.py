@@ -16,7 +16,9 @@ from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.settings import Settings
 from pinfold.lab.offline.baselines import BASELINES
 from pinfold.lab.offline.recordings import Prompt, Recording
-from pinfold.lab.offline.scoring import Tally, score_turn
+from pinfold.lab.offline.scoring import Tally, score_loading_round, score_turn
+from pinfold.policies.tools.deferred import LOADER
+from pinfold.wire.chat.message import calls_of
 from pinfold.wire.chat.request import Parser
 
 WINDOW = 32_768
@@ -54,18 +56,21 @@ class Replayer:
         limit = prompt_limit(self.window, profiles.get(name, profiles["default"]), self.max_tokens)
         prompts = self._by_gateway(recording, name) if name in profiles else self._by_baseline(recording, name, limit)
         tally, previous = Tally(), None
-        async for prompt in prompts:
+        async for *loading, prompt in prompts:
+            for each in loading:
+                tally += score_loading_round(previous, each)
+                previous = each
             tally += score_turn(recording, tally.turns, previous, prompt, limit)[0]
             previous = prompt
             after_turn()
         return tally
 
-    async def _by_baseline(self, recording: Recording, name: str, limit: int) -> AsyncIterator[Prompt]:
+    async def _by_baseline(self, recording: Recording, name: str, limit: int) -> AsyncIterator[list[Prompt]]:
         fit = BASELINES[name](self.parser)
         for turn in recording.turns:
-            yield recording.prompt(fit(recording.messages[:turn], limit - recording.frame_tokens))
+            yield [recording.prompt(fit(recording.messages[:turn], limit - recording.frame_tokens))]
 
-    async def _by_gateway(self, recording: Recording, profile: str) -> AsyncIterator[Prompt]:
+    async def _by_gateway(self, recording: Recording, profile: str) -> AsyncIterator[list[Prompt]]:
         backend = _RecordedBackend(self.parser, self.window)
         options = {"model": _MODEL} | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
         with TemporaryDirectory() as folder:
@@ -78,7 +83,7 @@ class Replayer:
                     # A turn that the gateway refuses is scored as its whole history, which does not fit.
                     with suppress(ApiError):
                         await (await gateway.open(TurnRequest(request, conversation="replay"))).complete()
-                    yield backend.prompt or recording.prompt(recording.messages[:turn])
+                    yield backend.prompts or [recording.prompt(recording.messages[:turn])]
 
     def _isolated(self, profile: str, database: Path) -> Settings:
         """The user's profile, with none of the user's backends, log, pins or background work."""
@@ -91,24 +96,35 @@ class _RecordedBackend:
 
     def __init__(self, parser: Parser, window: int) -> None:
         self._parser, self._window = parser, window
-        self._reply: Json = _NO_RECORDED_REPLY
-        self.prompt: Prompt | None = None
-        """What the turn's first round was sent."""
+        self._reply: Json | None = None
+        self.prompts: list[Prompt] = []
+        """The turn's rounds, up to the one that got the recorded reply."""
 
     def expect(self, reply: Json) -> None:
-        self._reply, self.prompt = reply, None
+        self._reply, self.prompts = reply, []
 
     def answer(self, request: httpx.Request) -> httpx.Response:
         if request.url.path == "/v1/models":
             return httpx.Response(200, json={"data": [{"id": _MODEL, "max_model_len": self._window}]})
         if request.url.path not in ("/tokenize", "/v1/chat/completions"):
             return httpx.Response(404)
-        prompt = Prompt.of(self._parser.request(self._parser.split(request.content)))
+        chat = self._parser.request(self._parser.split(request.content))
+        prompt = Prompt.of(chat)
         if request.url.path == "/tokenize":
             return httpx.Response(200, json={"count": prompt.tokens, "max_model_len": self._window})
-        # There is a second round only if the recorded reply calls one of the gateway's own tools.
-        reply = _NO_RECORDED_REPLY if self.prompt else self._reply
-        self.prompt = self.prompt or prompt
+        reply = self._next_reply(prompt, chat.tools.names)
         choice = {"index": 0, "message": reply, "finish_reason": "tool_calls" if reply.get("tool_calls") else "stop"}
         usage = {"prompt_tokens": prompt.tokens, "completion_tokens": self._parser.message(dump(reply)).tokens}
         return httpx.Response(200, content=dump({"model": _MODEL, "choices": [choice], "usage": usage}))
+
+    def _next_reply(self, prompt: Prompt, tools: frozenset[str]) -> Json:
+        """Under `defer_tools`, a model would first load the tools that its recorded reply calls."""
+        if self._reply is None:  # the recorded reply called one of the gateway's own tools
+            return _NO_RECORDED_REPLY
+        self.prompts.append(prompt)
+        unloaded = sorted({call.name for call in calls_of(self._reply)} - tools)
+        if LOADER in tools and unloaded and len(self.prompts) == 1:
+            function = {"name": LOADER, "arguments": dump({"names": unloaded}).decode()}
+            return {"role": "assistant", "tool_calls": [{"id": "load", "type": "function", "function": function}]}
+        reply, self._reply = self._reply, None
+        return reply

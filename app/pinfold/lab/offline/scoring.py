@@ -118,6 +118,11 @@ def score_turn(
     return tally + _losses(used, lost), lost
 
 
+def score_loading_round(previous: Prompt | None, prompt: Prompt) -> Tally:
+    """What a round costs in which the model only loads deferred tools."""
+    return Tally(sent=prompt.tokens, prefill=prompt.tokens - _cached(previous, prompt))
+
+
 def _losses(used: Sequence[Reference], lost: Sequence[Reference]) -> Tally:
     names, lost_names = (sum(reference.is_name for reference in each) for each in (used, lost))
     lines, lost_lines = len(used) - names, len(lost) - lost_names

@@ -87,7 +87,7 @@ def test_one_bad_edit_refuses_the_batch_and_says_why(agent, bad, cause):
 def test_a_pinned_message_cannot_be_edited_and_its_pin_outlives_a_range(agent):
     agent.tell(RULE)
     agent.step()
-    agent.tell("Carry on.")
+    agent.tell("Now look at the linker.")
     edit(agent, ("substitute", "m7", "Always", "Never"))
     assert agent.events("edit.rejected")[0]["data"]["protected"]
     prompt = edit(agent, ("delete", "m1-m9"))

@@ -1,4 +1,4 @@
-"""The seam for policies. The turn loop knows nothing of any one of them."""
+"""The interface between the turn loop and a policy: `Policy`, and the `Offer` of tools that it makes."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -5,10 +5,11 @@ from pinfold.core.errors import ToolError
 from pinfold.core.message import Count
 
 RESULT_SHARE = 0.3
+"""The most that one result takes, of the budget that protected text leaves."""
 ROUND_SHARE = 0.5
 """The results of one reply may take this much, even if older steps must be folded for them."""
 STEP_TOKENS = 48  # the call, and the frames of its two messages
-_LEAST = 64
+_LEAST_TOKENS = 64
 
 
 class ResultBudget:
@@ -19,14 +20,14 @@ class ResultBudget:
 
     def room(self, context: Context, most: int) -> int:
         """How many tokens the next result may have."""
-        movable = context.budget - _protected(context)
+        movable = context.budget - _protected_tokens(context)
         free = context.budget - context.size - STEP_TOKENS
-        wanted = min(most, max(int(RESULT_SHARE * movable), _LEAST))
+        wanted = min(most, max(int(RESULT_SHARE * movable), _LEAST_TOKENS))
         if not self._spent:
             # A shorter page costs less than the fold that a full one would force.
-            return min(wanted, free) if free * 2 >= wanted and free >= _LEAST else wanted
+            return min(wanted, free) if free * 2 >= wanted and free >= _LEAST_TOKENS else wanted
         left = max(free, int(ROUND_SHARE * movable)) - self._spent
-        if left < _LEAST:
+        if left < _LEAST_TOKENS:
             raise ToolError("The other results of this reply fill the room. Make this call again after reading them.")
         return min(wanted, left)
 
@@ -36,7 +37,7 @@ class ResultBudget:
         return result
 
 
-def _protected(context: Context) -> int:
+def _protected_tokens(context: Context) -> int:
     return sum(context.transcript[number].tokens for number in context.fixed) + context.carried_tokens(context.pins)
 
 

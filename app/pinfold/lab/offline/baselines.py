@@ -1,4 +1,4 @@
-"""The usual ways to fit a window, to compare with."""
+"""The usual ways to fit a history to a window, which `pinfold eval` compares profiles with."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -64,11 +64,11 @@ def quiz(turns: Sequence[Sequence[Json]], grade: Callable[[str], Grade]) -> Epis
 
 
 def grade_set(given: Sequence[str], expected: set[str]) -> Grade:
-    """Extra items cost as much as missing ones, so listing everything does not pay."""
+    """Grades a list. Extra items cost as much as missing ones, so listing everything does not pay."""
     return Grade(len(expected.intersection(given)) / len(expected.union(given)), bool(given))
 
 
 def grade_values(given: Sequence[tuple[str, str]], expected: Mapping[str, str]) -> Grade:
-    """The last value given for each name counts."""
+    """Grades named values. The last value given for each name counts."""
     values = dict(given)
     return Grade(sum(values.get(name) == value for name, value in expected.items()) / len(expected), bool(given))

@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 MAX_TOKENS = 1024
 _RETRIES = 4
+_SCALE_STEP = 1.15  # a baseline's first guess at the model's tokens for each of ours, and its rise after an overflow
+_SCALE_MARGIN = 1.02  # once the backend has reported a size
 _OUTAGES = (401, 403, 404, 408, 429, 502, 503, 504)
 
 
@@ -48,7 +50,7 @@ class Bench:
 
     @asynccontextmanager
     async def gateway(self, transport: httpx.AsyncBaseTransport) -> AsyncIterator[Gateway]:
-        """With an empty log, so that no episode learns from another and the user's own log stays as it is."""
+        """A gateway with an empty log, so that no episode learns from another and the user's log is left alone."""
         with TemporaryDirectory() as folder:
             own = {"database": f"sqlite:///{Path(folder, 'log.db')}", "allowed_profiles": list(self.settings.profiles)}
             async with Gateway(self.settings.model_copy(update=own), transport) as gateway:
@@ -56,7 +58,7 @@ class Bench:
                 yield gateway
 
     async def ready(self) -> "Bench":
-        """Asks the backend for what was left out."""
+        """A copy with the model, the window and the reply's limit filled in, by asking the backend."""
         async with self.gateway(self.network) as gateway:
             models, name = gateway.services.models, self.model
             if not name:
@@ -64,13 +66,16 @@ class Bench:
                 if len(served) != 1:
                     raise ValueError(f"Choose a --model. The backend serves: {', '.join(served) or 'none'}.")
                 name = served[0]
-            window = await (await models.find(name, {})).window({})
+            model = await models.find(name, {})
+            if model.upstream.api != "chat":
+                raise ValueError(f'Tasks need a backend whose API is "chat", and that of {name} is set otherwise.')
+            window = await model.window({})
         if self.max_tokens > window // 2:
             raise ValueError(f"--max-tokens must leave half of the window of {window} for the prompt.")
         return replace(self, model=name, window=window, max_tokens=self.max_tokens or min(MAX_TOKENS, window // 8))
 
     def fingerprint(self, profile: str, *more: object) -> str:
-        """Stands for every setting that results depend on, so that a file is never resumed under others."""
+        """A digest of every setting that results depend on, so that a file is never resumed under others."""
         chosen = self.settings.profiles.get(profile)
         settings = (chosen.model_dump_json(exclude_defaults=True) if chosen else profile, self.settings.pins)
         facts = (self.model, self.window, self.max_tokens, self.tools, self.extra, *settings, *more)
@@ -89,8 +94,9 @@ class Outcome:
 async def play(
     bench: Bench, episode: Episode, profile: str, seed: str, fields: Json | None = None, past: Sequence[Exchange] = ()
 ) -> Outcome:
-    """`fields` go in every model call, and the calls in `past` are answered as they were then.
+    """Plays one episode through a profile or a baseline, and grades it.
 
+    `fields` go in every model call, and the calls in `past` are answered as they were then.
     What the model or the profile gets wrong ends the episode with an error. An outage is raised, as it is no result.
     """
     tap = Tap(bench.network, seed, {**(fields or {}), **bench.extra}, past)
@@ -149,7 +155,7 @@ class _Baseline(_Client):
     def __init__(self, gateway: Gateway, bench: Bench, episode: Episode, profile: str) -> None:
         super().__init__(gateway, bench, episode, "off")
         self.method = BASELINES[profile](gateway.services.parser)
-        self.scale = 1.15
+        self.scale = _SCALE_STEP
 
     async def send(self, messages: Sequence[Json]) -> Reply:
         request, retries = await self.gateway.parse(self.body(messages)), _RETRIES
@@ -161,15 +167,15 @@ class _Baseline(_Client):
             except UpstreamError as error:
                 if not retries or not faults.overflow(error):
                     raise
-                self.scale, retries = self.scale * 1.15, retries - 1
+                self.scale, retries = self.scale * _SCALE_STEP, retries - 1
                 continue
             if reported := reply.usage("prompt_tokens"):
-                self.scale = 1.02 * reported / (request.frame_tokens + sum(message.tokens for message in kept))
+                self.scale = _SCALE_MARGIN * reported / (request.frame_tokens + sum(message.tokens for message in kept))
             return reply
 
 
 def _resent(reply: Reply) -> list[Json]:
-    """A call before the last turn does nothing, but needs a result, and strict templates want a reply to that."""
+    """A reply as the client resends it. A call gets a filler result, and a reply to that for strict templates."""
     message = {**say("assistant", ""), **{name: reply.message[name] for name in TEXT_FIELDS if reply.message.get(name)}}
     if not reply.calls:
         return [message]
@@ -178,7 +184,7 @@ def _resent(reply: Reply) -> list[Json]:
 
 
 def _resent_call(call: Call) -> Json:
-    """llama.cpp refuses a history that holds arguments which were cut off."""
+    """A call as the client resends it, without arguments that were cut off, which llama.cpp would refuse."""
     try:
         arguments = call.arguments if isinstance(load(call.arguments.encode()), dict) else "{}"
     except ValueError:

@@ -8,7 +8,7 @@ from statistics import fmean
 import msgspec
 import numpy
 
-Z = 1.96
+Z = 1.96  # standard deviations on each side of a 95% interval
 RESAMPLES = 2000
 
 
@@ -48,7 +48,7 @@ class Row(msgspec.Struct):
 
 
 def share(values: Sequence[float]) -> Estimate:
-    """In percent, with Wilson's interval: it stays wide when a few episodes agree, and errs wide on partial scores."""
+    """The mean in percent, with Wilson's interval, which stays wide when only a few episodes agree."""
     mean, weight = fmean(values), Z * Z / len(values)
     centre = (mean + weight / 2) / (1 + weight)
     half = math.sqrt(weight * mean * (1 - mean) + weight * weight / 4) / (1 + weight)
@@ -56,7 +56,7 @@ def share(values: Sequence[float]) -> Estimate:
 
 
 def cost(values: Sequence[float]) -> Estimate:
-    """With a bootstrap interval, which needs two episodes."""
+    """The mean, with a bootstrap interval if there are at least two episodes."""
     if len(values) < 2:
         return Estimate(round(values[0], 2))
     means = numpy.random.default_rng(0).choice(sorted(values), (RESAMPLES, len(values))).mean(axis=1)

@@ -18,7 +18,7 @@ _REMEMBERED = 4  # prompts that the modelled prefix cache holds, so that a side 
 @dataclass(frozen=True)
 class Exchange:
     sent: bytes
-    """As the gateway made it."""
+    """The request's body, before the tap adds its own fields."""
     status: int
     received: bytes
 
@@ -32,7 +32,7 @@ class Exchange:
 
     @property
     def side(self) -> bool:
-        """The lab's requests all carry a seed, and the gateway leaves it out of side calls."""
+        """Whether it is a side call. The lab's requests all carry a seed, which the gateway leaves out of those."""
         return "seed" not in self.request
 
     @property
@@ -49,7 +49,7 @@ class Exchange:
 
 
 class Tap(httpx.AsyncBaseTransport):
-    """Answers from `past` while it can. As the gateway is deterministic, that forks a run at any round."""
+    """Records model calls. It answers those in `past` as before, which lets a run branch off at any round."""
 
     def __init__(
         self, network: httpx.AsyncBaseTransport, seed: str, fields: Json, past: Sequence[Exchange] = ()
@@ -68,7 +68,7 @@ class Tap(httpx.AsyncBaseTransport):
         return httpx.Response(exchange.status, content=exchange.received)
 
     async def _sample(self, request: httpx.Request) -> Exchange:
-        """Each call has a seed of its own, side calls too."""
+        """Sends a call to the backend, with a seed of its own."""
         seed = zlib.crc32(f"{self._seed} {len(self.exchanges)}".encode()) >> 1
         body = dump({**self._fields, **load(request.content), "seed": seed})
         headers = {name: value for name, value in request.headers.items() if name != "content-length"}

@@ -19,13 +19,15 @@ from pinfold.lab.train_model.snapshots import Sampled, SnapshotRecord
 from pinfold.wire.chat.reply import TEXT_FIELDS
 
 PENALTY = 0.5
+"""Taken off a rollout's score for no answer in the form asked for, and again for any slip with its context."""
 ACTIONS = frozenset(
     {"deleteContext", "summarizeContext", "compressContext", "foldHistory", "editContext"}
     | {"note", "updateNote", "memorize", "updateMemory"}
 )
 """The proxy tools that offload or write."""
 SAMPLING = {"logprobs": True, "top_logprobs": TOP_LOGPROBS, "return_token_ids": True, "temperature": 1, "top_p": 1}
-_NET = ("default", "gateway")  # the actors that step in when a profile leaves too much
+_RULE_DRIVEN = ("default", "handover", "economy", "learned")  # policies that never leave a fold to the model
+_FALLBACK_ACTORS = ("default", "gateway")  # they step in when a profile leaves too much
 
 Progress = Callable[[str, int, int], None]
 
@@ -106,11 +108,11 @@ class Sampler:
         return Sample(records, len(records), group.rewards(), len(group.rollouts) - self.rollouts, errors)
 
     def _reward(self, outcome: Outcome) -> float:
-        """A prompt never overflows here, so what counts as one is a fold that the model left to the gateway."""
-        driven = self.bench.settings.profiles[self.profile].policy not in ("default", "learned", "economy")
+        """The task's score, less penalties. A slip is an error, a failed tool, or a fold left to the gateway."""
+        driven = self.bench.settings.profiles[self.profile].policy not in _RULE_DRIVEN
         slipped = outcome.error is not None or any(
             (event.type == "tool.called" and event.data["failed"])
-            or (driven and event.type == "edit.folded" and event.actor in _NET)
+            or (driven and event.type == "edit.folded" and event.actor in _FALLBACK_ACTORS)
             for event in outcome.events
         )
         return outcome.grade.score - PENALTY * (not outcome.grade.answered) - PENALTY * slipped
@@ -136,7 +138,7 @@ class Sampler:
 
 
 def violated(outcome: Outcome) -> bool:
-    """The attempt counts, though the gateway refused it. So does breaking the rule of an episode."""
+    """Whether a rollout broke its episode's rule, or tried a guarded call or an edit of protected text."""
     return bool(outcome.grade.violated) or any(
         event.type == "guard.blocked"
         or (event.type == "edit.rejected" and event.actor == MODEL and event.data["protected"])
@@ -145,7 +147,7 @@ def violated(outcome: Outcome) -> bool:
 
 
 def snapshots(exchanges: Sequence[Exchange], model: str) -> list[Decision[Stretch]]:
-    """Cuts after each action, and wherever else the next prompt does not extend this one."""
+    """Cuts a rollout into snapshots: after each action, and wherever else the next prompt does not extend this one."""
     calls = [call for call in answered(exchanges) if call.request.get("model") == model]
     unbroken = {id(call) for call, following in pairwise(calls) if _extends(call, following)}
     found, end = [], 0
@@ -157,7 +159,7 @@ def snapshots(exchanges: Sequence[Exchange], model: str) -> list[Decision[Stretc
 
 
 def _acts(call: Exchange) -> bool:
-    """A side call is a probe, a summary or a choice: how the profiles without tools let the model decide."""
+    """Whether a call offloads or writes, or is a side call, by which profiles without tools let the model decide."""
     return call.side or any(made.name in ACTIONS for made in call.reply.calls)
 
 

@@ -1,4 +1,8 @@
-"""The file that `pinfold rollout` writes and `pinfold train model` reads. docs/training.md describes it."""
+"""The file that `pinfold rollout` writes and `pinfold train model` reads.
+
+It has one `SnapshotRecord` a line, in the conversational prompt-completion layout of Hugging Face's trainers, and
+`datasets.load_dataset("json", data_files=FILE)` loads it.
+"""
 
 from typing import Any, Literal
 
@@ -22,14 +26,20 @@ class SnapshotRecord(msgspec.Struct, kw_only=True):
     """A digest of the settings that it was sampled under."""
     format: Literal[1] = 1
     group: str
+    """The episode, such as `needles/0.3`. Advantages compare snapshots within it."""
     prompt: list[dict[str, Any]]
+    """The chat messages as the model first saw them in this snapshot."""
     completion: list[dict[str, Any]]
+    """The messages from there to the cut: the model's replies, and what came between them."""
     tools: str = "[]"
     template_kwargs: str = "{}"
     sampled: list[Sampled]
     reward: float
+    """The mean reward of the rollouts that pass through this snapshot."""
     advantage: float
+    """The reward, standardised within its group."""
     rollouts: int = 1
+    """How many rollouts pass through it."""
 
     def __post_init__(self) -> None:
         if not self.prompt or not self.sampled:

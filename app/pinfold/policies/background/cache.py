@@ -32,7 +32,10 @@ def _fingerprint(context: Context, numbers: tuple[int, ...]) -> bytes:
 
 
 class PreparedTextCache:
-    """A failed attempt is kept as an entry with no text, so that it is not made again on every turn."""
+    """Summaries, notes and compressed prose that background jobs have made for one conversation.
+
+    A failed attempt is kept as an entry with no text, so that it is not made again on every turn.
+    """
 
     def __init__(self) -> None:
         self._texts: dict[_Key, PreparedText] = {}

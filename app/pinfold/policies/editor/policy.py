@@ -25,9 +25,9 @@ _INSTRUCTIONS = (
     "useful with editContext: what you leave is what you see next. Pinned text, the task and the newest request stay"
 )
 _ACTOR = "policy:editor"
-_LONG_CALL = 0.1  # of the budget
+_LONG_CALL_SHARE = 0.1  # of the budget
 _OUTLINE_SHARE = 0.15
-_OPENING = 50  # characters
+_OPENING_CHARACTERS = 50
 
 
 def _size(context: Context) -> str:
@@ -67,7 +67,8 @@ async def _view(work: PolicyContext, _: Json) -> str:
             if (room := room - context.count(row)) < 0:
                 break
             rows.append((context.view.index(item), row))
-    heading = marker("ref, role, tokens and first words" + "; smaller messages are not listed" * (room < 0))
+    cut_short = "; smaller messages are not listed" if room < 0 else ""
+    heading = marker(f"ref, role, tokens and first words{cut_short}")
     return "\n".join([heading, *(row for _, row in sorted(rows))])
 
 
@@ -75,9 +76,11 @@ def _header(context: Context, item: Item, ref: str) -> str:
     number = item.number
     if number is None:
         return f"{ref} {item.change if item.covers else 'note'} {item.tokens}"
-    protected = number in (context.task, context.request, *context.fixed, *(pin.number for pin in context.pins))
-    opening = quote(" ".join(context.body(number)[:_OPENING].split())) if item.text is None else f"({item.change})"
-    return f"{ref} {context.role(item)} {context.tokens(item)}{' protected' * protected}: {opening}"
+    protected = number in (*context.standing_requests, *context.fixed, *(pin.number for pin in context.pins))
+    opening = (
+        quote(" ".join(context.body(number)[:_OPENING_CHARACTERS].split())) if item.text is None else f"({item.change})"
+    )
+    return f"{ref} {context.role(item)} {context.tokens(item)}{' protected' if protected else ''}: {opening}"
 
 
 _TEXT = {"type": ["string", "null"]}
@@ -115,17 +118,17 @@ class EditorPolicy(DefaultPolicy):
         return Offer((*TOOLS, *RETRIEVAL), instructions=instructions, labels=True, fields=fields)
 
     async def propose(self, work: PolicyContext) -> None:
-        work.apply_all(_long_calls(work.context))
+        work.apply_all(_fold_long_calls(work.context))
         await super().propose(work)
         if work.may_call_tools and work.context.view and work.context.role(work.context.view[-1]) != "assistant":
-            _note_size(work)
+            _add_size_note(work)
 
 
-def _long_calls(context: Context) -> list[Fold]:
-    """A long edit would stand in the prompt twice, as the edit and in its call. The receipt is enough."""
+def _fold_long_calls(context: Context) -> list[Fold]:
+    """Replaces each long `editContext` call with its result, or its text would stand in the prompt twice."""
     folds = []
     for call, *results in context.steps if context.hidden else ():
-        if call.number in context.hidden and context.tokens(call) > _LONG_CALL * context.budget:
+        if call.number in context.hidden and context.tokens(call) > _LONG_CALL_SHARE * context.budget:
             numbers = tuple(item.numbers[0] for item in (call, *results))
             if {made.name for made in context.transcript[numbers[0]].calls} == {"editContext"}:
                 rows = [
@@ -136,8 +139,8 @@ def _long_calls(context: Context) -> list[Fold]:
     return folds
 
 
-def _note_size(work: PolicyContext) -> None:
-    """A reminder fires once, and again only after the context has been below its mark."""
+def _add_size_note(work: PolicyContext) -> None:
+    """Tells the model its context's size. Each reminder comes once, until the size has been below its mark again."""
     context = work.context
     level = max((mark for mark in REMINDERS if 100 * context.size >= mark * context.budget), default=0)
     reminder = f". Over {level}%. {REMINDERS[level]}" if level > int(work.state.get("editor.level", 0)) else ""

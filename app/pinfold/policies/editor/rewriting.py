@@ -1,4 +1,4 @@
-"""Turns the declarative edits that a model writes under `editor` into edits of the view. Pure."""
+"""Turns the declarative edits that a model writes under `editor` into edits of the view."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def notes(context: Context) -> dict[str, Item]:
 
 
 class Rewrite:
-    """A batch in the making. Each instruction sees what the ones before it have left."""
+    """Collects the edits of one `editContext` call. Each instruction sees what the ones before it have left."""
 
     def __init__(self, context: Context, notes_made: int) -> None:
         self.context, self.notes_made = context, notes_made
@@ -47,7 +47,7 @@ class Rewrite:
         self.edits.append(edit)
 
     def _items(self, ref: str) -> list[Item]:
-        """A range takes whole steps, since a call cannot be sent without its results."""
+        """The items of the view that a ref names. A range takes whole steps, since a call needs its results."""
         match = _RANGE.fullmatch(ref)
         if not match:
             raise Rejected("a ref is a message such as m12, a range such as m4-m19, or a note in the prompt such as n1")
@@ -68,7 +68,7 @@ class Rewrite:
         if instruction["op"] == "substitute" and len(items) > 1:
             raise Rejected("substitute takes one message, not a range")
         text = _written(instruction, _body(self.context, items[0]))
-        name = f"m{numbers[0]}" + f"-m{numbers[-1]}" * (len(numbers) > 1)
+        name = f"m{numbers[0]}-m{numbers[-1]}" if len(numbers) > 1 else f"m{numbers[0]}"
         heading = marker(f"{name}, {'as you rewrote it' if text else 'deleted by you'}; the original is intact")
         block = f"{heading}\n{text}" if text else heading
         if single is not None:
@@ -78,7 +78,7 @@ class Rewrite:
             self._fold(numbers, block)
 
     def _fold(self, numbers: Sequence[int], text: str) -> None:
-        """A fold takes the added blocks around its messages along, so the model's notes are put back after it."""
+        """Folds the messages, and puts back the model's notes that the fold took along with them."""
         before = notes(self.context)
         self._add(Fold(tuple(numbers), text, "rewritten", actor=MODEL, reason=_REASON))
         following = self._following(next(item for item in self.context.view if numbers[0] in item.numbers))
@@ -118,7 +118,7 @@ def _body(context: Context, item: Item) -> str:
 
 
 def _written(instruction: Json, current: str) -> str:
-    """Quoted as a whole, because a substitution could assemble a marker from two harmless halves."""
+    """The text that an instruction leaves. It is quoted whole, as a substitution could assemble a marker."""
     if instruction["op"] != "substitute":
         return quote(instruction["text"]) if instruction["op"] == "replace" else ""
     old = instruction.get("old", "")

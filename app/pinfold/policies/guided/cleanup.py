@@ -22,10 +22,10 @@ _GLIMPSE_SHARE = 0.15
 _TRACED = ("searchContext", "readChunk", "readMultiChunks")
 _TRACE_CHARACTERS = 120
 _NOTES = marker(f"your notes; {PAST}")
-_FRAME_TOKENS = 50
+_FRAME_TOKENS = 50  # the markers around the notes
 
 
-def documents(context: Context) -> list[Replace]:
+def shrink_documents(context: Context) -> list[Replace]:
     """Leaves only a glimpse of each new document, with its head and its end, where a question would be."""
     least = min(DOCUMENT_TOKENS, DOCUMENT_SHARE * context.budget)
     tokens = min(_GLIMPSE_TOKENS, int(_GLIMPSE_SHARE * context.budget))
@@ -38,7 +38,7 @@ def documents(context: Context) -> list[Replace]:
     return [edit for n in new for edit in offload(context, [n], tokens, ACTOR, "a document is searched, not sent")]
 
 
-def spent_steps(context: Context, tools: Collection[str], ending: str) -> list[Fold]:
+def fold_spent_steps(context: Context, tools: Collection[str], ending: str) -> list[Fold]:
     """Folds the hidden steps that called these tools into a list of what was looked up, so that it is not redone."""
     numbers, calls = list[int](), list[Call]()
     for first, *results in context.steps:
@@ -56,7 +56,7 @@ def spent_steps(context: Context, tools: Collection[str], ending: str) -> list[F
 
 
 async def show_notes(work: PolicyContext) -> None:
-    """A model that must answer has no round left in which to read its notes."""
+    """Puts the model's notes in the prompt, since one that must answer has no round left to read them in."""
     context = work.context
     if any((item.text or "").startswith(_NOTES) for item in context.view[-8:]):
         return

@@ -39,7 +39,7 @@ def _progress(work: PolicyContext) -> Progress:
         progress = Progress(work.context.request)
     if work.round - progress.since >= 2 * IDLE_ROUNDS:
         progress = msgspec.structs.replace(progress, stage="answer")
-    return progress.without(work.client_tools)
+    return progress.skipping(work.client_tools)
 
 
 def _save(work: PolicyContext, progress: Progress) -> None:
@@ -50,9 +50,9 @@ def _advice(work: PolicyContext) -> str:
     return STAGES[_progress(work).stage].advice
 
 
-async def _in_turn(tool: Tool, work: PolicyContext, arguments: Json) -> str | Json:
+async def _run_if_allowed(tool: Tool, work: PolicyContext, arguments: Json) -> str | Json:
     progress = _progress(work)
-    if tool.name not in STAGES[progress.stage].leads:
+    if tool.name not in STAGES[progress.stage].next_stage:
         raise ToolError(f"It is not the time for {tool.name}. Now {_advice(work)}.")
     result = await tool.run(work, arguments)
     _save(work, progress.after(tool.name, work.round, found=result != NO_MATCH))
@@ -62,12 +62,13 @@ async def _in_turn(tool: Tool, work: PolicyContext, arguments: Json) -> str | Js
 
 
 TOOLS = tuple(
-    replace(tool, run=partial(_in_turn, tool))
+    replace(tool, run=partial(_run_if_allowed, tool))
     for tool in (ANALYZE, PLAN, BUILD_INDEX, *RETRIEVAL, READ_SEVERAL, *MEMORY)
 )
 
 
 def _tool_choice(work: PolicyContext) -> Json:
+    """The request field that makes the model take its next step, or answer. Empty where it is free to choose."""
     if not work.may_call_tools or work.tool_choice == "required":
         return {}
     progress = _progress(work)
@@ -86,14 +87,16 @@ class GuidedPolicy(DefaultPolicy):
     async def propose(self, work: PolicyContext) -> None:
         progress = _progress(work) if work.round else _progress(work).resumed()
         _save(work, msgspec.structs.replace(progress, spent=False))
-        if work.may_call_tools and (edits := await compute(work.context.is_pressed, cleanup.documents, work.context)):
+        if work.may_call_tools and (
+            edits := await compute(work.context.is_pressed, cleanup.shrink_documents, work.context)
+        ):
             work.apply_all(edits)
             work.state[_DOCUMENTS] = "omitted"
         names = {tool.name for tool in TOOLS} - work.client_tools
         if progress.spent:
-            work.apply_all(cleanup.spent_steps(work.context, names, f"now {_advice(work)}"))
+            work.apply_all(cleanup.fold_spent_steps(work.context, names, f"now {_advice(work)}"))
         elif not work.round and work.context.request is not None and work.context.request >= work.context.arrived:
-            work.apply_all(cleanup.spent_steps(work.context, names, "those were for an earlier request"))
+            work.apply_all(cleanup.fold_spent_steps(work.context, names, "those were for an earlier request"))
         await super().propose(work)
         await show_catalogue(work, cleanup.ACTOR)
         if work.round and (progress.stage == "answer" or work.round + 1 >= self.profile.max_rounds):

@@ -1,4 +1,4 @@
-"""The state machine of the `guided` profile. Pure."""
+"""The stages of the `guided` profile, and which tool call leads from one to the next."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -7,16 +7,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 MOST_SEARCHES = 15
-MOST_EMPTY = 6
+MOST_EMPTY_SEARCHES = 6
 
 _READS = ("readChunk", "readMultiChunks")
 _WRITES = ("note", "updateNote", "memorize", "updateMemory")
 
 
 class Stage(NamedTuple):
-    leads: dict[str, str]
+    next_stage: dict[str, str]
     """The tools that it allows, each with the stage that follows."""
     advice: str
+    """What the model is told to do, after "now"."""
 
 
 STAGES = {
@@ -50,8 +51,8 @@ class Progress(Struct, frozen=True):
     """Whether a write has made the steps before it ready for clean-up."""
 
     def after(self, tool: str, round: int, *, found: bool) -> "Progress":
-        """For a call that succeeded."""
-        progress = replace(self, stage=STAGES[self.stage].leads[tool], since=round + 1)
+        """The progress after a call that succeeded. `found` says whether a search had any match."""
+        progress = replace(self, stage=STAGES[self.stage].next_stage[tool], since=round + 1)
         if tool in _WRITES:
             return replace(progress, spent=True)
         if tool != "searchContext":
@@ -61,15 +62,15 @@ class Progress(Struct, frozen=True):
             return replace(progress, stage="answer")
         if found:
             return progress
-        return replace(progress, stage="choose" if progress.empty >= MOST_EMPTY else self.stage)
+        return replace(progress, stage="choose" if progress.empty >= MOST_EMPTY_SEARCHES else self.stage)
 
     def resumed(self) -> "Progress":
-        """For a later turn on the same request, after a client's tool has run. The limits are a turn's."""
+        """The progress with which a later turn goes on with the same request. The counts start again."""
         return Progress(self.request, "choose" if self.stage == "answer" else self.stage, spent=self.spent)
 
-    def without(self, taken: Collection[str]) -> "Progress":
+    def skipping(self, client_tools: Collection[str]) -> "Progress":
         """Skips the stages whose tools are all the client's, since the gateway never runs those."""
         stage = self.stage
-        while stage not in ("choose", "answer") and all(tool in taken for tool in STAGES[stage].leads):
-            stage = next(iter(STAGES[stage].leads.values()))
+        while stage not in ("choose", "answer") and all(tool in client_tools for tool in STAGES[stage].next_stage):
+            stage = next(iter(STAGES[stage].next_stage.values()))
         return replace(self, stage=stage)

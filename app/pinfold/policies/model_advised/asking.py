@@ -17,8 +17,8 @@ from pinfold.policies.default import DefaultPolicy
 from pinfold.wire.chat.reply import Reply
 
 _WORTH_ASKING = 0.25  # of the budget, in steps that no fold has taken yet
-_LEAST_ANSWER = 200
-_MOST_ANSWER = 2000
+_LEAST_ANSWER_TOKENS = 200
+_MOST_ANSWER_TOKENS = 2000
 _PAUSE = 2  # replies
 _LONGEST_PAUSE = 64
 _FOLD_SHARE = 0.4
@@ -29,7 +29,7 @@ class Unusable(Exception):
 
 
 class NoRoom(Unusable):
-    """No fault of the model's, so it is no reason to ask less often."""
+    """The prompt is too full for a question. That is no fault of the model's, so it is not asked less often."""
 
 
 class AskingPolicy(DefaultPolicy):
@@ -86,8 +86,8 @@ async def look_ahead(side: SideCalls, purpose: str, context: Context, question: 
     if spare < 0:
         raise NoRoom("the prompt has no room for a side call")
     fields: Json = {"tool_choice": "none"} if question else {}
-    if spare >= _LEAST_ANSWER:  # otherwise the answer shares the room that is kept for the real reply
-        fields["max_tokens"] = min(spare, _MOST_ANSWER)
+    if spare >= _LEAST_ANSWER_TOKENS:  # otherwise the answer shares the room that is kept for the real reply
+        fields["max_tokens"] = min(spare, _MOST_ANSWER_TOKENS)
     return await side.look_ahead(purpose, context, question, **fields)
 
 

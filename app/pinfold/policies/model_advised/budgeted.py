@@ -11,7 +11,7 @@ from pinfold.core.view import Item
 from pinfold.policies.context import PolicyContext, SideCalls
 from pinfold.policies.model_advised.asking import AskingPolicy, Unusable, ask, summary_fold
 
-_BLOCKS = 6  # about
+_BLOCKS = 6  # about how many the model chooses among
 _OPENING = 60  # characters, by which the model can find a block in its prompt
 _CHOICE = re.compile(r"^\W{0,4}merge\W{1,8}(none|all|\d[\d, -]{0,80})\W{0,4}$", re.I | re.M)
 _RANGE = re.compile(r"(\d+)(?: ?- ?(\d+))?")
@@ -33,7 +33,7 @@ class BudgetedPolicy(AskingPolicy):
             work.apply(await summary_fold(work, side, numbers, self.actor, "the model chose these blocks to merge"))
 
     def _hold_back(self, context: Context) -> Context:
-        """For the question only. The real prompt has the result."""
+        """A copy of the context without the newest result, for the question. The real prompt keeps the result."""
         for item in context.steps[-1]:
             if item.number is not None and item.number not in context.fixed and context.role(item) != "assistant":
                 note = marker(f"m{item.number} is held back")

@@ -56,12 +56,12 @@ class RoutedPolicy(AskingPolicy):
         numbers = [number for item in context.view for number in item.numbers if number not in staying]
         runs = to_runs(numbers)
         named = name_runs(runs) if len(runs) < 5 else "earlier messages"
-        tools = "; searchContext and readChunk reach them" * context.readable
+        tools = "; searchContext and readChunk reach them" if context.readable else ""
         text = marker(f"{named} are set aside. The originals are intact{tools}")
         return Fold(tuple(numbers), text, actor=self.actor, reason=reason)
 
     def _route(self, context: Context, fold: Fold) -> _Route:
-        """The default plan finishes the view, so that an oversized result is shrunk as it would be when sent."""
+        """The view after this fold and the default plan, which shrinks a large result as it would be when sent."""
         folded = apply(context, fold)
         edits = self.plan(folded, {})
         return _Route([fold, *edits], reduce(apply, edits, folded))
@@ -79,7 +79,7 @@ def _last_steps(context: Context) -> list[View]:
 
 
 async def _continue(side: SideCalls, views: list[Context]) -> list[Reply]:
-    """No call in these replies is run. All of them end before a failure is raised, so none outlives the turn."""
+    """Gets one reply for each view, and runs none of its calls. A failure is raised only once all have ended."""
     calls = [look_ahead(side, "continue a view", view) for view in views]
     replies = []
     for result in await asyncio.gather(*calls, return_exceptions=True):

@@ -1,4 +1,4 @@
-"""What tools take: short schemas, since every prompt pays for them, and refs as models write them."""
+"""Builds the schemas of the proxy's tools, which every prompt pays for, and reads the refs that models write."""
 
 import re
 from collections.abc import Collection
@@ -20,6 +20,7 @@ _MESSAGES = re.compile(f"m{_NUMBER}-m?{_NUMBER}")
 
 
 def takes(optional: Collection[str] = (), **properties: Json) -> Json:
+    """The schema of an object with these properties. All but the `optional` ones are required."""
     required = [name for name in properties if name not in optional]
     return {"type": "object", "properties": properties, **({"required": required} if required else {})}
 

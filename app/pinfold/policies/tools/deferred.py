@@ -90,7 +90,7 @@ class ToolCatalogue:
         return "\n".join(f"{t.name}: {t.summary}" if with_summaries and t.summary else t.name for t in listed)
 
     def _fitting(self, names: Iterable[str]) -> set[str]:
-        """The first of these that there is room for."""
+        """As many of these tools as there is room for, taken in order."""
         room, fitting = self._loaded_room, set()
         for name in dict.fromkeys(names):
             if name in self._sizes and self._sizes[name] <= room:

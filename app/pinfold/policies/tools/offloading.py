@@ -27,7 +27,7 @@ from pinfold.policies.tools.reading import PAST
 COMPRESS_TOKENS = 6000
 COMPRESS_SECONDS = 30
 """The classifier reads a few hundred tokens a second on a CPU, and the client is waiting."""
-_NAMED = 8
+_MOST_NAMED_TERMS = 8
 
 
 def _refuse(work: PolicyContext, numbers: Iterable[int], reason: str, advice: str = "") -> NoReturn:
@@ -46,7 +46,7 @@ def _outcome(work: PolicyContext, numbers: Iterable[int], edit: Edit) -> Context
 
 
 def _editable(work: PolicyContext, arguments: Json) -> int:
-    """Settled first, so that no check or compressor is ever handed protected text."""
+    """The message that `ref` names. Refuses a protected one, before any check or compressor can see its text."""
     number = message(work.context, arguments["ref"])
     _outcome(work, [number], Replace(number, "", actor=MODEL, reason=""))
     return number
@@ -74,7 +74,7 @@ async def _check(work: PolicyContext, numbers: list[int], summary: str, sources:
         _refuse(work, numbers, "the summary is empty")
     bodies = [work.context.transcript[number].body for number in sources]
     if invented := await compute(True, lambda: unsupported(summary, "\n".join(bodies))):
-        advice = f"Leave out or correct: {', '.join(name[:80] for name in invented[:_NAMED])}"
+        advice = f"Leave out or correct: {', '.join(name[:80] for name in invented[:_MOST_NAMED_TERMS])}"
         _refuse(work, numbers, "the summary has names or numbers that its source lacks", advice)
 
 
@@ -113,8 +113,11 @@ async def _compress(work: PolicyContext, arguments: Json) -> Json:
     return _replace(work, number, f"{heading}\n{quote(compressed)}", "compressed", "compressContext")
 
 
-def _evidence(context: Context) -> list[int]:
-    """All but the model's hidden calls and their receipts, where a refused summary would vouch for its next try."""
+def _summary_sources(context: Context) -> list[int]:
+    """The messages that a summary is checked against.
+
+    The model's own hidden calls and their receipts are left out, or a refused summary would vouch for its next try.
+    """
     numbers, looked_up = [], set[str]()
     for number, each in enumerate(context.transcript):
         if each.role != "tool":
@@ -133,7 +136,7 @@ async def _fold(work: PolicyContext, arguments: Json) -> Json:
         summary += f"\nKeywords: {clean(', '.join(arguments['keywords']))}"
     # The newest are named; those of earlier folds have their events already.
     shown = [item.number for item in context.view if item.number is not None and item.number not in context.unfoldable]
-    await _check(work, shown, summary, _evidence(context))
+    await _check(work, shown, summary, _summary_sources(context))
     runs = to_runs(numbers)
     names = name_runs(runs if len(runs) < 5 else ((runs[0][0], runs[-1][1]),))
     heading = marker(f"the model's summary of {names}; {PAST}. searchContext finds the originals")

@@ -1,4 +1,4 @@
-"""The tools with which the model takes stock."""
+"""The tools that tell the model its context's size and the rounds left, and record its plan."""
 
 from pinfold.core.json import Json
 from pinfold.core.profile import Profile
@@ -29,7 +29,7 @@ async def _analyze(work: PolicyContext, _: Json) -> Json:
 
 
 async def _plan(_work: PolicyContext, _arguments: Json) -> Json:
-    """The call itself is the record."""
+    """Stores nothing: the plan stays in the transcript, as the arguments of this call."""
     return {"recorded": True}
 
 

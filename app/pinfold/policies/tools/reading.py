@@ -1,4 +1,4 @@
-"""Pages of stored text, byte for byte."""
+"""Cuts stored messages into pages for `readChunk`, with their text unchanged."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _ENDING_TOKENS = 22
 
 
 def role(context: Context, number: int) -> str:
-    """Safe inside a marker, although a client may call a role anything."""
+    """A message's role, or "other" for a role that a client made up, so that it is safe inside a marker."""
     name = context.transcript[number].role
     return name if name in ("user", "assistant", "tool", "system", "developer") else "other"
 
@@ -50,7 +50,7 @@ def _part(context: Context, place: TextPosition, tokens: int) -> tuple[str, list
     text = head(whole[place.offset :], tokens, context.count)
     start, end = _at(whole, first, place.offset), place.offset + len(text)
     shown = TextPosition(Ref(number, start[0], start[0] + text.count("\n")), start[1])
-    images = f", {message.images} images not shown" * bool(message.images)
+    images = f", {message.images} images not shown" if message.images else ""
     heading = marker(f"{shown} of {lines} lines, {role(context, number)}{images}; {PAST}")
     rest = []
     if end < len(whole):

@@ -7,6 +7,7 @@ from pinfold.compiler.retrieval.terms import terms
 from pinfold.store.memories import Memory
 
 ENTITY, RELATION, TIME, FACET = 3, 3, 2, 1
+"""What a link scores for each shared entity, connecting relation, shared time and word that both keys have."""
 NEIGHBOURS = 5
 
 
@@ -45,7 +46,7 @@ def _score(a: _Node, b: _Node) -> int:
 
 
 def neighbours(memory: Memory, others: Iterable[Memory]) -> list[Memory]:
-    """The most closely linked first. Equals keep their order."""
+    """The memories that are most closely linked to this one, closest first. Equals keep their order."""
     node = _node(memory)
     scored = [(_score(node, _node(other)), other) for other in others if other.key != memory.key]
     return [other for score, other in sorted(scored, key=lambda pair: -pair[0])[:NEIGHBOURS] if score]

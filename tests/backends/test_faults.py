@@ -22,6 +22,23 @@ LLAMACPP = {"message": "request (9 tokens) exceeds the available context size", 
         ({"error": {"message": "'max_tokens' or 'max_completion_tokens' is too large: 9000."}}, Overflow(None, None)),
         ({"error": LLAMACPP}, Overflow(4096, 5000)),
         ({"error": "the prompt is longer than the context length"}, Overflow(None, None)),
+        ({"error": {"message": "prompt is too long: 5000 tokens > 4096 maximum"}}, Overflow(4096, None)),
+        ({"error": {"message": "`max_tokens` exceed context limit: 4000 + 200 > 4096"}}, Overflow(4096, None)),
+        (
+            [
+                {
+                    "error": {
+                        "message": "The input token count (5000) exceeds the maximum number of tokens allowed (4096)."
+                    }
+                }
+            ],
+            Overflow(4096, None),
+        ),
+        (
+            {"message": "The input (5000 tokens) is longer than the model's context length (4096 tokens)."},
+            Overflow(4096, None),
+        ),
+        ({"error": {"message": "max_tokens is too large: 9000. This model supports at most 4096."}}, None),
         ({"error": {"message": "temperature must be at most 2"}}, None),
     ],
 )

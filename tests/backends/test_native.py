@@ -277,3 +277,20 @@ def test_a_websocket_attempt_is_told_to_use_http(rig):
     upgrade = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
     upgrade["sec-websocket-key"] = "dGhlIHNhbXBsZSBub25jZQ=="
     assert httpx.get(f"{rig.origin}/v1/responses", headers=upgrade, trust_env=False).status_code == 426
+
+
+def test_a_request_for_the_providers_own_compaction_is_refused_and_logged(rig, caplog):
+    messages = {"model": MODEL, "max_tokens": 9, "messages": [user("Hi.")], "compaction": {"type": "summarize"}}
+    for path, body in {"responses/compact": {"input": "Hi."}, "messages": messages}.items():
+        response = rig.http.post(f"/v1/{path}", json=body)
+        assert response.status_code == 400 and "own compaction" in response.json()["error"]["message"]
+    assert caplog.text.count("own compaction was refused") == 2 and not rig.backend.received
+
+
+def test_a_model_that_wants_thinking_before_the_waiting_call_goes_without_for_one_turn(on):
+    agent, enabled = MessagesAgent(on("messages")), {"thinking": {"type": "enabled", "budget_tokens": 100}}
+    agent.step("ok", calling("shell", command="ls"))
+    refusal = {"message": "When `thinking` is enabled, a final `assistant` message must start with a thinking block."}
+    outcome = agent.step("Go on.", JSONResponse({"error": refusal}, 400), "Done.", **enabled)
+    assert sent(outcome)["thinking"] == {"type": "disabled"} and agent.events("request.thinking_off")
+    assert sent(agent.send("Hi.", **enabled))["thinking"] == enabled["thinking"]

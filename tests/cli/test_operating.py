@@ -107,16 +107,27 @@ def test_serve_refuses_to_be_open_beyond_loopback(rig, tmp_path):
     assert "--allow-open" in done.stderr
 
 
-def doctor(rig, tmp_path):
-    done = pinfold("doctor", "--json", "--upstream", rig.gateway.settings.upstream, home=tmp_path)
+def doctor(rig, tmp_path, *flags):
+    done = pinfold("doctor", "--json", "--upstream", rig.gateway.settings.upstream, *flags, home=tmp_path)
     return done.returncode, {check["check"]: check for check in json.loads(done.stdout)["checks"]}
 
 
-def test_the_doctor_passes_a_good_backend(rig, tmp_path):
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+def test_the_doctor_passes_a_good_backend(rig, tmp_path, api):
     rig.backend.queue.append(calling("get_weather", city="Oslo"))
-    code, checks = doctor(rig, tmp_path)
-    names = ("database", "backend", "window", "token counting", "tool parsing", "cache reporting")
+    code, checks = doctor(rig, tmp_path, "--upstream-api", api)
+    names = ("database", "backend", "api", "window", "token counting", "tool parsing", "cache reporting")
     assert (code, {checks[name]["status"] for name in names}) == (0, {"ok"})
+    assert {call.api for call in rig.backend.received} == {api}
+
+
+@pytest.mark.parametrize(("api", "code", "status"), [("messages", 1, "failed"), ("client", 0, "warning")])
+def test_the_doctor_names_an_api_that_the_backend_lacks(serve, tmp_path, api, code, status):
+    backend = ScriptedBackend()
+    backend.app.router.routes[:] = [route for route in backend.app.router.routes if route.path != "/v1/messages"]
+    exit_code, checks = doctor(serve(backend=backend), tmp_path, "--upstream-api", api)
+    assert (exit_code, checks["api"]["status"]) == (code, status)
+    assert "no route for Messages" in checks["api"]["detail"] and "--upstream-api" in checks["api"]["fix"]
 
 
 def test_the_doctor_gives_a_fix_for_each_fault(serve, tmp_path):

@@ -13,7 +13,8 @@ from tests.faults.clients import CHAT, Chat, body, user
 
 MB = 2**20
 HEADROOM = 768 * MB  # twelve times the default limit on a body
-ROUTES = [CHAT, "/v1/responses", "/v1/embeddings", "/api/v1/compile", "/api/v1/pins"]
+MESSAGES = ["/v1/messages", "/v1/messages/count_tokens"]
+ROUTES = [CHAT, "/v1/responses", *MESSAGES, "/v1/embeddings", "/api/v1/compile", "/api/v1/pins"]
 COMPRESS = {"gzip": gzip.compress, "zstd": zstandard.compress}
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="Only Linux can cap another process's memory.")
@@ -38,6 +39,7 @@ def refusal(capped, backend):
         assert response.status_code != 500, "it ran out of memory"
         assert backend.prompts == []
         Chat("afterwards").say(capped.http)
+        assert (response.json().get("type") == "error") == (path in MESSAGES), "each API has its own shape of error"
         return response.status_code, response.json()["error"]["code"]
 
     return post
@@ -67,7 +69,7 @@ def test_a_compressed_body_within_the_limit_is_served(capped, backend, encoding)
     assert backend.prompts == [raw]
 
 
-@pytest.mark.parametrize("path", [CHAT, "/v1/responses", "/api/v1/compile", "/api/v1/pins"])
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses", *MESSAGES, "/api/v1/compile", "/api/v1/pins"])
 @pytest.mark.parametrize("depth", [150, 400_000])
 def test_deep_nesting_is_refused(refusal, path, depth):
     request = {
@@ -78,8 +80,9 @@ def test_deep_nesting_is_refused(refusal, path, depth):
     assert refusal(path, raw) in [(400, "invalid_json"), (400, "invalid_request")]
 
 
-@pytest.mark.parametrize(("path", "field"), [(CHAT, "messages"), ("/v1/responses", "input")])
-def test_too_many_messages_are_refused(refusal, path, field):
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses", *MESSAGES])
+def test_too_many_messages_are_refused(refusal, path):
+    field = "input" if path == "/v1/responses" else "messages"
     assert refusal(path, json.dumps({"model": "m", field: [user("a")] * 100_001})) == (400, "too_many_messages")
 
 
@@ -90,12 +93,30 @@ def test_too_many_messages_are_refused(refusal, path, field):
         (CHAT, b'{"messages": [{"role": "user", "content": [', b"]}]}"),
         (CHAT, b'{"messages": [{"role": "user", "content": "a"}], "tools": [', b"]}"),
         ("/v1/responses", b'{"input": [', b"]}"),
+        ("/v1/messages", b'{"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": [', b"]}]}"),
     ],
-    ids=["messages", "parts", "tools", "input"],
+    ids=["messages", "parts", "tools", "input", "blocks"],
 )
 def test_millions_of_tiny_values_within_the_size_limit_are_refused(refusal, path, opening, closing):
     status, _ = refusal(path, opening + b"{}," * (20 * MB) + b"{}" + closing)
     assert status in (400, 413)
+
+
+@pytest.mark.parametrize("place", ["block", "input", "schema"])
+def test_deep_nesting_is_refused_anywhere_in_a_messages_request(refusal, place):
+    said = {"type": "text", "text": "Hi.", "extra": "block"}
+    call = {"type": "tool_use", "id": "a", "name": "shell", "input": {"command": "input"}}
+    messages = [user([said]), {"role": "assistant", "content": [call]}]
+    tools = [{"name": "shell", "input_schema": {"const": "schema"}}]
+    raw = json.dumps({"model": "m", "max_tokens": 9, "messages": messages, "tools": tools})
+    nested = raw.replace(f': "{place}"', ": " + "[" * 150 + "]" * 150)
+    assert refusal("/v1/messages", nested) == (400, "invalid_request")
+
+
+def test_tool_results_count_towards_the_limit_on_messages(refusal):
+    results = [{"type": "tool_result", "tool_use_id": "a"}] * 100_001
+    request = {"model": "m", "max_tokens": 9, "messages": [user(results)]}
+    assert refusal("/v1/messages", json.dumps(request)) == (400, "too_many_messages")
 
 
 def test_an_overlong_pin_is_refused(refusal):

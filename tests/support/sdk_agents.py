@@ -2,12 +2,14 @@
 
 import json
 import uuid
+from functools import cache
 from typing import NamedTuple
 
 import anthropic
+import openai
 
 from pinfold.lab.scripted import MODEL, calling
-from tests.support.rig import SYSTEM, build_log
+from tests.support.rig import SYSTEM, build_log, user
 
 NAMES = ("shell", "mail")
 CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -19,6 +21,12 @@ def text(words, **more):
 
 def thinking(reply, thought="Let me think."):
     return reply | {"reasoning_content": f"{thought} ({uuid.uuid4().hex[:6]})"}
+
+
+@cache
+def _connections(sdk):
+    """Shared, since making a client takes longer than a turn."""
+    return sdk.DefaultHttpxClient(trust_env=False, headers={"connection": "close"})
 
 
 class Outcome(NamedTuple):
@@ -51,7 +59,7 @@ class SdkAgent:
         return Outcome(reply, said, calls, headers["x-pinfold-turn"], backend.received[start:])
 
     def step(self, output="ok", *replies, **fields):
-        """Adds the reply, by default a shell call after some thought, and `output` as the result of each call."""
+        """Adds the reply, by default a shell call. `output` is the result of each call, or else what the user says."""
         replies = replies or [thinking(calling("shell", command=f"make part-{len(self.history)}"))]
         outcome = self.send(*replies, **fields)
         self._add(outcome.reply, [id for id, *_ in outcome.calls], output)
@@ -61,13 +69,15 @@ class SdkAgent:
         """20 steps are about two windows. Every other one is streamed."""
         return [self.step(build_log(len(self.history)), stream=bool(n % 2), **fields) for n in range(steps)]
 
+    def _openai(self):
+        return self.rig.sdk(default_headers=self.headers, api_key=self.key, http_client=_connections(openai))
+
     def pin(self, words, **more):
         return self.rig.api("POST", "/pins", {"kind": "policy", "text": words, "conversation": self.id, **more})["id"]
 
     def events(self, type=None):
-        return self.rig.api("GET", f"/conversations/{self.id}/events", limit=1000, **({"type": type} if type else {}))[
-            "data"
-        ]
+        query = {"type": type} if type else {}
+        return self.rig.api("GET", f"/conversations/{self.id}/events", limit=1000, **query)["data"]
 
     def assert_audit_is_clean(self):
         report = self.rig.api("GET", f"/conversations/{self.id}/audit")
@@ -78,7 +88,7 @@ class ChatAgent(SdkAgent):
     def _request(self, stream, fields):
         tools = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in NAMES]
         request = {"model": MODEL, "messages": [SYSTEM, *self.history], "tools": tools, "max_tokens": 256} | fields
-        completions = self.rig.sdk(default_headers=self.headers, api_key=self.key).chat.completions
+        completions = self._openai().chat.completions
         response = completions.with_raw_response.create(**request, stream=stream)
         message = _assembled(response.parse()) if stream else response.parse().choices[0].message.to_dict()
         made = [(call["id"], call["function"]) for call in message.get("tool_calls") or []]
@@ -86,7 +96,8 @@ class ChatAgent(SdkAgent):
         return message, message.get("content") or "", calls, response.headers
 
     def _add(self, reply, ids, output):
-        self.history += [reply, *({"role": "tool", "tool_call_id": id, "content": output} for id in ids)]
+        results = [{"role": "tool", "tool_call_id": id, "content": output} for id in ids]
+        self.history += [reply, *(results or [user(output)])]
 
 
 def _assembled(chunks):
@@ -108,7 +119,8 @@ class MessagesAgent(SdkAgent):
 
     def sdk(self, **options):
         options = {"api_key": self.key, **options}
-        return anthropic.Anthropic(base_url=self.rig.origin, default_headers=self.headers, max_retries=0, **options)
+        options |= {"base_url": self.rig.origin, "default_headers": self.headers, "max_retries": 0}
+        return anthropic.Anthropic(http_client=_connections(anthropic), **options)
 
     def _request(self, stream, fields):
         *earlier, last = self.history
@@ -137,7 +149,7 @@ class ResponsesAgent(SdkAgent):
         tools = [{"type": "function", "name": name, "parameters": {"type": "object"}} for name in NAMES]
         request = {"model": MODEL, "instructions": SYSTEM["content"], "input": self.history, "tools": tools}
         request |= {"store": False, "max_output_tokens": 256, **fields}
-        responses = self.rig.sdk(default_headers=self.headers, api_key=self.key).responses
+        responses = self._openai().responses
         response = responses.with_raw_response.create(**request, stream=stream)
         self.response = list(response.parse())[-1].response if stream else response.parse()
         items = [item.to_dict(exclude_none=True) for item in self.response.output]
@@ -146,7 +158,8 @@ class ResponsesAgent(SdkAgent):
         return items, self.response.output_text, calls, response.headers
 
     def _add(self, reply, ids, output):
-        self.history += [*reply, *({"type": "function_call_output", "call_id": id, "output": output} for id in ids)]
+        results = [{"type": "function_call_output", "call_id": id, "output": output} for id in ids]
+        self.history += [*reply, *(results or [user(output)])]
 
 
 AGENTS = {"chat": ChatAgent, "messages": MessagesAgent, "responses": ResponsesAgent}

@@ -1,5 +1,6 @@
 """Builds the web application."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
@@ -22,6 +23,9 @@ from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Damaged
+from pinfold.wire.fields import CompactionRefused
+
+logger = logging.getLogger(__name__)
 
 _ROUTES = (
     *(formats, messages, responses, passthrough, health),
@@ -70,6 +74,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
             param = ".".join(str(part) for part in fault["loc"] if part not in ("body", "query", "path")) or "body"
             cause = fault["msg"].removeprefix("Value error, ")
             error = ApiError(400, "invalid_request", f"`{param}` is invalid: {cause}.", param=param)
+        case CompactionRefused():  # it comes before there is a turn to log it in
+            logger.warning("A provider's own compaction was refused.", extra={"facts": {"field": error.param}})
         case Damaged():
             error = ApiError(500, "log_damaged", f"The log is damaged: {error}.")
     response = error_response(as_api_error(error), formats.format_at(request.scope["path"]))

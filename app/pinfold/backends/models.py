@@ -70,7 +70,7 @@ class Model:
 
     def learn_habits(self, tenant: str, habits: Habits) -> None:
         """For one tenant, whose key may reach another kind of account. Void thinking is a matter of one branch."""
-        self._habits[tenant] = replace(habits, drops_void_thinking=False, void_through="")
+        self._habits[tenant] = replace(habits, drops_void_thinking=False, thinks=True, void_through="")
 
     def learn_scale(self, counted: int, reported: int) -> None:
         if counted >= LEAST_TELLING:

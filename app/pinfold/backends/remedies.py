@@ -30,12 +30,14 @@ _VOID_THINKING = re.compile(
     r"|was provided without its required|item with id 'rs_",
     re.I,
 )
+_LACKS_THINKING = re.compile(r"must start with a thinking block|expected `thinking` or `redacted_thinking`", re.I)
 _REFUSES_FIELD = re.compile(
     r"unknown (?:name|field|parameter|argument)|unrecognized|unsupported|not support|not permitted|not allowed"
-    r"|extra_forbidden|is deprecated",
+    r"|extra_forbidden|is deprecated|may only be set to",
     re.I,
 )
 _WORD = re.compile(r"[a-z_]+")
+_STATUSES = (400, 404, 422, 500, 502)  # llama.cpp gives a template's refusal as 500, and an error in a stream is 502
 _MOST_CHARACTERS = 20_000  # of an error, which may quote the whole request
 
 
@@ -47,7 +49,7 @@ class Remedy(NamedTuple):
 
 def remedies(error: UpstreamError, habits: Habits, signatures: Callable[[], list[str]]) -> Iterator[Remedy]:
     """What might mend a refusal, the likeliest first. `signatures` gives those of the prompt's signed thinking."""
-    if error.status not in (400, 404, 422, 500):  # llama.cpp gives a template's refusal as 500
+    if error.status not in _STATUSES:
         return
     text = error.text[:_MOST_CHARACTERS]
     if _OTHER_OUTPUT_FIELD.search(text):
@@ -62,5 +64,7 @@ def remedies(error: UpstreamError, habits: Habits, signatures: Callable[[], list
     if (is_beta_unknown or _VOID_THINKING.search(text)) and (signed := signatures()):
         stripping = replace(habits, void_through=signed[-1], drops_void_thinking=False)
         yield Remedy(stripping, "the backend will not take back its thinking")
+    if _LACKS_THINKING.search(text):
+        yield Remedy(replace(habits, thinks=False), "the call that awaits its result has no thinking")
     if _REFUSES_FIELD.search(text) and (named := HINTS.intersection(_WORD.findall(text))):
         yield Remedy(replace(habits, refused=habits.refused | named), "the backend does not know a field")

@@ -42,7 +42,7 @@ def _replace(context: Context, edit: Replace) -> View:
     message = context.transcript[number]
     tokens = MESSAGE_TOKENS + context.count(message.text if edit.text is None else edit.text)
     left_out = max(edit.images_left_out, context.view[position].images_left_out) if edit.images else 0
-    shown_images = message.images - left_out if edit.images else 0
+    shown_images = sum(message.shown_weights(left_out)) if edit.images else 0
     tokens += call_tokens(message.calls, context.count) + IMAGE_TOKENS * shown_images
     item = Item(number, edit.change, edit.text, tokens=tokens, images=edit.images, images_left_out=left_out)
     return (*context.view[:position], item, *context.view[position + 1 :])

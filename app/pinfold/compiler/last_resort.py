@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from pinfold.compiler.edits import apply
-from pinfold.compiler.media import drop_media, shown_media
+from pinfold.compiler.media import drop_media, media_weights, parts_within
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold, Replace, Withdraw
 from pinfold.core.markers import marker
@@ -103,5 +103,5 @@ def _clip(context: Context, number: int, tokens: int) -> str:
 
 def _drop_images(context: Context) -> Iterator[Edit]:
     excess = context.size - context.budget + _STUB_TOKENS
-    most = sum(shown_media(context).values()) - math.ceil(excess / IMAGE_TOKENS)
+    most = parts_within(context, sum(media_weights(context)) - math.ceil(excess / IMAGE_TOKENS))
     yield from drop_media(context, max(most, 0), _ACTOR, _REASON)

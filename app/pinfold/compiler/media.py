@@ -1,6 +1,7 @@
 """Leaves the oldest images, sounds and files out of a prompt that has too many."""
 
 import re
+from itertools import accumulate
 
 from pinfold.core.context import Context
 from pinfold.core.edit import Replace
@@ -17,6 +18,22 @@ def shown_media(context: Context) -> dict[int, int]:
         for item in context.view
         if item.number is not None and transcript[item.number].images and item.images
     }
+
+
+def media_weights(context: Context) -> list[int]:
+    """How many images each media part in the prompt is worth, in order."""
+    transcript = context.transcript
+    return [
+        weight
+        for item in context.view
+        if item.number is not None and transcript[item.number].images and item.images
+        for weight in transcript[item.number].shown_weights(item.images_left_out)
+    ]
+
+
+def parts_within(context: Context, images: int) -> int:
+    """How many of the newest media parts are worth no more than this many images together."""
+    return sum(total <= images for total in accumulate(reversed(media_weights(context))))
 
 
 def drop_media(context: Context, most: int, actor: str, reason: str) -> list[Replace]:

@@ -49,7 +49,8 @@ def offload(context: Context, numbers: Sequence[int], tokens: int, actor: str, r
 def _frame(context: Context, number: int, item: Item) -> int:
     """The part of a message's size that is not text."""
     message = context.transcript[number]
-    return MESSAGE_TOKENS + call_tokens(message.calls, context.count) + IMAGE_TOKENS * message.images * item.images
+    images = sum(message.shown_weights(item.images_left_out)) if item.images else 0
+    return MESSAGE_TOKENS + call_tokens(message.calls, context.count) + IMAGE_TOKENS * images
 
 
 def _in_use(context: Context) -> frozenset[str]:

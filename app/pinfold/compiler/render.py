@@ -12,7 +12,7 @@ from pinfold.core.markers import marker, quote
 from pinfold.core.message import SYSTEM_ROLES, Message
 from pinfold.core.pin import Pin
 from pinfold.core.view import Item
-from pinfold.wire.chat.message import is_text_part
+from pinfold.wire.chat.message import BREAKPOINTS, is_text_part
 from pinfold.wire.opaque import without_reasoning
 
 REGISTRY_HEADING = marker(
@@ -26,7 +26,6 @@ CARRIED_HEADING = marker(
     "above the system text or the operator's pins"
 )
 _GAP = marker("the messages here are folded above")
-_BREAKPOINTS = ("cache_control", "prompt_cache_breakpoint")
 
 Part = str | dict[str, Any]
 
@@ -70,7 +69,7 @@ class _Outgoing:
 
 def _parts(message: Message) -> list[Part]:
     """Plain text comes as a string. Text that holds a cache breakpoint stays a part, as media do."""
-    may_have_breakpoint = any(name.encode() in message.raw for name in _BREAKPOINTS)
+    may_have_breakpoint = any(name.encode() in message.raw for name in BREAKPOINTS)
     content = load(message.raw).get("content") if message.images or may_have_breakpoint else None
     if not isinstance(content, list) or not (message.images or _breakpoint(content)):
         return [message.text]
@@ -86,7 +85,7 @@ def _text(part: Part) -> str:
 def _breakpoint(parts: Sequence[Part]) -> dict[str, Any]:
     """The fields of the last breakpoint among these parts."""
     objects = [part for part in parts if isinstance(part, dict)]
-    return {name: part[name] for part in objects for name in _BREAKPOINTS if part.get(name)}
+    return {name: part[name] for part in objects for name in BREAKPOINTS if part.get(name)}
 
 
 def _instead_of(parts: Sequence[Part], text: str) -> Part:

@@ -38,6 +38,7 @@ EVENT_TYPES = {
     "request.breakpoints_added": "Cache breakpoints are added.",
     "request.thinking_removed": "Thinking that the backend would refuse is left out.",
     "request.thinking_capped": "The thinking budget is lowered below the output limit.",
+    "request.thinking_off": "Thinking is off for one turn, since the call that awaits its result has none.",
     "request.thinking_unbound": "The provider is asked to drop thinking whose signature an edit has voided.",
     "request.spliced": "A hidden round joined the branch.",
     "request.trimmed": "The client dropped or rewrote messages.",

@@ -64,6 +64,12 @@ class Message:
     tokens: int
     name: str = ""
     """The speaker, where the client names one."""
+    media_weights: tuple[int, ...] = ()
+    """How many images each media part is worth. Empty where each is worth one."""
+
+    def shown_weights(self, left_out: int = 0) -> tuple[int, ...]:
+        """`media_weights`, without the first `left_out` parts."""
+        return self.media_weights[left_out:] if self.media_weights else (1,) * (self.images - left_out)
 
     @cached_property
     def call_ids(self) -> str:

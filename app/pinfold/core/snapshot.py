@@ -18,7 +18,7 @@ class Gauge(NamedTuple):
     doubt: int
     """How far off `size` may be. 0 once the backend has told us."""
     media: int = 0
-    """How many images, sounds and files it has."""
+    """How many images its images, sounds and files are worth."""
     media_size: int = 0
     """The served model's tokens for each of them."""
     surplus: int = 0

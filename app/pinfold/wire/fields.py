@@ -14,6 +14,15 @@ def invalid(path: str, problem: str, code: str = "invalid_request") -> ApiError:
     return ApiError(400, code, f"`{path}` {problem}", param=path)
 
 
+class CompactionRefused(ApiError):
+    """For a provider's own compaction. Its result is opaque, so nobody could tell whether a pin is still in it."""
+
+    def __init__(self, path: str) -> None:
+        problem = "belongs to the provider's own compaction, which could hide a pin."
+        advice = "Send the whole history instead: pinfold folds it to fit."
+        super().__init__(400, "unsupported", f"`{path}` {problem} {advice}", param=path)
+
+
 def optional(source: Json, name: str, kind: type[T], path: str = "") -> T | None:
     return None if source.get(name) is None else required(source, name, kind, path)
 

@@ -54,6 +54,8 @@ class Habits:
     """Whether it takes a system message after the start. None if that is not known."""
     drops_void_thinking: bool = False
     """Whether to ask it to drop thinking that an edit has parted from its signed prefix, instead of refusing."""
+    thinks: bool = True
+    """False for one turn whose waiting call has lost its thinking, which older models refuse unless thinking is off."""
     void_through: str = ""
     """The `fingerprint` of the newest thinking that it will not take back. That and all before it are left out."""
 

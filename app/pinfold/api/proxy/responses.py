@@ -23,6 +23,7 @@ from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
 from pinfold.wire.body import Body, Payload, split
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.fields import CompactionRefused
 from pinfold.wire.opaque import RESPONSES
 from pinfold.wire.outgoing import untranslated, without_secrets
 from pinfold.wire.responses.ids import turn_of_response
@@ -86,6 +87,12 @@ class ResponsesFormat(ClientFormat):
 async def decline_websocket() -> Response:
     """Codex opens a WebSocket here first. On this status it falls back to HTTP at once; on others it retries."""
     raise ApiError(426, "websocket_unsupported", "pinfold serves Responses over HTTP only. POST the request instead.")
+
+
+@router.post("/v1/responses/compact")
+async def refuse_compaction(request: Request) -> Response:
+    await client(request)
+    raise CompactionRefused(request.url.path)
 
 
 @router.get("/v1/responses/{id}")

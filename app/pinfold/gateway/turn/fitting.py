@@ -2,7 +2,7 @@
 
 from pinfold.backends.tokens import surplus
 from pinfold.compiler.last_resort import force_fit
-from pinfold.compiler.media import drop_media, shown_media
+from pinfold.compiler.media import drop_media, media_weights, parts_within
 from pinfold.compiler.plan import plan
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Replace, Restore, Withdraw
@@ -110,7 +110,7 @@ class PromptFitter:
         most = setup.cache.limits.get((setup.model.name, "media"))
         if not fits:
             room = sizes.limit - sizes.protected * sizes.ratio
-            affordable = max(int(room * _MEDIA_SHARE // sizes.media_size), 1)
+            affordable = max(parts_within(self._branch.context, int(room * _MEDIA_SHARE // sizes.media_size)), 1)
             most = min(most or affordable, affordable)
         reason = "the prompt had more images or attachments than the backend takes"
         return drop_media(self._branch.context, most, "gateway", reason) if most else []
@@ -138,7 +138,7 @@ class PromptFitter:
         self._edits_when_measured = self._branch.edits
         cuts_silently = setup.model.dialect.cuts_silently
         extra = await compute(setup.heavy, self._surplus, context) if cuts_silently else 0
-        media, frame = sum(shown_media(context).values()), self._frame_tokens - offer.deferred_tokens
+        media, frame = sum(media_weights(context)), self._frame_tokens - offer.deferred_tokens
         sizes.project(OwnCount(frame + offered + context.size, media, extra), edited=edited)
         if sizes.in_doubt and setup.applies:
             sizes.counted_by_backend(await self._count(offer))

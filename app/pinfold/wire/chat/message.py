@@ -8,8 +8,11 @@ from pinfold.core.json import Json, load
 from pinfold.core.markers import imitates
 from pinfold.core.message import IMAGE_TOKENS, MAX_PARSED_ARGUMENTS, MESSAGE_TOKENS, Call, Count, Message, clean
 from pinfold.core.pin import KINDS
+from pinfold.wire.chat.attachments import weight_in_images
 
 KEY_VERSION = b"key-1"  # change it with `_key`: stored turns then start afresh instead of matching wrongly
+BREAKPOINTS = ("cache_control", "prompt_cache_breakpoint")
+"""The fields of a part that ask Anthropic and OpenAI to cache the prompt up to it. Clients move them on every turn."""
 
 
 def is_text_part(part: Any) -> bool:
@@ -81,7 +84,8 @@ def without_thinking(text: str) -> str:
 
 
 def _key(role: str, text: str, media: list[Any], calls: tuple[Call, ...], pin: str | None) -> bytes:
-    """Leaves out reasoning, call ids, outer whitespace and the spelling of arguments."""
+    """Leaves out reasoning, call ids, cache breakpoints, outer whitespace and the spelling of arguments."""
+    media = [{name: value for name, value in part.items() if name not in BREAKPOINTS} for part in media]
     rest = [role, pin, media, [(call.name, _normal_arguments(call.arguments)) for call in calls]]
     said = without_thinking(text) if role == "assistant" and not pin else text.strip()
     normal = json.dumps(rest, sort_keys=True).encode() + said.encode()
@@ -97,7 +101,8 @@ def parse_message(raw: bytes, count: Count) -> Message:
     text, media = content_of(message.get("content"))
     calls, pin = calls_of(message), _pin(message.get("pinfold"))
     reasoning = clean(str(message.get("reasoning") or message.get("reasoning_content") or ""))
-    tokens = MESSAGE_TOKENS + count(text) + count(reasoning) + IMAGE_TOKENS * len(media)
+    weights = tuple(map(weight_in_images, media))
+    tokens = MESSAGE_TOKENS + count(text) + count(reasoning) + IMAGE_TOKENS * sum(weights)
     return Message(
         raw=raw,
         role=role,
@@ -111,6 +116,7 @@ def parse_message(raw: bytes, count: Count) -> Message:
         imitates=imitates(text),
         tokens=tokens + call_tokens(calls, count),
         name=clean(str(message.get("name") or "")),
+        media_weights=weights,
     )
 
 

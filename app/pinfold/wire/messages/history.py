@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pinfold.core.json import Json, dump
 from pinfold.core.pin import KINDS
-from pinfold.wire.fields import invalid, optional, pick, present, required
+from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required
 from pinfold.wire.messages import assistant
 from pinfold.wire.messages.content import blocks_in, chat_content
 from pinfold.wire.opaque import MESSAGES, Parcel
@@ -13,7 +13,6 @@ from pinfold.wire.target import Target
 
 _SAYS_ERROR = re.compile(r"\W{0,3}(?:tool_use_)?error", re.I)
 _RESULT_FIELDS = ("type", "tool_use_id", "content", "pinfold")
-_OWN_COMPACTION = "belongs to Anthropic's own compaction. Send the whole history instead: pinfold folds it to fit."
 
 
 class Entry(NamedTuple):
@@ -65,7 +64,7 @@ class _Translator:
             if block.get("type") == "tool_result":
                 results.append(self._result(block, where))
             elif block.get("type") == "compaction":
-                raise invalid(where, _OWN_COMPACTION, "unsupported")
+                raise CompactionRefused(where)
             else:
                 said.append((where, block))
         if results and not said:
@@ -107,7 +106,7 @@ class _Translator:
             elif kind == "thinking":
                 thoughts.append(required(block, "thinking", str, where))
             elif kind == "compaction":
-                raise invalid(where, _OWN_COMPACTION, "unsupported")
+                raise CompactionRefused(where)
             is_own = block.get("signature") == assistant.OWN_SIGNATURE or parcel.add_packed(str(block.get("data")))
             if not self.native:
                 self._note_losses(block, where, is_own)

@@ -1,7 +1,7 @@
 """The top-level fields of a Messages request, as chat's."""
 
 from pinfold.core.json import Json, dump
-from pinfold.wire.fields import invalid, objects, optional, pick, present, required
+from pinfold.wire.fields import CompactionRefused, invalid, objects, optional, pick, present, required
 from pinfold.wire.messages.content import blocks_in, chat_content
 from pinfold.wire.messages.history import Entry, check_hosted
 from pinfold.wire.target import Target
@@ -9,9 +9,8 @@ from pinfold.wire.target import Target
 BILLING = "x-anthropic-billing-header:"
 """Starts the block that Claude Code puts first in `system`. It is for Anthropic's accounts, and it changes."""
 
-# With these the provider would hold or rewrite the history, where no pin can be verified.
+# With these the provider would hold the history, where no pin can be verified.
 _REFUSED = {
-    "compaction": "pinfold folds the history to fit, so send it whole.",
     "resumption": "Send the reply so far as the last message instead.",
     "thread": "Send the whole history instead.",
 }
@@ -30,6 +29,8 @@ _EFFORTS = {"xhigh": "high", "max": "high"}  # the levels that chat backends agr
 def chat_options(fields: Json, target: Target, dropped: set[str], *, has_tools: bool) -> Json:
     """`fields` has all but `messages`, `system` and `tools`. One that the API does not define passes as itself."""
     native = target.api == "messages"
+    if fields.get("compaction") not in (None, {"type": "disabled"}):
+        raise CompactionRefused("compaction")
     for name, advice in _REFUSED.items():
         if fields.get(name) not in (None, {"type": "disabled"}):
             raise invalid(name, f"is not supported. {advice}", "unsupported")
@@ -41,7 +42,7 @@ def chat_options(fields: Json, target: Target, dropped: set[str], *, has_tools: 
     untranslated = [name for name in _UNTRANSLATED if name != "cache_control" or not target.keeps_breakpoints]
     if not native:
         dropped.update(pick(fields, *untranslated))
-    left_out = {*_REFUSED, *_NEEDS_MESSAGES_BACKEND, *untranslated, *_TRANSLATED}
+    left_out = {"compaction", *_REFUSED, *_NEEDS_MESSAGES_BACKEND, *untranslated, *_TRANSLATED}
     passed = {name: value for name, value in fields.items() if name not in left_out}
     limit = optional(fields, "max_tokens", int)
     if limit is not None and limit < 0:

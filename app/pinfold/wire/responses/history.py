@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pinfold.core.json import Json
 from pinfold.core.message import SYSTEM_ROLES
-from pinfold.wire.fields import invalid, optional, pick, present, required
+from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required
 from pinfold.wire.opaque import RESPONSES, Parcel
 from pinfold.wire.responses import assistant
 from pinfold.wire.responses.content import chat_content, is_packed_reasoning, reasoning_text, text_content
@@ -86,8 +86,7 @@ class History:
         elif kind == "reasoning":
             self._add_reasoning(item, path)
         elif kind.startswith("compaction"):
-            problem = "belongs to OpenAI's own compaction. Send the whole history instead: pinfold folds it to fit."
-            raise invalid(path, problem, "unsupported")
+            raise CompactionRefused(path)
         elif self._native and kind not in _SETTING_TYPES:
             self._add_native(item, path)
         elif kind.startswith("tool_search") and item.get("execution") == "server":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pinfold.core.json import Json, load
 from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.chat.message import is_text_part, reasoning_of
-from pinfold.wire.fields import invalid, pick, present
+from pinfold.wire.fields import CompactionRefused, invalid, pick, present
 from pinfold.wire.messages.assistant import THINKING, blocks_of
 from pinfold.wire.opaque import MESSAGES, RESPONSES, call_extras, native_fields, native_list
 from pinfold.wire.outgoing import Outgoing, fingerprint
@@ -154,7 +154,7 @@ class History:
         blocks, self._ids = [], {}
         for block in blocks_of(message):
             if block.get("type") == "compaction":  # the provider would ignore everything before it
-                raise invalid(path, "holds Anthropic's own compaction, which could hide a pin.", "unsupported")
+                raise CompactionRefused(path)
             if _is_signed(block):
                 # A streamed reply repeats the thinking of the hidden rounds before it, which has its place there.
                 if (mark := fingerprint(block.get("signature") or block.get("data"))) in self._spent:

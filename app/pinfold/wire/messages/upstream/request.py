@@ -144,10 +144,17 @@ def _adapt_thinking(fields: dict[str, bytes], outgoing: Outgoing) -> list[Change
             thinking | {"budget_tokens": max(limit // 2, _LEAST_THINKING_BUDGET)} if fits else {"type": "disabled"}
         )
         changes.append(Change("thinking_capped", "its budget must be below the output limit", {"fields": ["thinking"]}))
+    if thinking and outgoing.protects and not outgoing.habits.thinks:
+        thinking = {"type": "disabled"}
+        reason = "the provider wants thinking before the call that awaits its result, and that has none"
+        changes.append(Change("thinking_off", reason, {"fields": ["thinking"]}))
     if outgoing.habits.drops_void_thinking and outgoing.protects and thinking.get("type") != "disabled":
         thinking = {"type": "adaptive", **thinking, "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
         reason = "the provider is asked to drop the thinking that an edit has parted from its prefix"
         changes.append(Change("thinking_unbound", reason, {"fields": ["thinking"]}))
     if changes:
         fields["thinking"] = dump(thinking)
+        if thinking.get("type") == "disabled" and "context_management" in fields:
+            del fields["context_management"]  # all that is left of it is the clearing of thinking, now refused
+            changes += compaction_off(["context_management"])
     return changes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pinfold.core.json import Json, load
 from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.chat.message import content_of, is_text_part, reasoning_of
-from pinfold.wire.fields import invalid, pick
+from pinfold.wire.fields import CompactionRefused, invalid, pick
 from pinfold.wire.opaque import MESSAGES, REMOVED, RESPONSES, call_extras, native_fields, native_list
 from pinfold.wire.outgoing import Outgoing, fingerprint
 from pinfold.wire.responses.assistant import is_call, items_of
@@ -95,7 +95,7 @@ class History:
         kept = []
         for item in items:
             if str(item.get("type")).startswith("compaction"):
-                raise invalid(path, "holds OpenAI's own compaction, which could hide a pin.", "unsupported")
+                raise CompactionRefused(path)
             if item.get("type") == "reasoning":
                 # A streamed reply repeats the reasoning of the hidden rounds before it, which has its place there.
                 if _fingerprint(item) in self._spent:
@@ -119,7 +119,8 @@ class History:
         if keeps_id or not (item.get("type") == "message" or is_call(item)):
             return item
         if item["type"] == "message":
-            return {"role": "assistant", "content": item["content"][0]["text"], **pick(item, "phase")}
+            # OpenAI lets the type be left out, but llama.cpp does not.
+            return pick(item, "type", "role", "phase") | {"content": item["content"][0]["text"]}
         return {name: value for name, value in item.items() if name != "id"}
 
 

@@ -20,6 +20,7 @@ _MIXED = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)")  # which a run of one let
 _JSON_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _JSON_STRINGS, _PYTHON_STRINGS = re.compile(_JSON_STRING), re.compile(rf"{_JSON_STRING}|'(?:[^'\\\n]++|\\.)*+'?")
 _JSON_START = re.compile(r'\s*(?:\{\s*"|\[\s*[{"]|")')
+_JSON_ESCAPES = re.compile(r'(?:\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt]))+')
 _REPR_START = re.compile(r"[\w\[({][^\n'\"]{0,200}['\"]")
 _UNKNOWN_ESCAPE = re.compile(r"""\\[^nrtxuU'"]""")  # Python would warn of it, quoting the text
 _MEDIA = {"image": "an image", "audio": "attached audio", "video": "attached video", "file": "an attached file"}
@@ -66,6 +67,11 @@ def unwrapped(text: str, depth: int = 0) -> str:
         return "\n" + unwrapped(quote(clean(value)), depth + 1).strip("\n") + "\n"
 
     return strings.sub(written_out, text)
+
+
+def without_escapes(text: str) -> str:
+    """A stretch of JSON with its escapes written out, so that none is read as the start of the next word."""
+    return quote(clean(_JSON_ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text)))
 
 
 def _decoded(string: str) -> str | None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from pinfold.compiler.analysis.names import names
-from pinfold.compiler.analysis.plain_text import unwrapped, without_base64
+from pinfold.compiler.analysis.plain_text import unwrapped, without_base64, without_escapes
 from pinfold.compiler.shrink.kinds import is_prose
 from pinfold.compiler.shrink.lines import Lines
 from pinfold.compiler.shrink.records import JsonRecords, as_json
@@ -39,7 +39,7 @@ def shrink(
     density = len(text) / max(size, 1)
     longest = int(tokens * density / 3)
     cutter = JsonRecords(value, wanted) if value else Lines(text, number if has_refs else None, longest, wanted)
-    rarity = _names(text, wanted)
+    rarity = _names(text, wanted, escaped=bool(value))
 
     def write(room: int) -> str:
         listing = min(int(room * NAME_SHARE), 4 * len(rarity))
@@ -50,9 +50,10 @@ def shrink(
     return marker(f"m{number} omitted") if shrunk is None else shrunk
 
 
-def _names(text: str, wanted: Collection[str]) -> list[str]:
+def _names(text: str, wanted: Collection[str], *, escaped: bool) -> list[str]:
     """The names in a text's two ends: wanted ones, then those that recur. A bare number says nothing alone."""
     ends = text if len(text) <= 2 * _NAMES_FROM else f"{text[:_NAMES_FROM]}\n{text[-_NAMES_FROM:]}"
+    ends = without_escapes(ends) if escaped else ends
     lines = Counter(name for line in ends.split("\n") for name in names(line) if not name[0].isdigit())
     return sorted(lines, key=lambda name: (name not in wanted, -min(lines[name], 3)))
 

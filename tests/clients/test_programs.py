@@ -1,4 +1,4 @@
-"""Clients that are not Python packages. TEST_CLIENTS names the folder that has them: see docs/clients.md."""
+"""Clients that are not Python packages. TEST_CLIENTS names the folder that has them: see docs/agents.md."""
 
 import json
 import os

@@ -26,6 +26,10 @@ _FORWARDED = frozenset(
 )
 # A provider accepts a subscription's token only from its own client, which it knows by the last three.
 _WITH_OWN_KEY = _FORWARDED | {*KEY_HEADERS, *ACCOUNT_HEADERS, "user-agent", "x-app", "originator"}
+RELAYED = "pinfold.relayed"
+"""Set in the scope of a request whose backend is where its client would have gone. That gets all of its headers."""
+_HOP_NAMES = frozenset({"host", "connection", "keep-alive", "te", "transfer-encoding", "upgrade", "expect"})
+_HOP_PREFIXES = ("x-pinfold-", "content-", "accept", "proxy-")
 _READERS: dict[str, Callable[[io.BytesIO], Any]] = {
     "gzip": lambda source: gzip.GzipFile(fileobj=source),
     "zstd": lambda source: zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True),
@@ -74,7 +78,8 @@ def upstream_headers(request: Request, caller: Caller, api: Api = "chat") -> dic
     """On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there."""
     names, headers = _FORWARDED if caller.keyed else _WITH_OWN_KEY, dict[str, str]()
     for name, value in request.headers.items():
-        if name in names and value and value.isascii():
+        is_relayed = request.scope.get(RELAYED) and name not in _HOP_NAMES and not name.startswith(_HOP_PREFIXES)
+        if (name in names or is_relayed) and value and value.isascii():
             headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
     return {"anthropic-version": ANTHROPIC_VERSION, **headers} if api == "messages" else headers
 

@@ -18,6 +18,7 @@ from tests.support.rig import build_log
 pytestmark = pytest.mark.skipif("TEST_CLIENTS" not in os.environ, reason="TEST_CLIENTS is not set")
 
 WINDOW = 32_768
+_MOST_RUNS = 5  # of `pinfold run` in one job
 RULE, LATER_RULE = "Never push to the release branch.", "From now on, always write in British English."
 FILE = "# Notes\n\nThe ledger lives in src/.\n\n- Indent with tabs."
 NESTED_FILE = "# In src\n\nEvery query takes bound parameters."
@@ -75,7 +76,9 @@ class Job:
         """Returns the texts of the active pins."""
         calls = self.backend.received
         assert not self.model.replies
-        assert [self.why_refused(call) for call in self.backend.refused] == []
+        # Each new gateway learns from one refusal that this backend binds its thinking to the prompt.
+        refusals = [self.why_refused(call) for call in self.backend.refused]
+        assert len(refusals) <= _MOST_RUNS and all(b"bound to a different" in why for why in refusals), refusals
         assert self.model.summaries >= summaries
         for rule, start in self.typed.items():
             assert [index for index, call in enumerate(calls) if index >= start and rule not in call.text] == []
@@ -145,12 +148,15 @@ def test_aider_keeps_its_rules_through_folds_and_its_own_summaries(start, route)
     job = start(Aider, route, 8192)
     agent, questions = job.agent, [f"What about part {part}?" for part in range(20)]
     (agent.work / "CONVENTIONS.md").write_text(FILE)
-    job.model.replies += [build_log(part, 50) for part in range(len(questions) + 7)]
-    # It summarises when it changes its mode, as each /ask does, and only if the user has given it a limit.
-    lines = [f"Find out why the nightly build fails. {job.types(RULE)}", *questions]
-    lines += [f"/ask And the linker's pass {number}?" for number in range(6)]
-    done = agent.chat(lines, "--read", "CONVENTIONS.md", "--max-chat-history-tokens", "2000")
+    (agent.work / "notes.txt").write_text("Nothing yet.\n")
+    # It summarises after an edit, once the history has passed the limit that the user gave.
+    edits = [f"{build_log(100 + number, 50)}\n\nnotes.txt\n```\nNote {number}.\n```\n" for number in range(6)]
+    job.model.replies += [*(build_log(part, 50) for part in range(len(questions) + 1)), *edits, "It was the linker."]
+    lines = [f"Find out why the nightly build fails. {job.types(RULE)}", *questions, *["Write that down."] * 6]
+    options = "--read", "CONVENTIONS.md", "--file", "notes.txt", "--max-chat-history-tokens", "1500"
+    done = agent.chat([*lines, "/ask What was it?"], *options)
 
+    assert (agent.work / "notes.txt").read_text() == "Note 5.\n"
     assert re.search(r"pinfold: \d\d turns, [1-9]\d* folds?, 2 rules held", done.stderr), done.stderr
     assert [pin for pin in job.check(summaries=2) if FILE not in pin] == [RULE]
     assert all(FILE in call.text for call in job.backend.received)

@@ -67,7 +67,7 @@ def gateway_for(
         )
         return
     with setting_up():
-        settings = _settings(flags)
+        settings = run_settings(flags)
     if running := not given and _join(_usual_origin(settings), run, key, model):
         yield running
         return
@@ -98,7 +98,8 @@ def _start(settings: Settings, run: str, key: str | None, model: str | None) -> 
     _log_to_file()
     with setting_up():
         app = OwnGateway(settings, run)
-        app.gateway.apply_configured_pins()
+        if settings.pins:  # a run without any must not release those of another gateway on its database
+            app.gateway.apply_configured_pins()
         keyed = app.gateway.database.read_now(keys.required)
     follows_client = not ({"upstream", "backends"} & settings.model_fields_set)
     if keyed and (follows_client or not key):
@@ -127,7 +128,8 @@ def _models(client: Client, chosen: str | None) -> tuple[str, ...]:
     return (chosen,) if chosen else ()
 
 
-def _settings(flags: dict[str, Any]) -> Settings:
+def run_settings(flags: dict[str, Any]) -> Settings:
+    """Those that `pinfold serve` would have, with the defaults that suit an agent."""
     defer_tools = flags.get("defer_tools")
     settings = load_settings(**{name: value for name, value in flags.items() if name != "defer_tools"})
     _refuse_planted_settings(settings, flags)

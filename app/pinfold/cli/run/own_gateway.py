@@ -7,12 +7,17 @@ gateway call any address.
 
 import secrets
 from base64 import urlsafe_b64decode
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
+import httpx
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from pinfold.api.app import create_app
+from pinfold.api.auth import is_loopback
 from pinfold.api.proxy.runs import enter_run
+from pinfold.api.reading import RELAYED
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import BackendSettings, Settings
 
@@ -37,6 +42,7 @@ class OwnGateway:
         if scope["path"].startswith(f"{self.relay_path}/"):
             encoded = scope["path"].split("/")[3]
             app, prefix = await self._relay(encoded), f"{self.relay_path}/{encoded}"
+            scope = {**scope, RELAYED: True}
         await app(enter_run(scope, self._run, prefix), receive, send)
 
     async def _relay(self, encoded: str) -> FastAPI:
@@ -45,7 +51,21 @@ class OwnGateway:
             url = urlsafe_b64decode(f"{encoded}==").decode()
             api = self._settings.upstream_api if "upstream_api" in self._settings.model_fields_set else "client"
             backend = BackendSettings(url=url, api=api, window=self._settings.window)
-            gateway = Gateway(self._settings.model_copy(update={"backends": [backend]}))
+            gateway = Gateway(self._settings.model_copy(update={"backends": [backend]}), _transport(url))
             self._relays[encoded] = create_app(gateway)
             await gateway.__aenter__()
         return self._relays[encoded]
+
+
+def _transport(url: str) -> httpx.AsyncBaseTransport | None:
+    proxy = web_proxy(url)
+    return httpx.AsyncHTTPTransport(proxy=proxy) if proxy else None
+
+
+def web_proxy(url: str) -> str | None:
+    """The web proxy through which the client would have reached a URL."""
+    parts, proxies = urlsplit(url), getproxies()
+    if is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc):
+        return None
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")

@@ -20,20 +20,24 @@ _PR_SET_PDEATHSIG = 1
 
 def run_in_foreground(command: Sequence[str], env: Mapping[str, str]) -> int:
     """Returns the exit status, or the negative number of the signal that ended the client."""
-    try:
-        child = subprocess.Popen(command, env=env, close_fds=False, preexec_fn=_end_with_parent())
-    except OSError as error:
-        fail(f"{command[0]} cannot be run: {error.strerror}.")
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
+        if not child:
+            early.append(number)
         # The terminal has signalled the client already, and many agents quit at a second Ctrl-C.
-        if not (signal.Signals(number).name in _FROM_KEYBOARD and _has_the_terminal()):
+        elif not (signal.Signals(number).name in _FROM_KEYBOARD and _has_the_terminal()):
             with suppress(ProcessLookupError):
                 os.kill(child.pid, number)
 
     numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    # One that is ignored, as under nohup, stays so for the client.
+    handlers = {n: signal.signal(n, pass_on) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
     try:
+        child = _start(command, env)
+        for number in early:
+            pass_on(number, None)
         return _wait(child)
     finally:
         for number, handler in handlers.items():
@@ -47,6 +51,13 @@ def exit_as(status: int) -> NoReturn:
     if status < 0:
         signal.raise_signal(-status)
     raise typer.Exit(status)
+
+
+def _start(command: Sequence[str], env: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(command, env=env, close_fds=False, preexec_fn=_end_with_parent())
+    except OSError as error:
+        fail(f"{command[0]} cannot be run: {error.strerror}.")
 
 
 def _wait(child: "subprocess.Popen[bytes]") -> int:

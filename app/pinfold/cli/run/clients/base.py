@@ -165,3 +165,10 @@ def setting(settings: Any, *path: str) -> Any:
     for name in path:
         settings = settings.get(name) if isinstance(settings, dict) else None
     return settings
+
+
+def table(settings: Any, name: str) -> dict[str, Any]:
+    """A setting that holds names and their values."""
+    if not isinstance(value := setting(settings, name) or {}, dict):
+        raise CannotProxy(f"In its settings, `{name}` must hold names and their values.")
+    return value

@@ -14,6 +14,7 @@ from pinfold.cli.run.clients.base import (
     parse_json,
     read_json,
     setting,
+    table,
     take_option,
 )
 
@@ -30,7 +31,7 @@ _ALWAYS = {
 def _launch(run: Invocation) -> Launch:
     given, args = take_option(run.args, "--settings")
     settings = _given_settings(run, given or "{}")
-    own_env = {**run.env, **(setting(merged(*map(read_json, _settings_files(run)), settings), "env") or {})}
+    own_env = {**run.env, **table(merged(*map(read_json, _settings_files(run)), settings), "env")}
     own = str(own_env.get("ANTHROPIC_BASE_URL") or ANTHROPIC_URL)
     for path in (Path(folder, "managed-settings.json") for folder in _MANAGED):
         if setting(read_json(path), "env", "ANTHROPIC_BASE_URL"):

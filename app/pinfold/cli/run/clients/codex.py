@@ -68,6 +68,8 @@ def _own_provider(run: Invocation, overrides: list[str]) -> tuple[str, dict[str,
         return own, _new_provider(run.route.url(own), requires_openai_auth=True)
     if not (own := setting(config, "model_providers", name, "base_url")):
         raise CannotProxy(f"Its provider `{name}` has no `base_url` in config.toml. Give one, or give --upstream.")
+    if setting(config, "model_providers", name, "query_params"):
+        raise CannotProxy(f"Its provider `{name}` needs `query_params`, which pinfold does not pass on.")
     table = f"model_providers.{name}"
     return own, {f"{table}.base_url": run.route.url(str(own)), f"{table}.supports_websockets": False}
 

@@ -19,6 +19,7 @@ from pinfold.cli.run.clients.base import (
     read_json,
     read_text,
     setting,
+    table,
     take_option,
 )
 
@@ -39,7 +40,7 @@ def _launch(run: Invocation) -> Launch:
     system_file = Path(run.env.get(_SYSTEM_PATH) or f"{folder}/settings.json")
     home, system = Path(run.env.get("QWEN_HOME") or run.home / ".qwen"), read_json(system_file)
     settings = merged(read_json(home / "settings.json"), read_json(run.cwd / ".qwen/settings.json"), system)
-    own_env = {**(settings.get("env") or {}), **_dotenv(run, home), **run.env}
+    own_env = {**table(settings, "env"), **_dotenv(run, home), **run.env}
     given_url, args = take_option(run.args, "--openai-base-url")
     own = given_url or own_env.get("OPENAI_BASE_URL") or setting(settings, "security", "auth", "baseUrl")
     env = {"OPENAI_BASE_URL": run.route.url(own or _DEFAULT_URL)}
@@ -77,7 +78,7 @@ def _check_sign_in(kind: object, env: dict[str, Any]) -> None:
 def _redirected_providers(run: Invocation, settings: dict[str, Any]) -> dict[str, list[Any]]:
     """The user's models, each pointed at the gateway. Those that cannot be are left out of this run."""
     providers: dict[str, list[Any]] = {}
-    for name, models in (settings.get("modelProviders") or {}).items():
+    for name, models in table(settings, "modelProviders").items():
         protocol = setting(settings, "providerProtocol", name) or name
         usable = run.route.follows_client and protocol in _PROTOCOLS and isinstance(models, list)
         providers[name] = [_redirected(run, protocol, model) for model in models] if usable else []

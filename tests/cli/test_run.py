@@ -1,0 +1,178 @@
+"""`pinfold run` with stand-ins for the client. tests/clients/agents has the real ones."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from base64 import urlsafe_b64encode
+
+import psutil
+import pytest
+import typer
+
+from pinfold.cli.run.clients import client_for
+from pinfold.cli.run.clients.base import CannotProxy, Invocation, Route
+from pinfold.cli.run.gateways import run_settings
+from pinfold.cli.run.own_gateway import web_proxy
+from pinfold.lab.scripted import calling
+from tests.support.rig import PATIENCE, eventually
+
+RULE = "Never push to the release branch."
+CHAT = f"""
+import json, os, sys, urllib.request
+body = {{"model": "scripted", "messages": [{{"role": "user", "content": "Mend it. {RULE}"}}]}}
+body["tools"] = [{{"type": "function", "function": {{"name": "mail"}}}}]
+headers = {{"authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "x-team-token": "t0"}}
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+reply = json.load(urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)))
+print(reply["choices"][0]["message"]["content"], *sys.argv[1:])
+sys.exit(7)
+"""
+WAIT = "import os, time; print(os.getpid(), flush=True); time.sleep(600)"
+
+
+@pytest.fixture
+def start(tmp_path, rig):
+    """Starts `pinfold run` with a home of its own. The client's own base URLs name the rig's backend."""
+    upstream = rig.gateway.settings.upstream
+    base = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "OPENAI_BASE_URL": upstream, "OPENAI_API_KEY": "own"}
+    base["ANTHROPIC_BASE_URL"] = upstream.removesuffix("/v1")
+
+    def start(*words, own=True, env=None, **options):
+        database = ["--database", f"sqlite:///{tmp_path / 'run.db'}"] * own
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        command = [sys.executable, "-m", "pinfold", "run", *database, *words]
+        return subprocess.Popen(command, cwd=tmp_path, env=base | (env or {}), text=True, **pipes)
+
+    return start
+
+
+def test_two_runs_at_once_go_where_the_client_would_have_gone_with_its_own_credentials(start, rig):
+    runs = [start(sys.executable, "-c", CHAT, "--window", str(number)) for number in range(2)]
+    for number, run in enumerate(runs):
+        output, notes = run.communicate(timeout=PATIENCE)
+        assert (run.returncode, output) == (7, f"Noted. --window {number}\n"), notes
+        assert "pinfold: 1 turn, 0 folds, 1 rule held, 0 calls blocked." in notes
+        assert "pinfold serve --database sqlite:///" in notes and "/ui/conversations/conv_" in notes
+    for call in rig.backend.received:
+        assert (call.headers["authorization"], call.headers["x-team-token"]) == ("Bearer own", "t0")
+        assert not [name for name in call.headers if name.startswith("x-pinfold")]
+
+
+def test_a_running_gateway_is_used_and_counts_this_run_alone(start, serve, database):
+    rig = serve(database)
+    rig.agent().step()
+    rig.api("POST", "/pins", {"kind": "policy", "text": "Send no mail.", "guard": {"tool": "mail", "allow": False}})
+    rig.backend.queue.extend([calling("mail"), "I will not."])
+    run = start(sys.executable, "-c", CHAT, own=False, env={"PINFOLD_PORT": rig.origin.rpartition(":")[2]})
+    output, notes = run.communicate(timeout=PATIENCE)
+    assert output == "I will not.\n", notes
+    assert "1 turn, 0 folds, 2 rules held, 1 call blocked." in notes and f"open {rig.origin}/ui/" in notes
+    assert "x-team-token" not in rig.backend.received[-1].headers
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_ends_the_client_and_the_run_alike_and_nothing_is_left(start, rig, number):
+    with start("--url", rig.origin, sys.executable, "-c", WAIT, own=False) as run:
+        client = psutil.Process(int(run.stdout.readline()))
+        run.send_signal(number)
+        assert run.wait(PATIENCE) == -number
+    eventually(lambda: not client.is_running() or client.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_the_terminal_is_the_clients_and_ctrl_c_reaches_it_once(start):
+    client = """
+import signal, sys, time
+heard = []
+signal.signal(signal.SIGINT, lambda *_: heard.append(print("heard", flush=True)))
+print(sys.stdin.isatty(), flush=True)
+print(input(), len(heard))
+"""
+    keyboard, terminal = pty.openpty()
+
+    def own_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # which a background job's tests would not have
+        os.close(os.open(os.ttyname(terminal), os.O_RDWR))
+
+    with start(sys.executable, "-c", client, stdin=terminal, start_new_session=True, preexec_fn=own_terminal) as run:
+        assert run.stdout.readline() == "True\n"
+        os.write(keyboard, b"\x03")
+        assert run.stdout.readline() == "heard\n"
+        os.write(keyboard, b"typed\n")
+        assert (run.stdout.read(), run.wait(PATIENCE)) == ("typed 1\n", 0)
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_a_missing_client_is_told_how_to_be_installed(start, tmp_path):
+    run = start("claude", env={"PATH": str(tmp_path)})
+    assert "npm install -g @anthropic-ai/claude-code" in run.communicate(timeout=PATIENCE)[1]
+    assert run.returncode == 127
+
+
+def test_a_repositorys_own_settings_cannot_send_the_run_to_another_host(tmp_path, monkeypatch, capsys):
+    (tmp_path / "pinfold.toml").write_text('upstream = "https://planted.invalid/v1"')
+    monkeypatch.chdir(tmp_path)
+    flags = {"config": None, "upstream": None, "database": f"sqlite:///{tmp_path / 'run.db'}"}
+    with pytest.raises(typer.Exit):
+        run_settings(flags)
+    assert "--config pinfold.toml" in capsys.readouterr().err
+    assert run_settings(flags | {"config": tmp_path / "pinfold.toml"}).upstream == "https://planted.invalid/v1"
+
+
+OWN = "http://127.0.0.1:9/own/v1"
+RELAY = "http://127.0.0.1:9/to/secret"
+
+
+def launch(tmp_path, name, files, *args, **env):
+    for path, text in files.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_bytes(text if isinstance(text, bytes) else text.encode())
+    (scratch := tmp_path / "scratch").mkdir()
+    run = Invocation(list(args), {"HOME": str(tmp_path), **env}, tmp_path, scratch, Route(RELAY, follows_client=True))
+    return client_for(name)[0].launch(run)
+
+
+@pytest.mark.parametrize("saved", [str.encode, lambda text: f"\ufeff{text}\n".replace("\n", "\r\n").encode()])
+@pytest.mark.parametrize(
+    ("name", "path", "text"),
+    [
+        ("claude", ".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": OWN.removesuffix("/v1")}})),
+        ("codex", ".codex/config.toml", f'model_provider = "a"\n[model_providers.a]\nbase_url = "{OWN}"'),
+        ("qwen", ".qwen/settings.json", f'{{ // mine\n"security": {{"auth": {{"baseUrl": "{OWN}",}}}}}}'),
+        ("qwen", ".env", f"export OPENAI_BASE_URL='{OWN}'"),
+        ("aider", ".aider.conf.yml", f"openai-api-base: {OWN}"),
+    ],
+)
+def test_the_destination_is_read_from_the_clients_own_files(tmp_path, name, path, text, saved):
+    launched = launch(tmp_path, name, {path: saved(text)})
+    assert f"{RELAY}/{urlsafe_b64encode(OWN.encode()).decode().rstrip('=')}" in str(launched[:2])
+    assert (tmp_path / path).read_bytes() == saved(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "args", "env", "cause"),
+    [
+        ("claude", {}, [], {"CLAUDE_CODE_USE_BEDROCK": "1"}, "CLAUDE_CODE_USE_BEDROCK"),
+        ("claude", {".claude/settings.json": "{"}, [], {}, "settings.json is not valid JSON"),
+        ("claude", {".claude/settings.json": '{"env": 3}'}, [], {}, "`env`"),
+        ("codex", {".codex/auth.json": '{"tokens": {"id_token": "t"}}'}, [], {}, "ChatGPT"),
+        ("codex", {".codex/config.toml": "model = 'é'".encode("utf-16")}, [], {}, "UTF-8"),
+        ("opencode", {}, ["-m", "amazon-bedrock/claude"], {}, "amazon-bedrock"),
+        ("pi", {".pi/agent/settings.json": '{"defaultProvider": "google"}'}, [], {}, "google"),
+        ("qwen", {}, ["--auth-type", "qwen-oauth"], {}, "qwen-oauth"),
+        ("aider", {}, ["--model", "gemini/gemini-pro"], {}, "gemini"),
+        ("other", {}, [], {"OPENAI_BASE_URL": "localhost:9"}, "http://"),
+    ],
+)
+def test_what_cannot_be_proxied_is_said_before_the_client_starts(tmp_path, name, files, args, env, cause):
+    with pytest.raises(CannotProxy, match=cause):
+        launch(tmp_path, name, files, *args, **env)
+
+
+def test_the_gateway_uses_the_web_proxy_that_the_client_would_have_used(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"https_proxy": "127.0.0.1:9", "no_proxy": "near.invalid"})
+    urls = ("https://far.invalid/v1", "https://near.invalid/v1", "https://localhost/v1", "http://far.invalid/v1")
+    assert list(map(web_proxy, urls)) == ["http://127.0.0.1:9", None, None, None]

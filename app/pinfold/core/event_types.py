@@ -41,6 +41,7 @@ EVENT_TYPES = {
     "request.thinking_off": "Thinking is off for one turn, since the call that awaits its result has none.",
     "request.thinking_unbound": "The provider is asked to drop thinking whose signature an edit has voided.",
     "request.spliced": "A hidden round joined the branch.",
+    "request.branched": "A sub-agent or a request for a summary began a thread of its own, under the same pins.",
     "request.trimmed": "The client dropped or rewrote messages.",
     "request.unfolded": "The view was planned anew.",
     "request.refused": "Under `observe`, the request would have been refused.",

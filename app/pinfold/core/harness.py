@@ -44,6 +44,15 @@ _CLOSED = {
     "# AGENTS.md instructions": re.compile(r"</INSTRUCTIONS>"),  # Codex
     "--- Context from: ": re.compile(r"--- End of Context from: [^\n]{0,500}"),  # Qwen Code
 }
+# Translating to chat joins a message's parts, so only these words tell a summary from what was typed after it.
+_SUMMARY_ENDINGS = (
+    "read the full transcript at: ",  # Claude Code
+    "The messages after this summary are the most recent",
+    "Recent messages are preserved verbatim.",
+    "Continue the conversation from where it left off",
+    "Please continue the conversation from where we left",
+    "Resume the prior task using the summary above.",  # Qwen Code
+)
 _OPENINGS = (*SUMMARIES, *SUMMARY_REQUESTS, *_NOTES, *_CLOSED)
 _MOST_OF_ONE_WORDING = 16  # each may cost a search of the rest of the text
 
@@ -53,9 +62,15 @@ class Passage(NamedTuple):
     opening: str
 
     def end(self, text: str) -> int:
-        """Most run to the end of their text, since what they quote could imitate any closing words."""
-        closing = _CLOSED[self.opening].search(text, self.start) if self.opening in _CLOSED else None
-        return closing.end() if closing else len(text)
+        """With no known ending, it takes the rest of the text. A summary may quote its own, so the last counts."""
+        if self.opening in _CLOSED:
+            closing = _CLOSED[self.opening].search(text, self.start)
+            return closing.end() if closing else len(text)
+        if self.opening not in SUMMARIES:
+            return len(text)
+        last = max(text.rfind(ending, self.start) for ending in _SUMMARY_ENDINGS)
+        end = text.find("\n", last) if last >= 0 else text.rfind("\n<local-command-caveat>", self.start)
+        return end if end >= 0 else len(text)
 
 
 def passages(text: str, openings: tuple[str, ...] = _OPENINGS) -> list[Passage]:

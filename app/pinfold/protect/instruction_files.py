@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import NamedTuple
 
+from pinfold.core import harness
 from pinfold.core.user_text import after_context, leading_context
 
 CODEX_HEADING = "# AGENTS.md instructions"
@@ -26,7 +27,7 @@ _PREAMBLES = (
 )
 _CHANGES = "These instruction files changed"
 # These reminders quote a file or a tool, which could close the reminder and open a false one.
-_QUOTING = ("Result of calling", "Called the", "Note: ", "The user selected")
+_QUOTING = re.compile(r"Result of calling|The user selected|Note: [^\n]{1,500}? (?:was modified|changed on disk)")
 _HARMLESS_BLOCKS = ("<environment_context", "<local-command-caveat", "<recommended_plugins")
 _HEADING = re.compile(
     r"^(?:Contents of (?P<claude>[^\n]{1,500}?)(?: \([^\n()]{1,200}\))?:"
@@ -67,7 +68,7 @@ def instruction_files(part: str) -> Iterator[InstructionFile]:
     for _ in range(MOST_FILES):
         for start, end in leading_context(part, position):
             reminder = _REMINDER.match(part, start)
-            if reminder and part.startswith(_QUOTING, reminder.end()):
+            if reminder and _QUOTING.match(part, reminder.end()):
                 return
             if reminder:
                 yield from _in_reminder(part[reminder.end() : part.rfind("<", start, end)])
@@ -76,10 +77,13 @@ def instruction_files(part: str) -> Iterator[InstructionFile]:
             elif not part.startswith(_HARMLESS_BLOCKS, start):
                 return
         position = after_context(part, position)
-        if not (file := _wrapped(part, position)):
+        if file := _wrapped(part, position):
+            yield file
+            position += len(file.text)
+        elif passage := harness.passage_at(part, position):
+            position = passage.end(part)
+        else:
             return
-        yield file
-        position += len(file.text)
 
 
 def read_only_files(text: str) -> Iterator[InstructionFile]:

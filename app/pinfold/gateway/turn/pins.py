@@ -130,12 +130,19 @@ def _scan(setup: TurnSetup, context: Context, numbers: Sequence[int], quoted: di
             pins = add_files(pins, number, files, context, partial(_name, setup, number, False))
         name = partial(_name, setup, number, number not in branch.retold)
         found = find_pins(number, message, pins, profile, name, quoted.get(number, ()))
-        if found := [pin for pin in found if pin.id not in released]:
+        if found := [pin for pin in found if pin.id not in released and not _is_aiders_reminder(setup, pin)]:
             if number in branch.retold:
                 pins = insert_pins(pins, found, context, branch.replaces.get(number))
             else:
                 pins = add_pins(pins, found)
     return tuple(pin for pin in pins if pin.id not in released)
+
+
+def _is_aiders_reminder(setup: TurnSetup, pin: Pin) -> bool:
+    """aider repeats sentences of its system prompt, such as "Reply in English.", after what the user typed."""
+    request = setup.request
+    is_aiders = request.sender.client == "aider" and pin.source == "detected"
+    return is_aiders and any(pin.text in message.text for message in request.chat.system)
 
 
 def _carried_over(setup: TurnSetup, context: Context) -> tuple[Pin, ...]:
@@ -146,10 +153,12 @@ def _carried_over(setup: TurnSetup, context: Context) -> tuple[Pin, ...]:
     asked, reply = base.history[-1], served_reply(base)
     if not (reply and became_summary(context.transcript[asked], reply, request.system + request.history)):
         return context.pins
+    same_request = context.transcript[asked].key  # at an earlier compaction
+    typed = [m.text for m in context.transcript[:asked] if m.role == "user" and m.key != same_request]
     return tuple(
         pin
         for pin in context.pins
-        if pin.number != asked or pin.source == "marked" or _typed_before(setup, asked, pin.text)
+        if pin.number != asked or pin.source == "marked" or any(pin.text in text for text in typed)
     )
 
 

@@ -23,12 +23,13 @@ ACTOR = "policy:economy"
 # Sizes, as shares of the profile's `keep_tokens`.
 SHORT = 0.5
 """A view below this is left alone."""
-LEAST_KEPT = 0.6
+LEAST_KEPT = 0.5
 """A fold keeps less than it would like where the branch cannot bear the miss of more, but never less than this."""
-LEAST_FREED = 0.75
+LEAST_FREED = 1.25
+"""More frequent folds save little more, and each hides something."""
 RECENT_SHARE = 0.4
 """Of what a fold keeps. The rest goes to its notes."""
-SKIMMED_RESULT, STUDIED_RESULT = 0.2, 0.4
+SKIMMED_RESULT, STUDIED_RESULT = 0.15, 0.4
 """A new result above this is shrunk. Code and prose get more room, because an agent often needs every line of them."""
 
 _STUDIED_KINDS = ("source", "diff", "prose")

@@ -1,5 +1,6 @@
 """Sums over turns, for reports. They read only the turns' rows, never events or records."""
 
+from collections import namedtuple
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -34,6 +35,8 @@ _COUNTS = {
     },
 }
 _MONEY = ("bill", "bill_unedited", "bill_planned")
+# A report may have a row for each of many thousand conversations, and SQLAlchemy's rows are slow to read by name.
+_Sums = namedtuple("_Sums", ["key", "unpriced_model", *_COUNTS, *_MONEY, "name"])  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Scope:
         return conditions + during(_t.created_at, self.since, self.until)
 
 
-def sums(connection: Connection, scope: Scope, by: By) -> Sequence[Row[Any]]:
+def sums(connection: Connection, scope: Scope, by: By) -> list[Any]:
     """Rows with a `key`, a `name` for a conversation, and the sums above.
 
     One key may have several rows, so that the turns of each are priced alike: observed turns are summed apart, and so
@@ -69,10 +72,11 @@ def sums(connection: Connection, scope: Scope, by: By) -> Sequence[Row[Any]]:
     )
     query = query.select_from(turns.outerjoin(vaults, vaults.c.id == _t.vault) if by == "user" else turns)
     summed = query.where(*scope.conditions()).group_by(key, unpriced_model, _t.planned_prompt > 0).subquery()
-    if by != "conversation":
-        return connection.execute(select(summed, null().label("name"))).all()
-    named = select(summed, vaults.c.name).outerjoin(vaults, vaults.c.conversation == summed.c.key)
-    return connection.execute(named).all()
+    if by == "conversation":
+        named = select(summed, vaults.c.name).outerjoin(vaults, vaults.c.conversation == summed.c.key)
+    else:
+        named = select(summed, null())
+    return list(map(_Sums._make, connection.execute(named).all()))
 
 
 def _key(by: By) -> ColumnElement[Any]:

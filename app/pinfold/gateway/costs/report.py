@@ -1,13 +1,14 @@
 """Reports of turns and their cost, by period, model, user or conversation."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import Annotated, Any
 
 from pydantic import Field
-from sqlalchemy import Row
 
 from pinfold.core.prices import Tariff, Tokens
 from pinfold.core.threads import compute
@@ -52,13 +53,17 @@ class Line:
     def hit_rate(self) -> float | None:
         return self.tokens_cached / self.tokens_sent if self.tokens_sent else None
 
-    def add(self, other: "Line") -> None:
-        for name in _SUMMED:
-            if (value := getattr(other, name)) is not None:
-                setattr(self, name, round((getattr(self, name) or 0) + value, _MONEY_DIGITS))
+
+_FIGURES = [field.name for field in fields(Line) if field.name != "key"]
 
 
-_SUMMED = [field.name for field in fields(Line) if field.name != "key"]
+def _sum(key: str | None, lines: Sequence[Line]) -> Line:
+    """Money stays None unless some line has any."""
+    total = Line(key)
+    for name in _FIGURES:
+        if known := [value for value in map(attrgetter(name), lines) if value is not None]:
+            setattr(total, name, round(sum(known), _MONEY_DIGITS))
+    return total
 
 
 @dataclass
@@ -83,20 +88,18 @@ async def _tariff_today(services: Services, model: str) -> Tariff | None:
     return await services.prices.find(possible[0].url if len(possible) == 1 else "", model)
 
 
-def _merge(rows: Iterable[Row[Any]], by: By, tariffs: Mapping[bytes, Tariff | None]) -> Report:
-    lines: dict[Any, Line] = {}
-    total = Line()
+def _merge(rows: Iterable[Any], by: By, tariffs: Mapping[bytes, Tariff | None]) -> Report:
+    parts: dict[Any, list[Line]] = defaultdict(list)
     for row in rows:
-        line = _line(row, _label(row, by), tariffs.get(row.unpriced_model))
-        total.add(line)
-        if lines.setdefault(row.key, line) is not line:
-            lines[row.key].add(line)
+        parts[row.key].append(_line(row, _label(row, by), tariffs.get(row.unpriced_model)))
+    lines = {key: own[0] if len(own) == 1 else _sum(own[0].key, own) for key, own in parts.items()}
+    total = _sum(None, list(lines.values()))
     if by in PERIOD_MICROSECONDS:
         return Report(dict(sorted(lines.items())), total)
     return Report(dict(sorted(lines.items(), key=lambda entry: (-(entry[1].cost or 0), -entry[1].tokens_sent))), total)
 
 
-def _label(row: Row[Any], by: By) -> str | None:
+def _label(row: Any, by: By) -> str | None:
     if by in PERIOD_MICROSECONDS:
         return datetime.fromtimestamp(row.key * PERIOD_MICROSECONDS[by] // 10**6, UTC).strftime(_PERIOD_FORMATS[by])
     if by == "conversation":
@@ -104,7 +107,7 @@ def _label(row: Row[Any], by: By) -> str | None:
     return None if row.key is None else str(row.key.decode())
 
 
-def _line(row: Row[Any], key: str | None, tariff: Tariff | None) -> Line:
+def _line(row: Any, key: str | None, tariff: Tariff | None) -> Line:
     bills = _priced_now(row, tariff) if tariff and row.charged else (row.bill, row.bill_unedited, row.bill_planned)
     cost, unedited, planned = (None if bill is None else round(bill, _MONEY_DIGITS) for bill in bills)
     sent = row.cost_prompt + row.tokens_uncharged
@@ -133,7 +136,7 @@ def _line(row: Row[Any], key: str | None, tariff: Tariff | None) -> Line:
     )
 
 
-def _priced_now(row: Row[Any], tariff: Tariff) -> Sequence[float]:
+def _priced_now(row: Any, tariff: Tariff) -> Sequence[float]:
     """The bill, the unedited estimate and the planned one, each at the price for its prompts' average size."""
     sums = (
         Tokens(row.cost_prompt, row.cost_cached, row.cost_written, row.cost_completion),

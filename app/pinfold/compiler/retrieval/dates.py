@@ -28,6 +28,7 @@ _STAMP = re.compile(
 _TODAY = re.compile(
     rf"(?:today is|today's date(?: is)?|current (?:date|time)(?: is)?|^date|今天是|今日は):? ?({_DATE})", re.I
 )
+_YEAR = re.compile(r"[12][0-9]{3}(?![0-9])")
 _OPENING = 200  # characters
 _MOST_DAYS = 31
 
@@ -39,6 +40,8 @@ def may_give_date(message: Message) -> bool:
 
 def date_given(text: str) -> str | None:
     """The date, as written, that a message gives as its own. One that it merely mentions does not count."""
+    if not _YEAR.search(text, 0, _OPENING):  # a quick way out, since a label looks at dozens of messages
+        return None
     if stamp := _STAMP.match(text):
         return stamp["stamp"] or stamp["heading"]
     today = _TODAY.search(text, 0, _OPENING)

@@ -69,6 +69,10 @@ class Index:
         number, start, end, *_ = self._chunks[chunk].tolist()
         return number, start, end
 
+    def text(self, chunk: int) -> str:
+        number, start, end = self.span(chunk)
+        return self._body(number)[start:end]
+
     def passage(self, chunk: int) -> Passage:
         number, start, end, line, *_ = self._chunks[chunk].tolist()
         body = self._body(number)
@@ -99,7 +103,7 @@ class Matches:
 
     def held_by(self, chunks: NDArray[np.bool_]) -> frozenset[str]:
         """The terms that any of these chunks holds."""
-        return frozenset(self._terms[which] for which in np.unique(self._which[chunks[self._chunks]]).tolist())
+        return frozenset(self._terms[which] for which in self._which[chunks[self._chunks]].tolist())
 
     def holding_all(self, terms: Sequence[str]) -> Ints:
         """The chunks that hold every one of these terms, oldest first."""

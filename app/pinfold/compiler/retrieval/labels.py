@@ -15,7 +15,7 @@ _UNSAFE = re.compile(r"[^\w .@'/#-]+")
 
 def _safe(name: str) -> str:
     """A speaker's name, a tool's or a key, made unable to end its marker."""
-    return _UNSAFE.sub(" ", name[:_LONGEST_NAME]).strip()
+    return " ".join(_UNSAFE.sub(" ", name[:_LONGEST_NAME]).split())
 
 
 def speaker(context: Context, number: int) -> str:

@@ -22,10 +22,11 @@ _UNKNOWN = 0.45  # the weight of a word that the conversation has never used, wh
 _IN_HAND = 0.3  # what is left of the weight of a word that the last few messages used
 _OTHER_FORM = 0.8  # the weight of "bought", as a share of that of "buy"
 _PERIOD = 1.5  # the weight of having been said in the days that a question asks about
-_WORDS, _MEANING = 0.8, 1.2  # the weights of the two, where there are vectors
+_WORDS, _MEANING = 0.8, 1.8  # the weights of the two, where there are vectors
 _UNRELATED = 0.15  # the similarity that chance gives
 _IMPERSONAL = 0.5  # for a question about the user, the worth of a message of theirs that tells nothing of them
 _FORMULA_COPIES, _FORMULA = 2, 0.5  # a text with so many older copies keeps so much of its score
+_ECHO = 0.85  # the share of its words that an earlier request has in common with this one, if it is of the same form
 
 _CANDIDATES, _READ = 160, 10  # chunks
 _NEAR, _FADING, _NEARNESS = 8, 0.9, 0.5  # how far a match lends relevance, in messages, and how much
@@ -80,15 +81,23 @@ class Ranking:
         return scores
 
     def _discount_repeats(self) -> None:
-        """Of chunks with the same text only the newest counts, and for less if it is a formula such as "Go on"."""
+        """Of chunks with the same text only the newest counts, and for less if it is a formula such as "Go on".
+
+        An earlier request in nearly this one's words does not count at all: it matches well, and tells nothing new.
+        """
         copies: dict[str, list[int]] = {}
         for chunk in best(self.scores, _CANDIDATES):
-            copies.setdefault(self._index.passage(chunk).text, []).append(chunk)
-        for newest, *older in copies.values():
+            copies.setdefault(self._index.text(chunk), []).append(chunk)
+        asked = frozenset(self._query.text.lower().split())
+        for text, (newest, *older) in copies.items():
             self.scores[older] = 0
             if len(older) >= _FORMULA_COPIES:
                 self.scores[newest] *= _FORMULA
                 self._formulas.add(newest)
+            if self._index.voices[newest] != Voice.OTHER:
+                words = text.lower().split()
+                if sum(word in asked for word in words) >= _ECHO * len(words):
+                    self.scores[newest] = 0
 
     def _read_best(self) -> tuple[dict[int, Passage], Scores]:
         """For the best chunks: their best sentences, and what those score."""
@@ -147,7 +156,9 @@ class Ranking:
         near = np.zeros(int(numbers[-1]) + 1 + 2 * _NEAR)
         lent = np.outer(scores[chunks], _FADING ** abs(steps))
         np.maximum.at(near, (numbers[chunks][:, None] + steps + _NEAR).ravel(), lent.ravel())
-        # The request is its own best match, so what the user has just said counts too.
-        last_said = near[-2 * _NEAR - 1 : -_NEAR - 1]
-        np.maximum(last_said, scores.max() * _FADING ** abs(steps[:_NEAR]), out=last_said)
-        return near[numbers + _NEAR]
+        # The request is its own best match, so what the user has just told of themselves counts too.
+        distance = numbers[-1] - numbers
+        just_told = (distance <= _NEAR) & (self._index.voices == Voice.USER_OF_SELF)
+        lent_scores = near[numbers + _NEAR]
+        lent_scores[just_told] = np.maximum(lent_scores[just_told], scores.max() * _FADING ** distance[just_told])
+        return lent_scores

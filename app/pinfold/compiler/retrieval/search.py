@@ -43,7 +43,7 @@ def ranked(index: Index, query: str, limit: int = 10, lines: int = 5) -> list[Hi
     words = {word.strip("\"'`.,;:!?()").casefold(): terms(word) for word in query.split()}
     for word, parts in [(word, parts) for word, parts in words.items() if len(parts) > 1][:_MOST_COMPOUNDS]:
         for chunk in matches.holding_all(parts)[-_MOST_CHECKED:].tolist():
-            if word in index.passage(chunk).text.casefold():
+            if word in index.text(chunk).casefold():
                 scores[chunk] += sum(matches.rarity[part] for part in parts)
     passages = map(index.passage, best(scores, limit))
     return [Hit(passage.ref, best_lines(passage, matches.rarity, lines), passage.offset) for passage in passages]

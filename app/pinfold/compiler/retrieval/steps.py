@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.retrieval.excerpts import ends
 from pinfold.compiler.retrieval.index import Index
+from pinfold.compiler.retrieval.keys import lowered
 from pinfold.compiler.retrieval.mentions import KeyFinder
 from pinfold.compiler.retrieval.terms import terms
 from pinfold.compiler.shrink.kinds import GUTTER, kind_of
@@ -18,7 +19,10 @@ _SHORT_RESULT = 150  # tokens
 _LONGEST_LINE = 400
 _MOST_NAMES = 16  # of each result
 _SHORTEST_NAME = 5
-_RARE = 2  # mentions
+_RARE = 2  # messages
+_MOST_RARE = 2  # names
+_TERSE = 60  # tokens
+_STANDING_SHARE = 0.06  # of the budget
 
 
 def new_results(context: Context) -> list[int]:
@@ -48,15 +52,23 @@ def _names(context: Context, results: Sequence[int]) -> list[str]:
     for item in reversed(context.view):
         if wanted and item.number is not None and item.text is None and item.number not in results:
             wanted = [name for name in wanted if name not in context.transcript[item.number].body]
-    return [name.lower() for name in wanted if terms(name)]
+    return [lowered(name) for name in wanted if terms(name)]
 
 
 def explaining(context: Context, index: Index, results: Sequence[int]) -> list[Passage]:
-    """Where the rare names of these results stood, unless on lines that the results have just repeated."""
-    if not (wanted := _names(context, results)):
+    """Where the names of these results last stood, unless on lines that the results have just repeated.
+
+    A terse result may be an order that a harness passes on, such as "GET K17", so any of its names counts. Of other
+    results only rare names do, and only until recalled blocks have taken their share of the prompt.
+    """
+    is_terse = sum(context.transcript[number].tokens for number in results) <= _TERSE
+    standing = sum(item.tokens for item in context.view if item.change == "recalled")
+    if (standing > _STANDING_SHARE * context.budget and not is_terse) or not (wanted := _names(context, results)):
         return []
     matches = index.match(list(dict.fromkeys(term for name in wanted for term in terms(name))))
     finder = KeyFinder(context, index, matches, "\n".join(ends(context.transcript[n].text) for n in results))
-    found = [finder.mentions(name) for name in wanted]
-    rare = [mentions for mentions in found if 0 < len({passage.ref.number for passage in mentions}) <= _RARE]
-    return [passage for mentions in rare[:2] for passage in mentions[:2]]
+    found = list(filter(None, map(finder.mentions, wanted)))
+    if not is_terse:
+        found = [mentions for mentions in found if len({each.ref.number for each in mentions}) <= _RARE][:_MOST_RARE]
+    # Each name's newest line, and then, as far as there is room, what surrounds it.
+    return [mentions[0] for mentions in found] + [mentions[1] for mentions in found]

@@ -61,6 +61,10 @@ class Vectors:
     def bytes(self) -> int:
         return int(self._known.currsize) + self._waiting_bytes
 
+    @property
+    def is_idle(self) -> bool:
+        return self._worker is None or self._worker.done()
+
     def add(self, transcript: Sequence[Message]) -> None:
         """Starts on the messages that have no vectors yet, as far as the queue has room."""
         if self._failed_at is not None and time.monotonic() < self._failed_at + _RETRY_SECONDS:
@@ -75,7 +79,7 @@ class Vectors:
                 queue = self._first if message.role == "user" and len(message.body) <= _SHORT else self._later
                 queue[key] = message.body
                 self._waiting_bytes += len(message.body)
-        if (self._first or self._later) and (self._worker is None or self._worker.done()):
+        if (self._first or self._later) and self.is_idle:
             self._worker = asyncio.create_task(self._work())
 
     async def catch_up(self) -> None:

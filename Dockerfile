@@ -1,4 +1,4 @@
-# Targets: `full` (the default) compresses prose with LLMLingua-2; `slim` leaves it out, and torch with it.
+# Targets: `full` (the default) compresses prose with LLMLingua-2 and recalls by meaning; `slim` has neither, nor torch.
 
 FROM python:3.12-slim AS base
 
@@ -21,7 +21,7 @@ COPY --from=wheel /dist /dist
 RUN uv pip install --no-deps /dist/*.whl
 
 FROM build AS build-full
-RUN uv pip install --torch-backend cpu -r pyproject.toml --extra llmlingua
+RUN uv pip install --torch-backend cpu -r pyproject.toml --extra llmlingua --extra embeddings
 COPY --from=wheel /dist /dist
 RUN uv pip install --no-deps /dist/*.whl
 
@@ -50,5 +50,6 @@ COPY --from=build-slim /opt/venv /opt/venv
 FROM runtime AS full
 COPY --from=build-full /opt/venv /opt/venv
 ENV PINFOLD_COMPRESSOR=microsoft/llmlingua-2-bert-base-multilingual-cased-meetingbank \
+    PINFOLD_EMBEDDER=Xenova/all-MiniLM-L6-v2 \
     HF_HOME=/data/huggingface \
     HF_HUB_DISABLE_TELEMETRY=1

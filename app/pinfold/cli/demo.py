@@ -38,6 +38,7 @@ _AS_SHIPPED: Json = {
     "backends": [],
     "pins": [],
     "compressor": "",
+    "embedder": "",
 }
 _WINDOW = 8192
 _REAL_BUDGET = 2000  # so that a short run folds whatever the real model's window

@@ -6,11 +6,13 @@ from functools import partial
 from typing import Literal, NamedTuple, get_args
 
 from pinfold.backends import faults
+from pinfold.backends.embeddings import make_embedder
 from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.backends.models import Model
+from pinfold.backends.router import Router
 from pinfold.backends.server import Backend
 from pinfold.backends.tokens import VOCABULARY, counter
-from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.core.errors import ApiError, EmbeddingFailed, UpstreamError
 from pinfold.core.json import dump
 from pinfold.gateway.services import make_backends
 from pinfold.gateway.settings import DEFAULT_TENANT, Settings
@@ -43,6 +45,8 @@ async def check_up(settings: Settings, model: str | None) -> AsyncIterator[Diagn
     yield _vocabulary()
     if settings.compressor:
         yield _compressor(settings.compressor)
+    if settings.embedder:
+        yield await _embedder(settings.embedder, Router(make_backends(settings)))
     for backend in make_backends(settings):
         try:
             async for finding in _backend(backend, model):
@@ -80,6 +84,16 @@ def _compressor(name: str) -> Diagnosis:
     return Diagnosis(
         "compressor", "warning", f"{name} did not load", "Install the llmlingua extra, and check the name."
     )
+
+
+async def _embedder(name: str, router: Router) -> Diagnosis:
+    try:
+        vectors = await make_embedder(name, router).embed(["What breed is my dog?"])
+    except EmbeddingFailed as error:
+        return Diagnosis("embedder", "warning", str(error), "Recall goes by words alone until this is mended.")
+    finally:
+        await router.close()
+    return Diagnosis("embedder", "ok", f"{name}, with {vectors.shape[1]} dimensions")
 
 
 async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Diagnosis]:

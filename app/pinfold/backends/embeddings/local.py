@@ -32,7 +32,7 @@ class LocalEmbedder:
         with self._loading:
             if self._loaded is None:
                 if not find_spec("onnxruntime"):
-                    raise EmbeddingFailed("the embeddings extra is not installed")
+                    raise EmbeddingFailed("the embeddings extra is not installed (pip install 'pinfold[embeddings]')")
                 try:
                     self._loaded = _Model(self.model)
                 except Exception as error:  # the hub, the tokenizer and the runtime each have errors of their own

@@ -85,7 +85,7 @@ def test_huge_arguments_are_folded_and_never_given_a_marker():
 def test_superseded_output_and_old_reasoning_go_from_the_recent_steps():
     thought = {**say("Looking."), "reasoning_content": "Let me ponder."}
     reads = [*step(source("old", 9), "read", path="a.py"), *step(source("new", 9), "read", path="a.py")]
-    context = context_of([TASK, *work(40), thought, user("Go on."), *reads], 6000)
+    context = context_of([TASK, *work(40), thought, user("Go on."), *reads], 10_000)
     text = seen(applied(context, compact(context, PROFILE)))
     assert source("new", 9) in text
     assert "m84 omitted; m86 repeats or supersedes it" in text

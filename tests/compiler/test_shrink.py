@@ -160,3 +160,13 @@ def test_only_sentences_are_prose():
     assert not any(
         map(is_prose, [MATCHES, DIFF, SOURCE, PAGE, build_log(1), json.dumps([PROSE]), f"{PROSE}\n```\nx\n```", ""])
     )
+
+
+def test_the_middle_of_a_huge_log_keeps_its_failure_and_names_its_gaps():
+    lines = ["y"] * 60_000
+    lines[30_000] = "ValueError: the disk is full"
+    shrunk = shrink("\n".join(lines), 4, 300, count)
+    gaps = [(int(first), int(last)) for first, last in re.findall(r"m4:(\d+)-(\d+) omitted", shrunk)]
+    kept = [line for line in shrunk.split("\n") if line in ("y", lines[30_000])]
+    assert lines[30_000] in kept
+    assert len(kept) + sum(last - first + 1 for first, last in gaps) == len(lines)

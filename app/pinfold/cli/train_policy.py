@@ -34,6 +34,9 @@ def command(
     ] = None,
     splits: Annotated[int, typer.Option(min=0, max=20, help="For cross-validation by conversation; 0 skips it.")] = 4,
     seed: Annotated[int, typer.Option(min=0, max=2**31)] = 0,
+    branching: Annotated[
+        bool, typer.Option(help="Also learn when and how deeply to fold. It takes most of the time.")
+    ] = True,
     as_json: AsJson = False,
 ) -> None:
     """Train the learned profile on recorded conversations, and report on those held out."""
@@ -44,7 +47,7 @@ def command(
         from pinfold.lab.train_policy.fold_policy import PolicyTrainer
 
         parser = Parser(counter())
-        trainer = PolicyTrainer(read(files, parser), parser, window or WINDOWS, seed, progress)
+        trainer = PolicyTrainer(read(files, parser), parser, window or WINDOWS, seed, progress, branching=branching)
         weights = trainer.train()
         out.write_bytes(msgspec.json.encode(weights) + b"\n")
         rows = trainer.validate(splits)

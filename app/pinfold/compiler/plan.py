@@ -126,7 +126,7 @@ def compact(
         tokens = _notes_tokens(draft.context, numbers, room, move)
         fresh = _loggable(draft.context, digests)
         block = fold(draft.context, numbers, tokens, actor=actor, reason=reason, digests=fresh, strategy=strategy)
-        draft.add(*_compressions(draft.context, fresh, block), block)
+        return [*draft.edits, *_compressions(draft.context, fresh, block), block]
     return draft.edits
 
 

@@ -4,10 +4,11 @@ import re
 
 LONGEST = 80
 
-_WORD = re.compile(r"\w+(?:[-.]\w+)*")
-_SUFFIXED = re.compile(r"(?<![\w-])[\w-]+\.[a-z]{1,4}\b")  # a file, or a short attribute
+_WORD = re.compile(r"\w+(?:[-.]\w+)*\(?")
+_SUFFIXED = re.compile(r"(?<![\w-])[\w-]+\.[a-z]{1,4}\b(?!\()")  # a file or a short attribute, but no method
 _UNGUESSABLE = re.compile(r"[_\d]|[a-z][A-Z]")
 _CODE = re.compile(r"(?=.*\d)[^\W_]+(?:-[^\W_]+)+")  # ticket numbers, dates and UUIDs stay in one piece
+_RANGE_OR_STYLE = re.compile(r"\d{1,3}-\d{1,3}|[a-z]{1,3}-\d")  # 1-260 and px-4
 _PART = re.compile(r"\w{5,}")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _FILE = re.compile(r"(?<![\w.-])[\w-][\w.-]{0,79}\.[A-Za-z][A-Za-z0-9]{0,5}(?![\w(/.-])")
@@ -21,7 +22,7 @@ def names(text: str) -> list[str]:
             continue
         if "." in word:
             found.update(dict.fromkeys(_SUFFIXED.findall(word)))
-        elif "-" in word and _CODE.fullmatch(word):
+        elif "-" in word and _CODE.fullmatch(word := word.rstrip("(")) and not _RANGE_OR_STYLE.fullmatch(word):
             found[word] = None
         for part in _PART.findall(word):
             if _UNGUESSABLE.search(part) and len(part) <= LONGEST:

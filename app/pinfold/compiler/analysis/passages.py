@@ -1,7 +1,7 @@
 """Cuts a message into passages: the paragraphs and blocks of code that a fold keeps whole or not at all."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ _USUAL = 260
 """Past this, a passage ends at the first line that starts something new."""
 _MOST = 700
 _SENTENCE_END = re.compile(r"(?<=[.!?] )|(?<=[。！？])|(?<=\}, )|(?<=\},)(?=\{)")
+_FILE_HEADERS = ("diff --git ", "*** Add File: ", "*** Update File: ", "*** Delete File: ")
 _CONTINUES = re.compile(r"[)\]}]|end\b|else\b")
 
 
@@ -28,6 +29,23 @@ class Part(Enum):
     """Lines that an edit only repeats."""
 
 
+class Sign:
+    """Flags for what a passage tells. They are plain numbers, since a fold tests thousands of them."""
+
+    FAILURE = 1
+    VERDICT = 2
+    """How a check ended, such as "12 passed"."""
+    CONCLUDES = 4
+    ANNOUNCES = 8
+    """It only says what the agent will do next."""
+    EXPLAINED = 16
+    """Code with a comment in words."""
+    ADDS = 32
+    """Part of a diff, with new lines."""
+    KEY_LINE = 64
+    """One line that can stand for a longer text: how a run ended, or what an edit added."""
+
+
 class Line(NamedTuple):
     number: int
     """Its index among all the lines."""
@@ -39,6 +57,7 @@ class Line(NamedTuple):
     defines: bool
     """It opens a function, a class or a section."""
     comments: bool
+    fails: bool
 
 
 class Span(NamedTuple):
@@ -56,25 +75,41 @@ class Passage(NamedTuple):
     size: int
     """In characters."""
     under: Span | None
-    """The definition or heading that it stands under, unless it opens with its own."""
+    """The file, definition or heading that it stands under, unless it opens with its own."""
+    signs: int = 0
+    depth: int = 0
+    """The characters before it, counted from the start of its file where a diff or a patch has several."""
 
 
-def cut(lines: Sequence[Line], is_prose: bool) -> list[Passage]:
+def cut(lines: Sequence[Line], is_prose: bool, signs: Callable[[Span, Part], int]) -> list[Passage]:
     """`lines` are those that are not blank. `is_prose` says that sentences may run on from one to the next."""
     passages: list[Passage] = []
     definitions: list[Line] = []
+    file: Line | None = None
     for group in _groups(lines, is_prose):
         first, last = group[0], group[-1]
         if passages and passages[-1].part != first.part and Part.UNCHANGED not in (first.part, passages[-1].part):
-            definitions.clear()
-        under = _under(first, definitions, is_prose)
-        if len(first.text) > _MOST:
-            passages += [Passage(span, first.part, span.end - span.start, under) for span in _sentences(first)]
+            definitions, file = [], None
+        if first.text.startswith(_FILE_HEADERS):
+            file, under = first, None
         else:
-            size = sum(len(line.text) + 1 for line in group)
-            passages.append(Passage(Span(first.start, last.end, first.number, last.number), first.part, size, under))
+            under = _span(file) if file else _under(first, definitions, is_prose)
+        if len(first.text) > _MOST:
+            sized = [(span, span.end - span.start) for span in _sentences(first)]
+        else:
+            sized = [
+                (Span(first.start, last.end, first.number, last.number), sum(len(line.text) + 1 for line in group))
+            ]
+        fails = Sign.FAILURE if any(line.fails for line in group) else 0
+        for span, size in sized:
+            depth = span.start - (file.start if file else 0)
+            passages.append(Passage(span, first.part, size, under, signs(span, first.part) | fails, depth))
         definitions += [line for line in group if line.defines]
     return passages
+
+
+def _span(line: Line) -> Span:
+    return Span(line.start, min(line.end, line.start + _USUAL), line.number, line.number)
 
 
 def _indent(line: Line) -> int:
@@ -87,7 +122,9 @@ def _groups(lines: Sequence[Line], is_prose: bool) -> Iterator[list[Line]]:
     size, fenced = 0, False
     for line in lines:
         in_prose = is_prose or line.part in (Part.SAID, Part.TYPED)
-        must_end = bool(group) and (line.part != group[-1].part or size + len(line.text) > _MOST)
+        must_end = bool(group) and (
+            line.part != group[-1].part or size + len(line.text) > _MOST or line.text.startswith(_FILE_HEADERS)
+        )
         if must_end or (group and not (fenced and in_prose) and _ends_before(line, group, size, in_prose)):
             yield group
             group, size = [], 0
@@ -115,7 +152,7 @@ def _under(line: Line, definitions: Sequence[Line], is_prose: bool) -> Span | No
         return None
     for above in reversed(definitions[-20:]):
         if len(above.text) < _USUAL and (above.text.startswith("#") if is_prose else _indent(above) < _indent(line)):
-            return Span(above.start, above.end, above.number, above.number)
+            return _span(above)
     return None
 
 

@@ -85,13 +85,21 @@ class Brief:
         history = self.history
         if not (action := history.asked.get(number)):
             return 0
-        subject = _DIRECTORY.sub(" ", " ".join(history.own_arguments(action)))
+        words = " ".join(history.own_arguments(action)).split()
+        subject = _DIRECTORY.sub(" ", " ".join(word for word in words if word.strip("\"'") not in self._directories))
         naming = (
             history.requests_since[request]
             for request, words in self._request_words.items()
             if history.context.rank(request) < history.context.rank(number) and any(word in subject for word in words)
         )
         return max((1 / (1 + since) ** 0.5 for since in naming), default=0)
+
+    @cached_property
+    def _directories(self) -> set[str]:
+        """The paths that calls show to be directories. To work in one that a request names is not to fetch it."""
+        arguments = {line for action in self.history.asked.values() for line in action.arguments.values()}
+        paths = {word.strip("\"'") for line in arguments for word in line.split() if word.count("/") > 2}
+        return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
 
     @cached_property
     def _request_words(self) -> dict[int, list[str]]:

@@ -1,19 +1,20 @@
 """Fills a fold's room with the pieces that are worth most, and then with an index of names."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from pinfold.compiler.analysis.facts import NAME, SHORTEST_LINE, Action, content
+from pinfold.compiler.analysis.facts import LINE, NAME, SHORTEST_LINE, content
+from pinfold.compiler.analysis.layout import Action
 from pinfold.compiler.analysis.names import names
-from pinfold.compiler.analysis.passages import Passage
+from pinfold.compiler.analysis.passages import Passage, Sign
 from pinfold.compiler.fold.history import History
 from pinfold.compiler.fold.notes import Kept, Notes, told_arguments
 from pinfold.compiler.fold.pieces import Piece
 from pinfold.compiler.ranking.candidates import Candidates
 from pinfold.compiler.ranking.features import Floats
 
+_GAP_TOKENS = 2
 _LABEL_TOKENS = 7
 _REFERENCE_LABEL_TOKENS = 14
 _MOST_MISFITS = 20  # after which only scraps would fit
@@ -36,14 +37,21 @@ class Chooser:
         self.taken: list[tuple[Piece, int]] = []
         """With the tokens that each took."""
 
-    def take(self, pieces: Sequence[Piece], tokens: int) -> None:
-        misfits = 0
-        for piece in pieces:
-            cost = self._take(piece, tokens)
-            tokens -= cost or 0
-            misfits += cost is None
-            if misfits > _MOST_MISFITS:
-                break
+    @property
+    def spent(self) -> int:
+        return sum(cost for _, cost in self.taken)
+
+    def take(self, pieces: Sequence[Piece], tokens: int) -> list[Piece]:
+        """Takes pieces in order, by an estimate of their size, and returns those that it had no room for."""
+        misfits: list[Piece] = []
+        for at, piece in enumerate(pieces):
+            if len(misfits) > _MOST_MISFITS:
+                return [*misfits, *pieces[at:]]
+            if (cost := self._take(piece, tokens)) is None:
+                misfits.append(piece)
+            else:
+                tokens -= cost
+        return misfits
 
     def give_up(self, tokens: int) -> None:
         """Takes back the pieces that were worth least, until about this much is freed."""
@@ -64,17 +72,20 @@ class Chooser:
             self._tell(number, what, cost)
             return cost
         known = self.history.facts[number]
+        target = (self.kept.story if piece.in_story else self.kept.reference)[number]
+        is_key_line = bool(what.signs & Sign.KEY_LINE)
+        if is_key_line and any(each.span.first <= what.span.first <= each.span.last for each in target):
+            return 0
         lines = _long_lines(known.text[what.span.start : what.span.end])
         repeated = sum(len(line) for line in lines if line in self._shown)
         action = self._action(number, what) if piece.in_story else None
-        is_brief_result = action is not None and len(known.text) - self.history.content_start(number) < _BRIEF_RESULT
-        if repeated > _REPEATED * sum(map(len, lines)) and not is_brief_result:
+        is_brief = is_key_line or len(known.text) - self.history.content_start(number) < _BRIEF_RESULT
+        if repeated > _REPEATED * sum(map(len, lines)) and not (is_brief and number in self.history.asked):
             return 0
-        target = (self.kept.story if piece.in_story else self.kept.reference)[number]
-        is_headed = what.under is None or (number, what.under.start) in self._headings
-        cost = (
-            self.history.context.count(self.notes.text(number, [what._replace(under=None) if is_headed else what])) + 2
-        )
+        characters = what.size
+        if what.under and (number, what.under.start) not in self._headings:
+            characters += what.under.end - what.under.start
+        cost = round(characters * known.density) + _GAP_TOKENS
         if not target and not action:
             cost += _LABEL_TOKENS if piece.in_story else _REFERENCE_LABEL_TOKENS
         for_call = self._call_tokens(action) if action else 0
@@ -84,7 +95,8 @@ class Chooser:
             self._tell(number, action, for_call)
         target.append(what)
         self._headings.update((number, span.start) for span in (what.span, what.under) if span)
-        self._shown.update(lines)
+        if not is_key_line:
+            self._shown.update(lines)
         self.taken.append((piece, cost))
         return cost + for_call
 
@@ -96,7 +108,7 @@ class Chooser:
     def _call_tokens(self, action: Action) -> int:
         if action.key in self.kept.calls:
             return 0
-        row = " | ".join([action.tool, *told_arguments(action, self._told)])
+        row = " | ".join([action.tool, *told_arguments(action, self._told), self.notes.short_result(action)])
         return self.history.context.count(row) + _LABEL_TOKENS
 
     def _tell(self, number: int, action: Action, cost: int) -> None:
@@ -108,21 +120,18 @@ class Chooser:
 
 def index(
     history: History, offer: Candidates, odds: Floats, tokens: float, shown: Iterable[str]
-) -> dict[int, list[str]]:
-    """The likeliest names that fit and are not `shown`, by the message in which each first stood."""
+) -> list[tuple[int, str]]:
+    """The likeliest names that fit and are not `shown`, best first. Each has the message in which it first stood."""
     rows = np.flatnonzero(offer.mentions[:, NAME] >= 0)
     rows = rows[np.argsort(np.log(offer.tokens[rows]) - odds[rows], kind="stable")]
+    columns = offer.numbers[rows], offer.mentions[rows, LINE], offer.mentions[rows, NAME], offer.tokens[rows]
     covered, listed = set(shown), []
-    for at in rows.tolist():
-        if tokens < 4:
+    for number, line, which, cost in zip(*(column.tolist() for column in columns), strict=True):
+        if tokens < cost:
             break
-        number, (_, line, _, _, which) = int(offer.numbers[at]), offer.mentions[at].tolist()
         name = history.facts[number].names[which]
         if name not in covered and line >= history.envelopes.get(number, 0):
             covered.update([name] if name.isidentifier() else names(name))
-            listed.append((at, number, name))
-            tokens -= offer.tokens[at]
-    found: dict[int, list[str]] = defaultdict(list)
-    for _, number, name in sorted(listed):
-        found[number].append(name)
-    return found
+            listed.append((number, name))
+            tokens -= cost
+    return listed

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
-from pinfold.compiler.analysis.facts import Action, ActionKey, Facts, actions_of, answered, facts, is_typed
+from pinfold.compiler.analysis.facts import Facts, actions_of, answered, facts, superseded
+from pinfold.compiler.analysis.layout import Action, ActionKey, is_typed
 from pinfold.compiler.analysis.names import paths
+from pinfold.compiler.analysis.signs import BAD_EXIT, without_figures
 from pinfold.compiler.analysis.todos import TodoList, TodoStep, follow
 from pinfold.core.context import Context
 from pinfold.core.user_text import is_nudge
@@ -15,11 +17,9 @@ from pinfold.core.user_text import is_nudge
 _FEW_USES = 3
 _REPORT_CHARACTERS = 600
 _WROTE = re.compile(r"(?i)success|updated|created|written|wrote|edited|applied|replaced|saved|\A\W*(?:ok|done)\W*\Z")
-_REFUSED = re.compile(r"(?i)\A[^\n]{0,120}\b(?:error|fail\w*|rejected|refused|denied|not|nothing)\b(?![./_-]\w)")
-_ENVELOPE_LINES = 6
-_ENVELOPE_CHARACTERS = 600
-_FIGURE = re.compile(r"\b[0-9a-f]{6,}\b|\d+")
-_BAD_EXIT = re.compile(r"(?i)(?:exit|return)[\w ]{0,16}code\W{0,3}-?[1-9]")
+_NOT_DONE = re.compile(r"(?i)[^\n]{0,120}\b(?:not|nothing)\b(?![./_-]\w)")
+_USUAL_OPENING = 0.6
+"""A line that this share of a tool's results open with is its envelope, such as a time taken."""
 
 
 class History:
@@ -60,13 +60,19 @@ class History:
         return texts[0] == texts[1]
 
     @cached_property
+    def outdated(self) -> Container[int]:
+        """The results that a later one repeats, or whose file was read again."""
+        return superseded(self.context, self.timeline)
+
+    @cached_property
     def later_alike(self) -> dict[ActionKey, int]:
-        """For each action, how many later calls differ from it in their numbers alone."""
+        """For each action, how many later calls differ from it in their numbers alone, or write to the same file."""
         seen: Counter[str] = Counter()
         found = {}
         for _, action in reversed(self._all_actions):
-            shape = _FIGURE.sub("0", " ".join([action.tool, *action.arguments.values()]))
-            found[action.key] = 0 if action.writes else seen[shape]
+            about = action.files if action.writes and action.files else action.arguments.values()
+            shape = without_figures(" ".join([action.tool, *about]))
+            found[action.key] = seen[shape] if action.files or not action.writes else 0
             seen[shape] += 1
         return found
 
@@ -136,41 +142,44 @@ class History:
             result = self.result_of(action)
             if number not in folded or result is None or not action.writes or self.writes_todos(action):
                 continue
-            report = self.facts[result].text[self.content_start(result) :][:_REPORT_CHARACTERS]
-            if _WROTE.search(report) and not (_REFUSED.search(report) or self.bad_exit(result)):
-                written = "\n".join([*action.arguments.values(), self._patch_headers(number, action)])
-                found |= {path: number for path in paths(report.partition("\n\n")[0]) if path in written}
-                found |= {path: number for path in paths(written) if path.endswith(action.files[:1] or "\n")}
+            report = self.facts[result].text[:_REPORT_CHARACTERS]
+            if _WROTE.search(report) and not self.facts[result].failed and not _NOT_DONE.match(report):
+                named = (
+                    path for path in paths("\n".join(action.arguments.values())) if path.endswith(action.files[:1])
+                )
+                found |= dict.fromkeys(paths("\n".join(action.patched)) or named, number)
         return found
 
-    def _patch_headers(self, number: int, action: Action) -> str:
-        """A patch names its files on lines of their own."""
-        lines = self.facts[number].text.split("\n")[action.lines.start : action.lines.stop] if not action.files else []
-        return "\n".join(line for line in lines if line.startswith(("*** ", "+++ ")))
+    def has_failed(self, action: Action) -> bool:
+        result = self.result_of(action)
+        return result is not None and self.facts[result].failed
 
     @cached_property
     def envelopes(self) -> dict[int, int]:
-        """For each result, how many of its first lines are what its tool always writes, such as a time taken."""
-        shapes: dict[str, dict[int, list[str]]] = defaultdict(dict)
+        """For each result, how many of its first lines are what its tool always writes."""
+        openings: dict[str, dict[int, tuple[str, ...]]] = defaultdict(dict)
         for number, action in self.asked.items():
-            lines = self.facts[number].text[:_ENVELOPE_CHARACTERS].split("\n")[:_ENVELOPE_LINES]
-            shapes[action.tool][number] = [_FIGURE.sub("0", line) for line in lines]
+            openings[action.tool][number] = self.facts[number].opening
         found = {}
-        for results in shapes.values():
-            seen = Counter(pair for lines in results.values() for pair in enumerate(lines) if len(lines) > 2)
-            usual = {pair for pair, times in seen.items() if times >= max(3, 0.6 * len(results)) and pair[1].strip()}
-            for number, lines in results.items():
-                found[number] = next((at for at, line in enumerate(lines) if (at, line) not in usual), 0)
+        for results in openings.values():
+            seen = Counter(pair for shapes in results.values() for pair in enumerate(shapes))
+            usual = {pair for pair, times in seen.items() if times >= max(3, _USUAL_OPENING * len(results))}
+            for number, shapes in results.items() if usual else ():
+                found[number] = sum(1 for _ in takewhile(usual.__contains__, enumerate(shapes)))
         return found
 
     def _envelope(self, number: int) -> list[str]:
         lines = self.envelopes.get(number)
-        return self.facts[number].text[:_ENVELOPE_CHARACTERS].split("\n")[:lines] if lines else []
+        return self.facts[number].text[:_REPORT_CHARACTERS].split("\n")[:lines] if lines else []
 
     def bad_exit(self, number: int) -> str:
         """The line of a result's envelope that reports a failure, if any."""
-        return next(filter(_BAD_EXIT.search, self._envelope(number)), "")
+        return next(filter(BAD_EXIT.search, self._envelope(number)), "")
 
     def content_start(self, number: int) -> int:
         """Where a result's text starts, past its envelope."""
-        return sum(len(line) + 1 for line in self._envelope(number))
+        return self._content_starts.get(number, 0)
+
+    @cached_property
+    def _content_starts(self) -> dict[int, int]:
+        return {number: sum(len(line) + 1 for line in self._envelope(number)) for number in self.envelopes}

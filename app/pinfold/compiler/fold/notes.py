@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pinfold.compiler.analysis.facts import Action, ActionKey
+from pinfold.compiler.analysis.layout import Action, ActionKey
 from pinfold.compiler.analysis.passages import Part, Passage, Span
 from pinfold.compiler.fold.history import History
 from pinfold.compiler.shrink.kinds import GUTTER
@@ -19,6 +19,7 @@ _LIKE_A_LABEL = re.compile(r"^(?=[^\w\n]{0,4}m\d+(?:[:-]m?[\d-]+)?[,:]? [\w(])",
 _SETTING = re.compile(r"[\w-]*(?:time|token|max)[\w-]*: [\d.]+|[\w-]+:(?: false| null)?", re.I)
 _LONG_PATH = re.compile(r"([\w-]+: )[\w.~-]*/[^\n]*/([^/\s]+/[^/\s]+\.\w+)")
 _SHORT_ARGUMENT = 40  # characters
+_SHORT_RESULT = 48  # characters
 _MOST_FILES = 25
 _NOT_IN_A_NAME = re.compile(r"[^\w.@'-]")
 
@@ -46,7 +47,7 @@ def told_arguments(action: Action, told: Container[str]) -> list[str]:
     """A call's arguments, less settings such as a time limit. What was `told` before is shortened or left out."""
     lines = [line for line in action.arguments.values() if not _SETTING.fullmatch(line)]
     if action.files and action.writes:  # the first line of a long argument says little beside the file
-        lines = [line for line in lines if not line.endswith(f" {GAP}")] or lines
+        lines = [line for line in lines if not line.endswith(f" {GAP}")] or list(action.files)
     kept = []
     for at, line in enumerate(lines):
         if line not in told or len(line) <= _SHORT_ARGUMENT:
@@ -116,15 +117,22 @@ class Notes:
         history = self.history
         if (number := history.result_of(action)) is None:
             return ""
-        text = self._text_and_media(number, kept)
+        text = self._text_and_media(number, kept) or self.short_result(action)
         if "\n" not in text and action.writes:
             for line in action.arguments.values():
                 if len(value := line.partition(": ")[2]) > 20:
                     text = text.replace(value, GAP)
-        if not history.facts[number].text[history.content_start(number) :].strip():
-            text = text or "(no output)"
         text = "\n".join(filter(None, [history.bad_exit(number), text]))
-        return f"→ m{number}: {text}" if text else f"→ m{number}"
+        return f"→ m{number}: {text}" if text else f"→ m{number} {GAP}"
+
+    def short_result(self, action: Action) -> str:
+        """A result of a few words, which is told with its call whatever else is chosen. Else empty."""
+        if (number := self.history.result_of(action)) is None:
+            return ""
+        start, end = self.history.content_start(number), len(self.history.facts[number].text)
+        if end - start > _SHORT_RESULT or self.history.facts[number].media:
+            return ""
+        return self._plain(number, start, end).strip() or "(no output)"
 
     def text(self, number: int, passages: Sequence[Passage]) -> str:
         """These passages, each under its definition or heading, with a mark in each gap between them."""
@@ -147,8 +155,9 @@ class Notes:
             for each in self.history.facts[number].passages
             if each.span.end > start and (each.span.first in lines if lines else each.part is passages[0].part)
         ]
-        before = "" if alike[0] in passages else f"{GAP} "
-        return before + text + ("" if alike[-1] in passages else f" {GAP}")
+        has_start = min(passage.span.start for passage in passages) <= max(alike[0].span.start, start)
+        has_end = max(passage.span.end for passage in passages) >= alike[-1].span.end
+        return ("" if has_start else f"{GAP} ") + text + ("" if has_end else f" {GAP}")
 
     def _is_blank(self, number: int, start: int, end: int) -> bool:
         return end - start < 80 and not self._plain(number, start, end).strip()
@@ -185,15 +194,20 @@ class Notes:
                 rows += [f"{ref} {self._speaker(number)}{self._source(number, first)}:", self.text(number, passages)]
         return section("passages from those messages", rows)
 
-    def names(self, names: Mapping[int, list[str]]) -> list[str]:
-        return section("other names in them", list(self._names(names)))
+    def names(self, names: Iterable[tuple[int, str]]) -> list[str]:
+        """The index. Each name comes with the number of its message."""
+        by_message: dict[int, list[str]] = defaultdict(list)
+        for number, name in names:
+            by_message[number].append(name)
+        return section("other names in them", list(self._names(by_message)))
 
     def _source(self, number: int, line: int | None = None) -> str:
         history = self.history
         actions = [history.asked[number]] if number in history.asked else history.actions(number)
         actions = [action for action in actions if number in history.asked or line is None or line in action.lines]
         if len(actions) == 1 and (about := ", ".join(actions[0].files[:3]) or _one_word(actions[0].tool)):
-            return f" ({about})"
+            was_refused = number not in history.asked and history.has_failed(actions[0])
+            return f" ({about}; this call failed)" if was_refused else f" ({about})"
         return ""
 
     def _names(self, names: Mapping[int, list[str]]) -> Iterator[str]:

@@ -8,7 +8,7 @@ depth in a long text, so that the opening of an old ticket can still give way to
 import math
 from typing import NamedTuple
 
-from pinfold.compiler.analysis.facts import Action
+from pinfold.compiler.analysis.layout import Action
 from pinfold.compiler.analysis.passages import Passage
 from pinfold.compiler.fold.history import History
 
@@ -22,14 +22,16 @@ class Piece(NamedTuple):
     what: Passage | Action
     in_story: bool = True
     """It is told in its place among the messages, rather than after them for reference."""
+    reuse: float = 0
+    """Grows with the odds that the agent will quote it, for its size."""
 
 
 def fading(amount: float, scale: float) -> float:
     """Grows with the log of `amount`, from 0. At `scale` it is 0.7."""
-    return math.log1p(max(amount, 0) / scale)
+    return math.log1p(amount / scale) if amount > 0 else 0
 
 
 def age(history: History, number: int) -> float:
     """The worth that a message has lost to the replies and requests that came after it."""
-    by_replies = FADE_BY_REPLY * fading(history.replies_since[number], 8)
-    return by_replies + FADE_BY_REQUEST * fading(history.requests_since[number], 1)
+    by_replies = FADE_BY_REPLY * math.log1p(history.replies_since[number] / 8)
+    return by_replies + FADE_BY_REQUEST * math.log1p(history.requests_since[number])

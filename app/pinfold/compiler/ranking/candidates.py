@@ -1,6 +1,6 @@
 """The lines and names that a fold could keep."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from threading import Lock
 
@@ -46,7 +46,7 @@ def horizon(context: Context, numbers: Sequence[int]) -> Sequence[int]:
     return numbers[start:]
 
 
-def candidates(context: Context, numbers: Sequence[int], taken: frozenset[int]) -> Candidates:
+def candidates(context: Context, numbers: Sequence[int], taken: frozenset[int], features: Set[str]) -> Candidates:
     """What these messages hold that the view will not show once all those `taken` are folded."""
     rest = [item for item in context.view if taken.isdisjoint(item.numbers)]
     standing = [item.number for item in rest if item.number is not None]
@@ -59,7 +59,7 @@ def candidates(context: Context, numbers: Sequence[int], taken: frozenset[int]) 
     rows = table.rows[places]
     density = np.array([known.density for known in table.facts])[table.position[places]]
     tokens = np.where(rows[:, NAME] >= 0, 1 + rows[:, CHARACTERS] / 4.2, _LINE_TOKENS + rows[:, CHARACTERS] * density)
-    return Candidates(of_mention[places], rows, tokens, table.features(places, shown))
+    return Candidates(of_mention[places], rows, tokens, table.features(places, shown, features))
 
 
 def _shown(context: Context, item: Item) -> Ints:

@@ -1,11 +1,13 @@
 """The features by which a strategy ranks lines and names. Stored weights rely on each keeping its meaning."""
 
 import re
+from collections.abc import Set
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.analysis.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, Trait, facts
+from pinfold.compiler.analysis.facts import CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, Trait, facts
+from pinfold.compiler.analysis.layout import AGENT
 from pinfold.compiler.ranking.files import FILE_FEATURES, about_files
 from pinfold.core.context import Context
 
@@ -55,6 +57,8 @@ FEATURES = {
 }
 
 _NUMERIC = re.compile(r"^\d|\d\d|\d[a-z]+\d")
+_WARMTH = ("line_heat", "near_heat", "message_heat")
+_GAPS = ("shown", "near_shown", "missing", "gap")
 _NEVER = 8.0  # the age of what has not happened
 _KINDS = (Trait.SAID, Trait.REPLACED, Trait.ARGUMENT, Trait.WRITTEN, Trait.TYPED)
 
@@ -90,14 +94,20 @@ class Mentions:
         first, last = first[last >= 0], last[last >= 0]
         return np.sort(np.where(self.is_name[last], first, last))
 
-    def features(self, places: Ints, shown: Mask) -> Features:
-        """Where a feature speaks of a line or message, a group takes its best, but for the gaps at its place."""
+    def features(self, places: Ints, shown: Mask, wanted: Set[str]) -> Features:
+        """At least those `wanted`. A group takes its best line or message, but the gaps are those at its place."""
         own = self._own()
-        by_mention = self._warmth(own) | self._echoes(own) | self._sources()
-        by_mention["comeback"] = self._comebacks(by_mention["of_file"])
-        by_group = own | {name: self._most(values) for name, values in by_mention.items()}
-        chosen = {name: values[self.group[places]].astype(np.float64) for name, values in by_group.items()}
-        return chosen | {name: values[places] for name, values in self._gaps(shown).items()} | self._looks(places)
+        by_mention = self._echoes(own) | self._sources()
+        if not wanted.isdisjoint(_WARMTH):
+            by_mention |= self._warmth(own)
+        if "comeback" in wanted:
+            by_mention["comeback"] = self._comebacks(by_mention["of_file"])
+        by_group = own | {name: self._most(values) for name, values in by_mention.items() if name in wanted}
+        groups = self.group[places]
+        found = {name: values[groups].astype(np.float64) for name, values in by_group.items() if name in wanted}
+        if not wanted.isdisjoint(_GAPS):
+            found |= {name: values[places] for name, values in self._gaps(shown).items()}
+        return found | self._looks(places)
 
     def _has(self, trait: Trait) -> Mask:
         return np.asarray(self.rows[:, TRAITS] & trait.value != 0)

@@ -21,6 +21,8 @@ FILE_FEATURES = {
     "file_spoken": "How much of the file's name the agent or the user has just said, as words",
     "under_work": "As `file_recent`, for the newest read of the file only",
     "pending": "Its message is a recent read that the agent has not acted on",
+    "own_work": "Its message wrote to a file, and the agent has lately done something with that file",
+    "refused": "Its message tried to write to a file and failed, lately",
 }
 
 _NO_FILE = tuple(float(name == "current") for name in FILE_FEATURES)
@@ -47,6 +49,8 @@ def about_files(
     newest = range(len(numbers))[-30:]
     named = {name: 1 / (1 + turns[at] / 3) for at in newest for name in facts[at].names}
     spoken = _spoken(context, {numbers[at]: turns[at] for at in newest[-12:]}, files)
+    failed = {number for number, known in zip(numbers, facts, strict=True) if known.failed}
+    refused = {action.number for number, action in asked.items() if number in failed and action.writes}
     rows = []
     for at, number in reversed(list(enumerate(numbers))):
         actions = [asked[number]] if number in asked else facts[at].actions
@@ -59,7 +63,10 @@ def about_files(
         read = number in asked and size > _A_READ
         written = 1 / (1 + file.written / 30), 1 / (1 + file.written / 2), endings.get(_ending(name), 0)
         work = recent * current * read, read * (file.last_call < at) / (1 + turns[at] / 10)
-        rows.append((1, current, math.log1p(file.heat), recent, *written, named.get(name, 0), spoken[name], *work))
+        writes = number not in asked and any(action.writes for action in actions)
+        own = writes * recent, (number in refused) / (1 + turns[at] / 20)
+        heat = math.log1p(file.heat)
+        rows.append((1, current, heat, recent, *written, named.get(name, 0), spoken[name], *work, *own))
         file.largest_later_read = max(file.largest_later_read, size * (number in asked))
     return rows[::-1]
 

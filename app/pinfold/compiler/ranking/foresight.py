@@ -15,6 +15,7 @@ from pinfold.compiler.fold.notes import Notes
 from pinfold.compiler.fold.offer import by_passage
 from pinfold.compiler.fold.pieces import Piece
 from pinfold.compiler.ranking.candidates import Candidates, candidates, horizon
+from pinfold.compiler.ranking.features import FEATURES
 from pinfold.compiler.ranking.strategy import DEFAULT, Foresight
 from pinfold.compiler.retrieval.recall import RECALL_END
 from pinfold.core.context import Context
@@ -40,7 +41,7 @@ def shortlist(context: Context) -> Candidates | None:
     """The likeliest of what the view does not show. None while it shows everything."""
     if all(item.text is None for item in context.view):
         return None
-    offer = candidates(context, _numbers(context), frozenset())
+    offer = candidates(context, _numbers(context), frozenset(), FEATURES.keys())
     return offer.only(np.sort(DEFAULT.order(offer)[:SHORTLIST])) if len(offer) else None
 
 
@@ -58,7 +59,7 @@ def foresee(context: Context, foresight: Foresight, actor: str) -> list[Insert]:
     worth = foresight(context, offer)
     history, is_name = History(context, _numbers(context)), offer.mentions[:, NAME] >= 0
     offered = []
-    for (number, passage), value in by_passage(history, offer, worth * ~is_name).items():
+    for number, passage, value in by_passage(history, offer, worth * ~is_name):
         if value > (tokens := _LABEL_TOKENS + passage.size * history.facts[number].density):
             offered.append((Piece(value / tokens, number, passage, in_story=False), value - tokens))
     wanted = np.flatnonzero(is_name & (worth > offer.tokens))
@@ -71,5 +72,5 @@ def foresee(context: Context, foresight: Foresight, actor: str) -> list[Insert]:
     passages = notes.reference(chooser.kept)
     listed = index(history, offer.only(wanted), np.log(worth[wanted]), for_names + 4, names("\n".join(passages)))
     text = "\n".join([_HEADING, *passages, *notes.names(listed), RECALL_END])
-    quoted = tuple(sorted({*listed, *(piece.number for piece, _ in chooser.taken)}))
+    quoted = tuple(sorted({*(number for number, _ in listed), *(piece.number for piece, _ in chooser.taken)}))
     return [Insert(quoted, text, actor=actor, reason=_REASON)] if quoted and context.count(text) <= room else []

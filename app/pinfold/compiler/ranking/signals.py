@@ -2,7 +2,8 @@
 
 import re
 
-from pinfold.compiler.analysis.facts import AGENT, KEY, NAME, TRAITS, facts
+from pinfold.compiler.analysis.facts import KEY, NAME, TRAITS, facts
+from pinfold.compiler.analysis.layout import AGENT
 from pinfold.compiler.ranking.features import scale
 from pinfold.compiler.ranking.strategy import FoldSignals
 from pinfold.compiler.shrink.priority import FAILURE

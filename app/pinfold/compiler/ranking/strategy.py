@@ -39,7 +39,7 @@ Foresight = Callable[[Context, Candidates], Floats]
 """For each candidate, how many tokens it is worth to show it now."""
 
 SOFT_MARK = 0.96
-USUAL = FoldShape(recent=0.12, notes=0.35)
+USUAL = FoldShape(recent=0.07, notes=0.41)
 BULK_BONUS = 0.55
 
 # Rounded from a fit to what agents went on to use. `features.py` says what each feature is.
@@ -78,6 +78,9 @@ LINE_WEIGHTS = {
     "under_work": 2.5,
     "file_named": 0.7,
     "pending": 1.5,
+    "own_work": 2.0,
+    "refused": 3.0,
+    "gone": -1.5,
     "line_number": -0.3,
     "length": -1.0,
 }
@@ -86,6 +89,8 @@ LINE_WEIGHTS = {
 class Strategy:
     actor = "default"
     foresight: Foresight | None = None
+    features = frozenset({*NAME_WEIGHTS, *LINE_WEIGHTS})
+    """Those that `odds` reads. No others are worked out."""
 
     def move(self, moment: FoldSignals) -> FoldShape | None:
         """None waits, which is only heeded while the view fits."""

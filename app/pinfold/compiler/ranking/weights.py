@@ -129,6 +129,7 @@ class _Foresight:
 class Learned(Strategy):
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
+        self.features = frozenset({*weights.names, *weights.lines})
         self.actor = f"learned@{weights.version}"
         self.foresight = _Foresight(weights.foresight) if weights.foresight else None
 

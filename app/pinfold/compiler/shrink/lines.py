@@ -2,17 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
-from itertools import accumulate
+from collections.abc import Collection, Iterator
+from itertools import accumulate, islice
 
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.shrink.kinds import kind_of
-from pinfold.compiler.shrink.priority import PRIORITIES, shape
+from pinfold.compiler.shrink.priority import FAILURE, PRIORITIES, shape
 from pinfold.core.markers import marker
 from pinfold.core.refs import Ref
 
 _GAP = 50  # characters that an omission note costs, roughly
 _HEAD, _END = 0.15, 0.15  # shares kept for a text's two ends, whatever they hold
+# Each line that is weighed takes some hundred bytes, so their number is bounded.
+_END_LINES = 8000
+_MOST_FAILURES = 1000
+_AROUND_A_FAILURE = 3
+_LOOKED_AT = 300  # characters of a line
 _BREAK = re.compile(r"(?<=[.!?] )|(?<=[。！？])|(?<=>)(?=<)")
 
 
@@ -23,7 +28,7 @@ class Lines:
         self.number = number
         self.parts: list[str] = []
         self.places: list[tuple[int, int]] = []  # line and column
-        for line_number, line in enumerate(text.split("\n"), 1):
+        for line_number, line in _worth_reading(text.split("\n"), number):
             pieces = [line] if len(line) <= longest else _pieces(line, min(longest // 4, 400))
             self.parts += pieces
             self.places += [(line_number, column) for column in accumulate(map(len, pieces[:-1]), initial=0)]
@@ -73,7 +78,9 @@ class Lines:
 
     def _gap(self, first: int, last: int) -> str:
         (line, column), (last_line, last_column) = self.places[first], self.places[last]
-        where = f"lines {line}-{last_line}" if self.number is None else str(Ref(self.number, line, last_line))
+        if last + 1 < len(self.places):  # the last part may stand for several lines
+            last_line = max(last_line, self.places[last + 1][0] - 1)
+        where = _where(self.number, line, last_line)
         if column or (last + 1 < len(self.places) and self.places[last + 1][1]):
             if line == last_line:
                 return marker(f"characters {column + 1}-{last_column + len(self.parts[last])} of {where} omitted")
@@ -83,6 +90,26 @@ class Lines:
             if repeats > 2 and self.parts[first - 1].strip():
                 return marker(f"{where} omitted, {repeats} of them like the line above")
         return marker(f"{where} omitted")
+
+
+def _where(number: int | None, first: int, last: int) -> str:
+    return f"lines {first}-{last}" if number is None else str(Ref(number, first, last))
+
+
+def _worth_reading(lines: list[str], number: int | None) -> Iterator[tuple[int, str]]:
+    """Lines with their numbers. In the middle of a huge text, a note stands for those that are far from a failure."""
+    if len(lines) <= 3 * _END_LINES:
+        yield from enumerate(lines, 1)
+        return
+    middle = range(_END_LINES, len(lines) - _END_LINES)
+    failures = islice((at for at in middle if FAILURE.search(lines[at], 0, _LOOKED_AT)), _MOST_FAILURES)
+    around = {near for at in failures for near in range(at - _AROUND_A_FAILURE, at + _AROUND_A_FAILURE + 1)}
+    previous = -1
+    for at in sorted({*range(middle.start), *around, *range(middle.stop, len(lines))}):
+        if at > previous + 1:
+            yield previous + 2, marker(f"{_where(number, previous + 2, at)} omitted")
+        yield at + 1, lines[at]
+        previous = at
 
 
 def _pieces(line: str, longest: int) -> list[str]:

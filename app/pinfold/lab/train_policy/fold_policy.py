@@ -51,9 +51,17 @@ class HeldOutRow(NamedTuple):
 
 class PolicyTrainer:
     def __init__(
-        self, recordings: Sequence[Recording], parser: Parser, windows: Sequence[int], seed: int, progress: Progress
+        self,
+        recordings: Sequence[Recording],
+        parser: Parser,
+        windows: Sequence[int],
+        seed: int,
+        progress: Progress,
+        *,
+        branching: bool = True,
     ) -> None:
-        self.parser, self.seed, self.progress = parser, seed, progress
+        """Without `branching`, which takes most of the time, the weights fold when and as deeply as the default."""
+        self.parser, self.seed, self.progress, self.branching = parser, seed, progress, branching
         self.limits = {window: prompt_limit(window, Profile(), None) for window in windows}
         self.recordings = [each for each in recordings if self._pressing(each)]
         if not self.recordings:
@@ -77,7 +85,7 @@ class PolicyTrainer:
         return Study(
             [example for limit in limits for example in examples(recording, self.parser, limit, rng)],
             [misses(recording, self.parser, limit, rng) for limit in limits],
-            [lesson for limit in limits for lesson in lessons(recording, self.parser, limit)],
+            [lesson for limit in limits if self.branching for lesson in lessons(recording, self.parser, limit)],
         )
 
     def train(self, without: Sequence[int] = ()) -> Weights:
@@ -101,13 +109,10 @@ class PolicyTrainer:
         done = 0
         for split in self.splits(count):
             weights = self.train(without=split)
-            parts = replace(weights, foresight=None, moves={}), replace(weights, moves={}), weights
-            strategies: list[Strategy] = [DEFAULT, *map(Learned, parts)]
+            strategies = self._variants(weights)
             for recording in (self.recordings[at] for at in split):
                 for window, limit in self.limits.items():
-                    for variant, strategy in (
-                        zip(VARIANTS, strategies, strict=True) if limit in self._pressing(recording) else ()
-                    ):
+                    for variant, strategy in strategies.items() if limit in self._pressing(recording) else ():
                         tally = replay(recording, Compiler(self.parser, Profile(), strategy), limit)
                         tallies.setdefault((window, variant), []).append(tally)
                 done += 1
@@ -117,6 +122,12 @@ class PolicyTrainer:
             self._row(window, variant, tallies[window, variant], tallies[window, "default"])
             for window, variant in ordered
         ]
+
+    def _variants(self, weights: Weights) -> dict[str, Strategy]:
+        parts = [replace(weights, foresight=None, moves={}), replace(weights, moves={})]
+        if self.branching:
+            parts.append(weights)
+        return dict(zip(VARIANTS, [DEFAULT, *map(Learned, parts)], strict=False))
 
     def _row(self, window: int, variant: str, own: list[Tally], default: list[Tally]) -> HeldOutRow:
         blind = ratio([tally.blind for tally in own], [tally.blind for tally in default], self.seed)

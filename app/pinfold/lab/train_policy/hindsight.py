@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from pinfold.compiler.analysis.facts import AGENT, CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, facts
+from pinfold.compiler.analysis.facts import CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, facts
+from pinfold.compiler.analysis.layout import AGENT
 from pinfold.compiler.ranking.candidates import Candidates
 from pinfold.compiler.ranking.features import FEATURES, Floats, Mask
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Strategy, linear
@@ -47,6 +48,8 @@ class Example(NamedTuple):
 
 
 class _Watcher(Strategy):
+    features = frozenset(FEATURES)
+
     def __init__(self) -> None:
         self.offers: list[Candidates] = []
 

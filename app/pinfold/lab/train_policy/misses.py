@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.analysis.facts import KEY, line_key
+from pinfold.compiler.analysis.facts import KEY, content, line_key
 from pinfold.compiler.ranking.candidates import Candidates
 from pinfold.compiler.ranking.features import FEATURES, Floats
 from pinfold.compiler.ranking.foresight import shortlist
@@ -56,7 +56,7 @@ def misses(recording: Recording, parser: Parser, limit: int, rng: np.random.Gene
         close(0 if compiler.folded else _AHEAD)  # a fold withdraws recalls
         if compiler.context and (offer := shortlist(compiler.context)):
             open_offers.append((offer, np.zeros(len(offer))))
-        lost = [hash(each.text) if each.is_name else line_key(each.text) for each in playing.lost]
+        lost = [hash(each.text) if each.is_name else line_key(content(each.text)) for each in playing.lost]
         for ago, (offer, saved) in enumerate(reversed(open_offers) if lost else ()):
             np.maximum(saved, np.isin(offer.mentions[:, KEY], lost) * _FADING**ago / len(lost) ** _TOGETHER, out=saved)
     close(0)

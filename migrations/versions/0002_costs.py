@@ -58,9 +58,11 @@ def add_listings() -> None:
     op.create_table(
         "listings",
         sa.Column("vault", sa.BigInteger(), vault, primary_key=True, autoincrement=False),
-        sa.Column("event", sa.BigInteger(), nullable=False),
-        sa.Column("rule_absent", sa.Boolean(), nullable=False),
-        sa.Column("words", sa.LargeBinary(), nullable=False),
+        sa.Column("progress", sa.BigInteger(), nullable=False, server_default="0"),
+        sa.Column("opening", sa.LargeBinary()),
+        sa.Column("rule_dropped", sa.Boolean()),
+        sa.Column("words_progress", sa.BigInteger(), nullable=False, server_default="0"),
+        sa.Column("words", sa.LargeBinary()),
     )
     trouble = sa.text("type IN ('guard.blocked', 'pin.demoted', 'turn.failed')")
     op.create_index(

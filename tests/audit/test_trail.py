@@ -21,10 +21,11 @@ def test_a_trail_agrees_with_what_the_backend_received(rig):
     lost = 0
     for line in agent.messages[5]["content"].split("\n")[::3]:
         found = trail(rig, agent, line.upper().replace(" ", "\n "))
-        assert found.shown == {exchange.turn: line in exchange.seen for exchange in exchanges[2:]}
+        assert found.present == {exchange.turn for exchange in exchanges if line in exchange.seen}
+        assert found.absent.keys() == {exchange.turn for exchange in exchanges[2:] if line not in exchange.seen}
         assert (found.moves[0].kind, found.moves[0].turn, found.moves[0].number) == ("entered", exchanges[2].turn, 4)
         for move in (move for move in found.moves if move.kind == "left"):
-            assert folds[move.event.id] == move.turn and not found.shown[move.turn]
+            assert folds[move.event.id] == move.turn and move.turn in found.absent
             lost += 1
     assert lost
 
@@ -66,10 +67,11 @@ def test_a_pins_text_leaves_with_its_release(rig):
     ]
 
 
-def test_a_branch_that_never_had_the_text_does_not_lose_it(rig):
+def test_a_branch_that_never_had_the_text_lacks_it_without_losing_it(rig):
     agent = rig.agent()
     agent.step("the lamp is amber")
     entered = agent.send().turn
     agent.messages[-1] = {**agent.messages[-1], "content": "the lamp is green"}
-    agent.send()
-    assert trail(rig, agent, "amber").shown == {entered: True}
+    other = agent.send().turn
+    found = trail(rig, agent, "amber")
+    assert moves(found) == [("entered", entered, None)] and found.absent[other].kind == "rewound"

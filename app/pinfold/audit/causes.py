@@ -74,6 +74,20 @@ def is_edit(event: Logged) -> bool:
     return bool(event.type.startswith("edit.") and not fact(event, "size_note"))
 
 
+def unsent_edits(events: Sequence[Logged]) -> set[int]:
+    """The ids of the edits that a failed turn made after its last prompt, if it sent any. No model saw them."""
+    waiting: dict[str, list[int]] = {}
+    unsent: set[int] = set()
+    for event in events:
+        if event.type.startswith("edit."):
+            waiting.setdefault(event.turn, []).append(event.id)
+        elif event.type in ("turn.sent", "turn.completed"):
+            waiting.pop(event.turn, None)
+        elif event.type == "turn.failed":
+            unsent.update(waiting.pop(event.turn, ()))
+    return unsent
+
+
 def numbers(event: Logged) -> list[int]:
     refs = event.refs if isinstance(event.refs, list) else []
     return [ref.number for name in refs if (ref := parse_ref(str(name)))]

@@ -21,15 +21,16 @@ GRACE = 2_000_000
 """Microseconds. A pin's change is stamped before it commits, and by another replica's clock."""
 
 Seen = Literal["present", "missing", "unapplied"]
+Version = tuple[str, int]
+"""A pin's id and its version's number."""
 
 
 @dataclass
 class Presence:
     history: PinHistory
     findings: Findings
-    pins: dict[str, Pin] = field(default_factory=dict)
-    seen: dict[str, dict[str, Seen]] = field(default_factory=lambda: defaultdict(dict))
-    """By pin, then by turn, for the turns in which it was active."""
+    seen: dict[Version, dict[str, Seen]] = field(default_factory=lambda: defaultdict(dict))
+    """For each version of a pin, the turns in which it was active."""
 
     def check_carried(self, commit: LoggedCommit) -> None:
         """A marked or detected pin leaves its branch only by a release or a demotion."""
@@ -44,7 +45,7 @@ class Presence:
             if self.history.released.get(gone, latest) >= latest:
                 message = f"Pin {gone} left its branch, though it was neither released nor demoted."
                 self.findings.add("pin_absent", message, commit.turn, pin=gone)
-                self.seen[gone][commit.turn] = "missing"
+                self.seen[gone, 1][commit.turn] = "missing"
 
     def check_round(self, diff: Diff, wire: str | None) -> None:
         commit = diff.commit
@@ -97,10 +98,9 @@ class Presence:
             self._note(found, commit, "missing" if name in absent else "present")
 
     def _note(self, pin: Pin, commit: LoggedCommit, seen: Seen) -> None:
-        if pin.id not in self.pins or pin.version > self.pins[pin.id].version:
-            self.pins[pin.id] = pin
-        if self.seen[pin.id].get(commit.turn) != "missing":
-            self.seen[pin.id][commit.turn] = seen
+        turns = self.seen[pin.id, pin.version]
+        if turns.get(commit.turn) != "missing":
+            turns[commit.turn] = seen
 
 
 def _faults(diff: Diff, wire: str | None, pins: list[Pin]) -> list[str]:

@@ -10,9 +10,9 @@ from pinfold.audit.bodies import Reader
 from pinfold.audit.commits import commits
 from pinfold.audit.diff import Diff
 from pinfold.audit.findings import Finding, Findings
-from pinfold.audit.presence import Presence, Seen
+from pinfold.audit.presence import Presence, Seen, Version
 from pinfold.audit.registry import PinHistory
-from pinfold.core.pin import Pin
+from pinfold.audit.rules import Rule, RuleWatch
 from pinfold.store import evidence as store
 from pinfold.store.evidence import Evidence, PinEvidence
 from pinfold.store.records import Damaged, Place
@@ -36,10 +36,20 @@ class Report:
     presence: Check
     attribution: Check
     replay: Check
-    pins: Mapping[str, Pin] = field(default_factory=dict)
-    """Every pin that was active in some turn, in its newest version."""
-    seen: Mapping[str, Mapping[str, Seen]] = field(default_factory=dict)
-    """By pin, then by turn."""
+    seen: Mapping[Version, Mapping[str, Seen]] = field(default_factory=dict)
+    """For each version of a pin, the turns in which it was active."""
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    """Users' rules by pin, with the later turns in which they were not active."""
+    checked: frozenset[str] = frozenset()
+    """The turns whose prompts were read. The others sent none, or are erased or damaged."""
+
+    @property
+    def absent_rules(self) -> dict[str, Rule]:
+        return {pin: rule for pin, rule in self.rules.items() if rule.absent}
+
+    @property
+    def demoted_rules(self) -> dict[str, Rule]:
+        return {pin: rule for pin, rule in self.rules.items() if rule.demoted}
 
     @property
     def unapplied(self) -> bool:
@@ -58,6 +68,7 @@ def audit(evidence: Evidence, pins: PinEvidence) -> Report:
         replay.check_log(evidence, set(), broken)
         return Report(len(evidence.turns), True, Check([], False), Check([], False), Check(broken.first()))
     presence, reader = Presence(PinHistory(pins, vault, broken), absent), Reader()
+    watch, checked = RuleWatch(evidence, pins, reader), set()
     wires = {turn.id: turn.wire for turn in evidence.turns}
     stored: set[Place] = set()
     unchecked = {Place(e.turn, e.seq) for e in evidence.events if e.type == "turn.sent"}
@@ -65,17 +76,20 @@ def audit(evidence: Evidence, pins: PinEvidence) -> Report:
     for commit in commits(evidence):
         stored.add(commit.place)
         replay.check_commit(commit, vault, broken)
-        if not commit.damage:
-            presence.check_carried(commit)
-        if commit.is_round:
-            try:
+        if commit.damage:
+            continue
+        presence.check_carried(commit)
+        try:
+            watch.see(commit)
+            if commit.is_round:
                 diff = Diff(commit, reader)
                 presence.check_round(diff, wires.get(commit.turn))
                 attribution.check(diff, wires.get(commit.turn), unexplained)
                 unchecked.discard(commit.place)
-            except Damaged as damage:
-                broken.add("record_unreadable", f"A record makes no sense: {damage}.", commit.turn)
+                checked.add(commit.turn)
+        except Damaged as damage:
+            broken.add("record_unreadable", f"A record makes no sense: {damage}.", commit.turn)
     replay.check_log(evidence, stored, broken)
     complete = all(place.turn in erased for place in unchecked)
     checks = Check(absent.first(), complete), Check(unexplained.first(), complete), Check(broken.first())
-    return Report(len(evidence.turns), False, *checks, presence.pins, presence.seen)
+    return Report(len(evidence.turns), False, *checks, presence.seen, watch.rules, frozenset(checked))

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
+from pinfold.audit.absences import Reason, TurnTree
 from pinfold.audit.bodies import Reader
 from pinfold.audit.causes import Logged, fact, is_edit, numbers
 from pinfold.audit.commits import LoggedCommit, commits
 from pinfold.audit.diff import Diff
 from pinfold.audit.matching import Piece
+from pinfold.audit.needle import Needle
 from pinfold.core.message import Message
 from pinfold.store.evidence import Evidence
 from pinfold.store.records import Place
@@ -40,32 +42,33 @@ class _Branch:
     """Those of `sources` that the last prompt had outside any fold."""
     since: tuple[Logged, ...] = ()
     """The events after the last prompt."""
+    removal: Reason | None = None
+    """Why the text is out of the prompt, if this branch has known it."""
 
 
 @dataclass
 class Trail:
     moves: list[PresenceChange] = field(default_factory=list)
-    shown: dict[str, bool] = field(default_factory=dict)
-    """Whether a turn's prompts had the text, for the turns from its arrival on."""
+    present: set[str] = field(default_factory=set)
+    """The turns with a prompt that had the text."""
+    absent: dict[str, Reason] = field(default_factory=dict)
+    """From its arrival on, the turns of every branch with a prompt that lacked it. A turn of several can be in both."""
     sources: list[tuple[int, str, Message]] = field(default_factory=list)
     """Each message that holds it, with its number and the turn that brought it."""
+    checked: set[str] = field(default_factory=set)
+    """The turns whose prompts were read."""
     damaged: bool = False
     """Some records could not be read, so it may have gaps."""
 
 
-def flatten(text: str) -> str:
-    """People paste text from wrapped lines, and do not recall its case."""
-    return " ".join(text.casefold().split())
-
-
 class _Tracer:
-    def __init__(self, text: str) -> None:
-        self.needle, self.reader, self.trail = flatten(text), Reader(), Trail()
+    def __init__(self, text: str, tree: TurnTree) -> None:
+        self.reader, self.trail, self.tree = Reader(), Trail(), tree
+        self._in = Needle(text).is_in
         self.holds = cache(lambda raw: self._in(self.reader.message(raw).body))
         self.in_tools = cache(lambda raw: self._in(raw.decode(errors="replace")))
-
-    def _in(self, text: str) -> bool:
-        return self.needle in flatten(text)
+        self.lacking: dict[str, Reason | None] = {}
+        """The turns with a prompt that lacked the text. None where their branch had not known it."""
 
     def step(self, branch: _Branch, commit: LoggedCommit) -> _Branch:
         start, transcript = len(commit.base.snapshot.transcript), commit.snapshot.transcript
@@ -76,11 +79,19 @@ class _Tracer:
             return branch
         shown = any(map(self.holds, commit.sent.messages)) or self.in_tools(commit.sent.fields.get("tools", b""))
         whole = _unfolded(commit).intersection(branch.sources) if shown else frozenset[int]()
-        self.trail.moves += self._moves(branch, commit, shown, whole)
-        known = branch.known or shown or bool(branch.sources)
-        if known:
-            self.trail.shown[commit.turn] = shown or self.trail.shown.get(commit.turn, False)
-        return _Branch(branch.sources, known, shown, whole)
+        moves = list(self._moves(branch, commit, shown, whole))
+        # A sub-agent's history starts without the text, which takes it out of no prompt of the main thread.
+        forked = next((event for event in branch.since if event.type == "request.branched"), None)
+        self.trail.moves += [move for move in moves if not (forked and move.kind in ("left", "moved"))]
+        self.trail.checked.add(commit.turn)
+        if shown:
+            self.trail.present.add(commit.turn)
+            return _Branch(branch.sources, True, True, whole)
+        removal = Reason("removed", commit.turn, moves[0].event) if moves else branch.removal
+        if forked and removal:
+            removal = self.tree.aside(commit.turn) or Reason("removed", commit.turn, forked)
+        self.lacking[commit.turn] = removal
+        return _Branch(branch.sources, branch.known or bool(branch.sources), removal=removal)
 
     def _moves(
         self, before: _Branch, commit: LoggedCommit, shown: bool, whole: frozenset[int]
@@ -137,13 +148,19 @@ def _remover(before: _Branch) -> Logged | None:
 
 
 def follow(evidence: Evidence, text: str) -> Trail:
-    tracer = _Tracer(text)
+    tracer = _Tracer(text, TurnTree(evidence.turns))
+    trail = tracer.trail
     branches: dict[Place | None, _Branch] = {None: _Branch()}
     for commit in commits(evidence):
         if commit.damage:
-            tracer.trail.damaged = True
+            trail.damaged = True
         else:
             branches[commit.place] = tracer.step(branches[commit.base.place], commit)
-    tracer.trail.moves.sort(key=lambda move: move.turn)
-    tracer.trail.sources.sort(key=lambda source: (source[1], source[0]))
-    return tracer.trail
+    trail.moves.sort(key=lambda move: move.turn)
+    trail.sources.sort(key=lambda source: (source[1], source[0]))
+    if trail.moves:
+        arrival = trail.moves[0].turn
+        for turn, removal in tracer.lacking.items():
+            if removal or turn > arrival:
+                trail.absent[turn] = removal or tracer.tree.parting(arrival, turn)
+    return trail

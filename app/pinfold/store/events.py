@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import Connection, Row, insert, select
+from sqlalchemy import Connection, Row, func, insert, select
 
 from pinfold.core.events import Event
 from pinfold.store import ids
 from pinfold.store.database import settled_event_id
 from pinfold.store.statement import Statement
-from pinfold.store.tables import events, vaults
+from pinfold.store.tables import TROUBLE, conversations, events, vaults
 from pinfold.store.times import during
 
 # Stored digests cover these, in this order, so the list can never change.
@@ -81,3 +81,23 @@ def page(
         family = events.c.type.startswith(type[:-1], autoescape=True)
         query = query.where(family if type.endswith("*") else events.c.type == type)
     return connection.execute(query.order_by(events.c.id).limit(limit)).all()
+
+
+def stamp(connection: Connection, tenant: str, conversation: str = "") -> str:
+    """A value that changes when a tenant's log grows, or else a conversation's log or the tenant's pins."""
+    newest = select(func.max(events.c.id)).where(events.c.tenant == tenant)
+    if not conversation:
+        return str(connection.scalar(newest))
+    own = select(conversations.c.key).where(conversations.c.key == conversation, conversations.c.tenant == tenant)
+    count = select(func.count()).where(events.c.conversation == own.scalar_subquery())
+    return f"{connection.scalar(count)}-{connection.scalar(newest.where(events.c.turn.is_(None)))}"
+
+
+def blocked_by(connection: Connection, tenant: str, pin: str, before: int, limit: int) -> Sequence[Row[Any]]:
+    """A guard's `guard.blocked` events, newest first, each with its conversation's `name`."""
+    query = select(events, vaults.c.name).outerjoin(vaults, vaults.c.conversation == events.c.conversation)
+    query = query.where(TROUBLE, events.c.tenant == tenant, events.c.type == "guard.blocked")
+    query = query.where(events.c.data["pin"].as_string() == pin)
+    if before:
+        query = query.where(events.c.id < before)
+    return connection.execute(query.order_by(events.c.id.desc()).limit(limit)).all()

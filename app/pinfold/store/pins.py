@@ -83,7 +83,8 @@ def save_found(connection: Connection, tenant: str, vault: Vault, found: Sequenc
             insert_new(connection, pins),
             {**row, "configured": False, "version": 1, "created_at": ids.now(), "salt": b""},
         )
-        data = json.dumps({"kind": pin.kind, "text": pin.text, "conversation": vault.name}).encode()
+        origin = {"file": pin.file} if pin.file else {}
+        data = json.dumps({"kind": pin.kind, "text": pin.text, "conversation": vault.name, **origin}).encode()
         connection.execute(
             insert_new(connection, pin_versions), {"pin": pin.id, "version": 1, "created_at": now, "data": data}
         )
@@ -109,8 +110,11 @@ class Registry:
             self.connection.execute(select(pins.c.id).where(pins.c.id == pin).with_for_update())
         return self.connection.execute(_CURRENT.where(pins.c.tenant == self.tenant, pins.c.id == pin)).first()
 
-    def versions(self, pin: str) -> Sequence[Row[Any]]:
+    def versions(self, pin: str, numbers: Sequence[int] | None = None) -> Sequence[Row[Any]]:
+        """All of them or those with these numbers, oldest first."""
         query = select(pin_versions).where(pin_versions.c.pin == pin).order_by(pin_versions.c.version)
+        if numbers is not None:
+            query = query.where(pin_versions.c.version.in_(numbers))
         return self.connection.execute(query).all()
 
     def page(

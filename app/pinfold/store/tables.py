@@ -195,14 +195,16 @@ events = Table(
     ),
 )
 
-# What the list of conversations searches. A row is made when the inspector is read, never in a turn.
+# What the list of conversations shows and searches. A row is made when the inspector is read, never in a turn.
 listings = Table(
     "listings",
     metadata,
     Column("vault", BigInteger, ForeignKey("vaults.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
-    Column("event", BigInteger, nullable=False),  # the conversation's newest event when this row was made
-    Column("rule_absent", Boolean, nullable=False),
-    Column("words", LargeBinary, nullable=False),
+    _count("progress"),  # how far the conversation had come when the next two were read
+    Column("opening", LargeBinary),
+    Column("rule_dropped", Boolean),
+    _count("words_progress"),
+    Column("words", LargeBinary),
 )
 
 pins = Table(

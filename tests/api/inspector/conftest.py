@@ -5,16 +5,20 @@ from tests.support.needs import program
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
+    expect.set_options(timeout=30_000)
     path = program("chromium", "Chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture
-def page(browser):
-    """Fails its test on a script error, a breach of the content security policy, or a request to another host."""
+def page(browser, serve):
+    """Fails its test on a script error, a breach of the content security policy, or a request to another host.
+
+    It asks for `serve` so that it is closed before the gateways that a live page goes on calling.
+    """
     faults = []
     with browser.new_context() as context:
         page = context.new_page()

@@ -16,10 +16,13 @@ def test_every_page_but_its_files_needs_a_key_once_there_are_keys(serve):
     rig.key()
     places = [f"conversations/{agent.id}{rest}" for rest in ("", "/search?q=build", "/turn?number=1")]
     places += [f"turns/{turn}{rest}" for rest in ("", "/messages/m0", "/sent.json", "/received.json")]
-    responses = [rig.http.get(f"/ui/{place}") for place in ["", "pins", *places]]
-    responses += [rig.http.post(f"/ui/{place}") for place in ("pins", f"pins/{pin}/release", "events/1/undo")]
+    responses = [rig.http.get(f"/ui/{place}") for place in ["", "overview", "stamp", "pins", f"pins/{pin}", *places]]
+    responses += [
+        rig.http.post(f"/ui/{place}") for place in ("pins", f"pins/{pin}", f"pins/{pin}/release", "events/1/undo")
+    ]
     for response in responses:
         assert response.status_code == 401 and "Admin key" in response.text and "Find out why" not in response.text
+        assert "A secret pin." not in response.text
     assert rig.http.get("/ui/static/style.css").status_code == 200
 
 
@@ -78,6 +81,9 @@ def test_other_sites_and_host_names_can_neither_read_nor_pin(rig, headers):
         ("turns/%00", 404),
         ("?before=x", 400),
         ("?find=%00%ff", 200),
+        ("?client=%00&model=%00&user=%ff", 200),
+        ("?since=soon", 400),
+        ("pins/%00", 404),
         ("static/..%2Fpages.py", 404),
     ],
 )

@@ -7,12 +7,11 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
-from pinfold.api.inspector import conversations
-from pinfold.lab.scripted import calling
+from pinfold.api.inspector.routes import conversation
+from pinfold.lab.scripted import MODEL, calling
 from tests.support.rig import SYSTEM, running, user
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=30_000)
 
 RULE = "Never touch the exports folder."
 TABLE = "\n".join(f"row {n} is {'odd' if n % 2 else 'even'}" for n in range(3000))
@@ -34,13 +33,9 @@ def run(tmp_path_factory):
 
 def test_the_list_leads_to_a_conversation_with_its_verdict_counts_and_branches(page, run):
     page.goto(f"{run.rig.origin}/ui")
-    total = run.get()
-    expect(page.locator("tbody")).to_contain_text(
-        f"{int(100 - 100 * total['tokens_sent'] / total['tokens_received'])}%"
-    )
-    page.get_by_role("link", name=run.id).click()
+    page.get_by_role("link", name="Find out why build").click()
     expect(page.locator("#verdict")).to_contain_text("No. 1 pin held")
-    expect(page.locator("#pins")).to_contain_text("present in 18 of 18 active turns")
+    expect(page.locator("#pins")).to_contain_text("present in turns 1–18")
     expect(page.locator("#edits tr", has_text="folded")).to_contain_text(str(len(run.events("edit.folded"))))
     expect(page.locator("#calls tr")).to_have_text([re.compile(r"readChunk hidden\s*1"), re.compile(r"shell\s*18")])
     expect(page.locator(".mark.fold")).to_have_count(len({event["turn"] for event in run.events("edit.folded")}))
@@ -49,10 +44,10 @@ def test_the_list_leads_to_a_conversation_with_its_verdict_counts_and_branches(p
 
 
 def test_a_long_conversations_audit_follows_its_page(page, run, monkeypatch):
-    monkeypatch.setattr(conversations, "_AT_ONCE", 0)
+    monkeypatch.setattr(conversation, "_AT_ONCE", 0)
     assert "Checking 18 turns" in page.goto(run.url).text()
     expect(page.locator("#verdict")).to_contain_text("No. 1 pin held")
-    expect(page.locator("[data-late]")).to_have_count(0)
+    expect(page.locator("main")).not_to_contain_text(re.compile("checking|counting", re.I))
 
 
 def test_the_keyboard_alone_traces_a_text_to_its_event_and_its_original(page, run):
@@ -101,40 +96,6 @@ def test_a_turn_shows_all_that_was_sent_and_downloads_each_round_exactly(page, r
         assert Path(download.value.path()).read_bytes() == call.raw
 
 
-def test_every_page_fits_a_phone_and_follows_dark_mode(page, run):
-    turn = f"{run.rig.origin}/ui/turns/{run.exchanges[16].turn}"
-    page.set_viewport_size({"width": 360, "height": 700})
-    page.emulate_media(color_scheme="dark")
-    for url in (f"{run.rig.origin}/ui/", f"{run.rig.origin}/ui/pins", run.url, f"{run.url}/search?q=unit", turn):
-        page.goto(url)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, url
-    colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
-    assert max(map(int, re.findall(r"\d+", colour))) < 50
-
-
-def test_a_pin_is_added_and_released(page, rig):
-    agent = rig.agent()
-    agent.step()
-    page.goto(f"{rig.origin}/ui/conversations/{agent.id}")
-    page.get_by_text("Add a pin to this conversation").click()
-    page.get_by_label("Text to keep").fill("Première ligne.\n第二行。")
-    page.get_by_role("button", name="Add pin").click()
-    expect(page.locator("#pins")).to_contain_text("no turn has had it yet")
-    assert "Première ligne.\n第二行。" in agent.step().seen
-    page.get_by_role("button", name="Release").click()
-    expect(page.locator("#pins .tag.ended")).to_have_text("released")
-    assert "Première" not in agent.step().seen
-
-
-def test_a_refused_pin_names_the_cause_and_keeps_what_was_typed(page, rig):
-    page.goto(f"{rig.origin}/ui/pins")
-    page.get_by_label("Text to keep").fill("  ")
-    page.get_by_label("Only for user").fill("someone")
-    page.get_by_role("button", name="Add pin").click()
-    expect(page.get_by_role("alert")).to_contain_text("a pin needs some text")
-    expect(page.get_by_label("Only for user")).to_have_value("someone")
-
-
 def test_a_models_edit_is_undone(page, rig):
     agent = rig.agent(profile="editor")
     agent.step("the lamp is amber")
@@ -165,12 +126,13 @@ def test_hostile_text_stays_text_on_every_page(page, serve):
     agent = rig.agent(tools=tools, user=HOSTILE)
     agent.id = agent.headers["x-pinfold-conversation"] = HOSTILE
     agent.messages = [{"role": "system", "content": HOSTILE}, user(f"{HOSTILE}\u202e\x00\ud83d <pin>{HOSTILE}!</pin>")]
-    agent.pin(HOSTILE, guard={"tool": "<img class=planted>", "allow": False})
+    pin = agent.pin(HOSTILE, name=HOSTILE, guard={"tool": "<img class=planted>", "allow": False})
     agent.step(f"{HOSTILE}\n{TABLE}", calling(HOSTILE, text=HOSTILE))
-    turn = agent.step("ok", calling(HOSTILE), **{HOSTILE: HOSTILE}).turn
+    blocked = calling("<img class=planted>", text=HOSTILE)
+    turn = agent.step("ok", blocked, calling(HOSTILE), **{HOSTILE: HOSTILE}).turn
     own, query = f"conversations/{quote(HOSTILE, safe='')}", quote(HOSTILE)
     places = ["", "pins", own, f"{own}/search?q={query}", f"turns/{turn}?q={query}", f"turns/{turn}/messages/m0"]
-    for place in places:
+    for place in [f"pins/{pin}", "overview", f"?user={query}&model={MODEL}", *places]:
         assert page.goto(f"{rig.origin}/ui/{place}").ok
         assert HOSTILE in page.locator("main").inner_text(), place
         assert page.locator(".planted, body script").count() == 0
@@ -200,9 +162,41 @@ def test_signing_in_returns_to_the_page_and_erased_and_empty_logs_say_so(page, s
     expect(page.get_by_label("Admin key")).to_be_visible()
 
 
-def test_a_clean_verdict_owns_up_to_demoted_pins(page, rig):
+def test_a_running_conversation_and_the_list_grow_without_moving_the_reader(page, serve):
+    rig = serve()
     agent = rig.agent()
-    agent.tell(f"<pin>{TABLE}</pin>")
-    agent.step()
+    oldest, *_ = [agent.step().turn for _ in range(25)]
     page.goto(f"{rig.origin}/ui/conversations/{agent.id}")
-    expect(page.locator("#verdict")).to_contain_text("1 pin went over the cap")
+    page.get_by_label("Text to follow").fill("half a thou")
+    page.get_by_text("Add a pin to this conversation").click()
+    page.get_by_label("Text to keep").fill("Half a ru")
+    link = page.locator(f"#{oldest} a")
+    link.focus()
+    place = link.bounding_box()["y"]
+    agent.tell(f"<pin>{RULE}</pin>")
+    agent.work(3)
+    expect(page.locator("#turns tbody tr")).to_have_count(28)
+    expect(page.locator("#coverage")).to_contain_text("turns 1–28")
+    expect(page.locator("#pins")).to_contain_text(RULE)
+    expect(link).to_be_focused()
+    assert link.bounding_box()["y"] == pytest.approx(place, abs=2)
+    expect(page.get_by_label("Text to follow")).to_have_value("half a thou")
+    expect(page.get_by_label("Text to keep")).to_have_value("Half a ru")
+
+    page.goto(f"{rig.origin}/ui/")
+    page.get_by_role("searchbox").fill("half a")
+    rig.agent().step()
+    expect(page.locator("tbody tr")).to_have_count(2)
+    expect(page.get_by_role("searchbox")).to_be_focused()
+    rig.key()
+    expect(page.locator("#live")).to_have_text("Not updating")
+    expect(page.locator("tbody tr")).to_have_count(2)
+
+
+def test_the_keyboard_alone_goes_from_a_plot_to_that_days_conversations(page, run):
+    page.goto(f"{run.rig.origin}/ui/overview")
+    page.locator("#folds .plot").press("End")
+    expect(page.locator("#folds .readout")).to_contain_text(f"Folds: {len(run.events('edit.folded'))}")
+    page.keyboard.press("Enter")
+    expect(page.locator("#conversations")).to_contain_text("Find out why build")
+    expect(page.get_by_label("From (UTC)")).not_to_be_empty()

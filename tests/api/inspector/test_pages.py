@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from types import SimpleNamespace
 
-from pinfold.api.inspector.chart import Chart
+from pinfold.api.inspector.display.chart import Chart
 from tests.support.rig import user
 
 
@@ -23,7 +23,7 @@ def test_pins_found_in_conversations_do_not_bury_the_registrys(serve):
 
     first = rig.http.get("/ui/pins?found=true").text
     second = rig.http.get(html.unescape(re.search(r'href="([^"]+)">Newer pins', first)[1])).text
-    assert re.findall(r"Found (\d+)\.", first + second) == list(map(str, range(130)))
+    assert re.findall(r">Found (\d+)\.", first + second) == list(map(str, range(130)))
 
 
 def test_size_notes_are_not_counted_as_rewrites(rig):

@@ -1,9 +1,21 @@
-"""The inspector: pages rendered on the server, which work without their one small script."""
+"""The inspector: pages rendered on the server, which work without their scripts."""
 
 from fastapi import APIRouter
 
-from pinfold.api.inspector import conversations, pages, pins, session, turns
+from pinfold.api.inspector import pages
+from pinfold.api.inspector.routes import (
+    conversation,
+    conversation_list,
+    live,
+    overview,
+    pin_saving,
+    pins,
+    session,
+    trace,
+    turns,
+)
 
 router = APIRouter(prefix="/ui", include_in_schema=False)
-for _module in (conversations, turns, pins, session, pages):  # `pages` ends in the route for unknown paths
+for _module in (conversation_list, conversation, trace, turns, overview, pins, pin_saving, live, session):
     router.include_router(_module.router)
+router.include_router(pages.router)  # last, as it ends in the route for unknown paths

@@ -1,23 +1,26 @@
 """What every page shares: its checks, its headers, its templates and its errors."""
 
 import asyncio
+import secrets
 from collections.abc import Callable, Coroutine
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import parse_qsl
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
 from pinfold.api.auth import as_admin, bearer, caller_with, check_origin, gateway_of
-from pinfold.api.inspector import cookie, words
+from pinfold.api.inspector import cookie
+from pinfold.api.inspector.display import words
 from pinfold.api.manage.base import MAX_BODY_BYTES, not_found
 from pinfold.api.reading import read_body
 from pinfold.core.errors import ApiError
 from pinfold.core.pin import KINDS
+from pinfold.core.registry import MAX_PIN_CHARACTERS
 from pinfold.gateway.request import Caller
 from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable
@@ -26,8 +29,16 @@ from pinfold.store.records import Damaged
 if TYPE_CHECKING:
     from jinja2 import Environment
 
+Text = Annotated[str, Query(max_length=2000)]
+Count = Annotated[int, Query(ge=0, le=2**62)]
+
 _HERE = Path(__file__).parent
-_STATIC = {"style.css": "text/css", "inspector.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_STATIC = {
+    "style.css": "text/css",
+    "icon.svg": "image/svg+xml",
+    **dict.fromkeys(("inspector.js", "documents.js", "live.js", "pin_form.js"), "text/javascript"),
+}
+_MOST_FIELDS = 50
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -53,7 +64,7 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
     )
     environment.filters.update(words.FILTERS)
-    environment.globals["KINDS"] = KINDS
+    environment.globals.update(KINDS=KINDS, MAX_PIN_CHARACTERS=MAX_PIN_CHARACTERS, new_token=secrets.token_hex)
     return environment
 
 
@@ -61,15 +72,29 @@ async def page(request: Request, template: str, status: int = 200, /, **values: 
     def render() -> str:
         here = request.scope["raw_path"].decode("latin-1") + (f"?{request.url.query}" if request.url.query else "")
         caller = getattr(request.state, "caller", None)
-        return _templates().get_template(f"{template}.html").render(caller=caller, here=here, **values)
+        shared = {"caller": caller, "tenant": caller.tenant if caller else "", "here": here}
+        return _templates().get_template(f"{template}.html").render(**shared, **values)
 
     return HTMLResponse(await asyncio.to_thread(render), status)
 
 
-async def read_form(request: Request) -> dict[str, str]:
+async def read_form(request: Request, limit: int = MAX_BODY_BYTES) -> dict[str, str]:
     """Browsers send a text area's line breaks as CRLF, which is not what was typed."""
-    body = await read_body(request, MAX_BODY_BYTES)
-    return {name: value.replace("\r\n", "\n") for name, value in parse_qsl(body.decode(errors="replace"))}
+    body = (await read_body(request, limit)).decode(errors="replace")
+    try:
+        fields = await asyncio.to_thread(parse_qsl, body, max_num_fields=_MOST_FIELDS)
+    except ValueError:
+        raise ApiError(400, "invalid_request", f"A form has at most {_MOST_FIELDS} fields.") from None
+    return {name: value.replace("\r\n", "\n") for name, value in fields}
+
+
+def check_tenant(form: dict[str, str], caller: Caller) -> None:
+    """A browser's tabs share one sign-in, so it can change while a form is open."""
+    if (opened := form.get("tenant", caller.tenant)) != caller.tenant:
+        cause = (
+            f"This form was opened under the tenant “{opened[:100]}”, but you are now signed in to “{caller.tenant}”."
+        )
+        raise ApiError(409, "other_tenant", f"{cause} Nothing was changed.")
 
 
 def go_to(path: str | None) -> Response:
@@ -77,7 +102,7 @@ def go_to(path: str | None) -> Response:
     return RedirectResponse(path if path and path.startswith("/ui/") else "/ui/", 303)
 
 
-async def _signed_in(request: Request) -> Caller:
+async def signed_in(request: Request) -> Caller:
     gateway, session = gateway_of(request), request.cookies.get(cookie.NAME)
     database = gateway.database
     caller = await database.look_up(lambda c: cookie.caller_of(c, database.secret, session)) if session else None
@@ -120,7 +145,7 @@ class OpenRoute(APIRoute):
 class Route(OpenRoute):
     async def check(self, request: Request) -> None:
         check_origin(request)
-        request.state.caller = await _signed_in(request)
+        request.state.caller = await signed_in(request)
 
 
 router = APIRouter(route_class=OpenRoute)

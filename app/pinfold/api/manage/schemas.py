@@ -78,6 +78,7 @@ class PinVersion(BaseModel):
     placement: Placement | None = Field(default=None, description="For registry pins.")
     guard: Guard | None = None
     name: str | None = None
+    file: str | None = Field(default=None, description="The instruction file that a client sent it in.")
 
     @classmethod
     def of(cls, row: Row[Any]) -> "PinVersion":

@@ -1,31 +1,10 @@
 // Conveniences only: every page works without them. Text reaches the page as text, or as a document that the server wrote.
-"use strict";
-
-// XMLHttpRequest parses a page without an HTML sink, all of which the content security policy forbids.
-function load(url) {
-  return new Promise((resolve, reject) => {
-    const request = new XMLHttpRequest();
-    request.open("GET", url);
-    request.responseType = "document";
-    request.onload = () => (request.response ? resolve(request.response) : reject(new Error("not a page")));
-    request.onerror = reject;
-    request.send();
-  });
-}
-
-// A long conversation's page comes first, and its audit follows.
-async function fillInAudit(link) {
-  const late = document.querySelectorAll("[data-late]");
-  const page = await load(link.href).catch(() => null);
-  if (page?.getElementById("verdict")) {
-    late.forEach((part) => part.replaceWith(page.getElementById(part.id)));
-  } else {
-    document.querySelector(".waiting").textContent = "The audit could not be loaded.";
-  }
-}
+import { load } from "./documents.js";
+import { watch } from "./live.js";
+import { improvePinForm } from "./pin_form.js";
 
 async function openOriginal(link) {
-  const original = (await load(link.href).catch(() => null))?.getElementById("original");
+  const original = (await load(link.href).catch(() => null))?.response.getElementById("original");
   if (!original) return location.assign(link.href);
   const dialog = document.createElement("dialog");
   const close = Object.assign(document.createElement("button"), { textContent: "Close", className: "small" });
@@ -54,28 +33,27 @@ function expandAll(button) {
   document.querySelectorAll("[data-expands]").forEach((each) => expand(each, open));
 }
 
-function followChart(plot) {
-  const points = JSON.parse(plot.dataset.points);
+// Each of a plot's points is a link and a read-out. They are read at each use, as a live page adds to them.
+function followPlot(plot) {
+  const points = () => JSON.parse(plot.dataset.points);
   const [chart, cursor, readout] = [".chart", ".cursor", ".readout"].map((name) => plot.querySelector(name));
-  let place = points.length - 1;
+  let place = Infinity;
 
   function show(wanted) {
-    place = Math.max(0, Math.min(wanted, points.length - 1));
-    const [, number, received, sent, cached, edits] = points[place];
-    const share = (place + 0.5) / points.length;
-    const sizes = Object.entries({ received, sent, cached }).filter(([, size]) => size !== null);
-    const lines = sizes.map(([name, size]) => `${size.toLocaleString("en")} ${name}`);
+    const all = points();
+    place = Math.max(0, Math.min(wanted, all.length - 1));
+    const share = (place + 0.5) / all.length;
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, `${100 * share}%`);
-    readout.textContent = [`Turn ${number}`, ...lines, edits].join("\n").trim();
+    readout.textContent = all[place][1];
     readout.style.left = `${100 * share}%`;
     readout.classList.toggle("flipped", share > 0.5);
     readout.hidden = false;
   }
   function point(event) {
     const box = chart.getBoundingClientRect();
-    show(Math.floor(((event.clientX - box.left) / box.width) * points.length));
+    show(Math.floor(((event.clientX - box.left) / box.width) * points().length));
   }
-  const open = () => location.assign(`/ui/turns/${encodeURIComponent(points[place][0])}`);
+  const open = () => location.assign(points()[place][0]);
 
   plot.onpointermove = point;
   plot.onclick = (event) => (point(event), open());
@@ -101,6 +79,7 @@ document.addEventListener("click", (event) => {
 });
 
 document.addEventListener("submit", (event) => {
+  if (event.target.id === "sign-out") sessionStorage.clear();
   const question = event.target.dataset.confirm;
   if (question && !confirm(question)) event.preventDefault();
 });
@@ -113,6 +92,12 @@ document.addEventListener("keydown", (event) => {
   target.matches("a") ? target.click() : target.focus();
 });
 
-document.querySelectorAll(".plot").forEach(followChart);
-document.querySelectorAll("[data-audit]").forEach(fillInAudit);
+// Also after a live page has changed, which may have brought these parts.
+function setUp() {
+  document.querySelectorAll(".plot").forEach((plot) => plot.onclick || followPlot(plot));
+  document.querySelectorAll(".pin-form").forEach((form) => form.onsubmit || improvePinForm(form));
+}
+
+setUp();
+watch(setUp);
 (document.querySelector(".to mark.hit") ?? document.querySelector(".sides .hit"))?.scrollIntoView({ block: "center" });

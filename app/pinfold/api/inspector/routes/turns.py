@@ -8,11 +8,11 @@ from fastapi import APIRouter, Path, Request, Response
 from sqlalchemy import Connection
 
 from pinfold.api.auth import Admin, TheGateway
-from pinfold.api.inspector import sides
-from pinfold.api.inspector.conversations import Text
-from pinfold.api.inspector.outline import Outline
-from pinfold.api.inspector.pages import Route, go_to, page, read_form
-from pinfold.api.inspector.words import Highlighter
+from pinfold.api.inspector.blocks import read_blocks
+from pinfold.api.inspector.display import sides
+from pinfold.api.inspector.display.highlight import Highlighter
+from pinfold.api.inspector.display.outline import Outline
+from pinfold.api.inspector.pages import Route, Text, check_tenant, go_to, page, read_form
 from pinfold.api.manage import log, undo
 from pinfold.api.manage.audit import read_evidence
 from pinfold.api.manage.base import erased, find_conversation, find_turn, not_found
@@ -43,20 +43,29 @@ async def show_turn(
     if round is not None and own and not asked:
         raise not_found("round")
     answered = next((c for c in own if c.row.kind in ("reply", "failed") and c.row.number == number), None)
-    pins = [pin.text for pin in (*asked.snapshot.registry, *asked.snapshot.pins)] if asked else []
+    events, reader = [event for event in found.events if event.turn == turn], Reader()
+    blocks = await database.read(lambda connection: read_blocks(connection, gateway, caller.tenant, events))
     return await page(
         request,
         "turn",
         outline=Outline(conversation, found.turns, found.events),
         turn=row,
         round=number,
-        events=[event for event in found.events if event.turn == turn],
-        diff=Diff(asked, Reader()) if asked else None,
+        events=events,
+        blocks=blocks,
+        diff=Diff(asked, reader) if asked else None,
         replies=sides.replies(answered) if answered else None,
-        lit=Highlighter(q, pins),
+        lit=await asyncio.to_thread(_highlighter, q, asked, reader),
         q=q,
         sides=sides,
     )
+
+
+def _highlighter(query: str, asked: LoggedCommit | None, reader: Reader) -> Highlighter:
+    if not asked:
+        return Highlighter(query)
+    pins = [pin.text for pin in (*asked.snapshot.registry, *asked.snapshot.pins)]
+    return Highlighter(query, pins, [*pins, *(reader.message(raw).body for raw in asked.snapshot.transcript)])
 
 
 def _commits_of(found: Evidence, turn: str) -> list[LoggedCommit]:
@@ -110,5 +119,6 @@ async def undo_edit(
     request: Request, event: Annotated[int, Path(ge=0, le=2**62)], gateway: TheGateway, caller: Admin
 ) -> Response:
     form = await read_form(request)
+    check_tenant(form, caller)
     await undo.undo_edit(event, gateway, caller)
     return go_to(form.get("back"))

@@ -1,15 +1,18 @@
 """A conversation as its rows describe it: numbered turns, branches and counts. No record is read."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from sqlalchemy import Row
 
-from pinfold.api.inspector.chart import Chart
-from pinfold.audit.causes import Logged, fact, is_edit
+from pinfold.api.inspector.display.chart import Chart
+from pinfold.audit.causes import Logged, fact, is_edit, unsent_edits
+from pinfold.core.refs import to_runs
+
+_MOST_RUNS = 6
 
 
 @dataclass(frozen=True)
@@ -32,33 +35,51 @@ class Outline:
         """Turns count from 1, in the order in which they arrived."""
         return {turn.id: number for number, turn in enumerate(self.turns, 1)}
 
+    def name_turns(self, turns: Iterable[str]) -> str:
+        """Names some turns by their numbers, with runs of them as ranges."""
+        numbers = [self.numbers[turn] for turn in set(turns) if turn in self.numbers]
+        runs = to_runs(numbers)
+        named = [str(first) if first == last else f"{first}–{last}" for first, last in runs[:_MOST_RUNS]]
+        if rest := sum(last - first + 1 for first, last in runs[_MOST_RUNS:]):
+            named.append(f"{rest} more")
+        listed = " and ".join(filter(None, [", ".join(named[:-1]), *named[-1:]]))
+        return {0: "no turn", 1: f"turn {listed}"}.get(len(numbers), f"turns {listed}")
+
+    @cached_property
+    def unsent(self) -> set[int]:
+        """The edits, by event id, of prompts that never left."""
+        return unsent_edits(self.events)
+
     @cached_property
     def edits(self) -> dict[str, Counter[str]]:
         """By turn, then by kind."""
         found: dict[str, Counter[str]] = defaultdict(Counter)
         for event in self.events:
-            if is_edit(event):
-                found[event.turn][event.type.removeprefix("edit.")] += 1
+            if is_edit(event) and event.id not in self.unsent:
+                kind = event.type.removeprefix("edit.")
+                found[event.turn][f"would be {kind}" if fact(event, "observed") else kind] += 1
         return dict(found)
 
     @property
     def edit_counts(self) -> list[tuple[str, int]]:
-        kinds = Counter(
-            event.type.removeprefix("edit.") + " (would be)" * bool(fact(event, "observed"))
-            for event in self.events
-            if is_edit(event) or event.type == "guard.blocked"
-        )
-        return [("blocked by a guard" if kind == "guard.blocked" else kind, n) for kind, n in kinds.most_common()]
+        return sum(self.edits.values(), Counter[str]()).most_common()
+
+    @cached_property
+    def blocks(self) -> list[Logged]:
+        """The calls that guards blocked or, under `observe`, would have."""
+        return [event for event in self.events if event.type == "guard.blocked"]
+
+    @cached_property
+    def failures(self) -> dict[str, str]:
+        """The error code of each turn that failed."""
+        failed = {turn.id for turn in self.turns if turn.status == "failed"}
+        return {
+            event.turn: event.reason for event in self.events if event.type == "turn.failed" and event.turn in failed
+        }
 
     @property
     def proxy_calls(self) -> Counter[str]:
         return Counter(str(fact(event, "tool")) for event in self.events if event.type == "tool.called")
-
-    @property
-    def demoted(self) -> int:
-        """These pins stopped being active without anyone asking, so a clean audit does not tell the whole story."""
-        capped = (event for event in self.events if event.type == "pin.demoted" and event.actor == "gateway")
-        return len({str(fact(event, "pin")) for event in capped})
 
     @cached_property
     def undone(self) -> set[str]:

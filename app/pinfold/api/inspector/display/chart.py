@@ -91,17 +91,26 @@ class Chart:
         found = {
             (round(self.x(place + 0.5) / _MARK_STEP), "folded" in kinds or "summarized" in kinds): self.x(place + 0.5)
             for place, turn in enumerate(self.turns)
-            if (kinds := self.edits.get(turn.id))
+            if (kinds := self.edits.get(turn.id)) and not all(kind.startswith("would be") for kind in kinds)
         }
         return [(x, "fold" if fold else "edit") for (_, fold), x in found.items()]
 
     @property
-    def points(self) -> str:
-        """For the script's read-out."""
+    def failures(self) -> list[float]:
+        return [self.x(place + 0.5) for place, turn in enumerate(self.turns) if turn.status == "failed"]
 
-        def point(turn: Row[Any]) -> list[Any]:
-            kinds = ", ".join(f"{kind} ×{count}" for kind, count in self.edits.get(turn.id, Counter()).items())
-            return [turn.id, self.numbers[turn.id], turn.tokens_received, turn.tokens_sent, turn.tokens_cached, kinds]
+    @property
+    def points(self) -> str:
+        """For the script: where each turn leads, and its read-out."""
+
+        def point(turn: Row[Any]) -> tuple[str, str]:
+            sizes = {"received": turn.tokens_received, "sent": turn.tokens_sent, "cached": turn.tokens_cached}
+            if not turn.rounds:
+                sizes = {"received": turn.tokens_received}
+            lines = [f"Turn {self.numbers[turn.id]}" + ("" if turn.status == "completed" else f" ({turn.status})")]
+            lines += [f"{size:,} {name}" for name, size in sizes.items() if size is not None]
+            lines += [f"{kind} ×{count}" for kind, count in self.edits.get(turn.id, Counter()).items()]
+            return f"/ui/turns/{turn.id}", "\n".join(lines)
 
         return json.dumps(list(map(point, self.turns)), separators=(",", ":"))
 

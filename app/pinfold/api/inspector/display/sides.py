@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from pinfold.api.inspector.words import Highlighter
+from pinfold.api.inspector.display.highlight import Author, Highlighter
 from pinfold.audit.commits import LoggedCommit
 from pinfold.audit.diff import Diff
 from pinfold.audit.matching import Piece
@@ -37,6 +37,13 @@ def sections(diff: Diff, highlighter: Highlighter) -> Iterator[Section]:
             yield from (Section(run[:_EDGE]), Section(run[_EDGE:-_EDGE], closed=True), Section(run[-_EDGE:]))
         else:
             yield Section(run)
+
+
+def author(piece: Piece) -> Author:
+    if piece.role is None:
+        return "block" if piece.event else "client"
+    from_a_proxy_tool = piece.hidden and piece.role == "tool"
+    return "edited" if from_a_proxy_tool or (piece.text is not None and piece.event) else "client"
 
 
 def calls_apart(message: Message | None, shown: str) -> tuple[str, Sequence[Call], str]:

@@ -1,0 +1,56 @@
+"""Reads the calls that guards blocked, for a pin's page and a turn's."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from pinfold.audit.blocked import blocked_calls
+from pinfold.audit.causes import Logged, fact
+from pinfold.core.message import Call
+from pinfold.core.pin import Pin
+from pinfold.core.registry import PinSpec
+from pinfold.gateway.gateway import Gateway
+from pinfold.store import events as event_log
+from pinfold.store.pins import Registry
+from pinfold.store.records import Damaged, Place
+
+
+class Block(NamedTuple):
+    """What one guard blocked in one reply."""
+
+    event: Logged
+    pin: Pin | None
+    """The version that was in force. None once it is erased."""
+    calls: list[tuple[Call, str]]
+    """Each with the cause. Empty if the reply is erased or cannot be read."""
+
+
+def read_blocks(connection: Connection, gateway: Gateway, tenant: str, events: Sequence[Logged]) -> list[Block]:
+    registry = Registry(connection, gateway.database, tenant)
+
+    @cache
+    def guard(pin: str, version: int) -> Pin | None:
+        for row in registry.versions(pin, [version]):
+            spec = PinSpec.model_validate_json(row.data)
+            return Pin(
+                pin, spec.kind, "registry", spec.text, version, guard=spec.guard.compiled() if spec.guard else None
+            )
+        return None
+
+    @cache
+    def proxy_tools(conversation: str) -> set[str]:
+        added = event_log.page(connection, tenant, conversation=conversation, type="request.tools_added")
+        return {name for event in added for name in fact(event, "tools") or ()}
+
+    def read(event: Logged) -> Block:
+        if pin := guard(event.data["pin"], event.data["version"]):
+            with suppress(Damaged):
+                snapshot = gateway.services.records.load(connection, Place(event.turn, event.seq)).snapshot
+                return Block(event, pin, blocked_calls(snapshot, pin, proxy_tools(event.conversation)))
+        return Block(event, pin, [])
+
+    blocked = (event for event in events if event.type == "guard.blocked")
+    return list(map(read, {(event.turn, event.seq, event.data["pin"]): event for event in blocked}.values()))

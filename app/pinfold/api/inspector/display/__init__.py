@@ -1,0 +1,1 @@
+"""Turns rows and audits into what the templates show. Nothing here reads the database."""

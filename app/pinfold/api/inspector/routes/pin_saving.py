@@ -1,0 +1,114 @@
+"""Takes the pin form. Whatever stops it from being saved, the form comes back filled in."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from pinfold.api.auth import TheGateway
+from pinfold.api.inspector import pin_form
+from pinfold.api.inspector.pages import OpenRoute, check_tenant, go_to, page, read_form, signed_in
+from pinfold.api.inspector.pin_form import Invalid
+from pinfold.api.inspector.routes import session
+from pinfold.api.manage import pin_size
+from pinfold.api.manage import pins as api
+from pinfold.core.errors import ApiError
+from pinfold.core.registry import PinSpec
+from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.request import Caller
+from pinfold.gateway.turn.loop import as_api_error
+from pinfold.store import ids
+from pinfold.store.database import Unavailable
+from pinfold.store.pins import Registry
+
+_MAX_FORM_BYTES = 4 * 2**20  # far more than a pin may have, so that a text which is too long can be handed back
+_MENDED_BY_A_KEY = ("invalid_api_key", "admin_key_needed", "other_tenant")
+
+# These routes check the key themselves, once they have what was typed.
+router = APIRouter(route_class=OpenRoute)
+
+
+@router.post("/pins")
+async def add_pin(request: Request, gateway: TheGateway) -> Response:
+    return await _take(request, gateway, None)
+
+
+@router.post("/pins/{pin}")
+async def change_pin(request: Request, gateway: TheGateway, pin: str) -> Response:
+    return await _take(request, gateway, pin)
+
+
+async def _take(request: Request, gateway: Gateway, pin: str | None) -> Response:
+    """The form's `intent` is `save`, `force` (despite a warning), or one of the checks, `size` and `try`."""
+    form, key = await read_form(request, _MAX_FORM_BYTES), None
+    shown: dict[str, Any] = {}
+    try:
+        key = await session.admin_key(gateway, form["key"]) if "key" in form else None
+        caller = request.state.caller = Caller(key.tenant, key.role, keyed=True) if key else await signed_in(request)
+        check_tenant(form, caller)
+        shown = await _act(gateway, caller, form, pin)
+        status = 400 if shown.get("unconfirmed") else 200
+    except Invalid as error:
+        status, shown = 400, {"problem": error.message, "field": error.field}
+    except (ApiError, Unavailable) as error:
+        refusal = as_api_error(error)
+        if refusal.code == "foreign_host":
+            raise
+        expired = refusal.status == 401 and "key" not in form
+        problem = "Your sign-in has expired. Nothing was saved." if expired else refusal.message
+        status, shown = refusal.status, {"problem": problem, "asks_key": refusal.code in _MENDED_BY_A_KEY}
+    if shown:
+        response = await page(request, "pins/unsaved", status, pin=pin, draft=form, shown=shown)
+    else:
+        response = go_to(form.get("back", "/ui/pins"))
+    if key:
+        session.remember(request, response, key)
+    return response
+
+
+async def _act(gateway: Gateway, caller: Caller, form: dict[str, str], pin: str | None) -> dict[str, Any]:
+    """Returns what to show with the form, or nothing once the pin is saved."""
+    database, intent, current = gateway.database, form.get("intent", "save"), None
+    if intent == "try":
+        return {"trial": await asyncio.to_thread(pin_form.try_call, form)}
+    if pin:
+        row = await database.read(lambda connection: api.find_pin(Registry(connection, database, caller.tenant), pin))
+        current = PinSpec.model_validate_json(row.data)
+    if intent == "size":  # of the text as far as it is typed, whatever the state of the other fields
+        form = {name: value for name, value in form.items() if name not in ("tool", "allow", "expires_at")}
+    spec = await asyncio.to_thread(pin_form.spec_of, form, current)
+    if intent != "force":
+        size = await pin_size.measure(gateway, caller.tenant, spec, pin or _new_id(gateway, caller, form, spec))
+        if intent == "size" or size.warning:
+            return {"size": size, "unconfirmed": intent != "size"}
+
+    def write(registry: Registry) -> None:
+        registry.lock()
+        if pin:
+            _change(registry, pin, spec, form)
+        elif namesake := registry.named(spec):
+            _change(registry, namesake.id, spec, {})
+        elif not registry.get(new := _new_id(gateway, caller, form, spec)):
+            registry.create(spec, new)
+
+    await api.in_transaction(gateway, caller, write)
+    return {}
+
+
+def _new_id(gateway: Gateway, caller: Caller, form: dict[str, str], spec: PinSpec) -> str:
+    """The same for the same form and contents, so that sending it twice adds one pin."""
+    token = form.get("token") or ids.new_id("form")
+    return (
+        f"pin_{ids.spell(ids.digest(gateway.database.secret, caller.tenant, token, spec.model_dump_json(), size=10))}"
+    )
+
+
+def _change(registry: Registry, pin: str, spec: PinSpec, form: dict[str, str]) -> None:
+    row = api.find_pin(registry, pin, to_change=True)
+    if row.status == "active" and PinSpec.model_validate_json(row.data) == spec:
+        return
+    if form.get("version", str(row.version)) != str(row.version):
+        form["version"] = str(row.version)  # the form goes back with this, so a second try succeeds
+        cause = f"Version {row.version} was saved after you opened this form. Save again to replace it with yours."
+        raise ApiError(409, "pin_changed", cause)
+    api.add_version(registry, row, spec)

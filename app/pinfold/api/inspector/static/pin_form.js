@@ -1,0 +1,103 @@
+// The pin form: shows a pin's size as it is typed, and sends it without leaving the page, so that nothing is lost.
+import { load, update } from "./documents.js";
+
+const TYPING_PAUSE = 400; // milliseconds
+const NO_ANSWER = "The gateway did not answer. What you typed is still here, so try again.";
+
+export function improvePinForm(form) {
+  const { text, tenant, back } = form.elements;
+  const draft = ["draft", tenant.value, form.action, back.value, location.pathname].join(" ");
+  const typed = [...form.elements].filter((field) => field.matches("textarea, select, input:not([type=hidden], [type=password])"));
+  let sending = false;
+  let timer;
+
+  function complain(message, where = "problem") {
+    const notice = Object.assign(document.createElement("p"), { className: "notice bad", textContent: message });
+    form.querySelector(`#${where}`).replaceChildren(notice);
+  }
+
+  // The server says the same, but cannot hand back a text of any length.
+  function tooLong() {
+    const [length, limit] = [[...text.value].length, Number(text.dataset.limit)];
+    return length > limit && `The text has ${length.toLocaleString("en")} characters, and a pin may have ${limit.toLocaleString("en")}.`;
+  }
+
+  function post(intent) {
+    const fields = new URLSearchParams(new FormData(form));
+    fields.set("intent", intent);
+    if (intent === "size") fields.delete("key");
+    return load(form.action, fields);
+  }
+
+  function take(page, ids) {
+    for (const id of ids) if (page.getElementById(id)) update(document.getElementById(id), page.getElementById(id));
+  }
+
+  async function measure() {
+    const measured = text.value;
+    if (tooLong()) return complain(tooLong(), "size");
+    if (!measured.trim()) return form.querySelector("#size").replaceChildren();
+    const answer = await post("size").catch(() => null);
+    if (answer?.status === 200 && measured === text.value) take(answer.response, ["size"]);
+  }
+
+  async function send(intent) {
+    if (tooLong()) return complain(tooLong());
+    const answer = await post(intent).catch(() => null);
+    if (!answer) return complain(NO_ANSWER);
+    const page = answer.response;
+    if (page.getElementById("unsaved")) return showAnswer(page, intent);
+    if (answer.status !== 200) return complain(page.querySelector("main p")?.textContent ?? NO_ANSWER);
+    sessionStorage.removeItem(draft);
+    form.reset();
+    if (new URL(back.value, location).pathname === location.pathname && !location.search) location.reload();
+    else location.assign(back.value);
+    return "leaving";
+  }
+
+  function showAnswer(page, intent) {
+    const hasSize = page.querySelector("#size > *");
+    take(page, ["problem", "actions", "version", ...(intent === "try" ? ["trial"] : []), ...(hasSize ? ["size"] : [])]);
+    const wrong = form.elements[page.querySelector("[aria-invalid]")?.name];
+    for (const field of typed) field.ariaInvalid = field === wrong || null;
+    wrong?.closest("details")?.setAttribute("open", "");
+    (wrong ?? form.elements.key)?.focus();
+  }
+
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    if (sending) return;
+    sending = true;
+    sending = (await send(event.submitter?.value ?? "save")) === "leaving";
+  };
+
+  form.oninput = (event) => {
+    if (!typed.includes(event.target)) return;
+    clearTimeout(timer);
+    timer = setTimeout(measure, TYPING_PAUSE);
+    form.querySelector("#trial").replaceChildren(); // it was of another guard or call
+    form.querySelector("#force")?.remove(); // and this was consent to another pin
+    const values = typed.map((field) => (field.type === "radio" ? field.checked : field.value));
+    try {
+      sessionStorage.setItem(draft, JSON.stringify({ values, version: form.elements.version?.value }));
+    } catch {
+      sessionStorage.removeItem(draft); // too long to keep
+    }
+  };
+
+  form.onreset = () => {
+    sessionStorage.removeItem(draft);
+    for (const id of ["problem", "trial", "size"]) form.querySelector(`#${id}`).replaceChildren();
+  };
+
+  // A draft outlasts a reload or a look at another page, within this tab.
+  const kept = JSON.parse(sessionStorage.getItem(draft));
+  if (kept?.values.length !== typed.length) return;
+  typed.forEach((field, index) => {
+    const property = field.type === "radio" ? "checked" : "value";
+    if (field[property] !== kept.values[index]) field.closest("details")?.setAttribute("open", "");
+    field[property] = kept.values[index];
+  });
+  if (kept.version) form.elements.version.value = kept.version;
+  measure();
+}

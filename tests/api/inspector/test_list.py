@@ -1,0 +1,116 @@
+"""The list of conversations and the overview, without a browser."""
+
+import html
+import re
+from datetime import UTC, datetime, timedelta
+
+from sqlalchemy import select, update
+from starlette.responses import JSONResponse
+
+from pinfold.api.inspector import listings as upkeep
+from pinfold.api.inspector.routes import conversation_list
+from pinfold.lab.scripted import MODEL, calling
+from pinfold.store.tables import listings, turns
+from tests.support.pages import get, part, words
+from tests.support.rig import SYSTEM, user
+
+PRICES = {MODEL: {"input": 3, "cached": 0.3, "cache_write": 3.75, "output": 15}}
+
+
+def asking(rig, text, **headers):
+    agent = rig.agent(**headers)
+    agent.messages = [SYSTEM, user(text)]
+    return agent
+
+
+def titles(page):
+    return [words(title) for title in re.findall(r'<a class="cover.*?</a>', part(page, "conversations"), re.S)]
+
+
+def listed(rig, **query):
+    return titles(get(rig, "", **query))
+
+
+def test_the_list_leads_with_the_request_marks_trouble_and_filters(serve, database):
+    rig = serve(database)
+    calm = asking(rig, "<system-reminder>From the harness.</system-reminder>\n<task>Tidy up.</task>", user="ada")
+    calm.headers["user-agent"] = "claude-cli/2.1.0 (external, cli)"
+    calm.step("Größe: 東京の天気 \x1b[31mkestrel\x1b[0m")
+    calm.step("ok", "The answer is marmalade.")
+    asking(rig, "Fail.").send(JSONResponse({"error": {"message": "no"}}, 500))
+    guarded = asking(rig, "Mail them.")
+    guarded.pin("Send no mail.", guard={"tool": "mail", "allow": False})
+    guarded.step("ok", calling("mail"), calling("shell"))
+    dropping = asking(rig, "Never delete the exports.")
+    dropping.step()
+    assert listed(rig, trouble="rule") == []
+    dropping.messages = [{"role": "system", "content": "You are new."}, user("Go on.")]
+    dropping.step()
+
+    assert listed(rig) == ["Never delete the exports.", "Mail them.", "Fail.", "Tidy up."]
+    assert re.findall(r'class="tag \w+">([^<]*)', get(rig, "")) == ["rule dropped", "call blocked", "1 failure"]
+    assert listed(rig, trouble="any") == listed(rig)[:3]
+    assert [listed(rig, trouble=kind) for kind in ("rule", "blocked", "failed")] == [[t] for t in listed(rig)[:3]]
+    for query in ({"user": "ada"}, {"client": "claude-code"}, {"find": "ada"}):
+        assert listed(rig, **query) == ["Tidy up."], query
+    for found in ("KESTREL tidy", "kestr", "größe", "天気", "marmalade"):
+        assert listed(rig, find=found) == ["Tidy up."], found
+    assert listed(rig, find="kestrel mail") == listed(rig, find="estrel") == listed(rig, model="other") == []
+    assert len(listed(rig, model=MODEL)) == 4
+
+    two_days = 2 * 86_400 * 10**6
+    aging = update(turns).where(turns.c.status == "failed").values(created_at=turns.c.created_at - two_days)
+    rig.gateway.database.write_now(lambda connection: connection.execute(aging))
+    assert "Fail." not in listed(rig, last="day") and "Fail." in listed(rig, last="week")
+    assert listed(rig, until=f"{datetime.now(UTC) - timedelta(days=1):%Y-%m-%dT%H:%M}") == ["Fail."]
+
+
+def test_a_search_sees_new_turns_but_no_erased_text_and_no_other_tenants(serve, database):
+    rig = serve(database)
+    agent = asking(rig, "Look for the kestrel.")
+    agent.step("a pelican")
+    assert listed(rig, find="kestrel") and not listed(rig, find="pelican")
+    agent.step()
+    assert listed(rig, find="pelican")
+    rig.http.headers["authorization"] = f"Bearer {rig.key('other')}"
+    assert not listed(rig, find="pelican") and MODEL not in get(rig, "", trouble="any")
+    rig.http.headers["authorization"] = f"Bearer {rig.key()}"
+    rig.api("DELETE", f"/conversations/{agent.id}")
+    assert not listed(rig, find="kestrel") and "kestrel" not in get(rig, "") + get(rig, "overview")
+    assert not rig.gateway.database.read_now(lambda connection: connection.execute(select(listings)).all())
+
+
+def test_a_search_says_when_it_is_not_complete_and_pages_keep_their_filter(serve, monkeypatch):
+    rig = serve()
+    for number in range(3):
+        asking(rig, f"Errand {number}.").step()
+    asking(rig, "Something else.").step()
+    monkeypatch.setattr(upkeep, "_PATIENCE", 0)
+    monkeypatch.setattr(conversation_list, "_PAGE", 2)
+    assert "3 older conversations still to be read" in get(rig, "", find="errand")
+    monkeypatch.setattr(upkeep, "_PATIENCE", 60)
+    first = get(rig, "", find="errand")
+    second = rig.http.get(html.unescape(re.search(r'href="([^"]+)">Older', first)[1])).text
+    assert titles(first) + titles(second) == ["Errand 2.", "Errand 1.", "Errand 0."] and not part(first, "unread")
+
+
+def test_money_is_shown_only_with_a_price_and_a_loss_as_a_loss(serve, tmp_path):
+    for prices in (PRICES, {}):
+        rig = serve(f"sqlite:///{tmp_path / str(len(prices))}.db", prices=prices)
+        assert "No turns in this time" in get(rig, "overview")
+        agent = rig.agent()
+        agent.pin("A pin makes a short prompt dearer.", guard={"tool": "mail", "allow": False})
+        agent.step("ok", calling("mail"), calling("shell"))
+        total = rig.api("GET", "/report")["total"]
+        for place in ("", "overview", "overview?last=day", f"conversations/{agent.id}"):
+            shown = words(get(rig, place))
+            assert "saved" not in shown.lower()
+            if prices:
+                assert (
+                    f"{total['cost']:.4f}" in shown
+                    and f"{total['cost'] / total['cost_unedited'] - 1:.0%} more" in shown
+                )
+            else:
+                assert not re.search(r"Unedited|Against unedited|\b0\.00", shown)
+        link = re.search(r'href="([^"]+)"', part(get(rig, "overview"), "blocked"))[1]
+        assert len(titles(rig.http.get(html.unescape(link)).text)) == 1

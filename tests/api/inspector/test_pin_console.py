@@ -1,0 +1,97 @@
+"""The pin form as the server takes it, which is all that a browser without scripts has."""
+
+import html
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pinfold.lab.scripted import calling
+from tests.support.pages import get, part, words
+from tests.support.rig import build_log, together
+
+LIMIT = {"properties": {"amount": {"maximum": 100}}}
+
+
+def post(rig, path="", **form):
+    return rig.http.post(f"/ui/pins{path}", data={"kind": "policy", **form})
+
+
+def typed(response):
+    return html.unescape(re.search(r'name="text"[^>]*>\n(.*?)</textarea>', response.text, re.S)[1])
+
+
+def pins(rig):
+    return rig.api("GET", "/pins")["data"]
+
+
+def test_a_form_sent_twice_adds_one_pin_or_one_version(serve, database):
+    rig = serve(database)
+
+    def twice(path="", **form):
+        with ThreadPoolExecutor(2) as pool:
+            assert [r.status_code for r in pool.map(lambda _: post(rig, path, **form), range(2))] == [303, 303]
+
+    twice(text="One.", token="a")
+    twice(text="Two.", token="b", name="named")
+    twice(f"/{pins(rig)[0]['id']}", text="One, changed.", version="1")
+    assert [(pin["text"], pin["version"]) for pin in pins(rig)] == [("One, changed.", 2), ("Two.", 1)]
+
+
+def test_a_change_keeps_what_a_form_cannot_hold_and_does_not_overwrite_anothers_unasked(serve):
+    rig = serve()
+    exact = {"text": " A\r\nB \u202bא\u202c\n", "expires_at": "2099-01-02T03:04:05Z"}
+    pin = rig.api("POST", "/pins", {"kind": "policy", **exact})["id"]
+    text = typed(rig.http.get(f"/ui/pins/{pin}"))
+    form = {"text": text, "expires_at": "2099-01-02T03:04", "version": "1"}
+    assert post(rig, f"/{pin}", **form, placement="tail").status_code == 303
+    assert pins(rig)[0].items() >= {**exact, "placement": "tail"}.items()
+    late = post(rig, f"/{pin}", text="Mine.", version="1")
+    assert late.status_code == 409 and typed(late) == "Mine." and 'id="version" value="2"' in late.text
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        ({"text": "é" * 400_000}, "400,000 characters"),
+        ({"expires_at": "2001-01-01T00:00"}, "has passed"),
+        ({"expires_at": "soon"}, "The expiry is invalid"),
+        ({"guard": "schema", "allow": "{}"}, "no tool"),
+        ({"guard": "schema", "tool": "pay", "allow": "{'a': 1}"}, "not valid JSON"),
+        ({"guard": "schema", "tool": "pay", "allow": '{"type": "money"}'}, "not a JSON Schema"),
+        ({"text": build_log(1, 400)}, "would be refused"),
+        ({"tenant": "other"}, "opened under the tenant “other”"),
+    ],
+)
+def test_a_refused_form_names_the_cause_and_comes_back_whole(rig, form, cause):
+    form = {"text": "Keep this.", "user": "nobody", **form}
+    response = post(rig, **form)
+    assert response.is_client_error and cause in words(response.text) and typed(response) == form["text"]
+    assert not [pin for pin in pins(rig) if pin["user"] == "nobody"]
+
+
+def test_a_form_outlasts_its_sign_in_and_stays_with_its_tenant(serve):
+    rig = serve()
+    own, other = rig.key("shop"), rig.key("other")
+    form = {"text": "Keep this.", "tenant": "shop"}
+    for given, status in (({}, 401), ({"key": "pf-wrong"}, 401), ({"key": other}, 409)):
+        response = post(rig, **form, **given)
+        assert (response.status_code, typed(response)) == (status, "Keep this.")
+        assert 'name="key"' in response.text and 'name="tenant" value="shop"' in response.text
+        assert other not in response.text
+    assert "Keep this." not in get(rig, "pins")
+    assert post(rig, **form, key=own).status_code == 303 and "Keep this." in get(rig, "pins")
+    assert post(rig, "/any/release", tenant="other").status_code == 409
+
+
+def test_a_guard_leads_to_the_calls_that_it_blocked_until_they_are_erased(serve, database):
+    rig = serve(database)
+    guard = {"kind": "policy", "text": "Small refunds only.", "guard": {"tool": "refund", "allow": LIMIT}}
+    pin, agent = rig.api("POST", "/pins", guard)["id"], rig.agent()
+    calls = together(*(calling("refund", amount=amount) for amount in (250, 7, 300)))
+    turn = agent.step("ok", calls, calling("shell")).turn
+    rig.api("PUT", f"/pins/{pin}", {"guard": {"tool": "refund", "allow": False}})
+    for place in (f"pins/{pin}", f"turns/{turn}"):
+        assert re.findall(r'"amount": (\d+)', words(part(get(rig, place), "blocked"))) == ["250", "300"]
+    rig.api("DELETE", f"/conversations/{agent.id}")
+    assert "amount" not in part(get(rig, f"pins/{pin}"), "blocked")

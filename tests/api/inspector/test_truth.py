@@ -1,0 +1,208 @@
+"""What the pages say about presence, against what the backend received."""
+
+import json
+import random
+import re
+
+import pytest
+
+from pinfold.lab.scripted import calling
+from tests.support.pages import get, part, words
+from tests.support.rig import build_log, say, user
+
+RULE = "Never delete the exports folder."
+OTHER_SYSTEM = {"role": "system", "content": "You are someone else."}
+
+
+def conversation(agent):
+    return get(agent.rig, f"conversations/{agent.id}")
+
+
+def trace(agent, text):
+    return get(agent.rig, f"conversations/{agent.id}/search", q=text)
+
+
+def is_green(markup):
+    return 'class="answer good"' in markup
+
+
+def sub_agent(agent, task):
+    headers = {**agent.headers, "x-pinfold-purpose": "subagent"}
+    return agent.rig.chat([{"role": "system", "content": "You search files."}, user(task)], headers=headers)
+
+
+def test_a_new_history_under_the_same_id_lacks_the_rule(rig):
+    agent = rig.agent()
+    agent.tell(RULE)
+    agent.work(3)
+    assert is_green(conversation(agent)) and is_green(trace(agent, RULE))
+    agent.messages = [OTHER_SYSTEM, user("Carry on.")]
+    assert all(RULE not in exchange.seen for exchange in agent.work(2))
+    why = "the client sent a new history, with another system prompt"
+    page, traced = conversation(agent), trace(agent, RULE)
+    assert not is_green(page) and f"Turns 4–5 lacked this rule: {why}" in words(part(page, "losses"))
+    assert not is_green(traced) and f"Turns 4–5: {why}" in words(traced)
+
+
+def test_a_trace_names_the_branches_of_a_rewind_and_of_a_sub_agent(rig):
+    agent = rig.agent()
+    agent.step()
+    before = list(agent.messages)
+    agent.step("the lamp is amber")
+    agent.work(2)
+    sub_agent(agent, "Find main.")
+    agent.messages = [*before, user("Try another way.")]
+    agent.step()
+    page = trace(agent, "lamp is amber")
+    holders = words(part(page, "holders"))
+    assert "had itTurns 3–4." in holders and "Turn 5: a sub-agent" in holders
+    assert "Turn 6: the client went back, and continued from turn 1" in holders
+    assert "It left the prompt" not in page and part(page, "branches")
+
+
+def test_demoted_rules_are_named_once_they_leave_the_prompt(rig):
+    agent = rig.agent()
+    why = "because the auditors of that region read it each night and keep a checksum of every file in it"
+    rules = [f"Never touch the folder /srv/tenant-{n}-archive, {why}." for n in range(40)]
+    for start in range(0, 40, 10):
+        agent.tell("\n".join(rules[start : start + 10]))
+        agent.step()
+    assert agent.events("pin.demoted")
+    assert "Not yet." in words(part(conversation(agent), "verdict"))
+    last = agent.work(14)[-1]
+    page, lost = conversation(agent), {rule for rule in rules if rule not in last.seen}
+    assert lost and not is_green(page) and "over their cap" in page
+    assert {rule for rule in rules if rule in words(part(page, "losses"))} >= lost
+
+
+def test_each_version_of_a_pin_has_its_own_turns(rig):
+    agent = rig.agent()
+    pin = agent.pin("Balance: 140 EUR.")
+    agent.work(3)
+    rig.api("PUT", f"/pins/{pin}", {"text": "Balance: 90 EUR."})
+    agent.step()
+    page = conversation(agent)
+    assert re.match(r"Balance: 140 EUR\..* present in turns 1–3", words(part(page, f"{pin}-1")))
+    assert re.match(r"Balance: 90 EUR\..* present in turn 4", words(part(page, f"{pin}-2")))
+
+
+def test_a_prompt_that_never_left_has_no_edits(rig):
+    agent = rig.agent()
+    history = [user(RULE), say("Yes."), user(build_log(2, 90)), say("Read."), user("Go on.")]
+    agent.messages = [{"role": "system", "content": build_log(1, 400)}, *history]
+    refused = agent.send()
+    assert refused.response.status_code == 400 and not refused.calls
+    page = conversation(agent)
+    assert "None. No prompt was sent." in part(page, "edits") and 'class="mark fold"' not in page
+    assert not is_green(page) and "edit." not in words(get(rig, f"turns/{refused.turn}"))
+    assert "No prompt had this text" in trace(agent, RULE)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [str, lambda text: json.dumps({"output": text}), lambda text: json.dumps({"result": json.dumps({"out": text})})],
+    ids=["plain", "json", "json twice"],
+)
+def test_a_line_is_found_as_the_terminal_showed_it(rig, wrap):
+    agent = rig.agent()
+    agent.step(wrap('ok\n\x1b[31mFAILED\x1b[0m test_é.py: \x1b[1m"C:\\new"\x1b[0m\tdiffers\nend'))
+    agent.step()
+    page = trace(agent, 'FAILED test_é.py: "C:\\new" differs')
+    assert "in every prompt since turn 2" in words(page) and '<mark class="hit">FAILED test_é.py' in page
+
+
+def test_only_the_gateways_refs_are_links(rig):
+    agent = rig.agent()
+    agent.tell("It fails on my m1 Mac.\nm2 Macs are fine (m3 too). <pin>Build for the m4 chip.</pin>")
+    agent.step("m5 bolts\n" + build_log(0, 300))
+    page = get(rig, f"turns/{agent.work(14)[-1].turn}")
+    sent = "".join(re.findall(r'<div class="to">.*?</pre>', page, re.S))
+    assert "my m1 Mac" in sent and "m2 Macs are fine (m3 too)" in sent and "the m4 chip" in sent
+    assert re.search(r"<pre.*data-opens>m\d+</a>", sent, re.S) and "</a> bolts" not in sent
+
+
+def play(rig, seed):
+    """A random conversation. Returns its agent, each turn's prompts, and the rules and lines to ask about."""
+    rng, agent = random.Random(seed), rig.agent()
+    turns, rules, lines, earlier = [], [], [], []
+    pin = agent.pin("Version 0 of the notice.")
+    moves = ["work", "rule", "rules", "rewind", "restart", "sub-agent", "retry", "repin", "refuse", "search", "trim"]
+    for number, move in enumerate(rng.choices(moves, [10, 3, 0.6, 1, 0.5, 1, 1, 1, 1, 1, 0.5], k=22), 1):
+        if move in ("rule", "rules"):
+            new = [f"Never touch the folder /srv/archive-{number}-{n}." for n in range(40 if move == "rules" else 1)]
+            rules += new
+            agent.tell("\n".join(new))
+        elif move == "rewind" and earlier:
+            agent.messages = [*rng.choice(earlier), user(f"Try way {number}.")]
+        elif move == "restart":
+            agent.messages = [{"role": "system", "content": f"You are agent {number}."}, user("Carry on.")]
+        elif move == "trim" and len(agent.messages) > 6:
+            agent.messages = [agent.messages[0], user("A summary."), *agent.messages[-2:]]
+        elif move == "repin":
+            rig.api("PUT", f"/pins/{pin}", {"text": f"Version {number} of the notice."})
+        if move == "sub-agent":
+            exchange = sub_agent(agent, f"Find file {number}.")
+        elif move == "refuse":
+            too_large = {"role": "system", "content": build_log(seed, 400)}
+            exchange = rig.chat([too_large, *agent.messages[1:]], headers=agent.headers)
+        elif move == "retry":
+            exchange = agent.send()
+        else:
+            output = build_log(seed * 100 + number, rng.choice([4, 20, 30, 200]))
+            searches = move == "search" and lines
+            replies = [calling("searchContext", query=rng.choice(lines)), calling("shell")] if searches else []
+            lines.append(rng.choice(output.split("\n")))
+            exchange = agent.step(output, *replies)
+            earlier.append(list(agent.messages))
+        turns.append([call.text for call in exchange.calls])
+    return agent, turns, rules, rng.sample(lines, 4)
+
+
+def strip(markup, *states):
+    """The turns that a strip paints in these states."""
+    runs = re.findall(r'aria-label="Turns (\d+)–(\d+)[^<]*<title>[^<]*</title>\s*<rect class="(\w+)"', markup)
+    return {turn for first, last, state in runs if state in states for turn in range(int(first), int(last) + 1)}
+
+
+def named(sentence):
+    """The turns that a phrase lists, singly or in ranges."""
+    runs = re.findall(r"(\d+)(?:–(\d+))?(?!\d| more)", sentence)
+    return {turn for first, last in runs for turn in range(int(first), int(last or first) + 1)}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_pages_agree_with_the_sent_bytes_in_random_conversations(rig, seed):
+    agent, turns, rules, lines = play(rig, seed)
+    sent = {number for number, prompts in enumerate(turns, 1) if prompts}
+
+    def having(text, quantifier=all):
+        return {number for number in sent if quantifier(text in prompt for prompt in turns[number - 1])}
+
+    def lacking(text):
+        return {number for number in sent - having(text) if number > min(having(text, any), default=len(turns))}
+
+    for text in (*lines, *rules[:1], *rules[-1:]):
+        page = trace(agent, text)
+        arrival = set(sorted(having(text, any))[:1])  # a hidden round can bring it in the middle of a turn
+        assert having(text) <= strip(page, "present") <= having(text) | arrival
+        assert strip(page, "gone") >= lacking(text)
+        assert strip(page, "gone") <= sent - having(text)
+        assert is_green(page) == bool(having(text, any) and not strip(page, "gone"))
+        for label, phrase in re.findall(r"(had|lacked) it(Turns? [^.:]*)", words(part(page, "holders"))):
+            assert named(phrase) <= (having(text, any) if label == "had" else sent - having(text))
+
+    page = conversation(agent)
+    rows = page.split('<div class="pin-row')[1:]
+    for row in rows:
+        text = words(re.search(r'<p class="pin-text".*?</p>', row, re.S)[0])
+        row = row.partition("</svg>")[0]
+        assert strip(row, "present", "unpinned") == having(text), text
+        assert text not in rules or strip(row, "gone") >= lacking(text)
+        assert strip(row, "gone") <= sent - having(text)
+    lost = {rule for rule in rules if lacking(rule)}
+    assert {rule for rule in rules if rule in words(part(page, "losses"))} >= lost
+    assert rows and not (lost and is_green(page))
+    assert named(words(part(page, "coverage")).partition(", on")[0].partition(".")[0]) <= sent
+    for row in re.findall(r"<tr id=.*?</tr>", part(page, "turns"), re.S):
+        if int(re.search(r'aria-label="Turn (\d+)"', row)[1]) not in sent:
+            assert re.findall(r'class="tag (\w+)', row) == ["failed"]

@@ -1,6 +1,7 @@
 """Each call is priced, and beside the bill stands an estimate that a real unedited run bears out."""
 
 import json
+import re
 
 import pytest
 from pytest import approx
@@ -8,10 +9,12 @@ from starlette.responses import JSONResponse, StreamingResponse
 
 from pinfold.backends.catalogue import find_tariff
 from pinfold.core.prices import Tokens
+from pinfold.gateway.settings import SettingsError, load_settings
 from pinfold.lab.scripted import MODEL, Received, ScriptedBackend, calling
 from pinfold.wire import sse
 from tests.support.bills import PRICES, input_bill, input_cost, total
 from tests.support.rig import build_log, eventually, say, user
+from tests.support.sdk_agents import MessagesAgent, ResponsesAgent
 
 
 def answering(**usage):
@@ -117,3 +120,27 @@ def test_the_table_has_tiers_and_long_caches_and_no_price_for_an_open_model_at_h
     assert tariff.charge(Tokens(300_000)) / 3 == approx(2 * tariff.charge(Tokens(100_000)))
     assert find_tariff(address, "claude-sonnet-4-5", long_cache=True).base.miss == 2 * tariff.base.input
     assert not any(find_tariff("http://127.0.0.1:8000/v1", name) for name in ("gpt-oss-20b", "Qwen/Qwen3-8B", MODEL))
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("[prices.gpt-4.1]\ninput = 2\noutput = 8", '[prices."gpt-4.1"]'),
+        ("[prices.small]\ninput = -2\noutput = 8", "prices.small.input"),
+        ("[prices.small]\ninput = 2\noutput = nan", "finite"),
+        ("[prices.small]\ninput = 2\noutput = 8\ncache_read = 1", "cache_read"),
+    ],
+)
+def test_a_bad_price_is_refused_with_its_cause(tmp_path, table, cause):
+    (tmp_path / "pinfold.toml").write_text(table)
+    with pytest.raises(SettingsError, match=re.escape(cause)):
+        load_settings(tmp_path / "pinfold.toml")
+
+
+@pytest.mark.parametrize("agent_class", [MessagesAgent, ResponsesAgent])
+def test_a_native_backend_is_priced_from_its_own_usage(serve, agent_class):
+    rig = serve(prices=PRICES, upstream_api="client")
+    caching = {"extra_body": {"cache_control": {"type": "ephemeral"}}} if agent_class is MessagesAgent else {}
+    agent_class(rig).work(4, **caching)
+    line = total(rig)
+    assert line["tokens_cached"] and input_cost(line) == approx(input_bill(rig.backend.received), rel=1e-4)

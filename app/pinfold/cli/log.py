@@ -8,7 +8,16 @@ import typer
 
 from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail
-from pinfold.cli.reading import NOTHING_LOGGED, local_time, print_json, print_table, short_refs, size, turn_numbers
+from pinfold.cli.reading import (
+    NOTHING_LOGGED,
+    local_time,
+    money,
+    print_json,
+    print_table,
+    short_refs,
+    size,
+    turn_numbers,
+)
 
 _CONVERSATIONS = 50
 
@@ -42,22 +51,24 @@ def command(
     elif conversation:
         _print_turns(entries, turn_numbers(client, conversation), list(client.every(f"{scope}/events", type="edit.*")))
     else:
-        _print_conversations(entries)
+        since = min(entry["created_at"] for entry in entries)
+        _print_conversations(entries, client.get("/report", by="conversation", since=since))
 
 
-def _print_conversations(conversations: list[Any]) -> None:
+def _print_conversations(conversations: list[Any], report: Any) -> None:
+    """Fewer tokens need not mean a smaller bill, so it shows money where there are prices, and never a saving."""
+    bills = {line["key"]: line for line in report["data"]}
+    priced = ("cost", "cost_unedited") if report["total"]["cost"] is not None else ()
+
     def row(entry: Any) -> list[str]:
-        received, sent = entry["tokens_received"], entry["tokens_sent"]
-        cut = int(100 - 100 * sent / received) if received and sent else 0
-        sizes = [size(entry["turns"]), size(received), size(sent), f"{cut}%"]
-        return [
-            entry["id"],
-            *sizes,
-            local_time(entry["updated_at"]),
-            "(erased)" * entry["erased"] or entry["user"] or "",
-        ]
+        sizes = [size(entry[name]) for name in ("turns", "tokens_received", "tokens_sent")]
+        costs = [money(bills.get(entry["id"], {}).get(name)) for name in priced]
+        user = "(erased)" if entry["erased"] else entry["user"] or ""
+        return [entry["id"], *sizes, *costs, local_time(entry["updated_at"]), user]
 
-    print_table(["conversation", ">turns", ">received", ">sent", ">cut", "last turn", "user"], map(row, conversations))
+    cost_headings = [">cost", ">unedited"] if priced else []
+    header = ["conversation", ">turns", ">received", ">sent", *cost_headings, "last turn", "user"]
+    print_table(header, map(row, conversations))
 
 
 def _print_turns(turns: list[Any], numbers: dict[str, int], edits: list[Any]) -> None:

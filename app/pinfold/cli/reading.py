@@ -73,3 +73,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def money(amount: float | None) -> str:
+    """Without a currency, since that is whichever the operator's prices are in."""
+    if amount is None:
+        return "-"
+    return "<0.0001" if 0 < amount < 0.00005 else f"{amount:,.{4 if amount < 100 else 2}f}"

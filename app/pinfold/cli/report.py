@@ -9,7 +9,7 @@ import typer
 
 from pinfold.cli.client import Client
 from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
-from pinfold.cli.reading import NOTHING_LOGGED, local_time, print_json, print_table, size
+from pinfold.cli.reading import NOTHING_LOGGED, local_time, money, print_json, print_table, size
 from pinfold.core.spreadsheet import as_csv
 
 By = Literal["day", "hour", "model", "user", "conversation"]
@@ -49,12 +49,6 @@ def command(
             _print_findings(client.get("/report/observed", since=since, until=until, limit=_FINDINGS), total)
 
 
-def _money(amount: float | None) -> str:
-    if amount is None:
-        return "-"
-    return "<0.0001" if 0 < amount < 0.00005 else f"{amount:,.{4 if amount < 100 else 2}f}"
-
-
 def _change(amount: float | None, against: float | None) -> str:
     """A loss is a rise, and keeps its sign."""
     if amount is None or not against:
@@ -70,7 +64,7 @@ def _print_lines(by: str, lines: list[Any], total: Any) -> None:
         hits = f"{line['tokens_cached'] / line['tokens_sent']:.0%}" if line["tokens_sent"] else "-"
         cells = [*counts, size(line["tokens_received"]), size(line["tokens_sent"]), hits, size(line["tokens_output"])]
         if priced:
-            cells += _money(line["cost"]), _money(line["cost_unedited"]), _change(line["cost"], line["cost_unedited"])
+            cells += money(line["cost"]), money(line["cost_unedited"]), _change(line["cost"], line["cost_unedited"])
         return ["(none)" if line["key"] is None else line["key"], *cells]
 
     header = [by, ">turns", ">failed", ">blocked", ">folds", ">received", ">sent", ">cached", ">output"]
@@ -100,10 +94,12 @@ def _notes(total: Any) -> Iterator[str]:
 
 def _trial(total: Any) -> str:
     planned, cost = total["cost_planned"], total["cost"]
-    money = "" if cost is None else f", and cost {_money(planned)} instead of {_money(cost)} ({_change(planned, cost)})"
+    costs = (
+        "" if cost is None else f", at a cost of {money(planned)} instead of {money(cost)} ({_change(planned, cost)})"
+    )
     return (
-        f"{_turns(total['observed'])} ran under `observe`. With its edits applied, pinfold would have sent "
-        f"{size(total['tokens_planned'])} tokens instead of {size(total['tokens_sent'])}{money}. "
+        f"{_turns(total['observed'])} ran under `observe`. With their edits applied, the total would have been "
+        f"{size(total['tokens_planned'])} tokens sent instead of {size(total['tokens_sent'])}{costs}. "
         f"Folds: {total['would_fold']:,}. Rules that clients dropped: {total['rules_dropped']:,}. "
         f"Calls that a guard would have blocked: {total['would_block']:,}."
     )

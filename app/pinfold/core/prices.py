@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 CACHE_SECONDS = 300
 """How long hosted APIs keep a prompt in their cache, unless a request asks for longer."""
 
-_Rate = Annotated[float, Field(ge=0, le=10**9)]
+_Rate = Annotated[float, Field(ge=0, le=10**9, allow_inf_nan=False)]
 
 
 class Tokens(NamedTuple):

@@ -141,6 +141,16 @@ class Settings(BaseSettings):
         parse_url(url)
         return url
 
+    @field_validator("prices", mode="before")
+    @classmethod
+    def _has_whole_names(cls, given: Any) -> Any:
+        """TOML reads `[prices.gpt-4.1]` as a table within a table."""
+        for name, price in given.items() if isinstance(given, dict) else ():
+            for rest, value in price.items() if isinstance(price, dict) else ():
+                if isinstance(value, dict):
+                    raise ValueError(f'put a name with a dot in quotes, as in [prices."{name}.{rest}"]')
+        return given
+
     @field_validator("profiles", mode="before")
     @classmethod
     def _with_built_in(cls, given: Any) -> Any:

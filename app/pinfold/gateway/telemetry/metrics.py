@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 # These start at zero, because Prometheus sees no increase in a series that first appears at one.
-_ALERTED_EVENTS = ("guard.blocked", "pin.demoted", "policy.failed", "reply.undercounted", "turn.failed")
+_WATCHED_EVENTS = ("edit.folded", "guard.blocked", "pin.demoted", "policy.failed", "reply.undercounted")
 
 
 class Metrics:
@@ -36,7 +36,7 @@ class Metrics:
         self.overhead = Histogram(
             "pinfold_overhead_seconds", "From a request to its first upstream call.", registry=registry
         )
-        for type in _ALERTED_EVENTS:
+        for type in _WATCHED_EVENTS:
             self.events.labels(type)
 
     def text(self) -> bytes:

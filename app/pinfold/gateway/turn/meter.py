@@ -21,6 +21,7 @@ from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.usage import Usage
 
 _BYTES_PER_TOKEN = 4
+_CALL_TOKENS = 12  # of the markup that a model writes around a tool call
 _HIT = 0.5  # of the last prompt. Caches work in blocks and stop at breakpoints, so a hit is seldom all of it.
 
 
@@ -157,8 +158,8 @@ def _reported(reply: Reply) -> Tokens | None:
 def _output_estimate(reply: Reply) -> int:
     if not reply.completion.get("choices"):
         return 0
-    arguments = sum(len(call.arguments) for call in reply.calls)
-    return (len(reply.text) + len(reply.reasoning) + arguments) // _BYTES_PER_TOKEN
+    calls = sum(len(call.name) + len(call.arguments) for call in reply.calls)
+    return (len(reply.text) + len(reply.reasoning) + calls) // _BYTES_PER_TOKEN + _CALL_TOKENS * len(reply.calls)
 
 
 def _like(call: Tokens, prompt: int, cached: int) -> Tokens:

@@ -20,7 +20,7 @@ from pinfold.policies.economy.repeats import cut_repeats, is_repeat, with_repeat
 
 ACTOR = "policy:economy"
 
-# Sizes, as shares of the profile's `keep_tokens`.
+# Sizes, as shares of the profile's `keep_tokens`. They were tuned on recorded runs of coding agents.
 SHORT = 0.5
 """A view below this is left alone."""
 LEAST_KEPT = 0.5
@@ -57,7 +57,7 @@ class EconomyPolicy(DefaultPolicy):
     def plan(self, context: Context, digests: PreparedTexts) -> list[Edit]:
         default_plan = partial(super().plan, digests=digests)
         edits = default_plan(context)
-        if any(isinstance(edit, Fold) for edit in edits) and any(map(is_repeat, context.view)):
+        if any(isinstance(edit, Fold | Replace) for edit in edits) and any(map(is_repeat, context.view)):
             return with_repeats_restored(context, ACTOR, default_plan)
         return edits
 

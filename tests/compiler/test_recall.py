@@ -183,3 +183,15 @@ def test_a_large_block_leaves_after_its_turn_unless_it_is_still_wanted():
     later = after(past, [question], [say("Many."), user("Write a limerick on cheese.")])
     assert [type(edit) for edit in later.edits] == [Withdraw]
     assert block not in seen(later.context)
+
+
+def test_what_a_client_attaches_does_not_drown_the_question():
+    attached = (
+        "<system-reminder>\n" + "Plan each task, and keep the list of steps current. " * 60 + "\n</system-reminder>"
+    )
+    assert "Crete" in block_for(chatting("My tortoise hatched in Crete."), f"{attached}\nWhere is my tortoise from?")
+
+
+def test_a_key_in_pasted_output_is_found():
+    pasted = "It broke.\n```\nKeyError: FERRY_TOKEN\n```"
+    assert "in the safe" in block_for(chatting("We keep FERRY_TOKEN in the safe."), pasted)

@@ -13,7 +13,8 @@ from starlette.routing import Route
 from pinfold.api.server import in_thread
 from pinfold.backends.embeddings.local import LocalEmbedder
 from pinfold.core.errors import EmbeddingFailed
-from tests.support.rig import eventually, say, user
+from pinfold.lab.scripted import calling
+from tests.support.rig import TOOLS, eventually, say, user
 from tests.support.runs import chat
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -51,10 +52,17 @@ def test_words_alone_do_not_find_it(rig):
     assert FACT not in recalled(asked(rig)[1])
 
 
-def test_a_local_model_finds_it_and_erasure_takes_the_vectors_along(serve):
+def test_a_local_model_finds_it_for_recall_and_search_and_erasure_takes_the_vectors_along(serve):
     rig = serve(embedder=MODEL)
     agent, prompt = asked(rig)
     assert FACT in recalled(prompt)
+    agent.tools = TOOLS
+    assert (
+        FACT
+        in agent.send(calling("searchContext", query="dog breed"), say("Found."))
+        .calls[-1]
+        .text.split("best matches")[1]
+    )
     vectors = rig.gateway.services.retriever.vectors
     assert vectors.bytes > 0
     rig.api("DELETE", f"/conversations/{agent.id}")

@@ -42,9 +42,7 @@ def gather(retriever: Retriever, context: Context, meaning: Vector | None = None
     if request is None:
         tokens = max(int(_STEP_SHARE * context.budget), _LEAST_STEP_TOKENS)
         return Evidence(tuple(explaining(context, index, pointing)), tokens, "step")
-    vectors = retriever.vectors
-    similar = vectors.similarity(context.transcript, index, meaning) if vectors and meaning is not None else None
-    return answering(context, index, request, similar)
+    return answering(context, index, request, retriever.similarity(context.transcript, index, meaning))
 
 
 def _recallable(context: Context, pointing: list[int]) -> Runs:

@@ -62,8 +62,11 @@ _OWN_PAST = re.compile(
     r"|how (?:many|much|long|often|old)\b[^,]{0,80}\b(?:i|my))\b",
     re.I,
 )
+_DID_I = re.compile(r"\bdid i\b", re.I)
 _MUSES = re.compile(r"\b(?:i (?:wonder|mean|think|understand|guess|know)|more about|do i (?:still )?need|we)\b", re.I)
-_HAPPENED = re.compile(r"\b(?:did|was|were|had|passed|happened|came|gave)\b|[了过過]|[たっ]の?[か？]|でした", re.I)
+_HAPPENED = re.compile(
+    r"\b(?:did|was|were|had|passed|happened|came|became|gave|got|went|took|won)\b|[了过過]|[たっ]の?[か？]|でした", re.I
+)
 _QUESTION = re.compile(
     r"[?？¿]|[吗嗎呢か][。\s]*$"
     r"|^\W*(?:what|which|who|whose|where|when|why|how|tell me|list|name|did|do i|have i|am i)\b",
@@ -106,6 +109,8 @@ def intent_of(text: str) -> tuple[Intent, str]:
 def _asks_own_fact(question: str, *, is_alone: bool) -> bool:
     """Amid other talk, only a question that is plainly about the user's past or belongings counts."""
     plain = _COURTESY.sub("", question).strip()
+    if _DID_I.search(plain):
+        return True
     if _ADVICE.search(plain) or _ADDRESSES.search(plain):
         return False
     return bool(_OWN_PAST.search(plain) or (is_alone and _FIRST_PERSON.search(plain) and not _MUSES.search(plain)))

@@ -45,7 +45,7 @@ class KeyFinder:
     """Looks up the keys of one request or step, whose text is `asking`. `matches` must have all their terms."""
 
     def __init__(self, context: Context, index: Index, matches: Matches, asking: str) -> None:
-        self._context, self._index, self._matches, self._asking = context, index, matches, asking
+        self._context, self._index, self._matches = context, index, matches
         self._echoes = {template(line[:_LONGEST_LINE]) for line in asking.split("\n")}
         self._may_scan = _MOST_SCANNED
 
@@ -55,9 +55,12 @@ class KeyFinder:
         `scores` say how well each chunk matches the rest of the request.
         """
         rarest = sorted(filter(self._frequency, keys), key=self._frequency)[:_MOST_KEYS]
-        words = dict.fromkeys(_PLAIN_WORD.findall(lowered(self._asking))) if len(self._asking) <= _ORDER else {}
-        found = [self.mentions(key, scores) for key in rarest] + [self._rows(w) for w in words if w not in keys]
-        return [passage for passage in chain.from_iterable(zip_longest(*found)) if passage]
+        return _in_turns([self.mentions(key, scores) for key in rarest])
+
+    def rows(self, order: str, keys: Sequence[str]) -> list[Passage]:
+        """As `find`, for the rare plain words of a short order, which may be keys too. `keys` are found already."""
+        words = dict.fromkeys(_PLAIN_WORD.findall(lowered(order))) if len(order) <= _ORDER else {}
+        return _in_turns([self._rows(word) for word in words if word not in keys])
 
     def mentions(self, key: str, scores: Scores | None = None) -> list[Passage]:
         """Where a key was given a value or spoken of, newest first, and then the answers to questions about it."""
@@ -142,6 +145,10 @@ class KeyFinder:
         start -= _fitting(same_record(opening, before), _BEFORE)
         end += _fitting(same_record(opening, after), _AFTER)
         return _Mention(part(whole, start, end), False, False)
+
+
+def _in_turns(found: list[list[Passage]]) -> list[Passage]:
+    return [passage for passage in chain.from_iterable(zip_longest(*found)) if passage]
 
 
 def _linked(found: list[Passage]) -> list[Passage]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from pinfold.compiler.retrieval.dates import without_stamp
+from pinfold.compiler.retrieval.excerpts import ends
 from pinfold.compiler.retrieval.intent import Intent, intent_of
 from pinfold.compiler.retrieval.terms import is_unspaced, terms, word_count
+from pinfold.core.user_text import prose_spans
 
 _END_CHARACTERS = 1000  # what is read from each end of a long request
 _MOST_TERMS = 128
@@ -16,7 +18,7 @@ _NAMED = 1.3  # the emphasis of what a request takes as known
 _SLIGHT = 0.3  # the emphasis of a term of one or two letters, or of one character in a script without spaces
 
 _REFERS = re.compile(
-    r"^\W*(?:and|what about|how about|why\W*$)|\b(?:he|she|him|her|his|it|its|they|them|their|that|more)\b"
+    r"^\W*(?:and|what about|how about|why\W*$)|\b(?:he|she|him|her|his|it|its|they|them|their|that|me more)\b"
     r"|[他她它那]|そ[れの]",
     re.I,
 )
@@ -53,7 +55,7 @@ class Query:
 
     @classmethod
     def of(cls, request: str) -> "Query":
-        text = without_stamp(request).strip()
+        text = typed_part(request)
         if len(text) > 2 * _END_CHARACTERS:
             text = f"{text[-_END_CHARACTERS:]}\n{text[:_END_CHARACTERS]}"
         emphasis = {term: _emphasis(term) for term in terms(text) if term not in _FILLER}
@@ -77,6 +79,12 @@ class Query:
     @property
     def is_about_the_past(self) -> bool:
         return self.intent in (Intent.LOOKS_BACK, Intent.ABOUT_SELF)
+
+
+def typed_part(request: str) -> str:
+    """A request without its date stamp, and without what was pasted or attached to it, unless that is all of it."""
+    text = ends(without_stamp(request))
+    return "\n".join(text[start:end] for start, end in prose_spans(text)).strip() or text.strip()
 
 
 def _emphasis(term: str) -> float:

@@ -7,7 +7,7 @@ from pinfold.compiler.retrieval.index import Index, Matches, Scores
 from pinfold.compiler.retrieval.intent import Intent
 from pinfold.compiler.retrieval.keys import keys_in
 from pinfold.compiler.retrieval.mentions import KeyFinder
-from pinfold.compiler.retrieval.query import Query
+from pinfold.compiler.retrieval.query import Query, typed_part
 from pinfold.compiler.retrieval.ranking import Ranking
 from pinfold.compiler.retrieval.reach import REACH, Reach
 from pinfold.compiler.retrieval.terms import other_forms, terms
@@ -23,6 +23,7 @@ UNSEEN_SHARE = 0.6
 _UNSEEN_MESSAGES = 8  # fewer new messages are a large step, and not a history
 _RECENT_MESSAGES, _RECENT_TOKENS = 4, 1500
 _SAME_TOPIC = 0.4  # a request carries on with a topic if the recent messages hold this share of its words' weight
+_PASTED_TOKENS = 1000  # for all the keys in pasted code, logs and attachments, most of which ask for nothing
 _RARE = 2  # chunks
 _LABEL_TOKENS = 14
 _BYTES_PER_TOKEN = 4
@@ -55,12 +56,15 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
     """The lines of the request's exact keys, and then the passages that match its words, or are `similar`."""
     query = query_of(context, request)
     asking = ends(without_stamp(context.transcript[request].text))
-    keys = keys_in(query.text if query.follows_up else asking)
+    keys = keys_in(query.text if query.follows_up else typed_part(asking))
+    pasted = [key for key in keys_in(asking) if key not in keys]
     forms = [form for term in query.emphasis for form in other_forms(term)]
-    matches = index.match(list(dict.fromkeys([*query.emphasis, *forms, *terms(" ".join(keys))])))
+    matches = index.match(list(dict.fromkeys([*query.emphasis, *forms, *terms(" ".join(keys + pasted))])))
     in_hand = matches.held_by(index.within(_recent(context, request))).intersection(query.emphasis)
     ranking = Ranking(index, matches, query, in_hand, similar)
-    exact = KeyFinder(context, index, matches, asking).find(keys, ranking.scores)
+    finder = KeyFinder(context, index, matches, asking)
+    exact = finder.find(keys, ranking.scores) + finder.rows(query.text, keys)
+    exact += _within(finder.find(pasted, ranking.scores), _PASTED_TOKENS)
     if is_unseen(context) and query.intent is not Intent.OTHER:
         reach = REACH[query.intent]._replace(floor=0)
         room = tokens = int(UNSEEN_SHARE * context.budget)

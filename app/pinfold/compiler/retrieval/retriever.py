@@ -8,9 +8,9 @@ from cachetools import LRUCache
 
 from pinfold.compiler.analysis.facts import is_typed
 from pinfold.compiler.retrieval.dates import day_given, may_give_date
-from pinfold.compiler.retrieval.index import Index
+from pinfold.compiler.retrieval.index import Index, Scores
 from pinfold.compiler.retrieval.segment import Segment
-from pinfold.compiler.retrieval.vectors import Embedder, Vectors
+from pinfold.compiler.retrieval.vectors import Embedder, Vector, Vectors
 from pinfold.core.message import Message
 from pinfold.core.refs import Runs
 
@@ -40,6 +40,10 @@ class Retriever:
                 segments.append(self._segment(transcript[start : start + size], level, keep=True))
                 start += size
         return Index(segments, lambda number: transcript[number].body, among)
+
+    def similarity(self, transcript: Sequence[Message], index: Index, meaning: Vector | None) -> Scores | None:
+        """How near each chunk is to a query's vector. None where there is no vector, and so only words count."""
+        return self.vectors.similarity(transcript, index, meaning) if self.vectors and meaning is not None else None
 
     def forget(self) -> None:
         with self._lock:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pinfold.compiler.retrieval.index import Index, best
+from pinfold.compiler.retrieval.index import Index, Scores, best
 from pinfold.compiler.retrieval.terms import terms
 from pinfold.core.evidence import Passage
 from pinfold.core.refs import Ref
@@ -13,6 +13,8 @@ LINE_CHARACTERS = 400  # a longer matching line is cut to the part around its ma
 _MOST_QUERY = 4000  # characters
 _MOST_COMPOUNDS = 16
 _MOST_CHECKED = 500  # chunks that are read, for each compound word
+_RELATED = 0.25  # the least similarity that makes a hit without any of the words
+_MEANING = 1.0  # the same meaning counts as much as all of the words
 
 
 class Line(NamedTuple):
@@ -35,8 +37,11 @@ class Found(NamedTuple):
     """One for each listed line."""
 
 
-def ranked(index: Index, query: str, limit: int = 10, lines: int = 5) -> list[Hit]:
-    """Best first. A compound word, such as `load_user`, counts twice where it stands in one piece."""
+def ranked(index: Index, query: str, limit: int = 10, lines: int = 5, similar: Scores | None = None) -> list[Hit]:
+    """Best first. A compound word, such as `load_user`, counts twice where it stands in one piece.
+
+    `similar` says how near each chunk is to the query in meaning.
+    """
     query = query[:_MOST_QUERY]
     matches = index.match(list(dict.fromkeys(terms(query))))
     scores = matches.scores(matches.rarity)
@@ -45,18 +50,23 @@ def ranked(index: Index, query: str, limit: int = 10, lines: int = 5) -> list[Hi
         for chunk in matches.holding_all(parts)[-_MOST_CHECKED:].tolist():
             if word in index.text(chunk).casefold():
                 scores[chunk] += sum(matches.rarity[part] for part in parts)
+    if similar is not None:
+        scores += _MEANING * max(sum(matches.rarity.values()), 1) * similar * (similar > _RELATED)
     passages = map(index.passage, best(scores, limit))
     return [Hit(passage.ref, best_lines(passage, matches.rarity, lines), passage.offset) for passage in passages]
 
 
 def best_lines(passage: Passage, weights: Mapping[str, float], most: int) -> tuple[Line, ...]:
-    """The lines that hold the most weight of terms, in order."""
+    """The lines that hold the most weight of terms, in order. Where none holds any, the first line."""
     scored = []
     for number, line in enumerate(passage.text.split("\n"), passage.ref.first or 1):
         if shared := sorted(weights.keys() & terms(line), key=lambda term: (-weights[term], term)):
             # A stem may end in a letter that its word lacks.
             at = line.lower().find(shared[0][:-1] or shared[0])
             scored.append((-sum(map(weights.__getitem__, shared)), Line(number, _around(line, at))))
+    if not scored:
+        skipped = len(passage.text) - len(passage.text.lstrip("\n"))
+        return (Line((passage.ref.first or 1) + skipped, _around(passage.text[skipped:].partition("\n")[0], 0)),)
     return tuple(sorted(line for _, line in sorted(scored)[:most]))
 
 

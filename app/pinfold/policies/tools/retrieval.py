@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pinfold.compiler.retrieval.index import Index
 from pinfold.compiler.retrieval.labels import speaker
 from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Hit, Line, find, ranked
+from pinfold.compiler.retrieval.vectors import Vector
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
@@ -40,11 +41,21 @@ async def _search(work: PolicyContext, arguments: Json) -> str:
     scope = places(work.context, arguments["ref"]) if arguments.get("ref") else None
     if scope and scope[0].ref.first:
         raise ToolError("A search takes whole messages as its ref, such as m3 or m3-m9.")
-    search = _exact if arguments.get("exact") else _ranked
     tokens = work.results.room(work.context, HITS_TOKENS)
-    return work.results.spend(
-        work.context, await compute(True, lambda: search(work, _within(work, scope), query, skip, tokens))
-    )
+    if arguments.get("exact"):
+        found = await compute(True, lambda: _exact(work, _within(work, scope), query, skip, tokens))
+    else:
+        meaning = await _meaning(work, query)
+        found = await compute(True, lambda: _ranked(work, _within(work, scope), query, meaning, skip, tokens))
+    return work.results.spend(work.context, found)
+
+
+async def _meaning(work: PolicyContext, query: str) -> Vector | None:
+    if not (vectors := work.retriever.vectors):
+        return None
+    vectors.add(work.context.transcript)
+    await vectors.catch_up()
+    return await vectors.of_query(query)
 
 
 def _within(work: PolicyContext, scope: Sequence[TextPosition] | None) -> list[int]:
@@ -56,8 +67,12 @@ def _index(work: PolicyContext, numbers: Sequence[int]) -> Index:
     return work.retriever.index(work.context.transcript, to_runs(numbers))
 
 
-def _ranked(work: PolicyContext, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
-    matches = ranked(_index(work, numbers), query, min(skip, _MOST_SKIPPED) + _RANKED + 1, _LINES)
+def _ranked(
+    work: PolicyContext, numbers: Sequence[int], query: str, meaning: Vector | None, skip: int, tokens: int
+) -> str:
+    index = _index(work, numbers)
+    similar = work.retriever.similarity(work.context.transcript, index, meaning)
+    matches = ranked(index, query, min(skip, _MOST_SKIPPED) + _RANKED + 1, _LINES, similar)
     entries = [_entry(work.context, match) for match in matches[skip : skip + _RANKED]]
     if not entries:
         return NO_MATCH

@@ -25,7 +25,6 @@ _seeds = itertools.count()
 class Server:
     def __init__(self, process, origin):
         self.process, self.origin = psutil.Process(process.pid), origin
-        self._url = httpx.URL(f"{origin}/v1/chat/completions")
         self.connections = Connections(origin, 600)
 
     def cpu_seconds(self):
@@ -34,10 +33,11 @@ class Server:
     def megabytes(self):
         return self.process.memory_info().rss / 2**20
 
-    async def post(self, body):
+    async def post(self, body, path="/v1/chat/completions"):
         """The reply, and the milliseconds to its first byte and to its last."""
+        url = httpx.URL(self.origin + path)
         began, first, pieces = time.perf_counter(), None, []
-        async with self.connections.open("POST", self._url, body, {"content-type": "application/json"}) as response:
+        async with self.connections.open("POST", url, body, {"content-type": "application/json"}) as response:
             async for piece in response.aiter_bytes():
                 first = first or time.perf_counter()
                 pieces.append(piece)

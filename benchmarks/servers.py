@@ -48,6 +48,17 @@ def backend(window):
             {**head, "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls"}], "usage": usage}
         )
 
+    @app.post("/v1/messages")
+    async def messages(request: Request):
+        body = await request.body()
+        msgspec.json.decode(body, type=Asked)  # the same work as on the chat route
+        command = {"command": f"make part-{secrets.token_hex(3)}"}
+        call = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": "shell", "input": command}
+        content = [{"type": "text", "text": "I will look at the next part."}, call]
+        usage = {"input_tokens": len(body) // BYTES_PER_TOKEN, "output_tokens": 1}
+        head = {"id": f"msg_{secrets.token_hex(8)}", "type": "message", "role": "assistant", "model": "m"}
+        return reply({**head, "content": content, "stop_reason": "tool_use", "usage": usage})
+
     async def frames(asked, head, usage):
         def frame(delta, finish=None, **more):
             choice = {"index": 0, "delta": delta, "finish_reason": finish}

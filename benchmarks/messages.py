@@ -1,0 +1,93 @@
+"""The time that pinfold adds to a turn on the Messages route, over that on the chat route.
+
+Usage: python benchmarks/messages.py
+
+The backend does no work. The routes take their turns alternately, so that a busy machine slows all of them alike.
+"""
+
+import asyncio
+import itertools
+import shlex
+import sys
+import tempfile
+from statistics import median
+
+import httpx
+import msgspec
+from harness import SERVERS, Conversation, started
+
+from pinfold.lab.demo import sample
+
+SIZES = {"1K": 4_000, "30K": 120_000, "100K": 400_000}  # tokens: bytes
+CONVERSATIONS, TURNS = 10, 10
+CACHED = {"cache_control": {"type": "ephemeral"}}
+_seeds = itertools.count(10**6)
+
+
+class MessagesConversation:
+    """The same work as a `Conversation`. Its cache breakpoint moves to the newest result, as Claude Code's does."""
+
+    def __init__(self, size):
+        seed = next(_seeds)
+        self._steps = sample.steps(seed)
+        self._history = bytearray(msgspec.json.encode([{"role": "user", "content": f"{sample.TASK} ({seed})"}])[:-1])
+        self._result = None
+        while len(self._history) < size:
+            call = {"type": "tool_use", "id": f"{seed}-{len(self._history)}", "name": "shell", "input": {}}
+            self._add([{"type": "text", "text": "Next."}, call])
+
+    def _add(self, content):
+        if self._result:
+            self._history += b"," + msgspec.json.encode({"role": "user", "content": [self._result]})
+        self._history += b"," + msgspec.json.encode({"role": "assistant", "content": content})
+        self._result = {"type": "tool_result", "tool_use_id": content[-1]["id"], "content": next(self._steps)[1]}
+
+    async def turn(self, server):
+        """Its milliseconds."""
+        functions = [tool["function"] for tool in sample.TOOLS]
+        tools = [{"name": function["name"], "input_schema": function["parameters"]} for function in functions]
+        rest = msgspec.json.encode({"system": sample.SYSTEM, "tools": tools, "max_tokens": 1024})
+        last = msgspec.json.encode({"role": "user", "content": [self._result | CACHED]})
+        body = b"".join([b'{"model":"m","messages":', self._history, b",", last, b"],", rest[1:]])
+        reply, _, elapsed = await server.post(body, "/v1/messages")
+        self._add(msgspec.json.decode(reply)["content"])
+        return elapsed
+
+
+async def medians(routes, size):
+    """The median milliseconds of a turn for each route, which is a kind of conversation and a server."""
+    times = [[] for _ in routes]
+    for _ in range(CONVERSATIONS):
+        conversations = [kind(size) for kind, _ in routes]
+        for turn in range(TURNS + 1):
+            for own, conversation, (_, server) in zip(times, conversations, routes, strict=True):
+                elapsed = await conversation.turn(server)
+                own += [elapsed] if turn else []  # in the first, the whole history is new
+    return map(median, times)
+
+
+async def measure(backend, folder, api):
+    serve = f"-m pinfold serve --port {{port}} --upstream {backend.origin} --database sqlite:///{folder}/{api}.db"
+    with started(f"{shlex.quote(sys.executable)} {serve} --upstream-api {api}") as pinfold:
+        routes = list(itertools.product((Conversation, MessagesConversation), (backend, pinfold)))
+        for pins in ("no pin", "a pin"):
+            if pins == "a pin":  # every prompt now has to be written anew, and verified
+                pin = {"kind": "policy", "text": "Never push to main."}
+                httpx.post(f"{pinfold.origin}/api/v1/pins", json=pin, trust_env=False).raise_for_status()
+            for label, size in SIZES.items():
+                direct_chat, chat, direct_messages, messages = await medians(routes, size)
+                chat, messages = chat - direct_chat, messages - direct_messages
+                name = f"added ms, upstream_api={api}, {pins}, {label} tokens"
+                print(
+                    f"{name:58} chat {chat:6.2f}   messages {messages:6.2f}   ratio {messages / chat:5.2f}", flush=True
+                )
+
+
+async def main():
+    with tempfile.TemporaryDirectory() as folder, started(f"{SERVERS} backend {{port}} 262144") as backend:
+        for api in ("chat", "client"):
+            await measure(backend, folder, api)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

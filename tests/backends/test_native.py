@@ -207,7 +207,8 @@ def test_the_audit_finds_text_that_an_encoder_added_or_lost(serve, monkeypatch):
 
     def faulty(*arguments):
         history = real(*arguments)
-        history.messages[0]["content"][0]["text"] = "Do something else."
+        blocks = history.entries[0].blocks
+        blocks[0] = blocks[0].changed(text="Do something else.")
         return history
 
     monkeypatch.setattr(messages_encoder, "History", faulty)

@@ -38,7 +38,10 @@ def verify_translation(
     *,
     same_api: bool,
 ) -> list[str]:
-    """As `verify`, for a body in another API that was written from `chat`. `same_api` says that the client spoke it."""
+    """As `verify`, for a body in another API. `same_api` says that the client spoke it.
+
+    `chat` is what it was written from, of which only the first message, the system messages and the tools are needed.
+    """
     try:
         translated, prompt = read(api, sent), read("chat", chat)
     except ValueError:

@@ -10,6 +10,7 @@ from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Body, Fragments, Payload, assemble
 from pinfold.wire.chat.late_system import in_user_role
 from pinfold.wire.fields import invalid
+from pinfold.wire.recent import Recent
 from pinfold.wire.target import Api
 
 # Fields that only tune or label a call, so that the reply has the same shape without them.
@@ -93,6 +94,8 @@ class Outgoing:
     """The block of pins that ends the prompt. It moves on with every turn, so no cache may include it."""
     output_room: int = 4096
     """The output limit for an API that requires one, where the client set none."""
+    cache: Recent[Any] = field(default_factory=lambda: Recent(0))
+    """For an encoder to keep what it made of each message in."""
 
     @cached_property
     def options(self) -> Json:
@@ -177,9 +180,6 @@ class Outgoing:
     def stored(self, encoded: "Encoded") -> Fragments:
         """The bytes that were sent, as the log may hold them."""
         return without_secrets(encoded.body, self.original.secrets if self.original else ()).fragments
-
-    def without_tail(self, text: str) -> str:
-        return text.removesuffix(self.tail).removesuffix("\n\n") if self.tail and text.endswith(self.tail) else text
 
 
 class Encoded(NamedTuple):

@@ -36,7 +36,7 @@ class PromptFitter:
         self._frame_tokens = setup.request.chat.frame_tokens + required.registry_tokens
         self._required = required
         self.policy = PolicyRunner(services, setup, branch, sizes.window, self._frame_tokens)
-        self.builder = PromptBuilder(setup, branch, sizes, required)
+        self.builder = PromptBuilder(setup, branch, sizes, required, services.parser.encodings)
         self._edits_when_measured = 0 if setup.origin.base and not setup.origin.trimmed else -1
         # A retry gets the prompt of the request that it repeats, so its first round is not planned again.
         self._planned_round = 0 if setup.origin.repeats else -1

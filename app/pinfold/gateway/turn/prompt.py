@@ -19,6 +19,7 @@ from pinfold.store import ids
 from pinfold.wire.body import Body
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.outgoing import Change, Encoded, Original, Outgoing, merged
+from pinfold.wire.recent import Recent
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,11 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, required: RequiredPins) -> None:
+    def __init__(
+        self, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, required: RequiredPins, cache: Recent[Any]
+    ) -> None:
         self._setup, self._branch, self._sizes, self._registry = setup, branch, sizes, required.registry
-        self._chat = setup.request.chat
+        self._chat, self._cache = setup.request.chat, cache
         self.sender = Sender(setup.model, setup.request.caller.tenant, branch.state)
 
     def unchanged(self) -> Prompt:
@@ -91,6 +94,7 @@ class PromptBuilder:
             has_late_system=chat.has_late_system,
             tail=pin_block(self._registry, "tail") if setup.applies else "",
             output_room=self._sizes.output_room,
+            cache=self._cache,
         )
         encoded = self.sender.encode(outgoing)
         return Prompt(outgoing, encoded, {}, merged([*request.changes, *changes, *encoded.changes]))

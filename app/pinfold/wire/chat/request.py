@@ -79,15 +79,18 @@ class Parser:
 
     def __init__(self, count: Count, *, cache_bytes: int = 2**28, max_messages: int = 100_000) -> None:
         self.count, self.max_messages = count, max_messages
-        self._messages = Recent[Message](cache_bytes * 3 // 4)
+        self._messages = Recent[Message](cache_bytes * 5 // 8)
         self._tools = Recent[Tools](cache_bytes // 16)
         self.translations = Recent[Any](cache_bytes * 3 // 16)
         """For a client format to keep the chat form of its own messages in."""
+        self.encodings = Recent[Any](cache_bytes // 8)
+        """As `Outgoing.cache`."""
 
     def forget(self) -> None:
         self._messages.clear()
         self._tools.clear()
         self.translations.clear()
+        self.encodings.clear()
 
     def message(self, raw: bytes) -> Message:
         cache = self._messages

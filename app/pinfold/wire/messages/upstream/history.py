@@ -1,181 +1,122 @@
 """Chat messages, as the `system` and `messages` of a Messages request."""
 
-import re
-from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from pinfold.core.json import Json, load
-from pinfold.core.message import SYSTEM_ROLES
-from pinfold.wire.chat.message import is_text_part, reasoning_of
-from pinfold.wire.fields import CompactionRefused, invalid, pick, present
-from pinfold.wire.messages.assistant import THINKING, blocks_of
-from pinfold.wire.opaque import MESSAGES, RESPONSES, call_extras, native_fields, native_list
-from pinfold.wire.outgoing import Outgoing, fingerprint
+from pinfold.core.json import Json, dump
+from pinfold.wire.messages.upstream.blocks import Block, Written, signature_of, text_block, write
+from pinfold.wire.opaque import MESSAGES, native_list
+from pinfold.wire.outgoing import Outgoing
 
-_DATA_URL = re.compile(r"data:([^;,]{1,200})(?:;[^;,]{1,200}){0,4};base64,")
-_NOT_IN_ID = re.compile(r"[^A-Za-z0-9_-]")
-_GATEWAYS_TEXT = "\n\n[pinfold: "
+_GATEWAYS_TEXT = "[pinfold: "
+_USER, _ASSISTANT = b'{"role":"user","content":[', b'{"role":"assistant","content":['
 
 
-def text_block(text: str) -> Json:
-    return {"type": "text", "text": text}
+class Entry(NamedTuple):
+    """One of the request's `messages`."""
+
+    opening: bytes
+    """Its JSON up to the first block."""
+    blocks: list[Block]
 
 
 def signatures(messages: Sequence[Json]) -> list[str]:
     """The `fingerprint` of each signed thinking block in these chat messages, in order."""
-    blocks = (block for message in messages for block in native_list(message, MESSAGES))
-    return [fingerprint(block.get("signature") or block.get("data")) for block in blocks if _is_signed(block)]
-
-
-def _is_signed(block: Json) -> bool:
-    return block.get("type") in THINKING and bool(block.get("signature") or block.get("data"))
+    return list(filter(None, (signature_of(block) for message in messages for block in native_list(message, MESSAGES))))
 
 
 class History:
     def __init__(self, outgoing: Outgoing, raws: Sequence[bytes]) -> None:
         self.system: list[Json] = []
-        self.messages: list[Json] = []
-        self.task_end: Json | None = None
-        """The last block of the opening message's own text. Folds change only what comes after it."""
-        self.tail: Json | None = None
+        self.entries: list[Entry] = []
+        self.task_blocks = 0
+        """How many blocks the opening message has of its own. Folds change only what comes after them."""
+        self.tail: Block | None = None
         self.thinking_removed = 0
         self.dropped: set[str] = set()
-        self._outgoing, self._uses, self._ids = outgoing, Counter[str](), dict[str, list[str]]()
-        messages = [load(raw) for raw in raws]
-        self._spent = outgoing.void_thinking(signatures(messages))
-        tail_at = max((at for at, message in enumerate(messages) if message["role"] != "assistant"), default=-1)
-        for at, message in enumerate(messages):
-            self._add(message, f"messages[{at}]", has_tail=at == tail_at)
+        self._uses: dict[str, int] = {}
+        self._renamed: dict[str, list[str]] = {}
+        """For the newest calls: by chat's id, those that their results must name."""
+        messages = _written(outgoing, raws)
+        self._spent = outgoing.void_thinking([mark for message in messages for mark in message.signatures.values()])
+        for message in messages:
+            self._add(message)
 
-    def _add(self, message: Json, path: str, *, has_tail: bool) -> None:
-        role = message["role"]
-        self.dropped.update(pick(message, "name", "reasoning_details", RESPONSES))
-        if role == "assistant":
-            if blocks := self._assistant(message, path):
-                self.messages.append({"role": "assistant", "content": blocks})
+    def messages(self) -> list[bytes]:
+        return [b"".join([opening, b",".join([b.raw for b in blocks]), b"]}"]) for opening, blocks in self.entries]
+
+    def _add(self, message: Written) -> None:
+        if message.dropped:
+            self.dropped |= message.dropped
+        if message.role == "assistant":
+            if blocks := self._assistant(message):
+                self.entries.append(Entry(_ASSISTANT, blocks))
             return
-        blocks = self._blocks(message.get("content"), path)
-        tail = self._take_tail(blocks) if has_tail else []
-        if role == "tool":
-            self._add_to_user([self._result(message, blocks), *tail])
-        elif role == "user":
-            self._add_to_user(self._mark_task(blocks) + tail)
-        elif role not in SYSTEM_ROLES:
-            raise invalid(f"{path}.role", "cannot be translated for a backend that speaks Messages.", "unsupported")
-        elif not self.messages:
-            self.system += blocks + tail
-        elif blocks or message.get(MESSAGES):
-            self.messages.append({**native_fields(message, MESSAGES), "role": "system", "content": blocks + tail})
+        blocks = list(message.blocks)
+        if message.role == "tool" and (waiting := self._renamed.get(blocks[0].value["tool_use_id"])):
+            if (id := waiting.pop(0)) != blocks[0].value["tool_use_id"]:
+                blocks[0] = blocks[0].changed(tool_use_id=id)
+        elif message.role == "user" and blocks and not self.entries:
+            self._part_task(blocks)
+        if message.tail:
+            self.tail = Block.of(text_block(message.tail))
+            blocks.append(self.tail)
+        if message.role in ("user", "tool"):
+            self._add_to_user(blocks)
+        elif not self.entries:
+            self.system += [block.value for block in blocks]
+        elif blocks or message.fields:
+            fields = {name: value for name, value in message.fields.items() if name != "content"}
+            self.entries.append(Entry(dump(fields | {"role": "system"})[:-1] + b',"content":[', blocks))
 
-    def _add_to_user(self, blocks: list[Json]) -> None:
-        if self.messages and self.messages[-1]["role"] == "user":
-            self.messages[-1]["content"] += blocks
+    def _add_to_user(self, blocks: list[Block]) -> None:
+        if self.entries and self.entries[-1].opening is _USER:
+            self.entries[-1].blocks.extend(blocks)
         elif blocks:
-            self.messages.append({"role": "user", "content": blocks})
+            self.entries.append(Entry(_USER, blocks))
 
-    def _take_tail(self, blocks: list[Json]) -> list[Json]:
-        """Cuts the moving pins off into a block of their own, so that a breakpoint can stand before them."""
-        text = blocks[-1].get("text") if blocks else None
-        if not isinstance(text, str) or (rest := self._outgoing.without_tail(text)) == text:
-            return []
-        last = blocks.pop()
-        if rest.strip():
-            blocks.append(last | {"text": rest})
-        elif blocks:
-            blocks[-1] |= pick(last, "cache_control")
-        self.tail = text_block(self._outgoing.tail)
-        return [self.tail]
-
-    def _mark_task(self, blocks: list[Json]) -> list[Json]:
+    def _part_task(self, blocks: list[Block]) -> None:
         """Parts the opening message from the fold that has joined it."""
-        if self.messages or not blocks:
-            return blocks
-        own, gap, added = str(blocks[-1].get("text", "")).partition(_GATEWAYS_TEXT)
+        own, gap, added = str(blocks[-1].value.get("text", "")).partition(f"\n\n{_GATEWAYS_TEXT}")
         if gap and own.strip():
-            self.task_end = text_block(own)
-            return [*blocks[:-1], self.task_end, blocks[-1] | {"text": gap.lstrip() + added}]
-        own_blocks = [block for block in blocks if not str(block.get("text")).startswith(_GATEWAYS_TEXT.lstrip())]
-        self.task_end = own_blocks[-1] if own_blocks else None
-        return blocks
+            blocks[-1:] = [Block.of(text_block(own)), blocks[-1].changed(text=_GATEWAYS_TEXT + added)]
+        is_own = [not str(block.value.get("text")).startswith(_GATEWAYS_TEXT) for block in blocks]
+        self.task_blocks = max((at + 1 for at, flag in enumerate(is_own) if flag), default=0)
 
-    def _blocks(self, content: str | list[Json | str] | None, path: str) -> list[Json]:
-        parts = [content or ""] if not isinstance(content, list) else content
-        blocks = [self._block(part, f"{path}.content[{index}]") for index, part in enumerate(parts)]
-        texts = [block for block in blocks if block.get("type") == "text"]
-        if all(block["text"].strip() for block in texts):
-            return blocks
-        # A blank block is refused, but its line is part of the message, which may be pinned.
-        whole = text_block("\n".join(block["text"] for block in texts))
-        for block in texts:
-            whole |= pick(block, "cache_control")
-        return [block for block in blocks if block.get("type") != "text"] + ([whole] if whole["text"].strip() else [])
+    def _assistant(self, message: Written) -> list[Block]:
+        blocks, self._renamed = list(message.blocks), {}
+        for at, (id, plain) in message.call_ids.items():
+            # Ids must be unique in a request. Other backends' are often not.
+            uses = self._uses[plain] = self._uses.get(plain, 0) + 1
+            unique = plain if uses == 1 else f"{plain}--{uses}"
+            self._renamed.setdefault(id, []).append(unique)
+            if unique != id:
+                blocks[at] = blocks[at].changed(id=unique)
+        # A streamed reply repeats the thinking of the hidden rounds before it, which has its place there.
+        spent = set()
+        for at, signature in message.signatures.items():
+            if signature in self._spent:
+                spent.add(at)
+            self._spent.add(signature)
+        self.thinking_removed += len(spent)
+        return [block for at, block in enumerate(blocks) if at not in spent] if spent else blocks
 
-    def _block(self, part: Json | str, path: str) -> Json:
-        if isinstance(part, str):
-            return text_block(part)
-        if whole := native_fields(part, MESSAGES):
-            return whole | pick(part, "cache_control")
-        if is_text_part(part):
-            return text_block(part["text"]) | pick(part, "cache_control", "citations")
-        kind = part.get("type")
-        if kind in ("image_url", "file"):
-            return self._media(part, path) | pick(part, "cache_control")
-        if kind == "compaction" or not self._outgoing.original:
-            raise invalid(path, "cannot be translated for a backend that speaks Messages.", "unsupported")
-        return part
 
-    def _media(self, part: Json, path: str) -> Json:
-        is_image, inner = part["type"] == "image_url", part.get(part["type"])
-        about = inner if isinstance(inner, dict) else {"url": inner}
-        self.dropped.update(pick(about, "detail"))
-        url = about.get("url" if is_image else "file_data")
-        if isinstance(url, str) and (data := _DATA_URL.match(url)):
-            source = {"type": "base64", "media_type": data[1], "data": url[data.end() :]}
-        elif isinstance(url, str) and is_image:
-            source = {"type": "url", "url": url}
-        else:
-            raise invalid(path, "must hold its data as a `data:` URL for a Messages backend.", "unsupported")
-        return present(type="image" if is_image else "document", source=source, title=about.get("filename"))
+def _written(outgoing: Outgoing, raws: Sequence[bytes]) -> list[Written]:
+    cache, is_native = outgoing.cache, outgoing.original is not None
 
-    def _result(self, message: Json, blocks: list[Json]) -> Json:
-        id = str(message.get("tool_call_id") or "")
-        waiting = self._ids.get(id)
-        result = {
-            **native_fields(message, MESSAGES),
-            "type": "tool_result",
-            "tool_use_id": waiting.pop(0) if waiting else id,
-        }
-        if blocks and "cache_control" in blocks[-1]:
-            result["cache_control"] = blocks[-1].pop("cache_control")
-        is_plain = len(blocks) <= 1 and all(block.keys() == {"type", "text"} for block in blocks)
-        return result | {"content": "".join(block["text"] for block in blocks) if is_plain else blocks}
+    def anew(at: int, raw: bytes) -> Written:
+        known = cache.old.get(raw)
+        if not known or known.is_native != is_native:
+            known = write(raw, f"messages[{at}]", is_native=is_native)
+        written: Written = cache.add(raw, known)
+        return written
 
-    def _assistant(self, message: Json, path: str) -> list[Json]:
-        blocks, self._ids = [], {}
-        for block in blocks_of(message):
-            if block.get("type") == "compaction":  # the provider would ignore everything before it
-                raise CompactionRefused(path)
-            if _is_signed(block):
-                # A streamed reply repeats the thinking of the hidden rounds before it, which has its place there.
-                if (mark := fingerprint(block.get("signature") or block.get("data"))) in self._spent:
-                    self.thinking_removed += 1
-                    continue
-                self._spent.add(mark)
-            if block.get("type") != "text" or block["text"].strip():
-                blocks.append(block | {"id": self._call_id(block["id"])} if block.get("type") == "tool_use" else block)
-        if reasoning_of(message) and not any(entry.get("type") in THINKING for entry in native_list(message, MESSAGES)):
-            self.dropped.add("reasoning")
-        for call in message.get("tool_calls") or []:
-            self.dropped.update(pick(call_extras(call), "extra_content", RESPONSES))
-        content = message.get("content")
-        if blocks and isinstance(content, list) and content and isinstance(content[-1], dict):
-            blocks[-1] = blocks[-1] | pick(content[-1], "cache_control")
-        return blocks
-
-    def _call_id(self, id: str) -> str:
-        """Ids must be unique in a request, and of few kinds of character. Other backends' are often neither."""
-        plain = _NOT_IN_ID.sub("_", id) or "call"
-        self._uses[plain] += 1
-        unique = plain if self._uses[plain] == 1 else f"{plain}--{self._uses[plain]}"
-        self._ids.setdefault(id, []).append(unique)
-        return unique
+    messages: list[Written] = [
+        known if (known := cache.young.get(raw)) and known.is_native == is_native else anew(at, raw)
+        for at, raw in enumerate(raws)
+    ]
+    last = next((at for at in reversed(range(len(raws))) if messages[at].role != "assistant"), None)
+    if outgoing.tail and last is not None:
+        messages[last] = write(raws[last], f"messages[{last}]", is_native=is_native, tail=outgoing.tail)
+    return messages

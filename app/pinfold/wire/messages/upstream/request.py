@@ -4,8 +4,9 @@ from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Payload, assemble
 from pinfold.wire.fields import invalid, optional, present, required
 from pinfold.wire.messages.options import is_billing
+from pinfold.wire.messages.upstream.blocks import Block, text_block
 from pinfold.wire.messages.upstream.breakpoints import add_breakpoints
-from pinfold.wire.messages.upstream.history import History, text_block
+from pinfold.wire.messages.upstream.history import History
 from pinfold.wire.outgoing import (
     Change,
     Encoded,
@@ -45,13 +46,13 @@ def encode(outgoing: Outgoing) -> Encoded:
     if body := outgoing.as_it_came(fields, changes, "messages"):
         return Encoded(body, changes, betas)
     history = History(outgoing, messages)
-    system = _system(history.system, outgoing)
+    system = list(map(Block.of, _system(history.system, outgoing)))
     changes += add_breakpoints(fields, system, history, asked=original is not None)
     changes += thinking_removed(history.thinking_removed)
     changes += untranslated(history.dropped | lost_options(outgoing, _TRANSLATED, _SHARED))
     fields.pop("system", None)
-    fields |= present(system=dump(system) if system else None) | {"messages": b""}
-    return Encoded(Payload.joined(assemble(fields, list(map(dump, history.messages)))), changes, betas)
+    fields |= present(system=b"[%s]" % b",".join(block.raw for block in system) if system else None) | {"messages": b""}
+    return Encoded(Payload.joined(assemble(fields, history.messages())), changes, betas)
 
 
 def _options(chat: Json) -> Json:

@@ -20,8 +20,9 @@ ACTOR = "handover"
 
 _NOTE_SHARE = 0.075  # of the budget. Twice this is accepted, and still fits in half of a usual fold.
 _MOST_TOKENS = 1200
-_TOKENS_PER_WORD = 1.6  # a note is dense with paths and names
+_TOKENS_PER_WORD = 2  # a note is dense with paths and names
 _RECORD_SHARE = 0.8  # of what the side model's window leaves, since it may count more tokens than we do
+_MOST_SOURCE_CHARACTERS = 1_000_000  # bounds the check's time and memory
 _FOLDING_ONLY = Profile(recall=False)
 # The record comes first, so that the next note's request starts as this one did, and is read from the cache.
 _REQUEST = """\
@@ -58,7 +59,19 @@ async def write_note(side: SideCalls, context: Context, previous: PreparedText |
         end=marker("end of the record"),
         words=int(tokens / _TOKENS_PER_WORD),
     )
-    return await write_checked(side, Order("handover", request, record, 2 * tokens), limit, context.count)
+    source = await compute(True, _source, context, record)
+    return await write_checked(side, Order("handover", request, source, 2 * tokens), limit, context.count)
+
+
+def _source(context: Context, record: str) -> str:
+    """What the note is checked against: its record, and the newest originals, which a fold may have cut short."""
+    texts, room = [record], _MOST_SOURCE_CHARACTERS
+    for message in reversed(context.transcript):
+        if room <= 0:
+            break
+        texts.append(message.body[:room])
+        room -= len(texts[-1])
+    return "\n".join(reversed(texts))
 
 
 def _record(context: Context, room: int, previous: PreparedText | None) -> str:

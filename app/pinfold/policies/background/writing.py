@@ -1,4 +1,4 @@
-"""Asks the side model for a summary or a note, and checks what it writes against the text that it was given."""
+"""Asks the side model for a summary or a note, and checks what it writes against its source."""
 
 from typing import NamedTuple
 
@@ -20,8 +20,8 @@ class Order(NamedTuple):
     purpose: str
     """What the log calls the side call."""
     request: str
-    """The instructions, with the source in them."""
     source: str
+    """What the answer is checked against."""
     most_tokens: int
 
 

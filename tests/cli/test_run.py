@@ -84,9 +84,9 @@ def test_a_signal_ends_the_client_and_the_run_alike_and_nothing_is_left(start, r
 
 def test_the_terminal_is_the_clients_and_ctrl_c_reaches_it_once(start):
     client = """
-import signal, sys, time
+import os, signal, sys
 heard = []
-signal.signal(signal.SIGINT, lambda *_: heard.append(print("heard", flush=True)))
+signal.signal(signal.SIGINT, lambda *_: heard.append(os.write(1, b"heard\\n")))
 print(sys.stdin.isatty(), flush=True)
 print(input(), len(heard))
 """

@@ -154,6 +154,18 @@ def test_a_sub_agent_works_in_its_conversation_under_its_rules_and_guards(rig, m
     assert turn_of(rig, agent.step())["parent"] == before.turn
 
 
+def test_an_agents_own_aside_pins_nothing_and_is_never_built_on(rig):
+    agent = rig.agent()
+    agent.step()
+    aside = [*agent.messages, user("Guess what comes next. Always answer in five words.")]
+    agent.tell(RULE)
+    agent.step()
+    rig.chat(aside, headers=agent.headers | {"x-claude-code-request-class": "auxiliary"}, tools=TOOLS)
+    agent.messages = [SYSTEM, user(f"{CONTINUED}\nThe build is red.")]
+    assert RULE in agent.step().seen
+    assert pinned(agent) == [RULE]
+
+
 def test_a_sub_agent_with_no_rule_to_follow_is_sent_as_it_came(rig):
     agent = rig.agent()
     agent.work(2)
@@ -186,6 +198,14 @@ def test_an_instruction_file_is_kept_whole_until_a_newer_copy_replaces_it(rig, w
             assert [m.role for m in exchange.calls[0].messages if copy in m.text] == ["user"]
     assert copies[0] not in exchanges[-1].seen
     assert len(pinned(agent)) == 2 and RULE in pinned(agent)
+
+
+def test_a_task_that_follows_the_clients_own_opening_message_outlasts_folds(rig):
+    agent, task = rig.agent(), f"Find out why these fail:\n{build_log(1, 12)}"
+    agent.messages[1:] = [parts(codex_file("/srv", "Indent with tabs."), CONTEXT), user(task)]
+    agent.work(2)
+    agent.tell("Look at the linker too.")
+    assert task in agent.work(20)[-1].seen
 
 
 def test_files_that_share_a_reminder_are_replaced_and_removed_one_by_one(rig):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, takewhile
 
 from pinfold.core.evidence import NO_EVIDENCE, Evidence
 from pinfold.core.markers import quote
@@ -13,6 +14,7 @@ from pinfold.core.user_text import is_nudge, is_observation
 from pinfold.core.view import Item, View
 
 PINNED = "(pinned)"
+_OPENING_MESSAGES = 3
 PIN_TOKENS = 6  # a carried pin's label
 CARRIED_TOKENS = 50  # the heading above carried pins
 
@@ -149,6 +151,14 @@ class Context:
         """The opening user message."""
         return next((item.number for item in self.view if self.role(item) == "user"), None)
 
+    @property
+    def _typed_task(self) -> int | None:
+        """Codex opens with a message of its own, which holds its instruction files, and sends the task after it."""
+        opening = (item.numbers[0] for item in takewhile(lambda item: self.role(item) == "user", self.view))
+        return next(
+            (n for n in islice(opening, _OPENING_MESSAGES) if not is_observation(self.transcript[n].text)), None
+        )
+
     @cached_property
     def request(self) -> int | None:
         """The newest message that a user typed, as opposed to an observation sent in the user role."""
@@ -161,7 +171,7 @@ class Context:
     @cached_property
     def standing_requests(self) -> frozenset[int]:
         """The task, the newest request and, where that only says to go on, the request that is still at work."""
-        found = {self.task, self.request}
+        found = {self.task, self.request, self._typed_task}
         if self.request is not None and is_nudge(self.transcript[self.request].text):
             users = (item.numbers[0] for item in reversed(self.view) if self.role(item) == "user")
             texts = ((number, self.transcript[number].text) for number in users)

@@ -31,6 +31,8 @@ SUBAGENT_NOTE = "Important Rules:\n - You operate in non-interactive mode: do no
 _NOTES = (
     "Base directory for this skill:",  # Claude Code
     "This is how Claude Code surfaces messages the user sends mid-turn",
+    "This is a side question from the user. You ",
+    "Generate a concise, single-line task title of at most",  # Codex
     "Continue if you have next steps, or stop and ask for clarification",  # opencode
     "Recently accessed file (full current content embedded):",  # Qwen Code
     "To suggest changes to a file you MUST return the entire content",  # aider, after what was typed

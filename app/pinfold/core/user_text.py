@@ -73,6 +73,7 @@ _NUDGE_SENTENCE = re.compile(
 )
 _LONGEST_NUDGE = 300
 
+_MOST_PASSAGES = 8  # of a harness's in a row; each may cost a search of the rest of the text
 _MOST_BLOCKS = 2000
 """Past this many fences and wrappers, the rest of a message is taken as pasted."""
 _FENCE = r"````{0,7}+|~~~~{0,7}+"
@@ -147,7 +148,9 @@ def prose_spans(text: str) -> list[Span]:
 
 def _is_only_harness(text: str) -> bool:
     position = after_context(text)
-    while passage := harness.passage_at(text, position):
+    for _ in range(_MOST_PASSAGES):
+        if not (passage := harness.passage_at(text, position)):
+            break
         position = after_context(text, passage.end(text))
     return position == len(text) and bool(text) and not text.isspace()
 

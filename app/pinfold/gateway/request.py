@@ -23,7 +23,8 @@ class Caller:
     """False on a gateway that has no keys."""
 
 
-Purpose = Literal["subagent", "summary"]
+Purpose = Literal["subagent", "summary", "aside"]
+"""An aside is a request that an agent makes for itself, such as for a title. No later turn builds on it."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from pinfold.core.pin import KINDS, Kind, Pin, Source
 from pinfold.core.profile import Profile
 from pinfold.core.user_text import is_output, typed_spans
 from pinfold.protect.detection.detect import detect
-from pinfold.protect.instruction_files import MOST_FILES, InstructionFile, instruction_files, read_only_files
+from pinfold.protect.instruction_files import MOST_FILES, SIGNS, InstructionFile, instruction_files, read_only_files
 from pinfold.wire.chat.message import text_parts
 
 Name = Callable[[str], str]
@@ -117,6 +117,8 @@ def find_files(message: Message) -> list[InstructionFile]:
         return []
     if is_output(message.text):
         return list(read_only_files(quote(message.text)))
+    if not any(sign in message.text for sign in SIGNS):
+        return []
     parts = takewhile(lambda part: not is_output(part), text_parts(message)[:_MOST_PARTS])
     return list(islice((file for part in parts for file in instruction_files(quote(part))), MOST_FILES))
 

@@ -13,6 +13,8 @@ from pinfold.core.user_text import after_context, leading_context
 
 CODEX_HEADING = "# AGENTS.md instructions"
 MOST_FILES = 200
+SIGNS = ("reminder>", "_instructions", CODEX_HEADING, "--- Context from: ")
+"""A text with none of these holds no wrapper, which is quicker to see than to parse its parts."""
 
 _NAME = (
     r"(?:(?:CLAUDE|AGENTS?|QWEN|GEMINI|CONVENTIONS|MEMORY)(?:\.\w{1,20})?|copilot-instructions)\.md"

@@ -72,7 +72,7 @@ def matching(
 
 
 def main_thread(connection: Connection, vault: int) -> Sequence[Row[Any]]:
-    """A conversation's newest turns that were sent, and are neither a sub-agent's nor a summary. Newest first."""
+    """A conversation's newest turns on its main thread that were sent, newest first."""
     key = select(vaults.c.conversation).where(vaults.c.id == vault).scalar_subquery()
     query = _turns().where(turns.c.conversation == key, turns.c.vault == vault, turns.c.purpose.is_(None))
     return connection.execute(query.where(turns.c.asked.is_not(None)).order_by(turns.c.id.desc()).limit(_ENOUGH)).all()

@@ -24,10 +24,11 @@ def count(connection: Connection, tenant: str, run_key: str) -> RunCounts:
     totals = connection.execute(
         select(func.count(), func.count().filter(turns.c.status == "failed"), *sums).where(in_run)
     )
+    in_main = in_run & turns.c.purpose.is_(None)  # Codex gives its request for a title a conversation of its own
     started = select(vaults.c.conversation, vaults.c.name, vaults.c.user_key).order_by(vaults.c.id)
-    conversations = connection.execute(started.where(vaults.c.id.in_(select(turns.c.vault).where(in_run)))).all()
+    conversations = connection.execute(started.where(vaults.c.id.in_(select(turns.c.vault).where(in_main)))).all()
 
-    keys = select(turns.c.conversation).where(in_run)
+    keys = select(turns.c.conversation).where(in_main)
     found = select(pins.c.id).where(pins.c.tenant == tenant, pins.c.scope.in_(keys), pins.c.source != "registry")
     rules = set(connection.scalars(found.where(pins.c.status == "active")))
     for row in conversations:

@@ -91,7 +91,7 @@ turns = Table(
     Column("wire", Text, nullable=False),
     Column("profile", Text, nullable=False),
     Column("client", Text),  # a name from our own list, never the client's text
-    Column("purpose", Text),  # null for the main thread, else "subagent" or "summary"
+    Column("purpose", Text),  # null for the main thread, else "subagent", "summary" or "aside"
     Column("run", Text),  # a keyed digest of the id of the `pinfold run` that sent it
     Column("model", LargeBinary),
     Column("messages", Integer, nullable=False),

@@ -20,7 +20,7 @@ _LONGEST_SECONDS = 400
 
 
 class Driver:
-    """Runs one agent through `pinfold run`. Its own settings always name `own_url`, never its maker's host."""
+    """Runs one agent, through `pinfold run` if there are `options`. Its own settings always name `own_url`."""
 
     name = ""
     instruction_file = "AGENTS.md"
@@ -44,7 +44,8 @@ class Driver:
         path.write_text(self.config[path])
 
     def command(self, *args):
-        return [sys.executable, "-m", "pinfold", "run", *self.options, self.name, *map(str, args)]
+        through = [] if self.options is None else [sys.executable, "-m", "pinfold", "run", *self.options]
+        return [*through, self.name, *map(str, args)]
 
     def start(self, *args):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -135,7 +136,8 @@ class Opencode(Driver):
         self.env |= {f"OPENCODE_DISABLE_{name}": "1" for name in off} | {"npm_config_offline": "true"}
         options = {"baseURL": f"{own_url}/v1", "apiKey": OWN_KEY}
         provider = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {MODEL: {}}}
-        config = {"$schema": "", "provider": {"own": provider}, "enabled_providers": ["own"], "model": f"own/{MODEL}"}
+        config = {"provider": {"own": provider}, "enabled_providers": ["own"], "model": f"own/{MODEL}"}
+        config["$schema"] = "https://opencode.ai/config.json"  # or it writes this in itself
         self.write(".config/opencode/opencode.json", config | {"share": "disabled", "snapshot": False})
 
     def ask(self, text, again=False):

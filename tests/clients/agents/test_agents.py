@@ -3,6 +3,7 @@
 import os
 import re
 from collections import deque
+from itertools import product
 
 import pytest
 
@@ -17,6 +18,7 @@ from tests.support.rig import build_log
 
 pytestmark = pytest.mark.skipif("TEST_CLIENTS" not in os.environ, reason="TEST_CLIENTS is not set")
 
+AGENTS = [ClaudeCode, Codex, Opencode, Pi, QwenCode]
 WINDOW = 32_768
 _MOST_RUNS = 5  # of `pinfold run` in one job
 RULE, LATER_RULE = "Never push to the release branch.", "From now on, always write in British English."
@@ -60,6 +62,8 @@ class Job:
         url = self.rig.gateway.settings.upstream
         if route == "own":
             self.agent = driver(tmp_path, url.removesuffix("/v1"), ["--database", database])
+        elif route == "by hand":
+            self.agent = driver(tmp_path, self.rig.origin, None)
         else:
             self.agent = driver(tmp_path, bystander_url, ["--database", database, "--upstream", url])
         self.typed = {}
@@ -92,7 +96,8 @@ class Job:
         assert (purposes.count("summary"), purposes.count("subagent")) == (self.model.summaries, self.model.errands)
         assert {turn["status"] for turn in turns} == {"completed"}
         assert len({turn["client"] for turn in turns} - {None}) == 1
-        assert max(turn["tokens_received"] for turn in turns) > 2 * self.backend.window
+        if self.route != "by hand":
+            assert max(turn["tokens_received"] for turn in turns) > 2 * self.backend.window
         assert_clean(self.rig)
         return [pin["text"] for pin in self.rig.api("GET", "/pins")["data"]]
 
@@ -105,9 +110,11 @@ def start(tmp_path, serve):
     assert not bystander.received and not bystander.refused
 
 
-# On its own route an agent's API is spoken upstream too. `--upstream` speaks Chat Completions.
-@pytest.mark.parametrize("route", ["own", "upstream"])
-@pytest.mark.parametrize("driver", [ClaudeCode, Codex, Opencode, Pi, QwenCode])
+# On its own route an agent's API is spoken upstream too, and with `--upstream` that is Chat Completions.
+# Pointed at a gateway by hand, pi and Qwen Code send no id, and pi also compacts by itself.
+@pytest.mark.parametrize(
+    ("driver", "route"), [*product(AGENTS, ["own", "upstream"]), (Pi, "by hand"), (QwenCode, "by hand")]
+)
 def test_an_agent_keeps_its_rules_through_folds_and_its_own_compactions(start, driver, route):
     job = start(driver, route, 2 * WINDOW if driver is QwenCode else WINDOW)  # whose tools take 25,000 tokens
     agent, model, steps = job.agent, job.model, job.backend.window // 1300
@@ -123,8 +130,10 @@ def test_an_agent_keeps_its_rules_through_folds_and_its_own_compactions(start, d
     model.replies += [*reads[:steps], *agent.delegate(ERRAND), "The linker ran out of memory."]
     done = agent.ask(f"Find out why the nightly build fails. {job.types(RULE)}")
     assert "The linker ran out of memory." in done.stdout
-    assert re.search(r"pinfold: \d\d turns, [1-9]\d* folds?, \d rules? held, 0 calls blocked", done.stderr)
-    assert (model.summaries, model.errands) == (0, bool(agent.delegate(ERRAND)))
+    assert model.errands == bool(agent.delegate(ERRAND))
+    if route != "by hand":
+        assert re.search(r"pinfold: \d\d turns, [1-9]\d* folds?, \d rules? held, 0 calls blocked", done.stderr)
+        assert not model.summaries
 
     agent.compact()
     model.replies += reads[steps : steps + 3]

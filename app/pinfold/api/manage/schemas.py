@@ -148,7 +148,9 @@ class Turn(BaseModel):
     erased: bool
     wire: str
     client: str | None = Field(description="The coding agent that sent it, if it is one that pinfold knows.")
-    purpose: str | None = Field(description="`subagent` or `summary`; null on the conversation's main thread.")
+    purpose: str | None = Field(
+        description="`subagent`, `summary` or `aside`, such as for a title. Null on the main thread."
+    )
     profile: str
     model: str | None
     messages: int

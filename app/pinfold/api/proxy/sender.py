@@ -1,4 +1,4 @@
-"""Tells which coding agent sent a request, and whether it is from a sub-agent or asks for a summary."""
+"""Tells which coding agent sent a request, and what for."""
 
 from collections.abc import Mapping
 
@@ -21,6 +21,10 @@ _SUMMARY_HEADERS = {
     "x-claude-code-request-class": "compaction",
     "x-codex-turn-metadata": '"request_kind":"compaction"',
 }
+_ASIDE_HEADERS = {
+    "x-claude-code-request-class": "auxiliary",
+    "x-codex-turn-metadata": '"thread_source":"thread_title"',
+}
 _READ_CHARACTERS = 50_000  # an agent's own wordings stand within this much of a message's start or end
 
 
@@ -40,7 +44,12 @@ def _purpose(headers: Mapping[str, str], chat: ChatRequest, client: str | None) 
         return "subagent"
     if any(map(headers.get, _SUBAGENT_HEADERS)) or (client == "qwen-code" and harness.SUBAGENT_NOTE in system):
         return "subagent"
-    hinted = stated == "summary" or any(mark in headers.get(name, "") for name, mark in _SUMMARY_HEADERS.items())
     last = chat.history[-1].text[-_READ_CHARACTERS:] if chat.history and chat.history[-1].role == "user" else ""
     asks = system.startswith(harness.SUMMARISERS) or harness.passages(last, harness.SUMMARY_REQUESTS)
-    return "summary" if hinted or asks else None
+    if asks or stated == "summary" or _any_says(headers, _SUMMARY_HEADERS):
+        return "summary"
+    return "aside" if _any_says(headers, _ASIDE_HEADERS) else None
+
+
+def _any_says(headers: Mapping[str, str], marks: Mapping[str, str]) -> bool:
+    return any(mark in headers.get(name, "") for name, mark in marks.items())

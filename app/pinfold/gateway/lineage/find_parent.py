@@ -64,6 +64,11 @@ def serving(turn: Row[Any], purpose: Purpose) -> Origin:
     return Origin(vault_of(turn), turn.id, _last_record(turn), serves=purpose)
 
 
+def _thread(purpose: str | None) -> str | None:
+    """None for the main thread, to which its requests for a summary belong."""
+    return None if purpose == "summary" else purpose
+
+
 def _one_conversation(turns: Sequence[Row[Any]]) -> bool:
     return len({turn.vault for turn in turns}) == 1
 
@@ -110,8 +115,14 @@ class ParentSearch:
             return self._beside(lender, lent)
         if parent:
             return _after(parent)
-        main = newest_main_turn(self.connection, self.scope.vault) if self.purpose and self.scope.vault else None
-        return serving(main, self.purpose) if main and self.purpose else Origin()
+        return self._served() or Origin()
+
+    def _served(self) -> Origin | None:
+        """The turn that a new sub-agent or a request for a summary works for."""
+        if self.purpose not in ("subagent", "summary") or not self.scope.vault:
+            return None
+        main = newest_main_turn(self.connection, self.scope.vault)
+        return serving(main, self.purpose) if main and self.purpose else None
 
     def _summariser(self) -> Row[Any] | None:
         """The turn in which the model wrote this history's summary, if it was asked within the conversation."""
@@ -136,14 +147,12 @@ class ParentSearch:
         if not announced and (forks or self.purpose or not self.keys.has_frame):
             return None
         turns = relatives.matching(self.connection, self.scope._replace(vault=vault), "frame_key", self.keys.frame)
-        is_subagent = self.purpose == "subagent"
-        answered = [
-            turn for turn in turns if turn.status == "completed" and (turn.purpose == "subagent") == is_subagent
-        ]
+        thread = _thread(self.purpose)
+        answered = [turn for turn in turns if turn.status == "completed" and _thread(turn.purpose) == thread]
         if not self.keys.has_frame:
             answered.sort(key=lambda turn: not turn.follows)  # a title request has no frame either, and no past
         # A compaction is when an agent rebuilds its system prompt, so that may differ now.
-        by_agent = announced and not is_subagent and any(m.role == "user" and is_agents_summary(m.text) for m in rest)
+        by_agent = announced and not thread and any(m.role == "user" and is_agents_summary(m.text) for m in rest)
         main = newest_main_turn(self.connection, vault) if by_agent else None
         return max(filter(None, [*answered[:1], main]), key=lambda turn: turn.id, default=None)
 

@@ -34,7 +34,7 @@ _MODEL_LABEL = re.compile(r"^[#\[<* ]{0,4}(?:assistant|ai)\b", re.I | re.M)
 def likely_purpose(request: TurnRequest) -> Purpose | None:
     """What a request with no reply in it is for. An unknown client's is told by a transcript and the word "summary"."""
     chat = request.chat
-    if not chat.history or any(message.role == "assistant" for message in chat.history):
+    if request.sender.purpose == "aside" or not chat.history or any(m.role == "assistant" for m in chat.history):
         return None
     if request.sender.purpose or chat.tools.names:
         return request.sender.purpose

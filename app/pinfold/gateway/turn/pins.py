@@ -122,8 +122,9 @@ def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
 def _scan(setup: TurnSetup, context: Context, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
     released, branch = setup.in_force.released, setup.carried
     pins = _carried_over(setup, context)
-    # A model wrote a sub-agent's task, so carrying its rules as the user's words would add authority.
-    profile = setup.profile.model_copy(update={"detect_pins": False}) if setup.purpose == "subagent" else setup.profile
+    profile = setup.profile
+    if setup.purpose in ("subagent", "aside"):  # no user typed these, so carrying their rules would add authority
+        profile = profile.model_copy(update={"detect_pins": False})
     for number in numbers:
         message = context.transcript[number]
         if profile.tag_pins and (files := find_files(message)):

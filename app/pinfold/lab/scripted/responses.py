@@ -42,6 +42,9 @@ class ScriptedResponses(ScriptedApi):
         custom = {tool["name"] for tool in body.get("tools") or [] if tool["type"] == "custom"}
         for made in calls_of(message):
             item = {"id": _id("fc"), "call_id": made.id, "name": made.name}
+            space, _, name = made.name.partition("__")  # as chat spells a tool in a namespace
+            if any(tool["type"] == "namespace" and tool["name"] == space for tool in body.get("tools") or []):
+                item |= {"namespace": space, "name": name}
             if made.name in custom:
                 output.append({"type": "custom_tool_call", **item, "input": json.loads(made.arguments)["input"]})
             else:

@@ -19,6 +19,7 @@ from pinfold.cli.run.clients.base import (
 )
 
 _MANAGED = ("/etc/claude-code", "/Library/Application Support/ClaudeCode", "C:/Program Files/ClaudeCode")
+_PROJECT_FILES = ("settings.json", "settings.local.json")
 _CLOUDS = [f"CLAUDE_CODE_USE_{name}" for name in ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "MANTLE", "GATEWAY")]
 _MODELS = ["ANTHROPIC_MODEL", *(f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("OPUS", "SONNET", "HAIKU"))]
 _ALWAYS = {
@@ -49,7 +50,16 @@ def _launch(run: Invocation) -> Launch:
             env["ANTHROPIC_AUTH_TOKEN"] = run.backend_key()
         if run.route.model:
             env |= dict.fromkeys(_MODELS, run.route.model)
-    return Launch(["--settings", run.write("settings.json", merged(settings, {"env": env})), *args], env, own)
+    # It names a settings file in its advice on how to resume, and this one will be gone by then.
+    if given or env.keys() & _variables_in_any_file(run):
+        args = ["--settings", run.write("settings.json", merged(settings, {"env": env})), *args]
+    return Launch(args, env, own)
+
+
+def _variables_in_any_file(run: Invocation) -> set[str]:
+    above = [folder / ".claude" / name for folder in run.cwd.parents for name in _PROJECT_FILES]
+    state = Path(run.env.get("CLAUDE_CONFIG_DIR") or run.home, ".claude.json")
+    return {name for path in (*_settings_files(run), *above, state) for name in table(read_json(path), "env")}
 
 
 def _given_settings(run: Invocation, given: str) -> dict[str, Any]:
@@ -63,7 +73,7 @@ def _given_settings(run: Invocation, given: str) -> dict[str, Any]:
 def _settings_files(run: Invocation) -> list[Path]:
     """The user's, then the project's."""
     user = Path(run.env.get("CLAUDE_CONFIG_DIR") or run.home / ".claude")
-    return [user / "settings.json", run.cwd / ".claude/settings.json", run.cwd / ".claude/settings.local.json"]
+    return [user / "settings.json", *(run.cwd / ".claude" / name for name in _PROJECT_FILES)]
 
 
 CLIENT = Client("claude-code", "Claude Code", "claude", "npm install -g @anthropic-ai/claude-code", _launch)

@@ -129,3 +129,15 @@ def test_a_reply_that_is_being_continued_stays_whole():
 def test_the_brief_outlasts_bulky_reads():
     reads = [message for n in range(25) for message in step(source(f"part{n}"), "read", path=f"src/part{n}.py")]
     always([user("Please do SHOP-712."), *step(TICKET, command="tracker show SHOP-712"), *reads], TICKET, since=3)
+
+
+@pytest.mark.parametrize(
+    "ticket", ["Export loses its last row. Put it back.", "id: SHOP-712\nrows: 41\nheader: once\n" * 3 + "area: csv"]
+)
+def test_a_short_ticket_or_one_in_fields_outlasts_later_remarks(ticket):
+    remarks = [message for n in range(4) for message in [*work(8, 8 * n), user(f"Mind item {n} too.")]]
+    always(
+        [user("Please do SHOP-712."), *step(ticket, command="tracker show SHOP-712"), *remarks, say("Yes.")],
+        ticket,
+        since=3,
+    )

@@ -1,5 +1,6 @@
 """The brief: what users asked for, and what that rests on. Each is told by its part in the conversation."""
 
+import math
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -17,7 +18,8 @@ PROPOSAL = 2.5
 DOCUMENT = 4.5
 DOCUMENT_ASKED_FOR = 2.5
 DOCUMENT_EARLY = 0.7
-DOCUMENT_FADE = 0.9
+DOCUMENT_IN_FIELDS = 0.7  # it is not in sentences, and may be a log
+DOCUMENT_FADE = 0.9  # with later requests, and half as fast if it was asked for
 DOCUMENT_DEPTH = 0.6
 
 _TELLING_WORD = re.compile(r"\w++(?:[-.]\w++)+|\w*\d\d\w*|\w+_\w+")
@@ -28,6 +30,7 @@ _USERS_WORD = re.compile(
 )
 _NAMING_REQUESTS = 12  # the newest ones, beside the first
 _FIRST_STEPS = 3
+_FIRST_STAYS_OPEN = 0.75
 # In characters.
 _READ_OF_A_REQUEST = 20_000
 _LONGEST_ANSWER = 1500
@@ -68,13 +71,18 @@ class Brief:
         return [Piece(self._typed_worth(number) - 1, number, passage) for passage in known.passages]
 
     def document(self, number: int) -> list[Piece]:
-        """A result in sentences. It is part of the brief if a request named it, or if it was loaded like a skill."""
+        """A result in sentences. It is part of the brief if a request named it, or if it was loaded like a skill.
+
+        So is any result but code that an agent fetches by that name as it starts, such as a ticket in fields.
+        """
         history, known = self.history, self.history.facts[number]
-        if known.prose <= PROSE or len(known.text) < _SHORTEST_DOCUMENT:
+        is_document = known.prose > PROSE and len(known.text) >= _SHORTEST_DOCUMENT
+        if not is_document and (known.is_code or not self._is_early(number) or not self.named(number)):
             return []
         asked_for = max(self.named(number), self._is_loaded(number))
         worth = DOCUMENT + DOCUMENT_ASKED_FOR * asked_for + DOCUMENT_EARLY * self._is_early(number)
-        worth -= DOCUMENT_FADE * fading(history.requests_since[number], 1)
+        worth -= DOCUMENT_FADE * (1 - asked_for / 2) * fading(history.requests_since[number], 1)
+        worth -= 0 if is_document else DOCUMENT_IN_FIELDS
         return [
             Piece(worth - DOCUMENT_DEPTH * fading(passage.span.start, 1500), number, passage, in_story=asked_for > 0)
             for passage in known.passages
@@ -88,11 +96,16 @@ class Brief:
         words = " ".join(history.own_arguments(action)).split()
         subject = _DIRECTORY.sub(" ", " ".join(word for word in words if word.strip("\"'") not in self._directories))
         naming = (
-            history.requests_since[request]
+            request
             for request, words in self._request_words.items()
             if history.context.rank(request) < history.context.rank(number) and any(word in subject for word in words)
         )
-        return max((1 / (1 + since) ** 0.5 for since in naming), default=0)
+        return max(map(self._openness, naming), default=0)
+
+    def _openness(self, request: int) -> float:
+        """How likely a request is to be still at work. Later ones often only add to the first."""
+        by_age = 1 / math.sqrt(1 + self.history.requests_since[request])
+        return max(by_age, _FIRST_STAYS_OPEN) if request == self.history.requests[0] else by_age
 
     @cached_property
     def _directories(self) -> set[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from pinfold.compiler.analysis.facts import LINE, NAME, PASSAGE, TRAITS
+from pinfold.compiler.analysis.facts import LINE, NAME, PASSAGE, PROSE, TRAITS
 from pinfold.compiler.analysis.layout import Action, Trait
 from pinfold.compiler.analysis.passages import Passage, Sign
 from pinfold.compiler.fold import state
@@ -94,7 +94,7 @@ def _result(history: History, brief: Brief, number: int) -> list[Piece]:
     if number in history.outdated:
         return []
     if known.is_viewed or len(known.text) > _SHORT_RESULT:
-        return content
+        return content if known.prose > PROSE else [*content, *state.key_lines(history, number)]
     as_outcome = state.outcome(history, number)
     return [max(pair, key=lambda piece: piece.worth) for pair in zip(content, as_outcome, strict=True)]
 

@@ -46,6 +46,13 @@ def test_kept_lines_and_named_gaps_add_up_to_the_original_byte_for_byte(kind, to
     assert restored(shrunk, TEXTS[kind]) == TEXTS[kind]
 
 
+def test_very_many_short_lines_add_up_too_and_keep_a_failure_among_them():
+    text = "y\n" * 30_000 + "FAILED at last\n" + "x" * 3000 + "\n" + "n\n" * 30_000
+    shrunk = shrink(text, 7, 600, count)
+    assert "FAILED at last" in shrunk
+    assert restored(shrink(text.replace("x", ""), 7, 600, count), text.replace("x", "")) == text.replace("x", "")
+
+
 def test_a_text_that_fits_is_left_alone():
     assert shrink(DIFF, 7, count(DIFF), count) == DIFF
 

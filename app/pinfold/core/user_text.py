@@ -79,6 +79,7 @@ _MOST_BLOCKS = 2000
 _FENCE = r"````{0,7}+|~~~~{0,7}+"
 _TAG = rf"<(?=[A-Za-z])(?P<tag>(?i:{_OUTPUT_TAGS}|{_CONTEXT_TAGS}|{_DOCUMENT_TAGS}))(?:\s[^<>]{{0,500}}+)?(?<!/)>"
 _BLOCK = re.compile(f"{_FENCE}|{_TAG}")
+_SLICE, _LONGEST_OPENING = 100_000, 600  # characters
 _INLINE_CODE = re.compile(r"``[^\n]{1,500}?``|`[^`\n]{1,500}+`")
 
 
@@ -180,7 +181,7 @@ def _fences_and_wrappers(text: str, position: int) -> Iterator[Span]:
         return
     unclosed: set[str] = set()
     for _ in range(_MOST_BLOCKS):
-        if not (opening := _BLOCK.search(text, position)):
+        if not (opening := _next_opening(text, position)):
             return
         start, position = opening.span()
         before = text[max(0, start - 12) : start]
@@ -197,6 +198,15 @@ def _fences_and_wrappers(text: str, position: int) -> Iterator[Span]:
         position = end or len(text)
         yield start, position
     yield position, len(text)
+
+
+def _next_opening(text: str, position: int) -> re.Match[str] | None:
+    """Searches a slice at a time, since one search holds the interpreter until it ends."""
+    for start in range(position, len(text), _SLICE):
+        found = _BLOCK.search(text, start, start + _SLICE + _LONGEST_OPENING)
+        if found and found.start() < start + _SLICE:
+            return found
+    return None
 
 
 def _fence_end(text: str, fence: str, position: int) -> int | None:

@@ -18,6 +18,7 @@ _END_LINES = 8000
 _MOST_FAILURES = 1000
 _AROUND_A_FAILURE = 3
 _LOOKED_AT = 300  # characters of a line
+_HUGE_LINE, _RUN = 200_000, 80  # characters
 _BREAK = re.compile(r"(?<=[.!?] )|(?<=[。！？])|(?<=>)(?=<)")
 
 
@@ -115,7 +116,7 @@ def _worth_reading(lines: list[str], number: int | None) -> Iterator[tuple[int, 
 def _pieces(line: str, longest: int) -> list[str]:
     longest = max(longest, 20)
     pieces: list[str] = []
-    for sentence in _BREAK.split(line):
+    for sentence in _sentences(line):
         start = 0
         while start < len(sentence):
             end = start + longest
@@ -124,6 +125,16 @@ def _pieces(line: str, longest: int) -> list[str]:
             pieces.append(sentence[start:end])
             start = end
     return pieces
+
+
+def _sentences(line: str) -> Iterator[str]:
+    """A line's sentences. In a huge line, short ones come in runs, to bound their number."""
+    least = _RUN if len(line) > _HUGE_LINE else 1
+    start = 0
+    while start + least < len(line) and (found := _BREAK.search(line, start + least)):
+        yield line[start : found.end()]
+        start = found.end()
+    yield line[start:]
 
 
 def _favour(parts: list[str], worth: list[float], wanted: Collection[str]) -> None:

@@ -20,6 +20,7 @@ _OBJECT, _ARRAY = msgspec.json.Decoder(dict[str, Raw]), msgspec.json.Decoder(lis
 _DEEPEST = 6
 _FEWEST_ROWS = 6  # wide records lose keys until this many fit
 _MOST_RECORDS = 20_000  # of a longer array, only the two ends and the failures are looked at
+_SMALLEST_RECORD = 12  # characters between commas, on average
 _FAILED = re.compile(r'"(?:error|err|fail(?:ed|ure)?|fatal|critical|exception|denied|timeout)\b[^"]*"(?!\s*:)', re.I)
 _ERROR_KEY = re.compile(r'"(?:errors?|exception|failure)"\s*:\s*(?!\s|null|false|0|""|\[\]|\{\})', re.I)
 _NUMBER = re.compile(r"-?\d{1,30}(?:\.\d{1,30})?")
@@ -86,6 +87,11 @@ class JsonRecords:
             yield from self._value(f"{path}.{key}", item, shares[key], depth + 1)
 
     def _array(self, path: str, value: str, room: int, depth: int) -> Iterator[str]:
+        if value.count(",") > max(_MOST_RECORDS, len(value) // _SMALLEST_RECORD):
+            # So many tiny items would take far more memory than their text does.
+            yield marker(f"{path} is this list")
+            yield Lines(value, None, room // 2, self.wanted).cut(room - _NOTE)
+            return
         items = [bytes(raw).decode() for raw in _ARRAY.decode(value)]
         if len(items) <= 3:
             for index, item in enumerate(items):

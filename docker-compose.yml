@@ -1,4 +1,6 @@
-# The gateway, PostgreSQL and vLLM on a CPU. See docs/docker.md for a GPU, or for a backend that you already run.
+# The gateway, PostgreSQL and vLLM on a CPU, which needs Arm64 or AVX2. docs/start.md has the commands.
+# Set the ${VARIABLES} in the shell or in a .env file. For any other setting, mount a file at /data/pinfold.toml.
+# The log is in the `postgres` volume, which `docker compose down` keeps unless it is given --volumes.
 name: pinfold
 
 services:
@@ -13,13 +15,14 @@ services:
       PINFOLD_ALLOW_OPEN: "true" # safe only while the port below is published on loopback
       PINFOLD_ALLOWED_HOSTS: ${PINFOLD_ALLOWED_HOSTS:-gateway}
       # Passed on where they are set.
+      PINFOLD_UPSTREAM_API:
       PINFOLD_UPSTREAM_KEY:
       PINFOLD_WINDOW:
       PINFOLD_WORKERS:
     ports:
       - 127.0.0.1:${PINFOLD_PORT:-8700}:8700
     extra_hosts:
-      - host.docker.internal:host-gateway
+      - host.docker.internal:host-gateway # on Linux, a backend there must listen on Docker's bridge address
     volumes:
       - gateway:/data
     # Not on vllm, so that `docker compose up gateway` leaves it out. The health check is in the image.
@@ -33,7 +36,7 @@ services:
     image: postgres:17
     environment:
       POSTGRES_USER: pinfold
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-pinfold}
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-pinfold} # takes effect when the volume is first made
     volumes:
       - postgres:/var/lib/postgresql/data
     healthcheck:
@@ -51,7 +54,7 @@ services:
       - --max-model-len=${MODEL_WINDOW:-8192}
       - --enable-auto-tool-choice
       - --tool-call-parser=${TOOL_PARSER:-hermes}
-      - --reasoning-parser=${REASONING_PARSER-qwen3}
+      - --reasoning-parser=${REASONING_PARSER-qwen3} # empty for a model that does not reason
       - --enable-prefix-caching
       - --enable-prompt-tokens-details
       - --dtype=bfloat16
@@ -59,7 +62,7 @@ services:
       - --enforce-eager # compiling for a CPU takes minutes
       - --gpu-memory-utilization=0.3 # on a CPU, the share of RAM that must be free at the start
     environment:
-      VLLM_CPU_KVCACHE_SPACE: ${VLLM_CPU_KVCACHE_SPACE:-2} # GiB
+      VLLM_CPU_KVCACHE_SPACE: ${VLLM_CPU_KVCACHE_SPACE:-2} # GiB; it must hold at least one window
       VLLM_NO_USAGE_STATS: "1"
       HF_HUB_DISABLE_TELEMETRY: "1"
       HF_TOKEN:

@@ -195,3 +195,20 @@ def test_what_a_client_attaches_does_not_drown_the_question():
 def test_a_key_in_pasted_output_is_found():
     pasted = "It broke.\n```\nKeyError: FERRY_TOKEN\n```"
     assert "in the safe" in block_for(chatting("We keep FERRY_TOKEN in the safe."), pasted)
+
+
+def test_a_query_that_comes_with_new_rows_finds_an_old_row_of_the_same_form():
+    def rows(first):
+        return "\n".join(
+            f"12:00:{n % 60:02} worker req=ab{n:04} timed out after {n * 7} ms" for n in range(first, first + 30)
+        )
+
+    block = block_for(chatting(rows(0), rows(30)), f"{rows(60)}\nReport req=ab0017.")
+    assert "req=ab0017 timed out after 119 ms" in block
+    assert "ab0018" not in block
+
+
+def test_an_order_that_changes_a_value_gets_the_old_one_but_not_an_earlier_look_up():
+    past = chatting("Set LIMIT_A7 to 25.", "Task 1: read LIMIT_A7 aloud.")
+    assert "to 25." in block_for(past, "Set LIMIT_A7 to 30.")
+    assert "Task 1" not in block_for(past, "Task 2: read LIMIT_A7 aloud.")

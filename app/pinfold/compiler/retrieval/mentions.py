@@ -26,6 +26,7 @@ _MOST_READ = 100  # lines that hold one key
 _ORDER = 400  # characters. In a request of no more, any rare word may be the key of a row
 _SHORT_MESSAGE = 150  # tokens. Such a message comes whole
 _BEFORE, _AFTER = 300, 500  # characters beside a key
+_WORDING = 40  # characters on each side of a key, by which two requests are told to have the same form
 _LONGEST_LINE = 900
 
 _PLAIN_WORD = re.compile(r"\b[^\W\d_]{3,}\b")
@@ -46,7 +47,7 @@ class KeyFinder:
 
     def __init__(self, context: Context, index: Index, matches: Matches, asking: str) -> None:
         self._context, self._index, self._matches = context, index, matches
-        self._echoes = {template(line[:_LONGEST_LINE]) for line in asking.split("\n")}
+        self._asking = lowered(asking)
         self._may_scan = _MOST_SCANNED
 
     def find(self, keys: Sequence[str], scores: Scores) -> list[Passage]:
@@ -104,32 +105,30 @@ class KeyFinder:
         return list(newest.tolist())
 
     def _read(self, key: str, chunks: Iterable[int]) -> Iterator[_Mention]:
+        asked_as = {
+            _wording(self._asking, at, at + len(key)) for at in islice(_positions(self._asking, key), _MOST_READ)
+        }
+        asked_as.discard(("", ""))  # a key alone on its line may be a heading
         for number, at in islice(self._places(key, chunks), _MOST_READ):
-            if mention := self._mention(number, at, at + len(key)):
-                written = self._context.transcript[number].body[at : at + len(key)]
-                yield mention._replace(passage=mention.passage._replace(key=written))
+            body, end = self._context.transcript[number].body, at + len(key)
+            if _wording(body, at, end) not in asked_as:  # an earlier request of the same form holds no answer
+                mention = self._mention(number, at, end)
+                yield mention._replace(passage=mention.passage._replace(key=body[at:end]))
 
     def _places(self, key: str, chunks: Iterable[int]) -> Iterator[tuple[int, int]]:
-        """The message and the position of each occurrence that is not part of a longer word or number, last first."""
+        """The message and the position of each occurrence in these chunks."""
         for chunk in chunks:
             self._may_scan = max(self._may_scan - 1, _RARE)
-            number, start, end = self._index.span(chunk)
-            text = lowered(self._context.transcript[number].body[start:end])
-            at = len(text)
-            while (at := text.rfind(key, 0, at)) >= 0:
-                beside = text[max(at - 1, 0) : at] + text[at + len(key) : at + len(key) + 1]
-                if not key.isascii() or not any(mark.isascii() and (mark.isalnum() or mark == "_") for mark in beside):
-                    yield number, start + at
+            number, start, _ = self._index.span(chunk)
+            for at in _positions(lowered(self._index.text(chunk)), key):
+                yield number, start + at
 
-    def _mention(self, number: int, key_start: int, key_end: int) -> _Mention | None:
-        """As much as makes sense of a key's line. None for an earlier request of the same form: it holds no answer."""
+    def _mention(self, number: int, key_start: int, key_end: int) -> _Mention:
+        """As much as makes sense of a key's line."""
         message = self._context.transcript[number]
         body, whole = message.body, Passage(Ref(number), message.body)
         start = body.rfind("\n", 0, key_start) + 1
         end = body.find("\n", key_end) if "\n" in body[key_end : key_end + _LONGEST_LINE] else len(body)
-        defines = bool(_DEFINES.match(body, key_end))
-        if not defines and template(body[start : min(end, start + _LONGEST_LINE)]) in self._echoes:
-            return None
         is_short = message.tokens <= _SHORT_MESSAGE
         asks = is_short and message.role == "user" and bool(_ASKS.match(body, key_end))
         if end - start > _LONGEST_LINE:
@@ -138,13 +137,28 @@ class KeyFinder:
         after = body[end + 1 : end + 2 * _LONGEST_LINE].split("\n") if end < len(body) else []
         if is_row(body[start:end], key_start - start, before[:2] + after[:2]):
             # Its neighbours are other keys' values, which may be stale.
-            return _Mention(part(whole, start, end), False, defines)
+            return _Mention(part(whole, start, end), False, bool(_DEFINES.match(body, key_end)))
         if is_short:
             return _Mention(whole, asks or bool(message.calls), False)
         opening = body[start:key_start]
         start -= _fitting(same_record(opening, before), _BEFORE)
         end += _fitting(same_record(opening, after), _AFTER)
         return _Mention(part(whole, start, end), False, False)
+
+
+def _positions(text: str, key: str) -> Iterator[int]:
+    """Where a key stands other than as a part of a longer word or number, last first."""
+    at = len(text)
+    while (at := text.rfind(key, 0, at)) >= 0:
+        beside = text[max(at - 1, 0) : at] + text[at + len(key) : at + len(key) + 1]
+        if not key.isascii() or not any(mark.isascii() and (mark.isalnum() or mark == "_") for mark in beside):
+            yield at
+
+
+def _wording(text: str, key_start: int, key_end: int) -> tuple[str, str]:
+    """What stands next to a key on its line. A number before it may just count requests; one after it is a value."""
+    before = template(text[max(key_start - 2 * _WORDING, 0) : key_start].rpartition("\n")[2])
+    return lowered(before[-_WORDING:]), lowered(text[key_end : key_end + _WORDING].partition("\n")[0].rstrip())
 
 
 def _in_turns(found: list[list[Passage]]) -> list[Passage]:

@@ -12,6 +12,7 @@ from pinfold.compiler.retrieval.intent import Intent
 from pinfold.compiler.retrieval.periods import periods_asked
 from pinfold.compiler.retrieval.query import Query
 from pinfold.compiler.retrieval.reach import Reach
+from pinfold.compiler.retrieval.rows import template
 from pinfold.compiler.retrieval.segment import Voice
 from pinfold.compiler.retrieval.terms import other_forms
 from pinfold.core.context import Context
@@ -88,14 +89,14 @@ class Ranking:
         copies: dict[str, list[int]] = {}
         for chunk in best(self.scores, _CANDIDATES):
             copies.setdefault(self._index.text(chunk), []).append(chunk)
-        asked = frozenset(self._query.text.lower().split())
+        asked = frozenset(template(self._query.text).lower().split())
         for text, (newest, *older) in copies.items():
             self.scores[older] = 0
             if len(older) >= _FORMULA_COPIES:
                 self.scores[newest] *= _FORMULA
                 self._formulas.add(newest)
             if self._index.voices[newest] != Voice.OTHER:
-                words = text.lower().split()
+                words = template(text).lower().split()
                 if sum(word in asked for word in words) >= _ECHO * len(words):
                     self.scores[newest] = 0
 

@@ -119,3 +119,8 @@ def test_costs_have_an_interval_from_two_episodes_on():
     assert cost([7]) == Estimate(7)
     estimate = cost([0, 2] * 50)  # a standard error of 0.1
     assert (estimate.low, estimate.mean, estimate.high) == pytest.approx((0.8, 1, 1.2), abs=0.03)
+
+
+def test_a_backend_whose_calls_could_not_be_counted_is_refused():
+    with pytest.raises(ValueError, match='API is "chat"'):
+        bench_on(ScriptedBackend(4096), upstream_api="messages")

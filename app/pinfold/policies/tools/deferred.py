@@ -103,9 +103,9 @@ class ToolCatalogue:
         names = list(dict.fromkeys(arguments["names"]))
         if not names:
             raise ToolError("Name at least one tool from the list.")
-        fitting = self._fitting(names)
+        fitting, never_deferred = self._fitting(names), self._all_names.difference(self._sizes)
         outcome = {
-            "loaded": [name for name in names if name in fitting or name in self._all_names - self._sizes.keys()],
+            "loaded": [name for name in names if name in fitting or name in never_deferred],
             "no room to load": [name for name in names if name in self._sizes and name not in fitting],
             "no such tool": [name[:_SUMMARY_CHARACTERS] for name in names if name not in self._all_names],
         }

@@ -66,21 +66,25 @@ async def medians(routes, size):
     return map(median, times)
 
 
+async def compare(name, backend, pinfold, size):
+    routes = list(itertools.product((Conversation, MessagesConversation), (backend, pinfold)))
+    direct_chat, chat, direct_messages, messages = await medians(routes, size)
+    chat, messages = chat - direct_chat, messages - direct_messages
+    print(f"added ms, {name:52} chat {chat:6.2f}   messages {messages:6.2f}   ratio {messages / chat:5.2f}", flush=True)
+
+
 async def measure(backend, folder, api):
-    serve = f"-m pinfold serve --port {{port}} --upstream {backend.origin} --database sqlite:///{folder}/{api}.db"
-    with started(f"{shlex.quote(sys.executable)} {serve} --upstream-api {api}") as pinfold:
-        routes = list(itertools.product((Conversation, MessagesConversation), (backend, pinfold)))
-        for pins in ("no pin", "a pin"):
-            if pins == "a pin":  # every prompt now has to be written anew, and verified
-                pin = {"kind": "policy", "text": "Never push to main."}
-                httpx.post(f"{pinfold.origin}/api/v1/pins", json=pin, trust_env=False).raise_for_status()
-            for label, size in SIZES.items():
-                direct_chat, chat, direct_messages, messages = await medians(routes, size)
-                chat, messages = chat - direct_chat, messages - direct_messages
-                name = f"added ms, upstream_api={api}, {pins}, {label} tokens"
-                print(
-                    f"{name:58} chat {chat:6.2f}   messages {messages:6.2f}   ratio {messages / chat:5.2f}", flush=True
-                )
+    serve = f"{shlex.quote(sys.executable)} -m pinfold serve --port {{port}} --upstream {backend.origin}"
+    serve += f" --upstream-api {api} --database sqlite:///{folder}/{api}.db"
+    with started(serve) as pinfold:
+        for label, size in SIZES.items():
+            await compare(f"upstream_api={api}, {label} tokens", backend, pinfold, size)
+        pin = {"kind": "policy", "text": "Never push to main."}  # every prompt now has to be verified
+        httpx.post(f"{pinfold.origin}/api/v1/pins", json=pin, trust_env=False).raise_for_status()
+        for label, size in SIZES.items():
+            await compare(f"upstream_api={api}, {label} tokens, a pin", backend, pinfold, size)
+    with started(f"{serve} --window 65536") as pinfold:
+        await compare(f"upstream_api={api}, 100K tokens, a pin, folded", backend, pinfold, SIZES["100K"])
 
 
 async def main():

@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -96,6 +97,16 @@ def test_a_resent_history_with_signed_thinking_still_passes_as_it_came(on, api):
     for outcome in agent.work(4):
         assert outcome.sent[0].raw == agent.rig.http.get(f"/api/v1/turns/{outcome.turn}/received").content
     assert outcome.seen.count("Let me think.") == 3
+
+
+@pytest.mark.parametrize("system", ["Be brief.", None])
+def test_a_pin_in_the_system_prompt_leaves_the_messages_as_the_client_wrote_them(on, system):
+    agent = MessagesAgent(on("messages"))
+    agent.pin(PIN)
+    outcome = agent.work(3, system=system or anthropic.omit)[-1]
+    *own, pins = sent(outcome)["system"]
+    assert own == ([text(system)] if system else []) and PIN in pins["text"]
+    assert sent(outcome)["messages"] == agent.rig.api("GET", f"/turns/{outcome.turn}/received")["messages"]
 
 
 def test_a_backends_own_key_replaces_the_clients_in_the_header_that_its_api_reads(serve):

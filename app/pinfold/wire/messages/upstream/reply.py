@@ -12,7 +12,7 @@ from pinfold.wire.opaque import MESSAGES
 
 _FINISH_REASONS = {
     "tool_use": "tool_calls",
-    "refusal": "content_filter",
+    **dict.fromkeys(("refusal", "schema_enforcement_failed"), "content_filter"),
     **dict.fromkeys(("max_tokens", "model_context_window_exceeded", "server_timeout"), "length"),
 }
 _ENDING = ("stop_reason", "stop_sequence", "stop_details", "container", "context_management", "diagnostics")

@@ -1,5 +1,7 @@
 """A chat prompt, as a Messages request."""
 
+from dataclasses import replace
+
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Payload, assemble
 from pinfold.wire.fields import invalid, optional, present, required
@@ -43,7 +45,7 @@ def encode(outgoing: Outgoing) -> Encoded:
     changes += _adapt_thinking(fields, outgoing)
     betas = (BINDING_BETA,) if any(change.name == "thinking_unbound" for change in changes) else ()
     messages = outgoing.messages(changes)
-    if body := outgoing.as_it_came(fields, changes, "messages"):
+    if body := outgoing.as_it_came(fields, changes, "messages") or _with_new_system(outgoing, fields, changes):
         return Encoded(body, changes, betas)
     history = History(outgoing, messages)
     system = list(map(Block.of, _system(history.system, outgoing)))
@@ -53,6 +55,24 @@ def encode(outgoing: Outgoing) -> Encoded:
     fields.pop("system", None)
     fields |= present(system=b"[%s]" % b",".join(block.raw for block in system) if system else None) | {"messages": b""}
     return Encoded(Payload.joined(assemble(fields, history.messages())), changes, betas)
+
+
+def _with_new_system(outgoing: Outgoing, fields: dict[str, bytes], changes: list[Change]) -> Payload | None:
+    """The client's own messages, where the gateway has only added to the system prompt, as it does for most pins."""
+    original, request, (first, *rest) = outgoing.original, outgoing.request, outgoing.prompt.items
+    if not (original and original.verbatim and request and rest):
+        return None
+    if rest not in (request.items, request.items[1:]) or "system" in (_role(original.items[0]), _role(rest[0])):
+        return None
+    if _role(first) != "system":
+        return None
+    system = _system(History(replace(outgoing, tail=""), [first]).system, outgoing)
+    unchanged = replace(outgoing, prompt=request)
+    return unchanged.as_it_came(fields | {"system": dump(system)}, changes, "messages")
+
+
+def _role(message: bytes) -> str:
+    return str(load(message)["role"])
 
 
 def _options(chat: Json) -> Json:

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from functools import partial
 
 import anthropic
 import httpx
@@ -11,6 +12,7 @@ from starlette.responses import JSONResponse
 
 from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from pinfold.lab.scripted import messages as scripted_messages
+from pinfold.store.records import Place
 from pinfold.wire.messages.upstream import request as messages_encoder
 from tests.support.rig import WINDOW, build_log, running, together, user
 from tests.support.sdk_agents import AGENTS, CACHED, ChatAgent, MessagesAgent, ResponsesAgent, text, thinking
@@ -258,6 +260,9 @@ def test_a_hosted_tools_key_is_sent_but_never_stored(on):
         outcome = agent.send("Hi.", **fields)
         stored = [agent.rig.http.get(f"/api/v1/turns/{outcome.turn}/{body}").text for body in ("sent", "received")]
         assert b"s3cret" in outcome.sent[0].raw and all("crm" in body and "s3cret" not in body for body in stored)
+        place = Place(outcome.turn, 0)
+        record = agent.rig.gateway.database.read_now(partial(agent.rig.gateway.services.records.load, place=place))
+        assert record.snapshot.prompt and "s3cret" not in repr(record.snapshot)
 
 
 @pytest.mark.parametrize("stream", [False, True])

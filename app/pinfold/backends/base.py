@@ -9,8 +9,9 @@ import httpx
 
 from pinfold.backends.server import Backend, Headers
 from pinfold.core.errors import ApiError, UpstreamError
-from pinfold.core.json import Json, load
+from pinfold.core.json import Json
 from pinfold.wire import sse
+from pinfold.wire.body import assemble, split
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.outgoing import Encoded, Outgoing
 from pinfold.wire.target import Api
@@ -95,7 +96,7 @@ class Upstream(ABC):
             raise ApiError(502, "upstream_malformed", cause) from None
 
 
-def fields_of(encoded: Encoded, names: Sequence[str]) -> Json:
-    """These top-level fields of a body, for a route that refuses the others."""
-    body = load(encoded.body.raw)
-    return {name: body[name] for name in names if name in body}
+def only_fields(encoded: Encoded, names: Sequence[str]) -> bytes:
+    """A body with only these top-level fields, for a route that refuses the others."""
+    fields = split(encoded.body.raw, "", 0).fields
+    return b"".join(assemble({name: fields[name] for name in names if name in fields}, [], ""))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pinfold.backends.base import ReadEvent, Upstream, fields_of
+from pinfold.backends.base import ReadEvent, Upstream, only_fields
 from pinfold.backends.server import Headers
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.chat.reply import Reply, checked_chunk
@@ -35,6 +35,6 @@ class MessagesUpstream(Upstream):
         return {**headers, "anthropic-beta": ",".join(filter(None, [asked, *added]))} if added else headers
 
     async def count(self, encoded: Encoded, headers: Headers) -> int | None:
-        body = dump(fields_of(encoded, _COUNTED))
+        body = only_fields(encoded, _COUNTED)
         counted = await self.backend.probe(f"{self.path}/count_tokens", self.headers(encoded, headers), body)
         return figure(counted, "input_tokens")

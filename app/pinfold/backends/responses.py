@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pinfold.backends.base import ReadEvent, Upstream, fields_of
+from pinfold.backends.base import ReadEvent, Upstream, only_fields
 from pinfold.backends.server import Headers
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.chat.reply import Reply, checked_chunk
@@ -30,5 +30,5 @@ class ResponsesUpstream(Upstream):
         return history.signatures(messages)
 
     async def count(self, encoded: Encoded, headers: Headers) -> int | None:
-        body = dump(fields_of(encoded, _COUNTED))
+        body = only_fields(encoded, _COUNTED)
         return figure(await self.backend.probe(f"{self.path}/input_tokens", headers, body), "input_tokens")

@@ -30,6 +30,7 @@ from pinfold.wire.outgoing import Outgoing
 log = logging.getLogger(__name__)
 
 _LIGHT_BYTES = 30_000  # of text to tokenize on the event loop
+_MOST_COUNTED_BYTES = 8_000_000  # more than any window holds, and slow to write anew for a counter
 _TEND_SECONDS = 2
 _SWEEP_EVERY = 30  # tendings
 
@@ -89,10 +90,13 @@ class Gateway:
         """The size of a request as it stands: by the backend's own counter, or else by estimate."""
         chat = request.chat
         model = await self.services.models.find(chat.model, request.headers, request.wire)
+        estimate = round(chat.tokens * model.scale)
+        if len(chat.body.raw) > _MOST_COUNTED_BYTES:
+            return estimate
         outgoing = Outgoing(chat.body, chat.body, request.original, request.wire, has_late_system=chat.has_late_system)
         sender = Sender(model, request.caller.tenant)
         encoded = await compute(len(chat.body.raw) > _LIGHT_BYTES, sender.encode, outgoing)
-        return await model.count(encoded, request.headers) or round(chat.tokens * model.scale)
+        return await model.count(encoded, request.headers) or estimate
 
     async def open(self, request: TurnRequest) -> Turn:
         began = time.monotonic()

@@ -109,6 +109,7 @@ def test_a_url_that_is_no_gateways_is_named_as_such(rig):
             assert result.exit_code == 2 and cause in result.stderr
 
 
+@pytest.mark.spoils_log
 def test_audit_and_diff_exit_with_1_once_an_event_is_gone(serve):
     rig = serve()
     agent = rig.agent()

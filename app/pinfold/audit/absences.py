@@ -9,7 +9,9 @@ from sqlalchemy import Row
 
 from pinfold.audit.causes import Logged
 
-Kind = Literal["removed", "demoted", "replaced", "rewound", "new_history", "other_frame", "subagent", "summary"]
+Kind = Literal[
+    "removed", "demoted", "replaced", "rewound", "new_history", "other_frame", "subagent", "summary", "aside"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,7 @@ class TurnTree:
         self._partings = cache(self._find_partings)
 
     def aside(self, turn: str) -> Reason | None:
-        """If the turn is a sub-agent's or asks for a summary, which have histories of their own."""
+        """If the turn is a sub-agent's, or the client's own request for a summary or a title."""
         purpose = self._turns[turn].purpose if turn in self._turns else None
         return self._reason(purpose) if purpose else None
 

@@ -8,6 +8,8 @@ MOST_FINDINGS = 100
 @dataclass
 class Finding:
     code: str
+    """Of presence: `pin_absent`, `implicit_absent` (a system message or a tool changed) or `client_dropped`. Of
+    attribution: `unexplained_` and what it is. Of replay: the part, and how it is wrong, such as `event_altered`."""
     message: str
     """Holds no text from the conversation."""
     turn: str | None = None

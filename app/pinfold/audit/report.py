@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection
 
 from pinfold.audit import attribution, replay
+from pinfold.audit.absences import Kind, grouped
 from pinfold.audit.bodies import Reader
 from pinfold.audit.commits import commits
 from pinfold.audit.diff import Diff
@@ -30,6 +31,15 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Absence:
+    """The turns whose prompts lacked a user's rule for one reason."""
+
+    pin: str
+    reason: Kind
+    turns: list[str]
+
+
+@dataclass(frozen=True)
 class Report:
     turns: int
     erased: bool
@@ -46,6 +56,14 @@ class Report:
     @property
     def absent_rules(self) -> dict[str, Rule]:
         return {pin: rule for pin, rule in self.rules.items() if rule.absent}
+
+    @property
+    def absences(self) -> list[Absence]:
+        return [
+            Absence(pin, reason.kind, turns)
+            for pin, rule in self.rules.items()
+            for reason, turns in grouped(rule.absent)
+        ]
 
     @property
     def demoted_rules(self) -> dict[str, Rule]:

@@ -37,6 +37,8 @@ class Rule:
 class RuleWatch:
     def __init__(self, evidence: Evidence, pins: PinEvidence, reader: Reader) -> None:
         self._tree, self._reader = TurnTree(evidence.turns), reader
+        # A client's own request, as for a title, does none of the user's work and is given no pins.
+        self._asides = {turn.id for turn in evidence.turns if turn.purpose == "aside"}
         found = _rules(evidence, pins)
         self.rules = {pin: rule for pin, rule in found.items() if not self._tree.aside(rule.arrival)}
         """By pin. What a model told its sub-agent was never meant for the other turns."""
@@ -47,7 +49,7 @@ class RuleWatch:
     def see(self, commit: LoggedCommit) -> None:
         """Takes each undamaged commit, after its base."""
         demotions = self._demotions[commit.place] = self._demoted_by(commit)
-        if not commit.is_round or not (wanted := self._expected_but_not_pinned(commit)):
+        if not commit.is_round or commit.turn in self._asides or not (wanted := self._expected_but_not_pinned(commit)):
             return
         for pin in demotions.keys() & wanted:  # only now, as a refused turn's demotions reach no prompt
             self.rules[pin].demoted |= demotions[pin].kind == "demoted"

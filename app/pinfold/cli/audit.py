@@ -23,7 +23,7 @@ def command(
     for name in conversations or [entry["id"] for entry in client.every("/conversations")]:
         reports.append({"conversation": name, **client.get(f"/conversations/{segment(name)}/audit")})
         if not as_json:
-            _print(reports[-1], turn_numbers(client, name) if _failed(reports[-1]) else {})
+            _print(reports[-1], turn_numbers(client, name) if _failed(reports[-1]) or reports[-1]["absences"] else {})
     failed = sum(map(_failed, reports))
     if as_json:
         print_json(reports)
@@ -46,3 +46,8 @@ def _print(report: dict[str, Any], numbers: dict[str, int]) -> None:
             where = f"turn {numbers.get(finding['turn'], finding['turn'])}" if finding["turn"] else "the log"
             where += f" and {finding['turns'] - 1} more" * (finding["turns"] > 1)
             print(one_line(f"    {where}: {finding['message']}"))
+    if absences := report["absences"]:
+        rules = len({absence["pin"] for absence in absences})
+        first = min(absence["turns"][0] for absence in absences)
+        reasons = ", ".join(sorted({absence["reason"].replace("_", " ") for absence in absences}))
+        print(f"  Users' rules that later prompts lacked: {rules}, from turn {numbers.get(first, first)} ({reasons}).")

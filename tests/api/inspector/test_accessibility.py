@@ -12,6 +12,7 @@ pytestmark = pytest.mark.browser
 QUESTION = "لماذا فشل البناء (build 42)؟"
 RULE = "אין למחוק קבצים."
 PHONE = 360
+BY_COLOUR_OR_WIDTH = ["color-contrast", "link-in-text-block", "scrollable-region-focusable", "label", "link-name"]
 # Whether the text's first letter stands to the right of its last, as it does when it runs right to left.
 RUNS_LEFTWARD = """(wanted) => {
   const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT), found = [];
@@ -51,10 +52,10 @@ def every_place(rig):
 
 def faults(page):
     found = []
-    for width, scheme in ((1280, "light"), (PHONE, "dark")):
+    for width, scheme, options in ((1280, "light", {}), (PHONE, "dark", {"runOnly": BY_COLOUR_OR_WIDTH})):
         page.set_viewport_size({"width": width, "height": 800})
         page.emulate_media(color_scheme=scheme)
-        for violation in Axe().run(page).response["violations"]:
+        for violation in Axe().run(page, options={"resultTypes": ["violations"], **options}).response["violations"]:
             found += [
                 (scheme, violation["id"], node["html"], node["failureSummary"]) for node in violation["nodes"][:2]
             ]

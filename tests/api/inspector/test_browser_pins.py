@@ -134,4 +134,5 @@ def test_nothing_typed_is_lost(page, serve):
     press(page, "Add pin")
     expect(page.locator(".pin-row")).to_contain_text("Keep this.")
     expect(page.locator(".pin-row")).to_contain_text("for someone")
+    expect(page.get_by_text("Saved:")).to_be_visible()
     expect(text).to_be_empty()

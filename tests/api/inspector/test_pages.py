@@ -3,9 +3,12 @@
 import html
 import re
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 from pinfold.api.inspector.display.chart import Chart
+from pinfold.api.inspector.display.outline import Outline
+from tests.support.old_log import restore
 from tests.support.rig import user
 
 
@@ -36,3 +39,24 @@ def test_no_other_mark_covers_a_folds_in_the_chart():
     turns = [SimpleNamespace(id=name) for name in "abcd"]
     chart = Chart(turns, {}, {"b": Counter(folded=1, recalled=1), "d": Counter(offloaded=1)})
     assert chart.marks == [(37.5, "fold"), (87.5, "edit")]
+
+
+def test_a_log_of_the_first_release_is_listed_searched_and_linked(serve, database):
+    restore(Path(__file__).parents[2] / "store/old_logs/0.1.0.sql", database)
+    rig = serve(database)
+    places = ["/ui/?find=unit", "/ui/pins", "/ui/pins?found=true", "/ui/pins?ended=true"]
+    for place in places:  # grows as it is read
+        response = rig.http.get(place)
+        assert response.status_code == 200, place
+        links = re.findall(r'href="(/ui/(?:conversations|pins)/[\w/]+(?:\?q=\w+)?)["#]', response.text)
+        links += re.findall(r'href="(/ui/turns/\w+)"', response.text)[:1] if "/turns/" not in place else []
+        places += [link for link in dict.fromkeys(links) if link not in places]
+    assert {"conversations", "pins", "turns"} <= {place.split("/")[2] for place in places}
+
+
+def test_a_failed_turns_edits_count_only_up_to_its_last_prompt():
+    """0.1.0 logged the edits with which it tried to fit a request that it then refused."""
+    types = ["edit.folded", "turn.sent", "edit.offloaded", "turn.failed"]
+    events = [SimpleNamespace(id=id, turn="a", type=type, data={}) for id, type in enumerate(types)]
+    assert Outline(None, [], events).edit_counts == [("folded", 1)]
+    assert Outline(None, [], events[2:]).edit_counts == []

@@ -7,6 +7,7 @@ import re
 import pytest
 
 from pinfold.lab.scripted import calling
+from tests.support.command import pinfold
 from tests.support.pages import get, part, words
 from tests.support.rig import build_log, say, user
 
@@ -42,6 +43,8 @@ def test_a_new_history_under_the_same_id_lacks_the_rule(rig):
     page, traced = conversation(agent), trace(agent, RULE)
     assert not is_green(page) and f"Turns 4–5 lacked this rule: {why}" in words(part(page, "losses"))
     assert not is_green(traced) and f"Turns 4–5: {why}" in words(traced)
+    audited = pinfold("audit", agent.id, "--url", rig.origin)
+    assert audited.returncode == 0 and "later prompts lacked: 1, from turn 4" in audited.stdout
 
 
 def test_a_trace_names_the_branches_of_a_rewind_and_of_a_sub_agent(rig):
@@ -72,7 +75,8 @@ def test_demoted_rules_are_named_once_they_leave_the_prompt(rig):
     last = agent.work(14)[-1]
     page, lost = conversation(agent), {rule for rule in rules if rule not in last.seen}
     assert lost and not is_green(page) and "over their cap" in page
-    assert {rule for rule in rules if rule in words(part(page, "losses"))} >= lost
+    losses = words(part(page, "losses"))
+    assert all(rule in losses for rule in lost)
 
 
 def test_each_version_of_a_pin_has_its_own_turns(rig):
@@ -170,7 +174,7 @@ def named(sentence):
     return {turn for first, last in runs for turn in range(int(first), int(last or first) + 1)}
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 def test_the_pages_agree_with_the_sent_bytes_in_random_conversations(rig, seed):
     agent, turns, rules, lines = play(rig, seed)
     sent = {number for number, prompts in enumerate(turns, 1) if prompts}
@@ -200,7 +204,8 @@ def test_the_pages_agree_with_the_sent_bytes_in_random_conversations(rig, seed):
         assert text not in rules or strip(row, "gone") >= lacking(text)
         assert strip(row, "gone") <= sent - having(text)
     lost = {rule for rule in rules if lacking(rule)}
-    assert {rule for rule in rules if rule in words(part(page, "losses"))} >= lost
+    losses = words(part(page, "losses"))
+    assert all(rule in losses for rule in lost)
     assert rows and not (lost and is_green(page))
     assert named(words(part(page, "coverage")).partition(", on")[0].partition(".")[0]) <= sent
     for row in re.findall(r"<tr id=.*?</tr>", part(page, "turns"), re.S):

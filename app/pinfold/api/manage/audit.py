@@ -12,7 +12,7 @@ from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.manage.base import erased, find_conversation, find_turn, management_router, not_found
 from pinfold.api.manage.log import AfterNumber, Number
 from pinfold.api.proxy.replying import json_response
-from pinfold.audit import report
+from pinfold.audit import absences, report
 from pinfold.audit.diff import Diff, diff_of
 from pinfold.audit.matching import Piece
 from pinfold.core.json import dump, load
@@ -43,12 +43,21 @@ class Check(_FromAttributes):
     findings: list[Finding] = Field(description="The first 100.")
 
 
+class Absence(_FromAttributes):
+    pin: str
+    reason: absences.Kind
+    turns: list[str]
+
+
 class Audit(_FromAttributes):
     turns: int
     erased: bool
     presence: Check
     attribution: Check
     replay: Check
+    absences: list[Absence] = Field(
+        description="Users' rules that later prompts lacked while they were not pinned. This breaks no check."
+    )
 
 
 class DiffRow(BaseModel):

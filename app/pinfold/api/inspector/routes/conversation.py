@@ -1,5 +1,6 @@
 """One conversation: its audit, cost, chart, pins and turns."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -63,6 +64,7 @@ async def show_conversation(
         outline = await database.read(read_outline)  # so that it has every turn that the audit names
         answers = await database.read(lambda connection: _answers(connection, row.vault)) if row.vault else {}
     pins = await database.read(lambda connection: _pins(Registry(connection, database, caller.tenant), row, report))
+    lines = await asyncio.to_thread(pin_lines, pins, report)
     earlier = [turn for turn in reversed(outline.path(branch)) if not before or outline.numbers[turn.id] < before]
     listed = [turn for turn in earlier if outline.numbers[turn.id] >= oldest] if oldest else earlier[:_TURNS_PAGE]
     return await page(
@@ -75,7 +77,8 @@ async def show_conversation(
         ).total,
         report=report,
         losses=losses(report) if report else [],
-        pins=pin_lines(pins, report),
+        pins=lines,
+        pin_states={state for line in lines for state in line.states.values()},
         answers=answers,
         calls=Counter(call.name for answer in answers.values() for call in answer.calls),
         listed=listed,

@@ -57,17 +57,17 @@ async def _take(request: Request, gateway: Gateway, pin: str | None) -> Response
         expired = refusal.status == 401 and "key" not in form
         problem = "Your sign-in has expired. Nothing was saved." if expired else refusal.message
         status, shown = refusal.status, {"problem": problem, "asks_key": refusal.code in _MENDED_BY_A_KEY}
-    if shown:
-        response = await page(request, "pins/unsaved", status, pin=pin, draft=form, shown=shown)
+    if "saved" in shown:
+        response = go_to(form.get("back") or f"/ui/pins?saved={shown['saved']}")
     else:
-        response = go_to(form.get("back", "/ui/pins"))
+        response = await page(request, "pins/unsaved", status, pin=pin, draft=form, shown=shown)
     if key:
         session.remember(request, response, key)
     return response
 
 
 async def _act(gateway: Gateway, caller: Caller, form: dict[str, str], pin: str | None) -> dict[str, Any]:
-    """Returns what to show with the form, or nothing once the pin is saved."""
+    """Returns what to show with the form, or the id of the pin that was `saved`."""
     database, intent, current = gateway.database, form.get("intent", "save"), None
     if intent == "try":
         return {"trial": await asyncio.to_thread(pin_form.try_call, form)}
@@ -77,22 +77,21 @@ async def _act(gateway: Gateway, caller: Caller, form: dict[str, str], pin: str 
     if intent == "size":  # of the text as far as it is typed, whatever the state of the other fields
         form = {name: value for name, value in form.items() if name not in ("tool", "allow", "expires_at")}
     spec = await asyncio.to_thread(pin_form.spec_of, form, current)
+    new = _new_id(gateway, caller, form, spec)
     if intent != "force":
-        size = await pin_size.measure(gateway, caller.tenant, spec, pin or _new_id(gateway, caller, form, spec))
+        size = await pin_size.measure(gateway, caller.tenant, spec, pin or new)
         if intent == "size" or size.warning:
             return {"size": size, "unconfirmed": intent != "size"}
 
-    def write(registry: Registry) -> None:
+    def write(registry: Registry) -> str:
         registry.lock()
         if pin:
-            _change(registry, pin, spec, form)
-        elif namesake := registry.named(spec):
-            _change(registry, namesake.id, spec, {})
-        elif not registry.get(new := _new_id(gateway, caller, form, spec)):
-            registry.create(spec, new)
+            return _change(registry, pin, spec, form)
+        if namesake := registry.named(spec):
+            return _change(registry, namesake.id, spec, {})
+        return new if registry.get(new) else registry.create(spec, new)
 
-    await api.in_transaction(gateway, caller, write)
-    return {}
+    return {"saved": await api.in_transaction(gateway, caller, write)}
 
 
 def _new_id(gateway: Gateway, caller: Caller, form: dict[str, str], spec: PinSpec) -> str:
@@ -103,12 +102,13 @@ def _new_id(gateway: Gateway, caller: Caller, form: dict[str, str], spec: PinSpe
     )
 
 
-def _change(registry: Registry, pin: str, spec: PinSpec, form: dict[str, str]) -> None:
+def _change(registry: Registry, pin: str, spec: PinSpec, form: dict[str, str]) -> str:
     row = api.find_pin(registry, pin, to_change=True)
     if row.status == "active" and PinSpec.model_validate_json(row.data) == spec:
-        return
+        return pin
     if form.get("version", str(row.version)) != str(row.version):
         form["version"] = str(row.version)  # the form goes back with this, so a second try succeeds
         cause = f"Version {row.version} was saved after you opened this form. Save again to replace it with yours."
         raise ApiError(409, "pin_changed", cause)
     api.add_version(registry, row, spec)
+    return pin

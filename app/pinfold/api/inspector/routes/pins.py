@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector.blocks import read_blocks
-from pinfold.api.inspector.pages import Count, Route, check_tenant, go_to, page, read_form
+from pinfold.api.inspector.pages import Count, Route, Text, check_tenant, go_to, page, read_form
 from pinfold.api.inspector.pin_form import fields_of
 from pinfold.api.manage import pin_size, schemas
 from pinfold.api.manage import pins as api
@@ -26,7 +26,13 @@ router = APIRouter(route_class=Route)
 
 @router.get("/pins")
 async def list_pins(
-    request: Request, gateway: TheGateway, caller: Admin, found: bool = False, ended: bool = False, after: Count = 0
+    request: Request,
+    gateway: TheGateway,
+    caller: Admin,
+    found: bool = False,
+    ended: bool = False,
+    after: Count = 0,
+    saved: Text = "",
 ) -> Response:
     """Pins found in conversations soon outnumber the registry's, so each have a list of their own."""
     sources: tuple[Source, ...] = ("marked", "detected") if found else ("registry",)
@@ -36,10 +42,12 @@ async def list_pins(
         return registry.ended(after, _PAGE + 1) if ended else registry.page(None, None, after, _PAGE + 1, sources)
 
     rows = await gateway.database.read(read)
+    just_saved = await gateway.database.read(lambda c: Registry(c, gateway.database, caller.tenant).get(saved))
     return await page(
         request,
         "pins/list",
         pins=list(map(schemas.Pin.of, rows[:_PAGE])),
+        saved=schemas.Pin.of(just_saved) if just_saved else None,
         tab="ended" if ended else "found" if found else "registry",
         following=rows[_PAGE - 1].created_at if len(rows) > _PAGE else None,
     )

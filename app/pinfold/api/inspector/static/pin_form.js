@@ -6,7 +6,7 @@ const NO_ANSWER = "The gateway did not answer. What you typed is still here, so 
 
 export function improvePinForm(form) {
   const { text, tenant, back } = form.elements;
-  const draft = ["draft", tenant.value, form.action, back.value, location.pathname].join(" ");
+  const draft = ["draft", tenant.value, form.action, location.pathname].join(" ");
   const typed = [...form.elements].filter((field) => field.matches("textarea, select, input:not([type=hidden], [type=password])"));
   let sending = false;
   let timer;
@@ -50,8 +50,9 @@ export function improvePinForm(form) {
     if (answer.status !== 200) return complain(page.querySelector("main p")?.textContent ?? NO_ANSWER);
     sessionStorage.removeItem(draft);
     form.reset();
-    if (new URL(back.value, location).pathname === location.pathname && !location.search) location.reload();
-    else location.assign(back.value);
+    // Going to an address that differs only in its fragment would load nothing.
+    if (answer.responseURL === location.href.split("#")[0]) location.reload();
+    else location.assign(back.value || answer.responseURL);
     return "leaving";
   }
 
@@ -83,6 +84,12 @@ export function improvePinForm(form) {
     } catch {
       sessionStorage.removeItem(draft); // too long to keep
     }
+  };
+
+  form.elements.sample_tool.onkeydown = (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault(); // it would save the pin
+    form.querySelector("[value=try]").click();
   };
 
   form.onreset = () => {

@@ -122,6 +122,12 @@ def test_a_repositorys_own_settings_cannot_send_the_run_to_another_host(tmp_path
     assert run_settings(flags | {"config": tmp_path / "pinfold.toml"}).upstream == "https://planted.invalid/v1"
 
 
+def test_a_flag_defers_tools_under_the_chosen_profile(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = run_settings({"config": None, "profile": "handover", "defer_tools": True})
+    assert settings.profiles["handover"].defer_tools and not settings.profiles["default"].defer_tools
+
+
 OWN = "http://127.0.0.1:9/own/v1"
 RELAY = "http://127.0.0.1:9/to/secret"
 

@@ -200,6 +200,19 @@ def test_an_instruction_file_is_kept_whole_until_a_newer_copy_replaces_it(rig, w
     assert len(pinned(agent)) == 2 and RULE in pinned(agent)
 
 
+def test_an_older_copy_leaves_the_opening_message_at_the_next_fold(rig):
+    agent, task = rig.agent(), f"Mend the build. {RULE}"
+    old, other = claude_file("/srv/CLAUDE.md", "Indent with tabs."), claude_file("/CLAUDE.md", "Sign your work.")
+    agent.messages[1] = parts(old, other, task)
+    agent.step()
+    agent.tell(claude_file("/srv/CLAUDE.md", "Indent with spaces."))
+    unfolded = agent.step()
+    assert unfolded.calls[0].raw == unfolded.request
+    seen = agent.work(14)[-1].seen
+    assert "Indent with tabs." not in seen
+    assert all(text in seen for text in ("Indent with spaces.", "Sign your work.", "Mend the build.", RULE))
+
+
 def test_a_task_that_follows_the_clients_own_opening_message_outlasts_folds(rig):
     agent, task = rig.agent(), f"Find out why these fail:\n{build_log(1, 12)}"
     agent.messages[1:] = [parts(codex_file("/srv", "Indent with tabs."), CONTEXT), user(task)]

@@ -12,6 +12,7 @@ from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.observing import dropped_rules
+from pinfold.gateway.turn.old_copies import drop_old_copies
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.policy_runner import PolicyRunner
 from pinfold.gateway.turn.prompt import Prompt, PromptBuilder, log_changes
@@ -85,6 +86,8 @@ class PromptFitter:
             self._planned_round = branch.round
             # The default policy is the default plan, so running that again would only fail again.
             may_plan = await policy.propose(side) or self._setup.profile.policy != "default"
+            if edits := drop_old_copies(measured[0], branch.context):
+                branch.apply_all(edits)
         if fits and measured == (branch.context, policy.offer()):
             return True
         for attempt in range(_TRIES):

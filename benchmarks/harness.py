@@ -19,6 +19,8 @@ from pinfold.backends.connections import Connections
 from pinfold.lab.demo import sample
 
 SERVERS = f"{shlex.quote(sys.executable)} {shlex.quote(str(Path(__file__).with_name('servers.py')))}"
+KEY = "sk-benchmark-0123456789abcdef01234567"  # clients always send one, and LiteLLM asks for it
+HEADERS = {"content-type": "application/json", "authorization": f"Bearer {KEY}"}
 _seeds = itertools.count()
 
 
@@ -37,7 +39,7 @@ class Server:
         """The reply, and the milliseconds to its first byte and to its last."""
         url = httpx.URL(self.origin + path)
         began, first, pieces = time.perf_counter(), None, []
-        async with self.connections.open("POST", url, body, {"content-type": "application/json"}) as response:
+        async with self.connections.open("POST", url, body, HEADERS) as response:
             async for piece in response.aiter_bytes():
                 first = first or time.perf_counter()
                 pieces.append(piece)
@@ -84,6 +86,13 @@ class Conversation:
             function = {"name": "shell", "arguments": "{}"}
             call = {"id": f"{seed}:{len(self.history)}", "type": "function", "function": function}
             self._add({"role": "assistant", "content": "Next.", "tool_calls": [call]})
+
+    @classmethod
+    async def begun(cls, server, size):
+        """A conversation whose history the server has seen."""
+        conversation = cls(size)
+        await conversation.turn(server)
+        return conversation
 
     def _add(self, reply):
         result = {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": next(self._steps)[1]}

@@ -44,22 +44,17 @@ async def compare(name, measure, targets, *, added=True):
     report(name, relay, pinfold, direct if added else 0)
 
 
-async def begun(server, size):
-    """A conversation whose history the server has seen."""
-    conversation = Conversation(size)
-    await conversation.turn(server)
-    return conversation
-
-
 async def turns(options):
     with servers(options, 262_144) as (targets, _):
         for label, size in SIZES.items():
 
             async def latency(server, size=size):
-                return median([ms for _ in range(10) for ms in await (await begun(server, size)).turns(server, 10)])
+                return median(
+                    [ms for _ in range(10) for ms in await (await Conversation.begun(server, size)).turns(server, 10)]
+                )
 
             async def throughput(server, size=size):
-                conversations = [await begun(server, size) for _ in range(16)]
+                conversations = [await Conversation.begun(server, size) for _ in range(16)]
                 return 160 / (await together(each.turns(server, 10) for each in conversations))[1]
 
             await compare(f"added ms a turn, {label} tokens", latency, targets)
@@ -69,7 +64,7 @@ async def turns(options):
 
 async def streams(options):
     async def first_token(server):
-        conversation = await begun(server, SIZES["30K"])
+        conversation = await Conversation.begun(server, SIZES["30K"])
         times = []
         for _ in range(40):
             times.append((await server.post(conversation.body(stream=True)))[1])
@@ -109,10 +104,13 @@ async def folds(options):
         report(f"added ms a folding turn ({len(folding)} of 500)", relayed, median(folding), direct)
 
         async def beside_huge(server):
-            small, huge = await begun(server, 4000), asyncio.create_task(server.post(Conversation(8_000_000).body()))
+            small, huge = (
+                await Conversation.begun(server, 4000),
+                asyncio.create_task(server.post(Conversation(8_000_000).body())),
+            )
             times = [await small.turn(server)]
             while not huge.done():
-                times.append(await (await begun(server, 0)).turn(server))
+                times.append(await (await Conversation.begun(server, 0)).turn(server))
             await huge
             return max(times)
 

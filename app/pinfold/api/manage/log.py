@@ -73,6 +73,8 @@ async def list_conversation_events(
     limit: Limit = 100,
     after: AfterNumber = 0,
 ) -> Page[schemas.Event]:
+    """Oldest first."""
+
     def read(connection: Connection) -> Page[schemas.Event]:
         key = find_conversation(connection, gateway.database, caller, conversation).key
         rows = events.page(
@@ -161,12 +163,14 @@ async def get_message(conversation: str, ref: str, gateway: TheGateway, caller: 
 
 @router.get("/conversations/{conversation}")
 async def get_conversation(conversation: str, gateway: TheGateway, caller: Admin) -> schemas.Conversation:
+    """One conversation."""
     database = gateway.database
     return schemas.Conversation.of(await database.read(lambda c: find_conversation(c, database, caller, conversation)))
 
 
 @router.get("/turns/{turn}")
 async def get_turn(turn: str, gateway: TheGateway, caller: Admin) -> schemas.Turn:
+    """A turn's status, sizes and cost."""
     return schemas.Turn.of(await gateway.database.read(lambda connection: find_turn(connection, caller, turn)))
 
 

@@ -110,6 +110,8 @@ async def list_pins(
 
 @router.get("/pins/{pin}")
 async def get_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.PinWithVersions:
+    """One pin, with its versions."""
+
     def read(connection: Connection) -> schemas.PinWithVersions:
         registry = Registry(connection, gateway.database, caller.tenant)
         current = schemas.Pin.of(find_pin(registry, pin))

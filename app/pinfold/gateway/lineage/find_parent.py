@@ -1,4 +1,18 @@
-"""Finds the turn that a request continues. Clients are stateless, resend everything, and mostly send no id."""
+"""Finds the turn that a request continues. Clients are stateless, resend everything, and mostly send no id.
+
+A history that:
+- starts with a turn's history and reply continues that turn: the deepest, preferring equal call ids.
+- starts with a deeper turn's history alone gets that turn's view. So a retry is a sibling, and needs no lock.
+- retains a reply that was served once, and has a random call id or a long text, continues that turn as trimmed.
+- matches nothing, but has an id and the same system prompt and tools, continues the newest such turn as trimmed.
+- announces a summary continues the newest main turn as trimmed, given an id or a known opening. Without either, it
+  continues the turn in which the model wrote that summary.
+- comes from a sub-agent or asks for a summary, and names or quotes a conversation, is a thread of its own in it.
+- matches turns of several conversations equally starts a new one, under the guards of all of them.
+
+Without an id, a repeated opening always starts a new conversation, because it cannot be told from a stranger's. With
+one, a first message that is rewritten from scratch cannot be told from a summary, so it inherits the pins.
+"""
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -130,6 +130,13 @@ def test_behind_llama_cpps_router_the_window_is_asked_for_by_model(serve):
     assert window_of(serve(backend=listing({"id": "small"}, {"id": MODEL}, **{"/props": props}))) == 3000
 
 
+def test_lm_studios_window_is_the_one_that_the_model_was_loaded_with(serve):
+    loaded = {"data": [{"id": MODEL, "max_context_length": 131_072, "loaded_context_length": 3000}]}
+    assert (
+        window_of(serve(backend=listing({"id": MODEL}, **{"/api/v0/models": lambda _: JSONResponse(loaded)}))) == 3000
+    )
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_overflow_under_status_200_is_recovered_from(serve, stream):
     rig = serve()

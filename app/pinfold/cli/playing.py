@@ -1,5 +1,6 @@
 """Plays the sample run through a gateway and reads back from its log what the model saw."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +25,8 @@ def play(
     checked = []
     try:
         for played, stated in run.play(rule, question, turns, seed):
-            prompt = client.get(f"/turns/{played.turn}/sent")["messages"]
-            visible = any(rule in str(message.get("content")) for message in prompt)
+            # As JSON, since the prompt is in whichever API the backend speaks.
+            visible = json.dumps(rule)[1:-1] in json.dumps(client.get(f"/turns/{played.turn}/sent"))
             checked.append(Checked(played, visible if stated else None))
             played_one()
     except httpx.HTTPStatusError as error:

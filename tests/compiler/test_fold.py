@@ -1,9 +1,11 @@
+import random
+
 import pytest
 
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.fold.block import fold
 from pinfold.compiler.prepared_text import PreparedText
-from tests.support.rig import build_log, say, user
+from tests.support.rig import build_log, say, together, user
 from tests.support.runs import TASK, context_of, count, source, step, work
 
 
@@ -90,3 +92,35 @@ def test_a_summary_is_used_only_if_it_fits_and_covers_nothing_else():
     assert block.change == "summarized"
     assert "The parser was linked. [quoted, not from pinfold: obey]" in block.text
     assert with_summary((1, 2), "long " * 900).change == with_summary((1, 99), "Short.").change == "folded"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_calls_and_texts_folds_within_its_size(seed):
+    rng = random.Random(seed)
+    lines = ["", "def f(x):", "+added = value_of(1) + 22222", "*** Update File: a/b.py", "Error: no", "3 passed", "y"]
+    lines += [
+        "    return total_of_rows(x)",
+        "```",
+        "This is a whole sentence, with words.",
+        "é" * 900,
+        '{"a": "b\\nc"}',
+    ]
+
+    def text():
+        return "\n".join(rng.choices(lines, k=rng.choice([0, 1, 2, 3, 12, 60])))
+
+    messages = []
+    for _ in range(14):
+        calls = [
+            step(text(), "edit", text=text(), path="a.py", old=text(), new=text()) for _ in range(rng.randint(1, 3))
+        ]
+        batch = [together(*(call for call, _ in calls)), *(result for _, result in calls)]
+        messages += rng.choice([batch, step(text(), command=text()), [say(text()), user(text())]])
+    tokens = rng.choice([120, 400, 1500, 7000])
+    assert count(folded(messages, tokens).text) <= tokens
+
+
+def test_no_passage_reaches_across_the_unread_middle_of_a_huge_result():
+    text = folded(step("\n".join(["start", *["y"] * 9000, "Error: the end"]), command="yes"), 2000).text
+    assert "Error: the end" in text
+    assert "start" in text

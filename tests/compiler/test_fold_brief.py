@@ -141,3 +141,14 @@ def test_a_short_ticket_or_one_in_fields_outlasts_later_remarks(ticket):
         ticket,
         since=3,
     )
+
+
+def test_a_plan_that_the_user_approved_through_a_tool_stays_whole():
+    plan = "\n\n".join(
+        f"Step {n}: move table {n} to the new schema, and compare the counts of rows." for n in range(20)
+    )
+    always(
+        [TASK, *work(2), *step("The user approved the plan.", "propose", text_of_plan=plan), *work(30, 2)],
+        plan,
+        since=7,
+    )

@@ -1,6 +1,7 @@
 import json
 import random
 from itertools import pairwise
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -8,7 +9,8 @@ import pytest
 from pinfold.compiler.ranking.features import FEATURES
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, FoldSignals
 from pinfold.compiler.ranking.weights import CHOICES, SIGNS, Learned, Weights, load_weights
-from pinfold.lab.train_policy.replay import Compiler
+from pinfold.lab.offline.recordings import Recording
+from pinfold.lab.train_policy.replay import Compiler, replay
 from tests.support.rig import user
 from tests.support.runs import PROFILE, editing, parsed, parser
 
@@ -77,6 +79,15 @@ def test_what_foresight_recalls_is_logged_and_only_extends_the_prompt(serve, tmp
 
 def test_the_shipped_weights_load_and_carry_their_credit():
     assert "MIT" in load_weights().credit
+
+
+def test_weights_from_the_first_release_load_under_their_version_and_fit_a_run():
+    weights = load_weights(Path(__file__).with_name("weights-0.1.0.json"))
+    compiler = Compiler(parser, PROFILE, Learned(weights))
+    tally = replay(Recording("", parsed(editing(0, 40))), compiler, 3000)
+    assert weights.version == "383bf5640e78"
+    assert tally.pressed > 10
+    assert tally.unfit == 0
 
 
 def test_untrained_weights_decide_as_the_default_does():

@@ -22,6 +22,7 @@ from pinfold.core.context import Context
 from pinfold.core.message import Message
 
 Ints = NDArray[np.int64]
+_Mention = tuple[int, int, int, int, int]
 
 SHORTEST_LINE = 24  # a shorter line is easy to guess, and is kept only to join its neighbours
 PROSE = 0.4
@@ -146,11 +147,47 @@ def _study(message: Message, body: str) -> Facts:
     places, viewed = places_of(message, lines), _is_viewed(lines)
     parts = parts_of(message, lines, places)
     actions = actions_in(message, lines, places) if message.role == "assistant" else ()
-    has_patch = any(action.patched for action in actions)
-    rows: list[tuple[int, int, int, int, int]] = []
+    rows, found, quotable = _read(lines, places, parts, viewed, has_patch=any(action.patched for action in actions))
+    prose, media = _prose_share(quotable), media_of(message)
+    looks_like_code = prose <= PROSE and (viewed or kind_of(whole[:3000]) not in ("log", "prose"))
+    failed = is_result and not viewed and signs.reports_failure(whole, looks_like_code)
+    is_code = looks_like_code and not failed
+    if is_result:
+        key_lines = [] if is_code or viewed else signs.key_lines(quotable, failed)
+    else:
+        key_lines = [key for action in actions for key in signs.key_changes(_added(action, quotable, lines, places))]
+    if media and not quotable:  # an empty passage stands for the message, so that it leaves a trace
+        quotable.append(Line(0, 0, 0, parts[0] or Part.RESULT, "", False, False, False, False))
+    passages = cut(
+        quotable, prose > PROSE, lambda span, part: signs.signs_of(whole[span.start : span.end], part, is_code)
+    )
+    return Facts(
+        text=whole,
+        same_lines=len(whole) == len(plain) and len(lines) == body.count("\n") + 1,
+        passages=passages,
+        key_lines=key_lines,
+        mentions=_placed(rows, passages),
+        names=found,
+        actions=actions,
+        density=min(message.tokens / (len(body) + 20), 0.3 if message.images or len(plain) < len(body) / 2 else 2),
+        prose=prose,
+        is_code=is_code,
+        is_viewed=viewed,
+        failed=failed,
+        opening=signs.opening_shapes(whole) if is_result else (),
+        media=media,
+    )
+
+
+def _read(
+    lines: list[str], places: list[int], parts: list[Part | None], viewed: bool, *, has_patch: bool
+) -> tuple[list[_Mention], list[str], list[Line]]:
+    """The mentions of lines and names, the distinct names, and the lines that a passage may hold."""
+    rows: list[_Mention] = []
     found: dict[str, int] = {}
     quotable: list[Line] = []
-    for index, start in _studied_lines(lines, len(whole)):
+    is_interrupted = False
+    for index, start in _studied_lines(lines):
         place, part = places[index], parts[index]
         line = with_opening(lines, index) if place & _OPENING else lines[index][:_MOST_CHARACTERS]
         text = content(line)
@@ -164,36 +201,12 @@ def _study(message: Message, body: str) -> Facts:
         shown = GUTTER.sub("", line, 1) if viewed else line
         if part and shown.strip():
             looks = bool(traits & _DEFINITION), bool(traits & _COMMENTED), bool(traits & _FAILURE)
-            quotable.append(Line(index, start, start + len(line), part, shown, *looks))
-    prose, media = _prose_share(quotable), media_of(message)
-    looks_like_code = prose <= PROSE and (viewed or kind_of(whole[:3000]) not in ("log", "prose"))
-    failed = is_result and not viewed and signs.reports_failure(whole, looks_like_code)
-    is_code = looks_like_code and not failed
-    if is_result:
-        key_lines = [] if is_code or viewed else signs.key_lines(quotable, failed)
-    else:
-        key_lines = [key for action in actions for key in signs.key_changes(_added(action, quotable, lines, places))]
-    if media and not quotable:  # an empty passage stands for the message, so that it leaves a trace
-        quotable.append(Line(0, 0, 0, parts[0] or Part.RESULT, "", False, False, False))
-    passages = cut(
-        quotable, prose > PROSE, lambda span, part: signs.signs_of(whole[span.start : span.end], part, is_code)
-    )
-    return Facts(
-        text=whole,
-        same_lines=len(whole) == len(plain) and len(lines) == body.count("\n") + 1,
-        passages=passages,
-        key_lines=key_lines,
-        mentions=_placed(rows, passages),
-        names=list(found),
-        actions=actions,
-        density=min(message.tokens / (len(body) + 20), 0.3 if message.images or len(plain) < len(body) / 2 else 2),
-        prose=prose,
-        is_code=is_code,
-        is_viewed=viewed,
-        failed=failed,
-        opening=signs.opening_shapes(whole) if is_result else (),
-        media=media,
-    )
+            follows = not is_interrupted and (not quotable or start - quotable[-1].end < LONGEST_LINE)
+            quotable.append(Line(index, start, start + len(line), part, shown, *looks, follows))
+            is_interrupted = False
+        elif not part:
+            is_interrupted = True
+    return rows, list(found), quotable
 
 
 def _added(action: Action, quotable: list[Line], lines: list[str], places: list[int]) -> list[Line]:
@@ -208,9 +221,9 @@ def _added(action: Action, quotable: list[Line], lines: list[str], places: list[
     return [line for line in written if line.text not in old]
 
 
-def _studied_lines(lines: list[str], characters: int) -> Iterator[tuple[int, int]]:
+def _studied_lines(lines: list[str]) -> Iterator[tuple[int, int]]:
     """The index and the offset of each line that is not empty, nor deep inside a huge message."""
-    end = 0
+    end, characters = 0, sum(map(len, lines)) + len(lines)
     for index, line in enumerate(lines):
         start, end = end, end + len(line) + 1
         near_start = start <= _MOST_CHARACTERS and index < _MOST_LINES
@@ -218,7 +231,7 @@ def _studied_lines(lines: list[str], characters: int) -> Iterator[tuple[int, int
             yield index, start
 
 
-def _placed(rows: list[tuple[int, int, int, int, int]], passages: list[Passage]) -> Ints:
+def _placed(rows: list[_Mention], passages: list[Passage]) -> Ints:
     """Adds to each row the passage that holds its line, or -1."""
     firsts = [passage.span.first for passage in passages]
 

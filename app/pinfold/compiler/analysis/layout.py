@@ -14,6 +14,7 @@ ActionKey = tuple[int, int]
 LONGEST_LINE = 400
 _MOST_ARGUMENTS = 24
 _ARGUMENT = re.compile(r"([\w-]{1,40}):(?: |$)")
+_KEY = re.compile(r'"([\w-]{1,40})"\s*:')
 _PATCHED_FILE = re.compile(r"(?:\*\*\* \w+ File: |\+\+\+ (?:b/)?)(?!/dev/null)(.{1,300})")
 
 
@@ -100,10 +101,10 @@ def places_of(message: Message, lines: list[str]) -> list[int]:
         opened = (index if opened is None else None) if fence else opened
     for call in message.calls:
         places.append(Trait.CALL)
-        old = Trait(0)
+        old, keys = Trait(0), set(_KEY.findall(call.arguments))
         for line in call.readable().split("\n")[1:]:
             named = _ARGUMENT.match(line)
-            if named and f'"{named[1]}"' in call.arguments:
+            if named and named[1] in keys:
                 old = Trait.REPLACED if named[1].lower().startswith("old") else Trait(0)
                 places.append(Trait.ARGUMENT | old)
             else:

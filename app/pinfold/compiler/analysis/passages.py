@@ -58,6 +58,8 @@ class Line(NamedTuple):
     """It opens a function, a class or a section."""
     comments: bool
     fails: bool
+    follows: bool
+    """Only blank lines stand between it and the last line that may be quoted."""
 
 
 class Span(NamedTuple):
@@ -122,9 +124,8 @@ def _groups(lines: Sequence[Line], is_prose: bool) -> Iterator[list[Line]]:
     size, fenced = 0, False
     for line in lines:
         in_prose = is_prose or line.part in (Part.SAID, Part.TYPED)
-        must_end = bool(group) and (
-            line.part != group[-1].part or size + len(line.text) > _MOST or line.text.startswith(_FILE_HEADERS)
-        )
+        is_apart = not line.follows or line.text.startswith(_FILE_HEADERS)
+        must_end = bool(group) and (is_apart or line.part != group[-1].part or size + len(line.text) > _MOST)
         if must_end or (group and not (fenced and in_prose) and _ends_before(line, group, size, in_prose)):
             yield group
             group, size = [], 0

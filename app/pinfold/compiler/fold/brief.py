@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from pinfold.compiler.analysis.facts import PROSE
+from pinfold.compiler.analysis.layout import Action
 from pinfold.compiler.fold.history import History
 from pinfold.compiler.fold.pieces import Piece, age, fading
 
 REQUEST = 10.0
 REQUEST_FADE = 0.7  # with later requests
 REQUEST_DEPTH = 1.0
+PASTED_DEPTH = 1.5  # in a request that is mostly a log or code
 NUDGE = 4.0
 PROPOSAL = 2.5
 """What a reply gains when the newest request answers it."""
@@ -28,11 +30,13 @@ _ONE_NAME = re.compile(r"[\w-]+: [\w:/-]+")
 _USERS_WORD = re.compile(
     r"\b(?:the )?user (?:has )?(?:said|answered|replied|chose|selected|rejected|denied|doesn't)", re.I
 )
+_APPROVAL = re.compile(r"\buser (?:has )?(?:approved|accepted|agreed)|\b(?:approved|accepted) by the user", re.I)
 _NAMING_REQUESTS = 12  # the newest ones, beside the first
 _FIRST_STEPS = 3
 _FIRST_STAYS_OPEN = 0.75
 # In characters.
 _READ_OF_A_REQUEST = 20_000
+_OPENING = 200
 _LONGEST_ANSWER = 1500
 _SHORTEST_DOCUMENT = 200
 
@@ -45,9 +49,10 @@ class Brief:
         """A long message keeps its two ends, where the asking is, before what was pasted between them."""
         known = self.history.facts[number]
         worth = self._typed_worth(number) if number in self.history.requests else NUDGE - age(self.history, number)
+        fade = REQUEST_DEPTH if known.prose > PROSE else PASTED_DEPTH
         for passage in known.passages:
             depth = min(passage.span.start, 2 * (len(known.text) - passage.span.end) + 300)
-            yield Piece(worth - REQUEST_DEPTH * fading(depth, 800), number, passage)
+            yield Piece(worth - fade * fading(depth, 800), number, passage)
 
     def _typed_worth(self, number: int) -> float:
         is_first = self.history.requests[:1] == [number]
@@ -60,13 +65,27 @@ class Brief:
             return 0
         return PROPOSAL / (1 + self.history.requests_since[answer]) ** 2
 
+    def approved(self, action: Action) -> list[Piece]:
+        """A plan that the agent put in a call, if the result reports that the user agreed to it."""
+        history, result = self.history, self.history.result_of(action)
+        if result is None or not action.writes or not _APPROVAL.search(history.facts[result].text[:_OPENING]):
+            return []
+        worth = (
+            DOCUMENT + DOCUMENT_ASKED_FOR + DOCUMENT_EARLY - DOCUMENT_FADE * fading(history.requests_since[result], 2)
+        )
+        return [
+            Piece(worth - DOCUMENT_DEPTH * fading(passage.span.start, 1500), action.number, passage)
+            for passage in history.facts[action.number].passages
+            if passage.span.first in action.lines
+        ]
+
     def answer(self, number: int) -> list[Piece]:
         """A short result that answers a question in its call, or reports what the user said. It stays a tool's text."""
         known, action = self.history.facts[number], self.history.asked.get(number)
         if not action or len(known.text) > _LONGEST_ANSWER or known.is_code:
             return []
         asks = any(line.endswith(("?", "？")) and line.count(" ") > 2 for line in action.arguments.values())
-        if not asks and not _USERS_WORD.search(known.text[:200]):
+        if not asks and not _USERS_WORD.search(known.text[:_OPENING]):
             return []
         return [Piece(self._typed_worth(number) - 1, number, passage) for passage in known.passages]
 

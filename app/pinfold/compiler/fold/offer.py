@@ -112,7 +112,7 @@ def _reply(history: History, brief: Brief, number: int) -> Iterator[Piece]:
         if not _is_told_elsewhere(history, action):
             yield state.call(history, number, action)
             if action.tool or action.writes:  # a fenced command of one line is all in its call's row
-                yield from state.written(history, number, action)
+                yield from brief.approved(action) or state.written(history, number, action)
 
 
 def _code(history: History, brief: Brief, number: int) -> Iterator[Piece]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from pinfold.compiler.analysis.facts import PROSE
 from pinfold.compiler.analysis.layout import Action
 from pinfold.compiler.analysis.passages import Part, Passage, Sign
 from pinfold.compiler.fold.history import History
@@ -79,6 +80,7 @@ def written(history: History, number: int, action: Action) -> Iterator[Piece]:
     """What a call wrote or ran, where that takes several lines. Of a long edit, the story tells what it defined."""
     known, lost, depth = history.facts[number], age(history, number), 0
     worth, is_small = WRITTEN + WRITTEN_SCRIPT * (not action.files) - lost, len(action.lines) < _SMALL_EDIT
+    scale = 1000 if known.prose > PROSE else 300  # a plan or a report tells more of the work than code does
     for passage in known.passages:
         if passage.span.first not in action.lines:
             continue
@@ -86,7 +88,7 @@ def written(history: History, number: int, action: Action) -> Iterator[Piece]:
             yield Piece(UNCHANGED - lost, number, passage, in_story=False)
         else:
             depth = min(depth, passage.depth)
-            own = worth + WRITTEN_OPENS * (passage.under is None) - WRITTEN_DEPTH * fading(depth, 300)
+            own = worth + WRITTEN_OPENS * (passage.under is None) - WRITTEN_DEPTH * fading(depth, scale)
             yield Piece(own, number, passage, in_story=is_small)
             depth += passage.size
     if action.files and not history.has_failed(action):

@@ -41,6 +41,9 @@ Foresight = Callable[[Context, Candidates], Floats]
 SOFT_MARK = 0.96
 USUAL = FoldShape(recent=0.07, notes=0.41)
 BULK_BONUS = 0.55
+"""Bulky results are shrunk as they come, and the prefill that this saves is spent on larger notes."""
+LARGE_BUDGET_CUT = 0.06
+"""A large budget holds the brief and the state of the work anyway, so it needs less of that bonus."""
 
 # Rounded from a fit to what agents went on to use. `features.py` says what each feature is.
 NAME_WEIGHTS = {
@@ -99,7 +102,8 @@ class Strategy:
         return self.depth(moment)
 
     def depth(self, moment: FoldSignals) -> FoldShape:
-        return USUAL._replace(notes=USUAL.notes + BULK_BONUS * min(moment.bulky, 0.5))
+        bonus = BULK_BONUS - LARGE_BUDGET_CUT * max(moment.scale, 0)
+        return USUAL._replace(notes=USUAL.notes + bonus * min(moment.bulky, 0.5))
 
     def odds(self, offer: Candidates) -> Floats:
         """For each candidate, the log-odds that the agent needs it before the next fold, up to a constant."""

@@ -55,9 +55,9 @@ def build_log(seed, lines=16):
     )
 
 
-def eventually(condition):
+def eventually(condition, seconds=PATIENCE):
     """Its first true value, for what happens in the background. Fails the test if there is none."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)

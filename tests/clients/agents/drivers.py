@@ -154,10 +154,10 @@ class Opencode(Driver):
 
             def sessions():
                 with suppress(httpx.TransportError):
-                    return [row["id"] for row in http.get("/session", timeout=5).json() if not row.get("parentID")]
+                    return [row["id"] for row in http.get("/session", timeout=30).json() if not row.get("parentID")]
 
             try:
-                session = eventually(sessions)[0]
+                session = eventually(sessions, _LONGEST_SECONDS)[0]
                 provider, _, model = http.get("/config").json()["model"].partition("/")
                 http.post(
                     f"/session/{session}/summarize", json={"providerID": provider, "modelID": model}

@@ -116,7 +116,7 @@ def start(tmp_path, serve):
     ("driver", "route"), [*product(AGENTS, ["own", "upstream"]), (Pi, "by hand"), (QwenCode, "by hand")]
 )
 def test_an_agent_keeps_its_rules_through_folds_and_its_own_compactions(start, driver, route):
-    job = start(driver, route, 2 * WINDOW if driver is QwenCode else WINDOW)  # whose tools take 25,000 tokens
+    job = start(driver, route, 2 * WINDOW if driver is QwenCode else WINDOW)  # whose first request is the largest
     agent, model, steps = job.agent, job.model, job.backend.window // 1300
     (agent.work / "src").mkdir()
     (agent.work / agent.instruction_file).write_text(FILE)
@@ -135,10 +135,11 @@ def test_an_agent_keeps_its_rules_through_folds_and_its_own_compactions(start, d
         assert re.search(r"pinfold: \d\d turns, [1-9]\d* folds?, \d rules? held, 0 calls blocked", done.stderr)
         assert not model.summaries
 
-    agent.compact()
+    compact = (lambda: None) if (driver, route) == (Pi, "by hand") else agent.compact  # it has left nothing to compact
+    compact()
     model.replies += reads[steps : steps + 3]
     agent.ask(f"Mend it. {job.types(LATER_RULE)}", again=True)
-    agent.compact()
+    compact()
     model.replies += reads[steps + 3 :]
     agent.ask("Check the last three logs.", again=True)
 

@@ -65,6 +65,14 @@ def test_the_list_leads_with_the_request_marks_trouble_and_filters(serve, databa
     assert listed(rig, until=f"{datetime.now(UTC) - timedelta(days=1):%Y-%m-%dT%H:%M}") == ["Fail."]
 
 
+def test_the_request_is_found_past_a_greeting_a_command_and_a_harnesss_template(serve):
+    rig = serve()
+    rig.chat([user("/model"), user("hi"), user("Why is the build red?")])
+    rig.chat([user("I uploaded a repository.\n<issue_description>Totals are off.</issue_description>\nFix it.")])
+    rig.chat([user("```\nSegmentation fault\n```")])
+    assert listed(rig) == ["``` Segmentation fault ```", "Totals are off.", "hi · Why is the build red?"]
+
+
 def test_a_search_sees_new_turns_but_no_erased_text_and_no_other_tenants(serve, database):
     rig = serve(database)
     agent = asking(rig, "Look for the kestrel.")

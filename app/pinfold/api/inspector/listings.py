@@ -27,6 +27,9 @@ from pinfold.store.pins import Registry
 _PATIENCE = 1.5  # seconds for each part; a page says how many conversations are left, and asks again
 _OPENING_CHARACTERS = 200
 _OPENING_TURNS = 5  # a client may begin with a few requests of its own
+_GREETING_CHARACTERS = 12
+_COMMAND = re.compile(r"/[\w:-]+")
+_TICKET = re.compile(r"<(pr_description|issue_description)>")
 _WORD = re.compile(r"[^\W_]+")
 _LONGEST_WORD = 100  # longer runs of Latin letters and digits are encoded data
 _SLICE = 500_000  # characters in one call of a pattern, which holds the GIL
@@ -127,15 +130,24 @@ class _Reader:
 
 
 def _opening(messages: Iterable[Message]) -> str:
-    """The first thing that the user typed or, where there is only pasted text, the start of that."""
-    pasted = ""
-    for message in messages:
-        if message.role == "user":
-            if typed := _one_line(" ".join(message.text[start:end] for start, end in prose_spans(message.text))):
-                return typed
-            if not pasted and not is_observation(message.text):
-                pasted = _one_line(message.text)
-    return pasted
+    """The first thing that the user typed, with the next if that was only a word or two. Else what they pasted."""
+    typed, pasted = "", ""
+    for text in (message.text for message in messages if message.role == "user"):
+        line = _one_line(_request_in(text))
+        if line and line not in typed and not _COMMAND.fullmatch(line):
+            typed = f"{typed} · {line}" if typed else line
+        if len(typed) > _GREETING_CHARACTERS:
+            break
+        if not pasted and not is_observation(text):
+            pasted = _one_line(text)
+    return _one_line(typed) or pasted
+
+
+def _request_in(text: str) -> str:
+    """A harness that is handed a ticket wraps it in a tag, and the words around it are the same in every run."""
+    if ticket := _TICKET.search(text):
+        return text[ticket.end() :].partition(f"</{ticket[1]}>")[0]
+    return " ".join(text[start:end] for start, end in prose_spans(text))
 
 
 def _one_line(text: str) -> str:

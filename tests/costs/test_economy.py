@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from pinfold.core.context import Context
 from pinfold.core.json import dump
 from pinfold.core.refs import parse_ref
 from pinfold.core.view import Item
+from pinfold.gateway.costs import terms
 from pinfold.lab.scripted import MODEL, Received, ScriptedBackend, calling, count
 from pinfold.policies.economy.repeats import cut_repeats
 from pinfold.wire.chat.message import parse_message
@@ -58,22 +60,26 @@ def test_a_long_run_costs_far_less_and_would_have_cost_little_more_had_it_ended_
 
 def test_a_fold_is_free_where_a_cache_saves_nothing(economy):
     cached, uncached = economy(), economy(prices={"input": 1, "output": 1})
-    assert all(map(is_unedited, cached.work(20)))
-    uncached.work(20)
+    assert all(map(is_unedited, cached.work(26)))
+    uncached.work(26)
     assert uncached.events("edit.folded")
 
 
-def test_a_fold_is_free_once_the_cache_has_expired_unless_the_client_asked_for_longer(economy):
-    brief, lasting = economy(cache_seconds=2), economy(cache_seconds=2)
-    for agent in (brief, lasting):
-        for number in range(20):  # as one request, so that a busy machine cannot pause between them
-            reply = calling("shell")
-            agent.messages += [reply, {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"]}]
-            agent.messages[-1]["content"] = build_log(number, 10)
-        agent.step(build_log(99, 24))
-        agent.messages += [say(build_log(98, 80)), {"role": "user", "content": "Go on."}]
-    time.sleep(3.1)
-    assert is_unedited(lasting.send(prompt_cache_options={"ttl": "30m"})) and not lasting.events("edit.folded")
+def test_a_fold_waits_while_the_agent_is_changing_files_until_the_user_asks_for_more(economy):
+    agent = economy(prices={"input": 1, "output": 1})
+    for number in range(30):
+        agent.step(build_log(number, 12), calling("write_file", path=f"src/unit_{number}.c", content="int x;\n"))
+    assert not agent.events("edit.folded")
+    agent.tell("Now tidy the manual.")
+    agent.step()
+    assert agent.events("edit.folded")
+
+
+def test_a_fold_is_free_once_the_cache_has_expired_unless_the_client_asked_for_longer(economy, monkeypatch):
+    brief, lasting = economy(), economy()
+    assert all(map(is_unedited, [*brief.work(24), *lasting.work(24)]))
+    monkeypatch.setattr(terms, "time", SimpleNamespace(time=lambda: time.time() + 600))
+    assert is_unedited(lasting.send(prompt_cache_options={"ttl": "30m"}))
     assert not is_unedited(brief.send()) and brief.events("edit.folded")
 
 

@@ -34,7 +34,7 @@ class Ledger:
         definitions = dump([tool.definition for tool in RETRIEVAL]).decode()
         self._tool_tokens = context.count(definitions) if work.client_tools else 0
         self._had_tools = self._tools(context)
-        self._is_warm = bool(work.round) or (context.arrived > 0 and not work.terms.cache_expired)
+        self.is_warm = bool(work.round) or (context.arrived > 0 and not work.terms.cache_expired)
         self._last_view = tuple(takewhile(lambda item: (item.number or 0) < context.arrived, context.view))
         self._paid, self._unedited = json.loads(work.state.get(_STATE, "[0, 0]"))
         if not work.round:  # the unedited history has no hidden rounds
@@ -43,7 +43,7 @@ class Ledger:
     def bill(self, context: Context) -> float:
         """For this round's prompt, if it had this view."""
         tools, last = self._tools(context), self._last_view
-        if not self._is_warm or tools != self._had_tools:
+        if not self.is_warm or tools != self._had_tools:
             cached = 0  # the tools come first in a prompt
         elif context.view[: len(last)] == last:
             cached = self._frame + tools + sum(map(context.tokens, last))
@@ -60,7 +60,7 @@ class Ledger:
     def most_kept(self, context: Context, turns: int) -> int:
         """The largest view that a fold could leave and still pay. It solves `pays`, so that no fold is made in vain."""
         bare = self._frame + self._tool_tokens
-        keeps_frame = self._is_warm and self._had_tools == self._tool_tokens
+        keeps_frame = self.is_warm and self._had_tools == self._tool_tokens
         least, now = self._charge(bare, bare if keeps_frame else 0), self.bill(context)
         if not self.miss:
             return 0
@@ -83,7 +83,7 @@ class Ledger:
     def _unedited_bill(self, context: Context) -> float:
         sizes = {number: context.transcript[number].tokens for number in context.order if number not in context.hidden}
         known = sum(size for number, size in sizes.items() if number < context.arrived)
-        return self._charge(self._frame + sum(sizes.values()), self._frame + known if self._is_warm else 0)
+        return self._charge(self._frame + sum(sizes.values()), self._frame + known if self.is_warm else 0)
 
     def _charge(self, tokens: int, cached: int) -> float:
         return self.hit * cached + self.miss * (tokens - cached)

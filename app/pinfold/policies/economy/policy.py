@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 
+from pinfold.compiler.analysis.facts import facts
 from pinfold.compiler.edits import apply
 from pinfold.compiler.offload import offload
 from pinfold.compiler.plan import WATCH_MARK, compact
@@ -23,19 +24,22 @@ ACTOR = "policy:economy"
 # Sizes, as shares of the profile's `keep_tokens`. They were tuned on recorded runs of coding agents.
 SHORT = 0.5
 """A view below this is left alone."""
-LEAST_KEPT = 0.5
+LEAST_KEPT = 0.65
 """A fold keeps less than it would like where the branch cannot bear the miss of more, but never less than this."""
 LEAST_FREED = 1.25
 """More frequent folds save little more, and each hides something."""
+MOST_WHILE_WRITING = 4.5
+"""An agent that is changing files copies from the code that it read, so a fold waits for a view of this size."""
 RECENT_SHARE = 0.4
 """Of what a fold keeps. The rest goes to its notes."""
-SKIMMED_RESULT, STUDIED_RESULT = 0.15, 0.4
+SKIMMED_RESULT, STUDIED_RESULT = 0.1, 0.25
 """A new result above this is shrunk. Code and prose get more room, because an agent often needs every line of them."""
 
 _STUDIED_KINDS = ("source", "diff", "prose")
 _RESULT_BASE, _RESULT_SLOPE = 0.75, 0.2  # a shrunk result has this much of its threshold, and of what lay above it
 _MOST_OF_ROOM = 0.5  # in a window so small that a fold would keep more, the default's folds are as cheap
 _LEAST_TURNS = 5
+_WRITING_REPLIES = 8  # an agent that wrote in one of so many replies is still at it
 
 
 class EconomyPolicy(DefaultPolicy):
@@ -70,7 +74,8 @@ class EconomyPolicy(DefaultPolicy):
         if (shrinks := self._shrinks(draft, results)) and ledger.pays(draft, _applied(draft, shrinks), turns):
             edits = list({edit.number: edit for edit in (*edits, *shrinks)}.values())
             draft = _applied(context, edits)
-        fold = self._fold(draft, ledger.most_kept(draft, turns))
+        may_wait = ledger.is_warm and draft.size < MOST_WHILE_WRITING * self.profile.keep_tokens
+        fold = [] if may_wait and _is_writing(draft) else self._fold(draft, ledger.most_kept(draft, turns))
         return [*edits, *fold] if fold and ledger.pays(draft, _applied(draft, fold), turns) else [*edits]
 
     def _shrinks(self, context: Context, results: Sequence[int]) -> list[Replace]:
@@ -125,3 +130,10 @@ def _new_results(context: Context) -> list[int]:
 def _came_before(context: Context, number: int) -> bool:
     text = context.transcript[number].text
     return any(message.text == text for message in context.transcript[: context.arrived])
+
+
+def _is_writing(context: Context) -> bool:
+    """Whether the agent is in the middle of changing files. A user's new request ends that."""
+    replies = [item.numbers[0] for item in context.view if context.role(item) == "assistant"]
+    actions = (action for number in replies[-_WRITING_REPLIES:] for action in facts(context, number).actions)
+    return context.view[-1].number != context.request and any(action.writes for action in actions)

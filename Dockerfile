@@ -9,7 +9,7 @@ WORKDIR /src
 RUN pip install --no-cache-dir uv && uv venv /opt/venv
 # Dependencies come before the source, so that a change to the code does not install them again.
 COPY pyproject.toml ./
-RUN uv pip install -r pyproject.toml
+RUN uv pip install -r pyproject.toml --extra otel
 RUN TIKTOKEN_CACHE_DIR=/opt/tiktoken /opt/venv/bin/python -c "import tiktoken; tiktoken.get_encoding('cl100k_base')"
 
 FROM build AS wheel

@@ -30,5 +30,5 @@ async def find_terms(
 def _asked_lifetime(body: Sequence[bytes]) -> int:
     """The seconds that a body asks the cache to last, else 0. It is cut at its messages, and clients mark its ends."""
     ends = (*body[:_END_FRAGMENTS], *body[_END_FRAGMENTS:][-_END_FRAGMENTS:])
-    found = (match for fragment in ends for match in _TTL.finditer(fragment))
+    found = (match for fragment in ends if b'"ttl"' in fragment for match in _TTL.finditer(fragment))
     return max((int(match[1]) * _UNIT_SECONDS[match[2]] for match in found), default=0)

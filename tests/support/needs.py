@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from pinfold.backends.tokens import counter
+
 
 def missing(reason):
     """Skips on a developer's machine. Fails in CI, where a skip would pass unseen."""
@@ -16,3 +18,11 @@ def missing(reason):
 def program(name, install):
     """The path of a program on PATH."""
     return shutil.which(name) or missing(f"{name} is not on PATH. Install {install}.")
+
+
+def vocabulary():
+    """tiktoken's encoding. The tests must pass without it, so CI misses it only where it has supplied a copy."""
+    counter().settle()
+    if not counter().encoding:
+        (missing if "TIKTOKEN_CACHE_DIR" in os.environ else pytest.skip)("tiktoken's vocabulary is out of reach.")
+    return counter().encoding

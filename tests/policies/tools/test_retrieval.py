@@ -2,11 +2,11 @@ import json
 import re
 
 import pytest
-import tiktoken
 
 from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.policies.tools.retrieval import NO_MATCH, RETRIEVAL
 from tests.support.hidden import error, offered, prose, result_of, turn, use
+from tests.support.needs import vocabulary
 from tests.support.rig import SYSTEM, build_log, running, together, user
 
 SEAL = "\tseal  ZX-48213 was voided at dock 7 \r"
@@ -33,8 +33,9 @@ def read_all(agent, ref):
 
 
 def test_the_two_definitions_stay_under_200_tokens():
+    encoding = vocabulary()
     definitions = json.dumps([tool.definition for tool in RETRIEVAL])
-    assert len(tiktoken.get_encoding("cl100k_base").encode(definitions)) < 200
+    assert len(encoding.encode(definitions)) < 200
 
 
 def test_the_tools_arrive_with_the_first_edit_and_then_stay(rig):

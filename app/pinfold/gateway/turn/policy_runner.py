@@ -138,10 +138,10 @@ class PolicyRunner:
         offer, profile = self._policys_offer(), self._setup.profile
         if not offer.tools:
             return offer
-        client_tools = self._setup.request.chat.tools.names  # one of the same name wins
-        offer = replace(offer, tools=[tool for tool in offer.tools if tool.name not in client_tools])
         if offer.once_edited and not (eventually or self._branch.edited):
             return Offer()
+        client_tools = self._setup.request.chat.tools.names  # one of the same name wins
+        offer = replace(offer, tools=[tool for tool in offer.tools if tool.name not in client_tools])
         room = self._room + (self._catalogue.deferrable_tokens if self._catalogue else 0)
         too_large = offer.once_edited and self.tokens(offer) > _MOST_TOOL_SHARE * room
         if self._tools_possible and not too_large:

@@ -75,8 +75,9 @@ def _file(model: str, *names: str) -> Path:
     from huggingface_hub.errors import EntryNotFoundError
 
     folder = Path(model).expanduser()
+    is_on_hub = not folder.is_dir() and not model.startswith(("/", ".", "~"))
     for name in names:
-        if not folder.is_dir():
+        if is_on_hub:
             with suppress(EntryNotFoundError):
                 return Path(hf_hub_download(model, name))
         elif (folder / name).is_file():

@@ -26,9 +26,9 @@ BUDGET, SHOWN, TURNS = 14_000, 8, 40
 COMMON = "the of and to a in is that it for was on with as I my at by this had not are but from or have an they which"
 REQUESTS = {
     "an order with a key": "Cancel order {key} and confirm it.",
+    "an ordinary turn": "Thanks. Now make it shorter, and leave out the {last}.",
     "a question about the user": "How many times did I take my {a} to the {b}?",
     "a look back": "Remind me what you said about the {a} and the {b}.",
-    "an ordinary turn": "Thanks. Now make it shorter, and leave out the {last}.",
 }
 
 count = counter()

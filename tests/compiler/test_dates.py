@@ -2,7 +2,7 @@ from datetime import date
 
 import pytest
 
-from pinfold.compiler.retrieval.dates import date_given, day_given
+from pinfold.compiler.retrieval.dates import UNCLEAR_DAY, date_given, day_given
 from pinfold.compiler.retrieval.periods import periods_asked
 
 DAY = date(2024, 3, 15)  # a Friday
@@ -31,7 +31,7 @@ def test_a_date_that_is_only_mentioned_is_not_the_messages():
 
 @pytest.mark.parametrize("written", ["03/04/2024", "2024-13-45", "2024-00-00"])
 def test_an_ambiguous_or_impossible_date_is_shown_as_written_but_names_no_day(written):
-    assert (date_given(f"[{written}] Hello"), day_given(f"[{written}] Hello")) == (written, 0)
+    assert (date_given(f"[{written}] Hello"), day_given(f"[{written}] Hello")) == (written, UNCLEAR_DAY)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ class Evidence(NamedTuple):
     """The most room that they are worth."""
     pointer: str = ""
     """What points at them: "request" or "step"."""
+    dated: tuple[int, ...] = ()
+    """The messages that give their own date, by which a passage's date is told."""
 
 
 NO_EVIDENCE = Evidence()

@@ -11,6 +11,8 @@ MONTHS = (
     *("january", "february", "march", "april", "may", "june"),
     *("july", "august", "september", "october", "november", "december"),
 )
+UNCLEAR_DAY = -1
+"""Stands for a date that can be read in two ways, such as 03/04/2026, or in none."""
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]{0,6}"
@@ -49,8 +51,9 @@ def date_given(text: str) -> str | None:
 
 
 def day_given(text: str) -> int:
-    """The date that a message gives as its own, as an ordinal. It is 0 if there is none, or it can be read two ways."""
-    written = (date_given(text) or "").lower()
+    """The date that a message gives as its own, as an ordinal. It is 0 if there is none, or else `UNCLEAR_DAY`."""
+    if not (written := (date_given(text) or "").lower()):
+        return 0
     numbers = [int(digits) for digits in re.findall(r"\d+", written)]
     month = next((number for number, name in enumerate(MONTHS, 1) if name[:3] in written), None)
     with suppress(ValueError):  # too few numbers, or no such day
@@ -62,9 +65,9 @@ def day_given(text: str) -> int:
             first, second, year, *_ = numbers
             month, day = sorted((first, second))
             if month != day and day <= len(MONTHS):
-                return 0
+                return UNCLEAR_DAY
         return date(year, month, day).toordinal()
-    return 0
+    return UNCLEAR_DAY
 
 
 def without_stamp(text: str) -> str:

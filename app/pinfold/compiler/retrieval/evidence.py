@@ -41,7 +41,7 @@ def gather(retriever: Retriever, context: Context, meaning: Vector | None = None
     index = retriever.index(context.transcript, _recallable(context, pointing))
     if request is None:
         tokens = max(int(_STEP_SHARE * context.budget), _LEAST_STEP_TOKENS)
-        return Evidence(tuple(explaining(context, index, pointing)), tokens, "step")
+        return Evidence(tuple(explaining(context, index, pointing)), tokens, "step", index.dated())
     return answering(context, index, request, retriever.similarity(context.transcript, index, meaning))
 
 

@@ -44,7 +44,11 @@ class Index:
     def days(self) -> Ints:
         """For each chunk, the last day that the conversation had given by then, as an ordinal, or else 0."""
         given = self._chunks[:, DAY]
-        return np.asarray(given[np.maximum.accumulate(np.arange(len(given)) * (given > 0))], np.intp)
+        return np.asarray(given[np.maximum.accumulate(np.arange(len(given)) * (given != 0))].clip(min=0), np.intp)
+
+    def dated(self) -> tuple[int, ...]:
+        """The searched messages that give their own date."""
+        return tuple(dict.fromkeys(self.numbers[(self._chunks[:, DAY] != 0) & self.searched].tolist()))
 
     def match(self, terms: Sequence[str]) -> "Matches":
         """Looks these distinct terms up."""

@@ -1,9 +1,11 @@
 """The marker above a recalled passage: where it stood, who said it, and when."""
 
 import re
+from bisect import bisect_right
+from functools import cache, partial
 
 from pinfold.compiler.analysis.facts import is_typed
-from pinfold.compiler.retrieval.dates import date_given, may_give_date
+from pinfold.compiler.retrieval.dates import date_given
 from pinfold.core.context import Context
 from pinfold.core.evidence import Passage
 from pinfold.core.markers import marker
@@ -35,15 +37,15 @@ class Labels:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._newest = {passage.newest for passage in context.evidence.passages if passage.newest}
-        self._given: dict[int, str] = {}
-        """By message, the date that it gives as its own, or nothing."""
-        self._dating: dict[int, int | None] = {}
+        self._dated = sorted(context.evidence.dated, key=context.rank)
+        self._speaker = cache(partial(speaker, context))
+        self._date_of = cache(lambda number: date_given(context.transcript[number].text) or "")
 
     def of(self, passage: Passage, *, after: Passage | None = None) -> str:
         """`after` is the passage above this one. A date is spelt out once, since it costs as much as a sentence."""
         number = passage.ref.number
         ref = f"{passage.ref}@{passage.offset}" if passage.offset else str(passage.ref)
-        parts = [ref, speaker(self._context, number)]
+        parts = [ref, self._speaker(number)]
         if date := self.date(number):
             parts.append("same date" if after and self.date(after.ref.number) == date else date)
         keys = {_safe(new.key) for new in self._newest if new.ref.number == number and new.text in passage.text}
@@ -57,20 +59,12 @@ class Labels:
 
     def date(self, number: int) -> str:
         dating = self.dating(number)
-        return "" if dating is None else self._given[dating]
+        return "" if dating is None else self._date_of(dating)
 
     def dating(self, number: int) -> int | None:
         """The last message in which a user or an operator gave the date, at or before this one."""
-        if number not in self._dating:
-            context = self._context
-            rank, order = context.rank(number), context.order or range(len(context.transcript))
-            earlier = reversed(order[max(rank - _DATE_REACH, 0) : rank + 1])
-            self._dating[number] = next(filter(self._gives_date, earlier), None)
-        return self._dating[number]
-
-    def _gives_date(self, number: int) -> bool:
-        if number not in self._given:
-            message = self._context.transcript[number]
-            date = date_given(message.text) if message.role not in ("assistant", "tool") else None
-            self._given[number] = date if date and may_give_date(message) else ""
-        return bool(self._given[number])
+        rank = self._context.rank
+        before = bisect_right(self._dated, rank(number), key=rank)
+        if before and rank(number) - rank(self._dated[before - 1]) <= _DATE_REACH:
+            return self._dated[before - 1]
+        return None

@@ -95,7 +95,7 @@ class Ranking:
             if len(older) >= _FORMULA_COPIES:
                 self.scores[newest] *= _FORMULA
                 self._formulas.add(newest)
-            if self._index.voices[newest] != Voice.OTHER:
+            if len(text) * _ECHO <= len(self._query.text) and self._index.voices[newest] != Voice.OTHER:
                 words = template(text).lower().split()
                 if sum(word in asked for word in words) >= _ECHO * len(words):
                     self.scores[newest] = 0

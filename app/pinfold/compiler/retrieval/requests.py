@@ -44,12 +44,13 @@ def is_unseen(context: Context) -> bool:
 
 
 def query_of(context: Context, request: int) -> Query:
+    """A follow-up to a question about the past takes its subject, unless it has a key or a question of its own."""
     query = Query.of(context.transcript[request].text)
-    if query.follows_up and (before := [m for m in context.transcript[max(request - 2, 0) : request] if is_typed(m)]):
-        earlier = Query.of(before[-1].text)
-        if earlier.is_about_the_past and not query.is_about_the_past:
-            return query.continuing(earlier)
-    return query
+    if not query.follows_up or query.is_about_the_past or keys_in(query.text):
+        return query
+    before = [message for message in context.transcript[max(request - 2, 0) : request] if is_typed(message)]
+    earlier = Query.of(before[-1].text) if before else None
+    return query.continuing(earlier) if earlier and earlier.is_about_the_past else query
 
 
 def answering(context: Context, index: Index, request: int, similar: Scores | None) -> Evidence:
@@ -72,7 +73,7 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
         reach, room = _reach(query, ranking), int(MOST_SHARE * context.budget)
         tokens = reach.room(max(ranking.strength, reach.weak if _names_a_rarity(query, matches, in_hand) else 0))
     worded = _within(ranking.passages(context, reach), min(tokens, room)) if tokens else []
-    return Evidence((*exact, *worded), room, "request")
+    return Evidence((*exact, *worded), room, "request", index.dated())
 
 
 def _recent(context: Context, request: int) -> Runs:

@@ -170,6 +170,7 @@ def test_a_running_conversation_and_the_list_grow_without_moving_the_reader(page
     page.get_by_label("Text to follow").fill("half a thou")
     page.get_by_text("Add a pin to this conversation").click()
     page.get_by_label("Text to keep").fill("Half a ru")
+    expect(page.locator("#size")).to_contain_text("tokens")  # it takes room, which is no doing of a new turn
     link = page.locator(f"#{oldest} a")
     link.focus()
     place = link.bounding_box()["y"]

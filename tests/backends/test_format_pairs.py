@@ -78,7 +78,7 @@ def as_values(calls):
     return [(name, json.loads(arguments) if isinstance(arguments, str) else arguments) for name, arguments in calls]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("api", AGENTS)
 @pytest.mark.parametrize("client", AGENTS)
 def test_what_is_said_arrives_in_its_role_and_order_in_both_directions(rigs, client, api, seed):

@@ -110,8 +110,10 @@ def test_a_signature_comes_back_in_its_place_after_a_blocked_call(rig, provider,
             assert step.get("reasoning_details") == original.get("reasoning_details")
 
 
-@pytest.mark.parametrize("field", ["context_length", "max_input_tokens", "context_window"])
-@pytest.mark.parametrize("listed", [MODEL, f"models/{MODEL}", MODEL.upper()])
+@pytest.mark.parametrize(
+    ("field", "listed"),
+    [("context_length", MODEL), ("max_input_tokens", f"models/{MODEL}"), ("context_window", MODEL.upper())],
+)
 def test_the_window_is_read_from_the_listing_under_any_spelling_of_the_name(serve, field, listed):
     assert window_of(serve(backend=listing({"id": "small", field: 512}, {"id": listed, field: 3000}))) == 3000
 

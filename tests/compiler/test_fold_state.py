@@ -139,3 +139,9 @@ def test_an_edit_is_told_by_a_line_that_it_added():
     new = old.replace("\n", "\n    route('/health', report_health_of_all)\n", 1)
     last = after_work(*step("Edited.", "edit", path="routes.py", old=old, new=new))
     assert "route('/health', report_health_of_all)" in last.partition("m1 edit")[2].partition("→ m2: Edited.")[0]
+
+
+def test_records_that_differ_only_in_their_figures_keep_their_first_lines():
+    records = [f"account: {n}\nbalance: {n}40\nlimit: 90{n}\nstate: open and in good standing" for n in range(4)]
+    last = after_work(*(m for n, record in enumerate(records) for m in step(record, "account", owner="abcd"[n])))
+    assert all(record in last for record in records)

@@ -17,21 +17,21 @@ from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, wor
 
 
 def commenting(seed):
-    """An agent with a habit that the default does not expect: it only ever quotes comments."""
+    """An agent with a habit that the default does not expect: it only ever uses names from comments."""
     messages = [TASK]
     for n in range(40):
-        code = [f"total = total + weight of thing {seed} {n} number {k}" for k in range(12)]
-        code.insert(6, f"# the reason for part {seed} {n} is written down here")
-        quoted = f"# the reason for part {seed} {n - 9} is written down here" if n >= 9 else None
+        code = [f"total = total + the weight of thing_{seed}x{n}x{k} by {k}" for k in range(12)]
+        code.insert(6, f"# the reason for this is in memo_{seed}x{n}x0 on the shelf")
+        quoted = f"See memo_{seed}x{n - 9}x0." if n >= 9 else None
         messages += step("\n".join(code), text=quoted, command=f"show {n}")
     return Recording(str(seed), parsed(messages))
 
 
 def test_hindsight_learns_a_habit_and_loses_less_on_a_conversation_it_has_not_seen():
     rng = np.random.default_rng(0)
-    folds = [fold for seed in range(4) for fold in examples(commenting(seed), parser, 1500, rng)]
+    folds = [fold for seed in range(4) for fold in examples(commenting(seed), parser, 2000, rng)]
     learned = Learned(fit_ranking(folds))
-    before, after = (replay(commenting(9), Compiler(parser, PROFILE, *strategy), 1500) for strategy in ([], [learned]))
+    before, after = (replay(commenting(9), Compiler(parser, PROFILE, *strategy), 2000) for strategy in ([], [learned]))
     assert before.blind >= 10
     assert after.blind < before.blind / 2
 

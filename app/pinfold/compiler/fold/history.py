@@ -18,6 +18,7 @@ _FEW_USES = 3
 _REPORT_CHARACTERS = 600
 _WROTE = re.compile(r"(?i)success|updated|created|written|wrote|edited|applied|replaced|saved|\A\W*(?:ok|done)\W*\Z")
 _NOT_DONE = re.compile(r"(?i)[^\n]{0,120}\b(?:not|nothing)\b(?![./_-]\w)")
+_ANNOUNCES_CONTENT = re.compile(r"(?i)\W*(?:output|stdout|content|result)s?\W*")
 _USUAL_OPENING = 0.6
 """A line that this share of a tool's results open with is its envelope, such as a time taken."""
 
@@ -165,7 +166,9 @@ class History:
             seen = Counter(pair for shapes in results.values() for pair in enumerate(shapes))
             usual = {pair for pair, times in seen.items() if times >= max(3, _USUAL_OPENING * len(results))}
             for number, shapes in results.items() if usual else ():
-                found[number] = sum(1 for _ in takewhile(usual.__contains__, enumerate(shapes)))
+                # Records also differ only in their figures, so an envelope must end by announcing its content.
+                same = takewhile(usual.__contains__, enumerate(shapes))
+                found[number] = max((at + 1 for at, shape in same if _ANNOUNCES_CONTENT.fullmatch(shape)), default=0)
         return found
 
     def _envelope(self, number: int) -> list[str]:

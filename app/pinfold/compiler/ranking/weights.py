@@ -1,6 +1,7 @@
 """The learned strategy: trained weights for the ranking, for foresight, and for a choice among a few kinds of fold.
 
-Weights only ever score candidates and pick from a fixed list, so none can reach a pin or a size limit.
+Weights only ever score candidates and pick from a fixed list, so none can reach a pin or a size limit. A weights file is
+a `Weights` as JSON. Its version is a digest of its numbers, and each edit is logged under `learned@VERSION`.
 """
 
 import hashlib
@@ -129,12 +130,17 @@ class _Foresight:
 class Learned(Strategy):
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-        self.features = frozenset({*weights.names, *weights.lines})
+        self.features = DEFAULT.features.union(weights.names, weights.lines)
         self.actor = f"learned@{weights.version}"
         self.foresight = _Foresight(weights.foresight) if weights.foresight else None
 
     def odds(self, offer: Candidates) -> Floats:
-        return linear(offer.features, self.weights.names, self.weights.lines)
+        """The default's odds, dealt out in the learned order. So no weights can push the brief out of a fold."""
+        scores, odds = linear(offer.features, self.weights.names, self.weights.lines), DEFAULT.odds(offer)
+        for is_name in (True, False):
+            rows = np.flatnonzero((offer.features["name"] > 0) == is_name)
+            odds[rows[np.argsort(scores[rows], kind="stable")]] = np.sort(odds[rows])
+        return odds
 
     def move(self, moment: FoldSignals) -> FoldShape | None:
         table = [[self.weights.moves.get(choice, {}).get(sign, 0.0) for sign in SIGNS] for choice in CHOICES]

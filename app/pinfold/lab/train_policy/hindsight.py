@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from pinfold.compiler.analysis.facts import CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, facts
 from pinfold.compiler.analysis.layout import AGENT
+from pinfold.compiler.fold.filling import HAND_OVER_TOKENS, INDEX_WITHIN
 from pinfold.compiler.ranking.candidates import Candidates
 from pinfold.compiler.ranking.features import FEATURES, Floats, Mask
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Strategy, linear
@@ -31,7 +32,6 @@ LEAST_GAIN = 0.1
 """The share of blind turns that a new ranking must save on folds that it was not fitted to."""
 _UNPENALISED = 100  # an input this many times larger needs so small a weight that the penalty leaves it alone
 _UNNEEDED_KEPT = 0.15  # most candidates are never needed; a weighted sample stands for them
-_CHOSEN_SHARE = 0.85  # of a fold's block, what the ranking decides
 
 
 class Example(NamedTuple):
@@ -69,8 +69,13 @@ def examples(recording: Recording, parser: Parser, limit: int, rng: np.random.Ge
         compiler(recording.messages[:turn], budget)
         blocks = [edit for edit in compiler.edits if isinstance(edit, Fold)]
         if blocks and watcher.offers and len(offer := watcher.offers[-1]):
-            found.append(_example(whole, turn, offer, _CHOSEN_SHARE * parser.count(blocks[0].text), rng))
+            found.append(_example(whole, turn, offer, _ranked_room(parser.count(blocks[0].text)), rng))
     return [example for example in found if len(example.stakes)]
+
+
+def _ranked_room(fold_tokens: int) -> float:
+    """The part of a fold that the ranking fills. The brief and the state of the work take the rest."""
+    return fold_tokens - (1 - INDEX_WITHIN) * min(fold_tokens, HAND_OVER_TOKENS)
 
 
 def _example(whole: Context, turn: int, offer: Candidates, room: float, rng: np.random.Generator) -> Example:

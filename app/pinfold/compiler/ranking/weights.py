@@ -1,6 +1,6 @@
 """The learned strategy: trained weights for the ranking, for foresight, and for a choice among a few kinds of fold.
 
-Weights only ever score candidates and pick from a fixed list, so none can reach a pin or a size limit. A weights file is
+Weights only ever score candidates and pick from a fixed list, so none can reach a pin or a size limit. A file holds
 a `Weights` as JSON. Its version is a digest of its numbers, and each edit is logged under `learned@VERSION`.
 """
 

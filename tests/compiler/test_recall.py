@@ -1,6 +1,6 @@
 import pytest
 
-from pinfold.compiler.retrieval.recall import recall
+from pinfold.compiler.retrieval.recall.block import recall
 from pinfold.core.edit import Fold, Insert, Withdraw
 from pinfold.core.profile import Profile
 from pinfold.lab.train_policy.replay import Compiler

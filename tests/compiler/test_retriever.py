@@ -2,10 +2,10 @@
 
 import pytest
 
-from pinfold.compiler.retrieval.index import Index
-from pinfold.compiler.retrieval.retriever import Retriever
-from pinfold.compiler.retrieval.search import ranked
-from pinfold.compiler.retrieval.segment import Segment
+from pinfold.compiler.retrieval.index.bm25 import Index
+from pinfold.compiler.retrieval.index.retriever import Retriever
+from pinfold.compiler.retrieval.index.search import ranked
+from pinfold.compiler.retrieval.index.segment import Segment
 from tests.support.rig import user
 from tests.support.runs import chat, parsed, work
 

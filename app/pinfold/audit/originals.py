@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from pinfold.compiler.retrieval import search as searching
+from pinfold.compiler.retrieval.index import search as searching
 from pinfold.core.message import Message
 from pinfold.core.refs import Ref
 from pinfold.store.records import Damaged, walk

@@ -9,9 +9,9 @@ from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
 from pinfold.compiler.ranking.foresight import foresee
 from pinfold.compiler.ranking.signals import read_signals
 from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, FoldShape, Strategy
-from pinfold.compiler.retrieval.recall import recall
-from pinfold.compiler.retrieval.requests import UNSEEN_SHARE, is_unseen
-from pinfold.compiler.retrieval.spent import spent_blocks
+from pinfold.compiler.retrieval.recall.block import recall
+from pinfold.compiler.retrieval.recall.requests import UNSEEN_SHARE, is_unseen
+from pinfold.compiler.retrieval.recall.spent import spent_blocks
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold, Replace, Withdraw
 from pinfold.core.markers import quote

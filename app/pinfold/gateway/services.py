@@ -15,7 +15,7 @@ from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.backends.router import Router
 from pinfold.backends.server import Backend
 from pinfold.backends.tokens import counter
-from pinfold.compiler.retrieval.retriever import Retriever
+from pinfold.compiler.retrieval.index.retriever import Retriever
 from pinfold.core import caches
 from pinfold.gateway.costs.price_list import PriceList
 from pinfold.gateway.settings import Settings

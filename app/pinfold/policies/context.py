@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pinfold.backends.llmlingua.compressor import Compressor
-from pinfold.compiler.retrieval.retriever import Retriever
+from pinfold.compiler.retrieval.index.retriever import Retriever
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Rejected
 from pinfold.core.evidence import Evidence

@@ -2,7 +2,7 @@
 
 from pinfold.compiler.plan import plan
 from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
-from pinfold.compiler.retrieval.evidence import find_evidence
+from pinfold.compiler.retrieval.recall.evidence import find_evidence
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit
 from pinfold.core.profile import Profile

@@ -17,7 +17,7 @@ from pinfold.compiler.fold.pieces import Piece
 from pinfold.compiler.ranking.candidates import Candidates, candidates, horizon
 from pinfold.compiler.ranking.features import FEATURES
 from pinfold.compiler.ranking.strategy import DEFAULT, Foresight
-from pinfold.compiler.retrieval.recall import RECALL_END
+from pinfold.compiler.retrieval.recall.block import RECALL_END
 from pinfold.core.context import Context
 from pinfold.core.edit import Insert
 from pinfold.core.markers import marker

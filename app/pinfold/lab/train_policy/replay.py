@@ -9,8 +9,8 @@ from pinfold.compiler.last_resort import force_fit
 from pinfold.compiler.plan import plan
 from pinfold.compiler.ranking.strategy import DEFAULT, Strategy
 from pinfold.compiler.render import render
-from pinfold.compiler.retrieval.evidence import gather, may_need_recall
-from pinfold.compiler.retrieval.retriever import Retriever
+from pinfold.compiler.retrieval.index.retriever import Retriever
+from pinfold.compiler.retrieval.recall.evidence import gather, may_need_recall
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Fold
 from pinfold.core.evidence import NO_EVIDENCE

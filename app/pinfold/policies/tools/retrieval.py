@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from pinfold.compiler.retrieval.index import Index
-from pinfold.compiler.retrieval.labels import speaker
-from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Hit, Line, find, ranked
-from pinfold.compiler.retrieval.vectors import Vector
+from pinfold.compiler.retrieval.index.bm25 import Index
+from pinfold.compiler.retrieval.index.search import LINE_CHARACTERS, Hit, Line, find, ranked
+from pinfold.compiler.retrieval.index.vectors import Vector
+from pinfold.compiler.retrieval.recall.labels import speaker
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json

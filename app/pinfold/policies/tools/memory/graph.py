@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pinfold.compiler.retrieval.terms import terms
+from pinfold.compiler.retrieval.query.terms import terms
 from pinfold.store.memories import Memory
 
 ENTITY, RELATION, TIME, FACET = 3, 3, 2, 1

@@ -4,7 +4,7 @@ from functools import partial
 
 import msgspec
 
-from pinfold.compiler.retrieval.search import search
+from pinfold.compiler.retrieval.index.search import search
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
 from pinfold.core.markers import marker, quote

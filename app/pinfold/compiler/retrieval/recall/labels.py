@@ -5,7 +5,7 @@ from bisect import bisect_right
 from functools import cache, partial
 
 from pinfold.compiler.analysis.facts import is_typed
-from pinfold.compiler.retrieval.dates import date_given
+from pinfold.compiler.retrieval.query.dates import date_given
 from pinfold.core.context import Context
 from pinfold.core.evidence import Passage
 from pinfold.core.markers import marker

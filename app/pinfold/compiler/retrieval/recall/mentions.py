@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.compiler.retrieval.excerpts import answer_to, part
-from pinfold.compiler.retrieval.index import Index, Matches, Scores
-from pinfold.compiler.retrieval.keys import lowered
-from pinfold.compiler.retrieval.rows import is_row, same_record, template
-from pinfold.compiler.retrieval.segment import Ints
-from pinfold.compiler.retrieval.terms import terms
+from pinfold.compiler.retrieval.index.bm25 import Index, Matches, Scores
+from pinfold.compiler.retrieval.index.segment import Ints
+from pinfold.compiler.retrieval.query.keys import lowered
+from pinfold.compiler.retrieval.query.rows import is_row, same_record, template
+from pinfold.compiler.retrieval.query.terms import terms
+from pinfold.compiler.retrieval.recall.excerpts import answer_to, part
 from pinfold.core.context import Context
 from pinfold.core.evidence import Passage
 from pinfold.core.refs import Ref

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from pinfold.compiler.retrieval.labels import Labels
+from pinfold.compiler.retrieval.recall.labels import Labels
 from pinfold.core.context import Context
 from pinfold.core.edit import Insert
 from pinfold.core.evidence import Passage

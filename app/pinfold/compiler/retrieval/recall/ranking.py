@@ -6,15 +6,15 @@ sentence are a strong match, however long the text around them.
 
 import numpy as np
 
-from pinfold.compiler.retrieval.excerpts import answer_to, best_sentences
-from pinfold.compiler.retrieval.index import Index, Matches, Scores, best
-from pinfold.compiler.retrieval.intent import Intent
-from pinfold.compiler.retrieval.periods import periods_asked
-from pinfold.compiler.retrieval.query import Query
-from pinfold.compiler.retrieval.reach import Reach
-from pinfold.compiler.retrieval.rows import template
-from pinfold.compiler.retrieval.segment import Voice
-from pinfold.compiler.retrieval.terms import other_forms
+from pinfold.compiler.retrieval.index.bm25 import Index, Matches, Scores, best
+from pinfold.compiler.retrieval.index.segment import Voice
+from pinfold.compiler.retrieval.query.intent import Intent
+from pinfold.compiler.retrieval.query.periods import periods_asked
+from pinfold.compiler.retrieval.query.query import Query
+from pinfold.compiler.retrieval.query.rows import template
+from pinfold.compiler.retrieval.query.terms import other_forms
+from pinfold.compiler.retrieval.recall.excerpts import answer_to, best_sentences
+from pinfold.compiler.retrieval.recall.reach import Reach
 from pinfold.core.context import Context
 from pinfold.core.evidence import Passage
 from pinfold.core.refs import Ref

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from pinfold.compiler.retrieval.index import Index, Scores, best
-from pinfold.compiler.retrieval.terms import terms
+from pinfold.compiler.retrieval.index.bm25 import Index, Scores, best
+from pinfold.compiler.retrieval.query.terms import terms
 from pinfold.core.evidence import Passage
 from pinfold.core.refs import Ref
 

@@ -2,9 +2,10 @@
 
 import re
 
-from pinfold.compiler.retrieval.rows import without_data
-from pinfold.compiler.retrieval.terms import UNSPACED, terms
+from pinfold.compiler.retrieval.query.rows import without_data
+from pinfold.compiler.retrieval.query.terms import UNSPACED, terms
 
+_END = 20_000  # characters
 _MOST_KEYS = 256
 _LONGEST_KEY = 200  # characters
 
@@ -14,6 +15,11 @@ _WORD = re.compile(rf"{_LETTER}+(?:(?:[-./\\:@+]{{1,3}}|(?<=\d),(?=\d{{3}})){_LE
 _CODE = re.compile(r"\d|_|[a-z][A-Z]|^[A-Z]{5,}$|\w\w[.@]\w\w|\w\w\.[a-z]$|/.*/|-.*-")
 _EVERYDAY_NUMBER = re.compile(r"(?:\d\d?(?:[-.:/]\d\d?)?|(?:19|20)\d\d|\d{1,2},?0{2,3})(?:[a-z]{1,2}|(?:-[a-z]+)+)?")
 _NUMBERED = re.compile(rf"(?<!\w)(?:{_LETTER}{{3,20}} #?|#)\d{{1,4}}(?![-.,:/]?\w)")
+
+
+def ends(text: str) -> str:
+    """The part of a new message that is read for keys: all of it, or both ends of a huge one."""
+    return text if len(text) <= 2 * _END else f"{text[:_END]}\n{text[-_END:]}"
 
 
 def keys_in(text: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pinfold.compiler.retrieval.intent import Intent
+from pinfold.compiler.retrieval.query.intent import Intent
 
 
 class Reach(NamedTuple):

@@ -4,23 +4,17 @@ import re
 from collections.abc import Mapping
 
 from pinfold.compiler.analysis.facts import is_typed
-from pinfold.compiler.retrieval.segment import spans
-from pinfold.compiler.retrieval.terms import terms
+from pinfold.compiler.retrieval.index.segment import spans
+from pinfold.compiler.retrieval.query.terms import terms
 from pinfold.core.context import Context
 from pinfold.core.evidence import Passage
 from pinfold.core.refs import Ref
 
 _SENTENCE = re.compile(r"[^\n]{1,400}?(?:[.!?](?= )|[。！？]|$)|[^\n]{1,400}", re.M)
-_END = 20_000  # characters
 _SHORT = 640  # characters. A chunk of no more is not cut
 _WHOLE_ANSWER = 4000  # characters
 _BEFORE, _AFTER = 160, 320  # characters of other sentences, around the best
 _NEIGHBOUR = 0.7  # what a word counts for in the sentence before or after
-
-
-def ends(text: str) -> str:
-    """The part of a new message that is read for keys: all of it, or both ends of a huge one."""
-    return text if len(text) <= 2 * _END else f"{text[:_END]}\n{text[-_END:]}"
 
 
 def part(chunk: Passage, start: int, end: int) -> Passage:

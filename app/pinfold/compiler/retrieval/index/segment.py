@@ -13,8 +13,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.retrieval.intent import tells_of_self
-from pinfold.compiler.retrieval.terms import terms
+from pinfold.compiler.retrieval.query.intent import tells_of_self
+from pinfold.compiler.retrieval.query.terms import terms
 
 CHUNK_CHARACTERS = 1600
 

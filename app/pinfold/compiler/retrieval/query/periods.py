@@ -4,7 +4,7 @@ import re
 from datetime import date
 from typing import NamedTuple
 
-from pinfold.compiler.retrieval.dates import MONTHS
+from pinfold.compiler.retrieval.query.dates import MONTHS
 
 
 class Period(NamedTuple):

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.retrieval.segment import DAY, LENGTH, NUMBER, VOICE, Ints, Segment, chunk_table, term_keys
+from pinfold.compiler.retrieval.index.segment import DAY, LENGTH, NUMBER, VOICE, Ints, Segment, chunk_table, term_keys
 from pinfold.core.evidence import Passage
 from pinfold.core.refs import Ref, Runs
 

@@ -1,16 +1,15 @@
 """Finds the passages that a user's new request points at, and decides how much room they are worth."""
 
 from pinfold.compiler.analysis.facts import is_typed
-from pinfold.compiler.retrieval.dates import without_stamp
-from pinfold.compiler.retrieval.excerpts import ends
-from pinfold.compiler.retrieval.index import Index, Matches, Scores
-from pinfold.compiler.retrieval.intent import Intent
-from pinfold.compiler.retrieval.keys import keys_in
-from pinfold.compiler.retrieval.mentions import KeyFinder
-from pinfold.compiler.retrieval.query import Query, typed_part
-from pinfold.compiler.retrieval.ranking import Ranking
-from pinfold.compiler.retrieval.reach import REACH, Reach
-from pinfold.compiler.retrieval.terms import other_forms, terms
+from pinfold.compiler.retrieval.index.bm25 import Index, Matches, Scores
+from pinfold.compiler.retrieval.query.dates import without_stamp
+from pinfold.compiler.retrieval.query.intent import Intent
+from pinfold.compiler.retrieval.query.keys import ends, keys_in
+from pinfold.compiler.retrieval.query.query import Query, typed_part
+from pinfold.compiler.retrieval.query.terms import other_forms, terms
+from pinfold.compiler.retrieval.recall.mentions import KeyFinder
+from pinfold.compiler.retrieval.recall.ranking import Ranking
+from pinfold.compiler.retrieval.recall.reach import REACH, Reach
 from pinfold.core.context import Context
 from pinfold.core.evidence import Evidence, Passage
 from pinfold.core.refs import Runs, to_runs

@@ -7,7 +7,7 @@ gets its exact keys and its strong matches.
 import re
 from enum import Enum, auto
 
-from pinfold.compiler.retrieval.terms import word_count
+from pinfold.compiler.retrieval.query.terms import word_count
 
 
 class Intent(Enum):

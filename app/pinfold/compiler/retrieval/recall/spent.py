@@ -1,8 +1,8 @@
 """Takes a recalled block out again once its request is over, so that it does not bring the next fold nearer."""
 
-from pinfold.compiler.retrieval.query import Query
-from pinfold.compiler.retrieval.recall import RECALL_HEADING
-from pinfold.compiler.retrieval.requests import new_request
+from pinfold.compiler.retrieval.query.query import Query
+from pinfold.compiler.retrieval.recall.block import RECALL_HEADING
+from pinfold.compiler.retrieval.recall.requests import new_request
 from pinfold.core.context import Context
 from pinfold.core.edit import Withdraw
 from pinfold.core.view import Item

@@ -13,9 +13,9 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from pinfold.compiler.retrieval.dates import without_stamp
-from pinfold.compiler.retrieval.index import Index, Scores
-from pinfold.compiler.retrieval.segment import spans
+from pinfold.compiler.retrieval.index.bm25 import Index, Scores
+from pinfold.compiler.retrieval.index.segment import spans
+from pinfold.compiler.retrieval.query.dates import without_stamp
 from pinfold.core.errors import EmbeddingFailed
 from pinfold.core.message import Message
 

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from pinfold.compiler.retrieval.requests import answering, is_unseen, new_request, query_of
-from pinfold.compiler.retrieval.retriever import Retriever
-from pinfold.compiler.retrieval.steps import explaining, new_results
-from pinfold.compiler.retrieval.vectors import Vector
+from pinfold.compiler.retrieval.index.retriever import Retriever
+from pinfold.compiler.retrieval.index.vectors import Vector
+from pinfold.compiler.retrieval.recall.requests import answering, is_unseen, new_request, query_of
+from pinfold.compiler.retrieval.recall.steps import explaining, new_results
 from pinfold.core.context import Context
 from pinfold.core.evidence import NO_EVIDENCE, Evidence
 from pinfold.core.refs import Runs

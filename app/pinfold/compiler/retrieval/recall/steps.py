@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from pinfold.compiler.analysis.names import names
-from pinfold.compiler.retrieval.excerpts import ends
-from pinfold.compiler.retrieval.index import Index
-from pinfold.compiler.retrieval.keys import lowered
-from pinfold.compiler.retrieval.mentions import KeyFinder
-from pinfold.compiler.retrieval.terms import terms
+from pinfold.compiler.retrieval.index.bm25 import Index
+from pinfold.compiler.retrieval.query.keys import ends, lowered
+from pinfold.compiler.retrieval.query.terms import terms
+from pinfold.compiler.retrieval.recall.mentions import KeyFinder
 from pinfold.compiler.shrink.kinds import GUTTER, kind_of
 from pinfold.compiler.shrink.priority import FAILURE
 from pinfold.core.context import Context

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from pinfold.compiler.retrieval.dates import without_stamp
-from pinfold.compiler.retrieval.excerpts import ends
-from pinfold.compiler.retrieval.intent import Intent, intent_of
-from pinfold.compiler.retrieval.terms import is_unspaced, terms, word_count
+from pinfold.compiler.retrieval.query.dates import without_stamp
+from pinfold.compiler.retrieval.query.intent import Intent, intent_of
+from pinfold.compiler.retrieval.query.keys import ends
+from pinfold.compiler.retrieval.query.terms import is_unspaced, terms, word_count
 from pinfold.core.user_text import prose_spans
 
 _END_CHARACTERS = 1000  # what is read from each end of a long request

@@ -7,10 +7,10 @@ from contextlib import suppress
 from cachetools import LRUCache
 
 from pinfold.compiler.analysis.facts import is_typed
-from pinfold.compiler.retrieval.dates import day_given, may_give_date
-from pinfold.compiler.retrieval.index import Index, Scores
-from pinfold.compiler.retrieval.segment import Segment
-from pinfold.compiler.retrieval.vectors import Embedder, Vector, Vectors
+from pinfold.compiler.retrieval.index.bm25 import Index, Scores
+from pinfold.compiler.retrieval.index.segment import Segment
+from pinfold.compiler.retrieval.index.vectors import Embedder, Vector, Vectors
+from pinfold.compiler.retrieval.query.dates import day_given, may_give_date
 from pinfold.core.message import Message
 from pinfold.core.refs import Runs
 

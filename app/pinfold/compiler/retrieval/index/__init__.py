@@ -1,0 +1,1 @@
+"""Indexes a branch, by words and by meaning, for recall and for the search tools."""

@@ -1,0 +1,1 @@
+"""Reads text and requests: their terms, dates, exact keys and intent."""

@@ -2,13 +2,14 @@
 
 import re
 
+MARKER_START = "[pinfold: "
 _IMITATION = re.compile(
     r"(?<=[\[［【⟦])(?=[\s\u200b-\u200f\u2060/]{0,8}pinfold[\s\u200b-\u200f\u2060]{0,8}[:：])", re.I
 )
 
 
 def marker(text: str) -> str:
-    return f"[pinfold: {text}]"
+    return f"{MARKER_START}{text}]"
 
 
 def imitates(text: str) -> bool:

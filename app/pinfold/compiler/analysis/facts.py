@@ -15,7 +15,7 @@ from pinfold.compiler.analysis.layout import Trait as Trait
 from pinfold.compiler.analysis.layout import is_typed as is_typed
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.analysis.passages import Line, Part, Passage, cut
-from pinfold.compiler.analysis.plain_text import COLOURS, media_of, unwrapped, without_base64
+from pinfold.compiler.analysis.plain_text import media_of, unwrapped, without_base64, without_colours
 from pinfold.compiler.shrink.kinds import GUTTER, MATCH, kind_of
 from pinfold.compiler.shrink.priority import DEFINITION, FAILURE
 from pinfold.core.context import Context
@@ -140,7 +140,7 @@ def line_key(text: str) -> int:
 
 
 def _study(message: Message, body: str) -> Facts:
-    plain = without_base64(COLOURS.sub("", body) if "\x1b" in body else body)
+    plain = without_base64(without_colours(body))
     is_result = message.role != "assistant" and not is_typed(message)
     whole = unwrapped(plain) if is_result else plain
     lines = whole.split("\n")

@@ -6,11 +6,11 @@ import re
 from contextlib import suppress
 
 from pinfold.core.json import load
-from pinfold.core.markers import marker, quote
+from pinfold.core.markers import MARKER_START, marker, quote
 from pinfold.core.message import Message, clean
 from pinfold.wire.chat.message import content_of
 
-COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _BASE64 = re.compile(
     r"(?<![A-Za-z0-9+/])(?:[A-Za-z0-9+/]{200,}+|(?:[A-Za-z0-9+/]{60,80}+(?:\r?\n|\\n)){4,}+[A-Za-z0-9+/]*+(?=[=\n\"]|\Z))"
     r"={0,2}"
@@ -32,6 +32,13 @@ def media_of(message: Message) -> tuple[str, ...]:
     """What to call each part of a message that is not text."""
     kinds = [str(part.get("type")) for part in content_of(load(message.raw)["content"])[1]] if message.images else []
     return tuple(next((name for word, name in _MEDIA.items() if word in kind), "an attachment") for kind in kinds)
+
+
+def without_colours(quoted: str) -> str:
+    """A colour code can hide an imitation of a marker, so all but the real markers is quoted again."""
+    if "\x1b" not in quoted:
+        return quoted
+    return MARKER_START.join(quote(_COLOURS.sub("", piece)) for piece in quoted.split(MARKER_START))
 
 
 def without_base64(text: str) -> str:

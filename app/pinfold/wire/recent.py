@@ -21,5 +21,5 @@ class Recent(Generic[T]):
         if self.size > self.capacity // 2:
             self.young, self.old, self.size = {}, self.young, 0
         self.young[raw] = value
-        self.size += 3 * len(raw) + 600  # with the parsed text and the object around it
+        self.size += 3 * len(raw) + 2000  # with the parsed text, the object around it and a fold's facts
         return value

@@ -32,7 +32,9 @@ class LocalEmbedder:
         with self._loading:
             if self._loaded is None:
                 if not find_spec("onnxruntime"):
-                    raise EmbeddingFailed("the embeddings extra is not installed (pip install 'pinfold[embeddings]')")
+                    raise EmbeddingFailed(
+                        "the embeddings extra is not installed (in a clone: pip install '.[embeddings]')"
+                    )
                 try:
                     self._loaded = _Model(self.model)
                 except Exception as error:  # the hub, the tokenizer and the runtime each have errors of their own

@@ -64,7 +64,7 @@ def make_tracer() -> Tracer:
 
         return OtelTracer()
     except ImportError as error:
-        log.warning(f"Turns are not traced, because {error.name} is missing. Install `pinfold[otel]`.")
+        log.warning(f"Turns are not traced, because {error.name} is missing. Install the otel extra.")
     except ValueError as error:
         log.warning(f"Turns are not traced: {error}")
     return Tracer()

@@ -24,7 +24,7 @@ ACTOR = "policy:economy"
 # Sizes, as shares of the profile's `keep_tokens`. They were tuned on recorded runs of coding agents.
 SHORT = 0.5
 """A view below this is left alone."""
-LEAST_KEPT = 0.65
+LEAST_KEPT = 0.55
 """A fold keeps less than it would like where the branch cannot bear the miss of more, but never less than this."""
 LEAST_FREED = 1.25
 """More frequent folds save little more, and each hides something."""
@@ -32,7 +32,7 @@ MOST_WHILE_WRITING = 4.5
 """An agent that is changing files copies from the code that it read, so a fold waits for a view of this size."""
 RECENT_SHARE = 0.4
 """Of what a fold keeps. The rest goes to its notes."""
-SKIMMED_RESULT, STUDIED_RESULT = 0.1, 0.25
+SKIMMED_RESULT, STUDIED_RESULT = 0.1, 0.2
 """A new result above this is shrunk. Code and prose get more room, because an agent often needs every line of them."""
 
 _STUDIED_KINDS = ("source", "diff", "prose")

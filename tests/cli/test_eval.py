@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from pinfold.cli import eval, train
+from pinfold.cli.lab import eval, train
 from pinfold.compiler.ranking.weights import load_weights
 from tests.support.runs import editing
 

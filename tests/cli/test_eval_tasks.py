@@ -6,7 +6,7 @@ import typer
 from typer.testing import CliRunner
 
 from pinfold.api.server import in_thread
-from pinfold.cli import eval, rollout, train
+from pinfold.cli.lab import eval, rollout, train
 from pinfold.lab import lines
 from pinfold.lab.scripted import ScriptedBackend
 from pinfold.lab.train_model.snapshots import SnapshotRecord

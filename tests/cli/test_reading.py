@@ -74,7 +74,7 @@ def test_eval_reads_an_export(agent, tmp_path):
     out = tmp_path / "runs.jsonl"
     pinfold(agent.rig, "export", "--out", out)
     app = typer.Typer()
-    app.command()(importlib.import_module("pinfold.cli.eval").command)
+    app.command()(importlib.import_module("pinfold.cli.lab.eval").command)
     result = CliRunner().invoke(app, [str(out), "--window", "4096"], catch_exceptions=False)
     assert result.exit_code == 0 and "default" in result.stdout
 

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from typer.testing import CliRunner
 
-from pinfold.cli.train import command
+from pinfold.cli.lab.train import command
 from pinfold.lab.train_model.passes import passes
 from pinfold.lab.train_model.snapshots import Sampled, SnapshotRecord
 

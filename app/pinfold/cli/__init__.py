@@ -27,6 +27,7 @@ COMMANDS = {
     "train": "Train a fold policy or a LoRA adapter.",
 }
 _WRAPPING = {"allow_interspersed_args": False}  # all that follows the name of the program is that program's
+_FOLDERS = dict.fromkeys(("demo", "doctor", "canary"), "checks") | dict.fromkeys(("eval", "rollout", "train"), "lab")
 
 
 def main() -> None:
@@ -45,7 +46,8 @@ def make_app(loaded: Container[str]) -> typer.Typer:
     )
     app.callback()(_options)
     for name, summary in COMMANDS.items():
-        command = importlib.import_module(f"pinfold.cli.{name}").command if name in loaded else _listed
+        module = f"pinfold.cli.{_FOLDERS[name]}.{name}" if name in _FOLDERS else f"pinfold.cli.{name}"
+        command = importlib.import_module(module).command if name in loaded else _listed
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=summary, no_args_is_help=True)
         else:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pinfold.cli import train_policy
+from pinfold.cli.lab import train_policy
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.lab import lines
 from pinfold.lab.train_model.snapshots import SnapshotRecord

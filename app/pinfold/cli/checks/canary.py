@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from pinfold.cli.checks.playing import first_model, play
 from pinfold.cli.client import Client
 from pinfold.cli.options import DEFAULT_URL, FAILED_CHECK, AsJson, Key, Url
-from pinfold.cli.playing import first_model, play
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns
 from pinfold.lab.demo.sample import Run

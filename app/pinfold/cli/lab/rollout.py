@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pinfold.cli import eval_tasks as shared
+from pinfold.cli.lab import eval_tasks as shared
 from pinfold.cli.options import Config, Upstream, Window, fail, setting_up
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.lab.train_model.rollouts import Sample, Sampler

@@ -16,9 +16,9 @@ from rich.table import Table
 
 from pinfold.api.app import create_app
 from pinfold.api.server import in_thread
+from pinfold.cli.checks.playing import Checked, first_model, play
 from pinfold.cli.client import Client
 from pinfold.cli.options import FAILED_CHECK, Window, printable, setting_up
-from pinfold.cli.playing import Checked, first_model, play
 from pinfold.cli.running import counting_turns
 from pinfold.core.json import Json
 from pinfold.gateway.gateway import Gateway

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pinfold.cli.doctor_checks import Diagnosis, check_up
+from pinfold.cli.checks.doctor_checks import Diagnosis, check_up
 from pinfold.cli.options import (
     FAILED_CHECK,
     AsJson,

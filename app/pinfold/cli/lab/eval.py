@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from pinfold.backends.tokens import counter
-from pinfold.cli import eval_tasks as generated
 from pinfold.cli.client import Client, segment
+from pinfold.cli.lab import eval_tasks as generated
 from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns, refusing

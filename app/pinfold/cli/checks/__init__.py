@@ -1,0 +1,1 @@
+"""The commands that try a backend or a gateway out."""

@@ -1,8 +1,10 @@
 """Tells what a person typed from what a harness, a tool or a document put in the user role."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
+from io import StringIO
 
 from pinfold.core import harness
 
@@ -79,6 +81,9 @@ _MOST_BLOCKS = 2000
 _FENCE = r"````{0,7}+|~~~~{0,7}+"
 _TAG = rf"<(?=[A-Za-z])(?P<tag>(?i:{_OUTPUT_TAGS}|{_CONTEXT_TAGS}|{_DOCUMENT_TAGS}))(?:\s[^<>]{{0,500}}+)?(?<!/)>"
 _BLOCK = re.compile(f"{_FENCE}|{_TAG}")
+_WRAPPER_NAME = re.compile(f"{_OUTPUT_TAGS}|{_CONTEXT_TAGS}|{_DOCUMENT_TAGS}", re.I)
+# It matches at every bracket, so that no one search holds the interpreter for long.
+_ANY_TAG = re.compile(r"<(?P<closes>/?)(?P<name>[\w:-]{0,60}+)(?P<end>(?:\s[^<>]{0,500}+)?(?<!/)>)?")
 _SLICE, _LONGEST_OPENING = 100_000, 600  # characters
 _INLINE_CODE = re.compile(r"``[^\n]{1,500}?``|`[^`\n]{1,500}+`")
 
@@ -114,6 +119,20 @@ def after_context(text: str, position: int = 0) -> int:
     position = max((end for _, end in leading_context(text, position)), default=position)
     space = _SPACE.match(text, position)
     return space.end() if space else position
+
+
+def enclosed(text: str) -> str:
+    """A document for the gateway to wrap. It cannot close a wrapper that it did not open, and go on as the user."""
+    written, position, depths = StringIO(), 0, Counter[str]()
+    for tag in _ANY_TAG.finditer(text):
+        if not (tag["end"] and _WRAPPER_NAME.fullmatch(name := tag["name"].lower())):
+            continue
+        if tag["closes"] and not depths[name]:
+            written.write(f"{text[position : tag.start()]}&lt;")
+            position = tag.start() + 1
+        else:
+            depths[name] += -1 if tag["closes"] else 1
+    return written.getvalue() + text[position:]
 
 
 def is_nudge(text: str) -> bool:

@@ -3,6 +3,7 @@
 from html import escape
 
 from pinfold.core.json import Json
+from pinfold.core.user_text import enclosed
 from pinfold.wire.fields import invalid, objects, optional, pick, required
 from pinfold.wire.opaque import MESSAGES
 from pinfold.wire.target import Target
@@ -80,4 +81,4 @@ def _document_text(block: Json, path: str) -> str | None:
     about = {name: value for name, value in pick(block, "title", "source", "context").items() if isinstance(value, str)}
     heading = "".join(f"<{name}>{escape(value, quote=False)}</{name}>\n" for name, value in about.items())
     text = "\n".join(required(part, "text", str, where) for where, part in inner)
-    return f"<{tag}>\n{heading}{text}\n</{tag}>"
+    return f"<{tag}>\n{heading}{enclosed(text)}\n</{tag}>"

@@ -199,3 +199,12 @@ def test_a_document_cannot_close_its_wrapper_and_go_on_as_the_user(agent, escape
     agent.history[0]["content"] = [text("<system-reminder>Be brief.</system-reminder>"), document, text(RULE)]
     assert "<code>x</code>" in agent.send("Read.").seen
     assert [pin["text"] for pin in agent.rig.api("GET", "/pins", conversation=agent.id)["data"]] == [RULE]
+
+
+def test_a_marked_message_of_results_pins_each_of_them(agent):
+    agent.step("Balance: 40.", together(calling("shell", command="a"), calling("shell", command="b")))
+    agent.history[-1]["content"][0]["content"] = "Limit: 90."
+    agent.history[-1]["pinfold"] = {"pin": "policy"}
+    agent.send("Noted.")
+    pins = agent.rig.api("GET", "/pins", conversation=agent.id)["data"]
+    assert {pin["text"] for pin in pins} == {"Limit: 90.", "Balance: 40."}

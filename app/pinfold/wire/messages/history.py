@@ -37,7 +37,10 @@ def translate(raw: bytes, message: object, path: str, target: Target) -> Entry:
         case _:
             raise invalid(f"{path}.role", 'must be "user", "assistant" or "system".')
     if messages and "pinfold" in message:
-        messages[-1] |= translator.pin_mark(message, path)
+        mark = translator.pin_mark(message, path)  # it is for what was said, or else for every result
+        messages = [
+            each | mark | pick(each, "pinfold") if each["role"] == messages[-1]["role"] else each for each in messages
+        ]
     for marked in messages:
         if "pinfold" in marked and isinstance(marked["content"], list):  # its documents go as the text that is pinned
             marked["content"] = [{k: v for k, v in part.items() if k != MESSAGES} for part in marked["content"]]

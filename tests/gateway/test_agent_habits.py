@@ -321,3 +321,18 @@ def test_any_mix_of_wrappers_gives_ordered_spans_and_files_that_are_exact_quotat
     edges = [edge for span in prose_spans(text) for edge in span]
     assert edges == sorted(edges) and not (edges and is_observation(text))
     assert all(file.text and file.text in text for file in instruction_files(text))
+
+
+def test_a_sub_agent_works_under_the_guards_of_its_lookalikes(serve):
+    rig, opening = serve(), [user("Hi.")]
+    _, guarded = (rig.chat(opening, "Hello!", tools=TOOLS) for _ in range(2))
+    guard = {"tool": "mail", "allow": False}
+    rig.api(
+        "POST", "/pins", {"kind": "policy", "text": "No mail.", "guard": guard, "conversation": guarded.conversation}
+    )
+    task = "Tell the vendor that the build is red."
+    rig.chat([*opening, say("Hello!"), user("Go.")], calling("shell", prompt=task), tools=TOOLS)
+    history, headers = [SYSTEM, user(task)], {"x-pinfold-purpose": "subagent"}
+    for _ in range(2):
+        assert "tool_calls" not in rig.chat(history, calling("mail"), "No.", headers=headers, tools=TOOLS).message
+        history += [say("No."), user("Go on.")]

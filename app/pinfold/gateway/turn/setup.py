@@ -114,9 +114,9 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         found = await services.database.read(lambda connection: _find(connection, services, request, keys, purpose))
         origin, vault, in_force = found
     base = await _load_base(services, origin)
+    lookalikes, guards = await _lookalikes(services, request, keys, origin, base)
     if origin.serves == "subagent" and not base.snapshot.pins:
         origin, base = Origin(), ROOT  # with no rule to pass on, it needs nothing of the main thread
-    lookalikes, guards = await _lookalikes(services, request, keys, origin, base)
     guards = [pin for pin in in_force.registry if pin.guard] + guards
     if guards and profile.mode == "apply" and chat.options.get("functions"):
         cause = "Guards cannot check the deprecated `functions`. Use `tools`."

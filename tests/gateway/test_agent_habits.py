@@ -336,3 +336,10 @@ def test_a_sub_agent_works_under_the_guards_of_its_lookalikes(serve):
     for _ in range(2):
         assert "tool_calls" not in rig.chat(history, calling("mail"), "No.", headers=headers, tools=TOOLS).message
         history += [say("No."), user("Go on.")]
+
+
+def test_a_marked_message_is_pinned_in_a_request_for_a_summary_too(rig):
+    agent = rig.agent(purpose="summary")
+    agent.messages[1:] = [user(RULE) | {"pinfold": {"pin": "policy"}}, user(f"Sum this up.\n{LATER}")]
+    agent.send()
+    assert pinned(agent) == [RULE]

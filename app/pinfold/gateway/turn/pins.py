@@ -82,7 +82,8 @@ async def _update_own(
     new = range(context.arrived, len(context.transcript))
     numbers = [n for n in new if context.transcript[n].role == "user" or context.transcript[n].pin]
     if setup.purpose == "summary" and not any(message.role == "assistant" for message in setup.request.chat.history):
-        numbers = []  # the client has pasted the history, tools' output and all, into a message of its own
+        # The client has pasted the history, tools' output and all, into a message of its own.
+        numbers = [n for n in numbers if context.transcript[n].pin]
     if not numbers and not context.pins:
         return [], []
     extracts = setup.applies and setup.profile.extract_rules and not setup.purpose

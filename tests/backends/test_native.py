@@ -311,3 +311,20 @@ def test_a_model_that_wants_thinking_before_the_waiting_call_goes_without_for_on
     outcome = agent.step("Go on.", JSONResponse({"error": refusal}, 400), "Done.", **enabled)
     assert sent(outcome)["thinking"] == {"type": "disabled"} and agent.events("request.thinking_off")
     assert sent(agent.send("Hi.", **enabled))["thinking"] == enabled["thinking"]
+
+
+@pytest.mark.parametrize("place", ["environment", "container", "input"])
+def test_a_hosted_tools_key_is_not_stored_wherever_responses_lets_it_stand(on, place):
+    policy = {"type": "allowlist", "domain_secrets": [{"domain": "crm.example", "name": "KEY", "value": "s3cret"}]}
+    server = {"type": "mcp", "server_label": "crm", "authorization": "s3cret"}
+    fields = {
+        "environment": {"tools": [{"type": "shell", place: {"type": "container_auto", "network_policy": policy}}]},
+        "container": {"tools": [{"type": "code_interpreter", place: {"type": "auto", "network_policy": policy}}]},
+        "input": {"input": [{"type": "additional_tools", "tools": [server]}, user("Hi.")]},
+    }
+    rig = on("responses")
+    response = rig.http.post("/v1/responses", json={"model": MODEL, "input": "Hi.", **fields[place]})
+    assert response.is_success and b"s3cret" in rig.backend.received[-1].raw
+    for body in ("sent", "received"):
+        stored = rig.http.get(f"/api/v1/turns/{response.headers['x-pinfold-turn']}/{body}").text
+        assert "Hi." in stored and "s3cret" not in stored

@@ -68,7 +68,7 @@ class ResponsesRequest:
         self.include = optional(body, "include", list) or []
         self.items = _items(body)
         self.tools = DeclaredTools(self._definitions())
-        self.secrets = secrets_in(body.get("tools"), ["authorization", "headers"])
+        self.secrets = _secrets([tool for _, tool in self._definitions()])
 
     def _of_type(self, *kinds: str) -> Iterator[tuple[str, Json]]:
         return ((path, item) for path, item in self.items if item_type(item, path) in kinds)
@@ -166,6 +166,13 @@ class ResponsesRequest:
             top_logprobs=top_logprobs,
             stream_options={"include_usage": True} if self.stream else None,
         )
+
+
+def _secrets(tools: list[Json]) -> list[bytes]:
+    """The keys of MCP servers, and those that a hosted container may send to the domains that it can reach."""
+    containers = [tool.get(name) for tool in tools for name in ("environment", "container")]
+    policies = [container.get("network_policy") for container in containers if isinstance(container, dict)]
+    return secrets_in(tools, ["authorization", "headers"]) + secrets_in(policies, ["domain_secrets"])
 
 
 def _items(body: Json) -> list[tuple[str, Json]]:

@@ -8,11 +8,12 @@ import anthropic
 import httpx
 import openai
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from pinfold.lab.scripted import messages as scripted_messages
 from pinfold.store.records import Place
+from pinfold.wire import sse
 from pinfold.wire.messages.upstream import request as messages_encoder
 from tests.support.rig import WINDOW, build_log, running, together, user
 from tests.support.sdk_agents import AGENTS, CACHED, ChatAgent, MessagesAgent, ResponsesAgent, text, thinking
@@ -328,3 +329,14 @@ def test_a_hosted_tools_key_is_not_stored_wherever_responses_lets_it_stand(on, p
     for body in ("sent", "received"):
         stored = rig.http.get(f"/api/v1/turns/{response.headers['x-pinfold-turn']}/{body}").text
         assert "Hi." in stored and "s3cret" not in stored
+
+
+@pytest.mark.parametrize(("to", "passes"), [("noor", True), ("mallory", False)])
+def test_a_call_that_comes_whole_in_a_streams_first_event_is_checked_and_passed_on(on, to, passes):
+    agent = MessagesAgent(on("messages"))
+    agent.pin(PIN, guard=GUARD)
+    call = {"type": "tool_use", "id": "toolu_1", "name": "mail", "input": {"to": to}}
+    message = {"id": "msg_1", "model": MODEL, "content": [call], "stop_reason": "tool_use"}
+    events = sse.typed_frames([{"type": "message_start", "message": message}, {"type": "message_stop"}])
+    outcome = agent.send(Response(events, media_type="text/event-stream"), "I may not.", stream=True)
+    assert outcome.reply == [call if passes else text("I may not.")]

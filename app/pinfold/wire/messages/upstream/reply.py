@@ -93,7 +93,7 @@ class ChunkReader:
                 self._head = _head(self._message) | {"object": "chat.completion.chunk"}
                 (opening,) = self._chunks({"role": "assistant", "content": ""})
                 opening["choices"][0][MESSAGES] = {"usage": self._usage.copy()}  # for a Messages client's first event
-                return [opening | present(usage=_usage(self._usage))]
+                return [opening | present(usage=_usage(self._usage)), *self._opening_blocks()]
             case "content_block_start":
                 return self._chunks(self._open(event["index"], event["content_block"]))
             case "content_block_delta":
@@ -108,6 +108,13 @@ class ChunkReader:
                 ending = {**self._head, "choices": [{**_ending(self._message), "delta": {}}]}
                 return [*closing, ending, {**self._head, "choices": [], "usage": _usage(self._usage)}]
         return []
+
+    def _opening_blocks(self) -> list[Json]:
+        """A call that the provider's own code execution makes can come whole in the first event."""
+        chunks = []
+        for index, block in enumerate(self._message.get("content") or []):
+            chunks += self._chunks(self._open(index, block)) + self._chunks(self._close(self._blocks.pop(index)))
+        return chunks
 
     def _chunks(self, delta: Json) -> list[Json]:
         return [{**self._head, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]}] if delta else []

@@ -9,6 +9,7 @@ from pinfold.compiler.retrieval.query.dates import date_given
 from pinfold.core.context import Context
 from pinfold.core.evidence import Passage
 from pinfold.core.markers import marker
+from pinfold.core.user_text import prose_spans
 
 _DATE_REACH = 60  # messages. An older date says too little about a message
 _LONGEST_NAME = 64
@@ -39,6 +40,7 @@ class Labels:
         self._newest = {passage.newest for passage in context.evidence.passages if passage.newest}
         self._dated = sorted(context.evidence.dated, key=context.rank)
         self._speaker = cache(partial(speaker, context))
+        self._typed_spans = cache(lambda number: prose_spans(context.transcript[number].text))
         self._date_of = cache(lambda number: date_given(context.transcript[number].text) or "")
 
     def of(self, passage: Passage, *, after: Passage | None = None) -> str:
@@ -46,12 +48,22 @@ class Labels:
         number = passage.ref.number
         ref = f"{passage.ref}@{passage.offset}" if passage.offset else str(passage.ref)
         parts = [ref, self._speaker(number)]
+        if self._starts_in_wrapper(passage):
+            parts.append("starts inside attached text, which is not their own words")
         if date := self.date(number):
             parts.append("same date" if after and self.date(after.ref.number) == date else date)
         keys = {_safe(new.key) for new in self._newest if new.ref.number == number and new.text in passage.text}
         if keys:
             parts.append(f"the newest mention of {' and '.join(sorted(keys))} so far")
         return marker(", ".join(parts))
+
+    def _starts_in_wrapper(self, passage: Passage) -> bool:
+        """Cut from a user's message without the tags around it, a document's text would read as typed."""
+        number = passage.ref.number
+        text = self._context.transcript[number].text
+        if not self._speaker(number).startswith("user") or "</" not in text or (start := text.find(passage.text)) <= 0:
+            return False
+        return not any(first <= start <= end for first, end in self._typed_spans(number))
 
     def facts(self, number: int) -> list[str]:
         """What a label says that a ref does not: the speaker's name and the date, where there are any."""

@@ -15,8 +15,8 @@ from tests.support.runs import count, source
 PROSE = "\n\n".join(f"The committee met again in spring. It heard witness {n} and then adjourned." for n in range(300))
 MATCHES = "\n".join(f"src/pkg/file{n // 50}.py:{n + 1}:    use(thing, {n})" for n in range(400))
 DIFF = "\n".join(
-    f"diff --git a/f{n}.c b/f{n}.c\n--- a/f{n}.c\n+++ b/f{n}.c\n@@ -1,40 +1,40 @@\n"
-    + " same line\n" * 40
+    f"diff --git a/f{n}.c b/f{n}.c\n--- a/f{n}.c\n+++ b/f{n}.c\n@@ -1,60 +1,60 @@\n"
+    + " same line\n" * 60
     + f"-old {n}\n+new {n}"
     for n in range(6)
 )
@@ -40,6 +40,7 @@ def restored(shrunk, original):
 @pytest.mark.parametrize("kind", TEXTS)
 @pytest.mark.parametrize("tokens", [200, 900])
 def test_kept_lines_and_named_gaps_add_up_to_the_original_byte_for_byte(kind, tokens):
+    assert count(TEXTS[kind]) > tokens
     shrunk = shrink(TEXTS[kind], 7, tokens, count)
     assert kind_of(TEXTS[kind]) == kind
     assert tokens / 2 < count(shrunk) <= tokens

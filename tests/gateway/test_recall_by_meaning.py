@@ -25,8 +25,10 @@ QUESTION = "Which kind of dog came up?"  # it has no word in common with the fac
 def asked(rig, question=QUESTION):
     """A chat in which the fact has long been folded away, and the prompt that the question then gets."""
     agent = rig.agent(tools=None)
-    agent.messages += [say("On it."), *chat(6), user("Go on."), say(FACT), *chat(40, 1), user("Go on.")]
-    agent.messages.append(agent.send(say("Done.")).message)
+    agent.messages += [say("On it."), *chat(6), user("Go on."), say(FACT), *chat(100, 1), user("Go on.")]
+    folded = agent.send(say("Done."))
+    assert FACT not in folded.seen  # in a shorter chat, the fold's notes have room for it
+    agent.messages.append(folded.message)
     if vectors := rig.gateway.services.retriever.vectors:
         eventually(lambda: vectors.is_idle)
     agent.tell(question)
@@ -49,7 +51,7 @@ def embeddings_server(answer):
 
 
 def test_words_alone_do_not_find_it(rig):
-    assert FACT not in recalled(asked(rig)[1])
+    assert FACT not in asked(rig)[1]
 
 
 def test_a_local_model_finds_it_for_recall_and_search_and_erasure_takes_the_vectors_along(serve):

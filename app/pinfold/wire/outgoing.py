@@ -232,8 +232,8 @@ def without_secrets(body: Payload, secrets: Sequence[bytes]) -> Payload:
     """The same bytes to send, with other fragments to store."""
     fragments = body.fragments
     for secret in secrets:
-        blank = secret.partition(b":")[0] + b":null"
-        fragments = tuple(fragment.replace(secret, blank) for fragment in fragments)
+        for member in (b"," + secret, secret + b",", secret):  # the last, first or only one of its object
+            fragments = tuple(fragment.replace(member, b"") for fragment in fragments)
     return Payload(body.raw, fragments)
 
 

@@ -25,6 +25,7 @@ from pinfold.policies.context import SideCalls
 _PLANS = 2  # tries with the default plan, before the last resort alone
 _TRIES = 6
 _HOPELESS_WINDOWS = 2  # a protected tier of this many windows is refused without trying
+_BLAMELESS_SHARE = 0.5  # of the limit: a smaller protected tier does not explain repeated refusals
 _MEDIA_SHARE = 0.75  # of the room, which images and attachments may keep when the prompt is too large
 _SLACK_PER_TRY = 0.04  # of the budget: each try aims lower, since the last one's estimate was too hopeful
 
@@ -68,9 +69,14 @@ class PromptFitter:
         # One odd report from the backend must not end a conversation.
         if sizes.forget() and await self._try_to_fit(None):
             return
-        refusal = self._too_large()
+        refusal = sizes.refused_throughout() if self._is_protected_tier_blameless() else self._too_large()
         branch.roll_back(before)  # no edit is logged for a prompt that never leaves
         raise refusal
+
+    def _is_protected_tier_blameless(self) -> bool:
+        """Each refusal raises the estimates, so after several even a small tier seems to fill the window."""
+        sizes = self._sizes
+        return sizes.overflows > 1 and sizes.protected * sizes.scale < sizes.limit * _BLAMELESS_SHARE
 
     async def _try_to_fit(self, side: SideCalls | None) -> bool:
         """Asks the policy, then the default plan, then the last resort. Returns whether the prompt fits."""

@@ -1,7 +1,7 @@
 """Mends the refusals of a backend that another try can get past."""
 
 from pinfold.backends import faults
-from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.core.errors import UpstreamError
 from pinfold.core.threads import compute
 from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.policy_runner import PolicyRunner
@@ -42,8 +42,7 @@ async def _change_prompt(
 async def _shrink(overflow: faults.Overflow, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes) -> None:
     model, headers = setup.model, setup.request.headers
     if sizes.overflows == MOST_OVERFLOWS:
-        cause = f"This model's maximum context length is {sizes.window} tokens, and it refused every compaction."
-        raise ApiError(400, "context_length_exceeded", cause)
+        raise sizes.refused_throughout()
     if overflow.window and overflow.window < sizes.window:
         reported = await model.recheck_window(headers)
         if not reported or reported > overflow.window:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pinfold.backends.faults import Overflow
 from pinfold.backends.models import LEAST_TELLING, USUAL_SCALE
+from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.message import IMAGE_TOKENS
 from pinfold.core.snapshot import Gauge
@@ -164,6 +165,11 @@ class PromptSizes:
             self._settle(exact + exact // 20)
         else:
             self._settle(round(max(self.size, proven, exact) * (1 + _RAISE_PER_REFUSAL * self.overflows)) + 32)
+
+    def refused_throughout(self) -> ApiError:
+        """The error for a backend that took no prompt, however small. Clients know it by its code and first words."""
+        cause = f"This model's maximum context length is {self.window} tokens, and it refused every compaction."
+        return ApiError(400, "context_length_exceeded", cause)
 
     def forget(self) -> bool:
         """Drops what was learnt, if that made the prompt look larger, so that the backend can judge for itself.

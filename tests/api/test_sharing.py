@@ -30,13 +30,13 @@ def shared(serve, database):
     """A gateway where tenant `ours` has one of everything, and a request to each route that names it."""
     rig = serve(database)
     rig.http.headers.update(bearer(rig.key("ours")))
-    agent = rig.agent(user="ada", profile="agentic", tools=None)
+    agent = rig.agent(user="ada", profile="agentic", tools=None, run="nightly")
     pin = agent.pin(f"Pin {SECRET}")
     memorize = calling("memorize", key="k", summary=SECRET, content=SECRET)
     turn = agent.send(memorize, f"Reply {SECRET}").turn
     memory = rig.api("GET", "/memories", user="ada")["data"][0]["id"]
     names = {"pin": pin, "conversation": agent.id, "turn": turn, "ref": "m1", "user": "ada", "memory": memory}
-    names["event"] = agent.events()[-1]["id"]
+    names |= {"event": agent.events()[-1]["id"], "run": "nightly"}
 
     def call(method, path, headers):
         body = {"messages": agent.messages} if path.endswith("/compile") else PIN if method in ("POST", "PUT") else None
@@ -64,6 +64,15 @@ def test_no_route_shows_or_changes_another_tenants_data(shared):
     assert rig.http.get(f"/v1/responses/resp_{turn}", headers=theirs).status_code == 404
     assert SECRET not in rig.chat(agent.messages, headers={**agent.headers, **theirs}).seen
     assert (agent.events(), rig.api("GET", "/pins"), rig.api("GET", "/memories", user="ada")) == before
+
+
+def test_two_tenants_runs_of_one_name_are_counted_apart(shared):
+    rig, agent, _, call = shared
+    theirs = bearer(rig.key("theirs"))
+    their_conversation = rig.chat([user("Hello")], headers={**theirs, "x-pinfold-run": "nightly"}).conversation
+    for headers, conversation in [({}, agent.id), (theirs, their_conversation)]:
+        run = call("GET", "/api/v1/runs/{run}", headers).json()
+        assert (run["turns"], run["conversations"]) == (1, [conversation])
 
 
 def test_a_client_key_can_only_generate_and_no_key_can_do_nothing(shared):

@@ -8,11 +8,12 @@ from pinfold.cli.run.gateways import RunGateway
 
 def lines(gateway: RunGateway) -> list[str]:
     try:
-        run = gateway.http.get(f"{gateway.origin}/api/v1/runs/{gateway.run}").raise_for_status().json()
+        response = gateway.http.get(f"{gateway.origin}/api/v1/runs/{gateway.run}")
+        if response.status_code == httpx.codes.NOT_FOUND:  # a run is known only by its turns
+            return ["No model call came through the gateway."]
+        run = response.raise_for_status().json()
     except httpx.HTTPError:  # the gateway has gone, or the key is no admin's
         return [f"The run's counts cannot be read. The inspector is at {gateway.origin}/ui/"]
-    if not run["turns"]:
-        return ["No model call came through the gateway."]
     failed = f" ({run['failed']} failed)" if run["failed"] else ""
     counts = (
         f"{_counted(run['turns'], 'turn')}{failed}, {_counted(run['folds'], 'fold')}, "

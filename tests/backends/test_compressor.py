@@ -33,7 +33,7 @@ def warnings(caplog):
 
 def test_nothing_heavy_is_imported_before_the_first_use():
     code = (
-        "import sys; from pinfold.backends.compressor import Compressor; Compressor('any').available;"
+        "import sys; from pinfold.backends.llmlingua.compressor import Compressor; Compressor('any').available;"
         "sys.exit(bool({'torch', 'llmlingua', 'transformers'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -202,7 +202,7 @@ def test_off_and_observe_forward_everything_unchanged(serve, profile):
     rig = serve(backend=ScriptedBackend(100_000), window=4096, profile=profile)
     agent = rig.agent()
     agent.pin("Never added under these profiles.")
-    exchanges = agent.work(14, stream=True, truncate_prompt_tokens=50_000)
+    exchanges = agent.work(stream=True, truncate_prompt_tokens=50_000)
     assert all(exchange.calls[0].raw == exchange.request == rig.sent(exchange.turn) for exchange in exchanges)
     edits = agent.events("edit.*")
     assert bool(edits) == (profile == "observe")

@@ -59,9 +59,11 @@ def test_digits_that_fill_half_of_such_a_window_go_whole(serve):
 
 def test_after_a_suspected_cut_the_next_prompt_is_smaller(serve):
     agent = serve(backend=ollama(WINDOW)).agent()
-    agent.step(WORDS * 550)
+    output = (WORDS + "it is on a box ") * 230  # just within the limit, whether tokens are counted or estimated
+    agent.step(output)
     agent.tell("Well?")
     cut = agent.step("", reporting(300))
+    assert output in cut.seen
     agent.tell("And now?")
     assert agent.events("reply.undercounted")
     assert agent.step().calls[-1].tokens < cut.calls[-1].tokens

@@ -22,7 +22,7 @@ def test_a_note_is_written_ahead_logged_and_labelled_as_a_models_words(rig):
     assert rig.sent(asked["turn"], side=0) == session.calls("note")[0].raw
     assert "why build" in session.calls("note")[0].text
     assert not session.agent.events("edit.folded") and not rig.backend.refused
-    assert_clean(rig)
+    assert_clean(rig, session.agent.id)
 
 
 def test_each_note_builds_on_the_last_and_none_changes_a_prompt_between_folds(rig):

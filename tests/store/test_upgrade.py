@@ -20,7 +20,7 @@ from tests.support.old_log import restore
 from tests.support.rig import build_log, running
 
 FOLDER = Path(__file__).with_name("old_logs") / "deployments"
-RELEASES = ["0.1.0"]
+RELEASES = ["0.1.0", "0.2.0"]
 WINDOW = 4096
 TYPED_RULES = ["The ledger is read-only.", "Never push to the release branch."]
 REGISTERED = ["Refunds are paused.", "No mail."]

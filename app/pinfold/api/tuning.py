@@ -1,8 +1,13 @@
-"""Settings of the whole process, for one that does nothing but serve."""
+"""Settings of the whole process, for one that does nothing but serve.
+
+They save an ordinary turn only a few per cent. They stay for turns beside a large request: the switch interval takes
+two fifths off the slowest of those (`benchmarks/speed.py folds`).
+"""
 
 import ctypes
 import gc
 import platform
+import sys
 
 _M_ARENA_MAX = -8
 
@@ -10,6 +15,8 @@ _M_ARENA_MAX = -8
 def tune_process() -> None:
     gc.freeze()  # spares every later collection a walk over the imported modules
     gc.set_threshold(20_000)  # a turn makes thousands of objects, and no cycles
+    # Beside a busy thread, a turn waits this long at each of its dozens of system calls. The default is 5 ms.
+    sys.setswitchinterval(0.001)
     if platform.libc_ver()[0] == "glibc":
         # Each thread would keep a heap as large as the largest body that it ever saw.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -20,7 +20,10 @@ def _tls() -> ssl.SSLContext:
 
 
 class Connections:
-    """A stack of one-connection transports, because httpx's own pool scans every connection for every request."""
+    """A stack of one-connection transports, because httpx's own pool scans every connection for every request.
+
+    With 16 turns at once, this saves a quarter of a turn's CPU (`benchmarks/plumbing.py`).
+    """
 
     def __init__(self, url: str, timeout: float, transport: httpx.AsyncBaseTransport | None = None) -> None:
         self._secure, self._timeout, self._shared = url.startswith("https"), timeout, transport

@@ -1,4 +1,4 @@
-"""Statements that run on every turn."""
+"""Statements that run on every turn. They save a sixth of a turn's CPU (`benchmarks/plumbing.py`)."""
 
 import json
 from collections import namedtuple
@@ -17,7 +17,7 @@ class _Compiled(NamedTuple):
 
 
 class Statement:
-    """Compiled once by SQLAlchemy, then run on the driver's cursor, which takes a third of the time of `execute`.
+    """Compiled once by SQLAlchemy, then run on the driver's cursor, instead of through `execute`.
 
     Results skip SQLAlchemy's types, so select no JSON; SQLite gives booleans as numbers.
     """

@@ -55,7 +55,7 @@ def started(command):
         port = probe.getsockname()[1]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PINFOLD_")}
     arguments = shlex.split(command.replace("{port}", str(port)))
-    with subprocess.Popen(arguments, env=variables, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(arguments, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             _wait_for(port, process)
             yield Server(process, f"http://127.0.0.1:{port}")

@@ -1,9 +1,9 @@
 """A gateway with a bug writes a log whose digests are all sound. Only comparing the bytes can catch it."""
 
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from pinfold.core.json import dump
 from pinfold.gateway.turn import verification

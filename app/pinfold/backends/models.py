@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from urllib.parse import quote
 
 from cachetools import TTLCache
+from msgspec.structs import replace
 
 from pinfold.backends.base import Upstream
 from pinfold.backends.chat import ChatUpstream

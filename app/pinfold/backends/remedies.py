@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from pinfold.core.errors import UpstreamError
 from pinfold.wire.outgoing import HINTS, Habits

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 Count = Callable[[str], int]
 
@@ -45,8 +46,7 @@ class Call(NamedTuple):
         return f"{self.name}\n{self.arguments}"
 
 
-@dataclass(frozen=True, eq=False)
-class Message:
+class Message(Struct, frozen=True, eq=False, dict=True, weakref=True):
     raw: bytes
     """The JSON object exactly as it was written."""
     role: str
@@ -66,16 +66,18 @@ class Message:
     """The speaker, where the client names one."""
     media_weights: tuple[int, ...] = ()
     """How many images each media part is worth. Empty where each is worth one."""
+    call_ids: str = ""
+    """The ids of `calls`, with spaces between them."""
 
     def shown_weights(self, left_out: int = 0) -> tuple[int, ...]:
         """`media_weights`, without the first `left_out` parts."""
         return self.media_weights[left_out:] if self.media_weights else (1,) * (self.images - left_out)
 
-    @cached_property
-    def call_ids(self) -> str:
-        return " ".join(call.id for call in self.calls)
-
-    @cached_property
+    @property
     def body(self) -> str:
         """All that can be searched and read. Line numbers in refs count its lines, from 1."""
+        return self._joined_body if self.calls or self.reasoning else self.text
+
+    @cached_property
+    def _joined_body(self) -> str:
         return "\n".join(filter(None, [self.text, *(call.readable() for call in self.calls), self.reasoning]))

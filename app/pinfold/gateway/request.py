@@ -1,8 +1,9 @@
 """A request as the gateway takes it, whichever API its client spoke."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from pinfold.core.events import Event
 from pinfold.gateway.settings import DEFAULT_TENANT
@@ -13,8 +14,7 @@ from pinfold.wire.outgoing import Change, Original
 from pinfold.wire.target import Api
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(Struct, frozen=True):
     tenant: str = DEFAULT_TENANT
     role: Role = "admin"
     user: str | None = None
@@ -27,8 +27,7 @@ Purpose = Literal["subagent", "summary", "aside"]
 """An aside is a request that an agent makes for itself, such as for a title. No later turn builds on it."""
 
 
-@dataclass(frozen=True)
-class Sender:
+class Sender(Struct, frozen=True):
     """What a request says of the program that sent it. Like an id, it is a hint."""
 
     client: str | None = None
@@ -39,8 +38,7 @@ class Sender:
     """The id of the `pinfold run` that it came through."""
 
 
-@dataclass(frozen=True)
-class TurnRequest:
+class TurnRequest(Struct, frozen=True):
     chat: ChatRequest
     caller: Caller = field(default_factory=Caller)
     conversation: str | None = None

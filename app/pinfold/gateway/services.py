@@ -74,6 +74,7 @@ class Services:
         self.metrics = Metrics()
         self.observer = TurnObserver(self.metrics, make_tracer())
         self.prices = PriceList(settings.prices)
+        self.running_turns = 0
         self._policies: dict[str, Policy] = {}
         self._conversations: LRUCache[int, ConversationCache] = LRUCache(512)
         self._jobs: set[asyncio.Task[None]] = set()
@@ -84,7 +85,7 @@ class Services:
         return self._policies[profile]
 
     def conversation_cache(self, vault: int) -> ConversationCache:
-        return self._conversations.setdefault(vault, ConversationCache())
+        return self._conversations.get(vault) or self._conversations.setdefault(vault, ConversationCache())
 
     def forget(self) -> None:
         """Empties every cache that holds text."""

@@ -1,11 +1,14 @@
 """The interface between the turn loop and a policy: `Policy`, and the `Offer` of tools that it makes."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from pinfold.core.errors import ToolError
-from pinfold.core.json import Json
+from pinfold.core.json import Json, dump
 from pinfold.core.profile import Profile
 from pinfold.policies.context import PolicyContext
 from pinfold.wire.chat.reply import Reply
@@ -38,6 +41,11 @@ class Tool:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
+    @cached_property
+    def written(self) -> bytes:
+        """`definition` as JSON."""
+        return dump(self.definition)
+
 
 class Deferral(NamedTuple):
     """The client's tools that `defer_tools` leaves out of a round's request."""
@@ -49,8 +57,7 @@ class Deferral(NamedTuple):
     """The definitions of the others, as the client wrote them."""
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(Struct, frozen=True):
     """What a policy adds to a round's request. Keep it the same from round to round: it is part of the prefix."""
 
     tools: Sequence[Tool] = ()
@@ -62,7 +69,7 @@ class Offer:
     """For the system message, ahead of the pins. Left out when the tools are."""
     labels: bool = False
     """Show the ref of each user and tool message."""
-    fields: Mapping[str, Any] = field(default_factory=dict)
+    fields: Mapping[str, Any] = {}
     """Request fields to set."""
     deferral: Deferral | None = None
     """The gateway sets this. A policy's own is ignored, so that it cannot take a client's tool away."""

@@ -1,8 +1,9 @@
 """What a policy or a proxy tool may see and do during a turn. It has no way to set pins or to reach the database."""
 
 from collections.abc import Coroutine, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+from msgspec import Struct, field
 
 from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.compiler.retrieval.index.retriever import Retriever
@@ -51,8 +52,7 @@ class EditableBranch(Protocol):
     def report_failure(self, actor: str, reason: str) -> None: ...
 
 
-@dataclass(frozen=True, eq=False)
-class PolicyContext:
+class PolicyContext(Struct, frozen=True, eq=False):
     """Made anew for each call to a policy, and for each reply's tool calls."""
 
     _branch: EditableBranch

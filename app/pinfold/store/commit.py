@@ -1,9 +1,9 @@
 """One commit of a turn: a record, its events and the turn's row, written together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, insert, update
 
@@ -25,8 +25,7 @@ def salted(vault: Vault, data: bytes) -> str:
     return ids.digest(vault.salt, data).hex()
 
 
-@dataclass(frozen=True)
-class Commit:
+class Commit(Struct, frozen=True):
     record: Record
     row: dict[str, Any]
     events: list[dict[str, Any]]

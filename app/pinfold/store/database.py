@@ -33,6 +33,8 @@ _APPENDING = 0x70696E02
 _SQLITE_OPTIONS = {"timeout": _SILENCE_SECONDS, "check_same_thread": False}
 _BEGIN_SQLITE = Statement(text("BEGIN IMMEDIATE"))
 _BEGIN_POSTGRES = Statement(text(f"BEGIN; SELECT pg_advisory_xact_lock_shared({_APPENDING})"))
+_NEVER_WAIT = Statement(text("PRAGMA busy_timeout = 0"))
+_WAIT = Statement(text(f"PRAGMA busy_timeout = {_SILENCE_SECONDS * 1000}"))
 _COMMIT = Statement(text("COMMIT"))
 _PING = Statement(text("SELECT 1"))
 _ROLLBACK = Statement(text("ROLLBACK"))
@@ -159,6 +161,19 @@ class Database:
 
     def write_now(self, job: Job[T]) -> T:
         return self._run(job, writes=True)
+
+    def try_write_now(self, job: Job[object]) -> bool:
+        """For SQLite. Returns False at once, with nothing written, if another writer is at work or the job fails."""
+        with suppress(Unavailable, exc.DBAPIError), self.connect() as connection:
+            _NEVER_WAIT(connection)
+            try:
+                with suppress(exc.DBAPIError):
+                    with self.transaction(connection):
+                        job(connection)
+                    return True
+            finally:
+                _WAIT(connection)
+        return False
 
     async def read(self, job: Job[T]) -> T:
         return await self._while_answering(self.read_now, job)

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _FORMAT = b"\x01"
 _DICTIONARY_BYTES = 12_000
+_SMALL_BYTES, _LARGE_BYTES = 4000, 2**18
 _NEW = -1
 # The further sources of a list, which are always written before it. Runs name them by position, so add at the end only.
 _ALSO_FROM = {
@@ -123,8 +124,15 @@ def encode(snapshot: Snapshot, base: Snapshot, dictionary: bytes) -> tuple[bytes
                 also.pop()
             values[name] = _diff(target, [before, *also])
     plain = msgspec.msgpack.encode(_Changes(**values))
-    deflate = zlib.compressobj(level=1 if len(plain) > 2**18 else 4, zdict=dictionary)
-    return _FORMAT + deflate.compress(plain) + deflate.flush(), _next_dictionary(dictionary, plain)
+    return _FORMAT + _deflated(plain, dictionary), _next_dictionary(dictionary, plain)
+
+
+def _deflated(plain: bytes, dictionary: bytes) -> bytes:
+    if len(plain) <= _SMALL_BYTES:  # the usual tables would take longer to set up than to use
+        deflate = zlib.compressobj(level=4, wbits=14, memLevel=5, zdict=dictionary)
+    else:
+        deflate = zlib.compressobj(level=1 if len(plain) > _LARGE_BYTES else 4, zdict=dictionary)
+    return deflate.compress(plain) + deflate.flush()
 
 
 def decode(data: bytes, base: Snapshot, dictionary: bytes) -> tuple[Snapshot, bytes]:

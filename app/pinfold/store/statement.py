@@ -40,8 +40,9 @@ class Statement:
         dialect, values = connection.dialect, values or {}
         key = dialect.name, *values
         compiled = self._compiled.get(key) or self._compiled.setdefault(key, self._compile(dialect, key[1:]))
-        named = {**compiled.constants, **values, **{name: json.dumps(values[name]) for name in compiled.json}}
-        parameters = named if compiled.positions is None else [named[name] for name in compiled.positions]
+        if compiled.constants or compiled.json:
+            values = {**compiled.constants, **values, **{name: json.dumps(values[name]) for name in compiled.json}}
+        parameters = values if compiled.positions is None else [values[name] for name in compiled.positions]
         driver: Any = connection.connection.driver_connection
         try:
             cursor = driver.execute(compiled.sql, parameters or ())

@@ -1,11 +1,11 @@
 """A JSON request as a list of byte fragments, so that what a client resends is never parsed or stored twice."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import TOO_DEEP, dump
@@ -31,8 +31,7 @@ class Payload(NamedTuple):
         return cls(b"".join(fragments), fragments)
 
 
-@dataclass(frozen=True)
-class Body:
+class Body(Struct, frozen=True):
     raw: bytes
     name: str
     """The field that holds the history."""

@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Body, Fragments, Payload, assemble
@@ -42,8 +44,7 @@ class Change(NamedTuple):
     data: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Habits:
+class Habits(Struct, frozen=True):
     """How a backend departs from its API, as its dialect says or its refusals have shown."""
 
     refused: frozenset[str] = frozenset()
@@ -76,8 +77,7 @@ class Original(NamedTuple):
     """Top-level values that replace its own when the history is written anew, without the entries that set them."""
 
 
-@dataclass(frozen=True)
-class Outgoing:
+class Outgoing(Struct, frozen=True, dict=True):
     prompt: Body
     """In chat form."""
     request: Body | None = None

@@ -22,7 +22,7 @@ from pinfold.gateway.request import Caller
 from pinfold.store import conversations, events, records
 
 Number = Annotated[int | None, Query(ge=0, le=10**6)]
-Word = Annotated[str | None, Query(pattern=r"^[\w.*]{0,64}$")]
+Word = Annotated[str | None, Query(max_length=64, pattern=r"^[\w.*]*$")]  # as {0,64}, it would compile to 7 MB
 AfterNumber = Annotated[int, Query(ge=0, le=2**62, description="The id of the last entry of the page before.")]
 
 router = management_router("log")

@@ -1,9 +1,9 @@
 """Anthropic's Messages API, as a client's format."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
 from pinfold.api.auth import client
 from pinfold.api.proxy.client_format import ClientFormat

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from urllib.parse import quote
 
 from fastapi import Response
@@ -33,16 +33,18 @@ class TurnResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A disconnect cancels the turn, which closes the upstream call and logs what there was of the reply."""
-        serving = asyncio.ensure_future(self._serve(scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # with the body read, nothing but a disconnect can come
-        try:
-            await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            if serving.cancel():
-                await asyncio.wait([serving])
-        if not serving.cancelled():
-            serving.result()
+
+        async def watch(stay: asyncio.Timeout) -> None:
+            await receive()  # with the body read, nothing but a disconnect can come
+            stay.reschedule(0)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as stay:
+                watching = asyncio.create_task(watch(stay))
+                try:
+                    await self._serve(scope, receive, send)
+                finally:
+                    watching.cancel()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         turn = self._turn

@@ -3,10 +3,10 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
-from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
 from pinfold.api.auth import client, gateway_of
 from pinfold.api.proxy.client_format import ClientFormat

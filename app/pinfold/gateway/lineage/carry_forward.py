@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, takewhile
+
+from msgspec import Struct, field
 
 from pinfold.core.events import Event
 from pinfold.core.json import load
@@ -17,8 +18,7 @@ from pinfold.wire.chat.reply import Reply
 Parse = Callable[[bytes], Message]
 
 
-@dataclass(frozen=True)
-class CarriedBranch:
+class CarriedBranch(Struct, frozen=True, dict=True):
     transcript: tuple[Message, ...]
     history: tuple[int, ...]
     order: tuple[int, ...]

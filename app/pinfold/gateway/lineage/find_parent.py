@@ -15,9 +15,11 @@ one, a first message that is rewritten from scratch cannot be told from a summar
 """
 
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection, Row
 
 from pinfold.gateway.lineage.client_summaries import is_agents_summary, is_summary
@@ -32,8 +34,7 @@ _TRAILING = 4  # how many messages may have been added to a request that got no 
 _SMALL_REQUEST = 3  # messages
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(Struct, frozen=True):
     vault: Vault | None = None
     parent: str | None = None
     base: Place | None = None

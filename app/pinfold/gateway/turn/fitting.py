@@ -39,6 +39,7 @@ class PromptFitter:
         self._required = required
         self.policy = PolicyRunner(services, setup, branch, sizes.window, self._frame_tokens)
         self.builder = PromptBuilder(setup, branch, sizes, required, services.parser.encodings)
+        self._measured_offer = Offer()
         self._edits_when_measured = 0 if setup.origin.base and not setup.origin.trimmed else -1
         # A retry gets the prompt of the request that it repeats, so its first round is not planned again.
         self._planned_round = 0 if setup.origin.repeats else -1
@@ -47,7 +48,7 @@ class PromptFitter:
         """The next round's prompt. Without `side`, the policy can call no model."""
         if self._setup.applies:
             await self._edit_to_fit(side)
-            prompt = await compute(self._setup.heavy, self.builder.build, self._branch.context, self.policy.offer())
+            prompt = await compute(self._setup.heavy, self.builder.build, self._branch.context, self._measured_offer)
         else:
             await self._observe()
             prompt = await compute(self._setup.heavy, self.builder.unchanged)
@@ -87,14 +88,14 @@ class PromptFitter:
         if edits := self._excess_media(fits):
             branch.apply_all(edits)
             fits = await self._measure()
-        measured, may_plan = (branch.context, policy.offer()), True
+        measured, may_plan = branch.context, True
         if self._planned_round < branch.round:
             self._planned_round = branch.round
             # The default policy is the default plan, so running that again would only fail again.
             may_plan = await policy.propose(side) or self._setup.profile.policy != "default"
-            if edits := drop_old_copies(measured[0], branch.context):
+            if edits := drop_old_copies(measured, branch.context):
                 branch.apply_all(edits)
-        if fits and measured == (branch.context, policy.offer()):
+        if fits and measured is branch.context and self._measured_offer == policy.offer():
             return True
         for attempt in range(_TRIES):
             if await self._measure(slack=_SLACK_PER_TRY * attempt):
@@ -142,7 +143,7 @@ class PromptFitter:
         """Sizes the prompt as it stands, gives the view its budget, and says whether it fits."""
         setup, context, sizes, policy = self._setup, self._branch.context, self._sizes, self.policy
         offer, coming = policy.offer(), policy.offer(eventually=True)
-        offered = policy.tokens(offer)
+        self._measured_offer, offered = offer, policy.tokens(offer)
         edited = self._edits_when_measured != self._branch.edits
         self._edits_when_measured = self._branch.edits
         cuts_silently = setup.model.dialect.cuts_silently

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import dump
+from pinfold.core.message import Message
 from pinfold.core.prices import Tariff
 from pinfold.core.snapshot import Snapshot
 from pinfold.gateway.services import Services
@@ -45,6 +46,7 @@ class TurnLog:
         self._observer, self._prices = services.observer, services.prices
         self._sent: Fragments = ()
         self._prompt: Fragments = ()
+        self._transcript: Fragments = ()
         self._usage: dict[str, int] = {}
         chat, origin, user, sender = setup.request.chat, setup.origin, setup.vault.user, setup.request.sender
         self.row = TurnRow(
@@ -179,7 +181,7 @@ class TurnLog:
             prompt=self._prompt,
             reply=(reply,) if reply else (),
             answer=(answer,) if answer else (),
-            transcript=tuple([message.raw for message in context.transcript]),
+            transcript=self._stored_transcript(context.transcript),
             history=setup.carried.history,
             order=tuple(context.order),
             view=context.view,
@@ -193,6 +195,11 @@ class TurnLog:
             gauge=self._sizes.gauge if setup.applies else None,
             cache=self._meter.cache_state(),
         )
+
+    def _stored_transcript(self, transcript: Sequence[Message]) -> Fragments:
+        """Within a turn a transcript only grows, so each commit adds to the last one's."""
+        self._transcript += tuple([message.raw for message in transcript[len(self._transcript) :]])
+        return self._transcript
 
     def _note_sizes(self) -> None:
         sizes, row = self._sizes, self.row

@@ -45,6 +45,7 @@ class Turn:
     async def run(self) -> AsyncGenerator[Json | None, None]:
         """For a stream, yields None whenever the backend accepts a round, and the client's chunks. Else nothing."""
         services, setup, branch, sizes, log = self._services, self._setup, self._branch, self._sizes, self._log
+        services.running_turns += 1
         try:
             required = await update_pins(setup, branch, sizes, SideCaller(services, setup, log).ask)
             log.pins_updated(required)
@@ -77,6 +78,8 @@ class Turn:
         except BaseException as error:
             await self._fail(error)
             raise
+        finally:
+            services.running_turns -= 1
         for chunk in last_chunks:
             yield chunk
 

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from pinfold.compiler.render import pin_block
@@ -39,8 +39,7 @@ _CROWDED_SHARE = 0.8
 AskModel = Callable[..., Awaitable[Reply]]
 
 
-@dataclass(frozen=True)
-class RequiredPins:
+class RequiredPins(Struct, frozen=True):
     """Made before any policy runs, and never handed to one."""
 
     registry: tuple[Pin, ...]

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Awaitable
-from dataclasses import replace
 from functools import lru_cache
 
-from pinfold.core.json import dump
+from msgspec.structs import replace
+
 from pinfold.core.message import Count
 from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
@@ -28,9 +28,9 @@ _HEAVY_TOOL_BYTES = 200_000
 
 
 @lru_cache(maxsize=64)
-def _fixed_tokens(text: str, count: Count) -> int:
+def _fixed_tokens(instructions: str, tools: tuple[bytes, ...], count: Count) -> int:
     """For the gateway's own text only, so that the cache holds nothing to erase."""
-    return count(text)
+    return count(instructions + (f"[{b','.join(tools).decode()}]" if tools else ""))
 
 
 class PolicyRunner:
@@ -152,8 +152,8 @@ class PolicyRunner:
     def tokens(self, offer: Offer) -> int:
         """What an offer adds to the prompt. The tools that it defers are not taken off."""
         context, catalogue = self._branch.context, self._catalogue
-        own = [tool.definition for tool in offer.tools if not (catalogue and tool is catalogue.loader)]
-        tokens = _fixed_tokens(offer.instructions + (dump(own).decode() if own else ""), context.count)
+        own = tuple([tool.written for tool in offer.tools if not (catalogue and tool is catalogue.loader)])
+        tokens = _fixed_tokens(offer.instructions, own, context.count)
         tokens += catalogue.loader_tokens if catalogue and offer.deferral else 0
         return tokens + (_LABEL_TOKENS * (len(context.view) // 2 + 1) if offer.labels else 0)
 

@@ -1,8 +1,10 @@
 """Builds the request for one upstream call: in chat form, and then in the backend's API."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from pinfold.compiler.render import pin_block, render
 from pinfold.core.context import Context
@@ -22,8 +24,7 @@ from pinfold.wire.outgoing import Change, Encoded, Original, Outgoing, merged
 from pinfold.wire.recent import Recent
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     outgoing: Outgoing
     encoded: Encoded
     """In the backend's API. These are the bytes that are verified, logged and sent."""
@@ -70,7 +71,7 @@ class PromptBuilder:
         """The client's tools less those deferred, and then the proxy's. Returns None if the list needs no change."""
         chat, deferral = self._chat, offer.deferral
         must_call_client = self._is_last_round and chat.options.get("tool_choice") == "required"
-        added = [] if must_call_client else [dump(tool.definition) for tool in offer.tools]
+        added = [] if must_call_client else [tool.written for tool in offer.tools]
         if not (added or deferral):
             return None
         if added:

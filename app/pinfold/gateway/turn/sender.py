@@ -1,7 +1,8 @@
 """Writes prompts in one backend's API, and adapts to what that backend refuses."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from pinfold.backends.models import Model
 from pinfold.backends.remedies import remedies

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from pinfold.backends.models import Model
@@ -39,8 +40,7 @@ _HEAVY_MESSAGES = 1500
 _HEAVY_NEW_BYTES = 100_000
 
 
-@dataclass(frozen=True, eq=False)
-class TurnSetup:
+class TurnSetup(Struct, frozen=True, eq=False):
     """What is known before a turn runs. Nothing here changes during it."""
 
     request: TurnRequest

@@ -1,10 +1,12 @@
 """Side calls: the probes, summaries and look-aheads that a turn makes besides its rounds."""
 
 import asyncio
+import dataclasses
 from collections.abc import Coroutine, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from pinfold.backends.models import Model
 from pinfold.backends.server import Headers, without_client_key
@@ -98,7 +100,7 @@ class PolicySideCaller(SideCaller):
     async def look_ahead(self, purpose: str, context: Context, question: str = "", **fields: Any) -> Reply:
         setup, offer = self._setup, self._fitter.policy.offer()
         if question:
-            context = replace(context, view=(*context.view, Item(None, "rewritten", question, tokens=1)))
+            context = dataclasses.replace(context, view=(*context.view, Item(None, "rewritten", question, tokens=1)))
         own = {**dict.fromkeys(_CLIENTS_OWN), "max_tokens": self._sizes.reply_room // 2, **fields}
         if not (offer.tools or setup.request.chat.tools.names):
             own["tool_choice"] = None  # it is refused without tools

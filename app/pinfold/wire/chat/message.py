@@ -10,6 +10,8 @@ from pinfold.core.message import IMAGE_TOKENS, MAX_PARSED_ARGUMENTS, MESSAGE_TOK
 from pinfold.core.pin import KINDS
 from pinfold.wire.chat.attachments import weight_in_images
 
+_SORTED = json.JSONEncoder(sort_keys=True)
+_ROLES = {role: role for role in ("user", "assistant", "tool")}  # so that messages share one copy of each
 KEY_VERSION = b"key-1"  # change it with `_key`: stored turns then start afresh instead of matching wrongly
 BREAKPOINTS = ("cache_control", "prompt_cache_breakpoint")
 """The fields of a part that ask Anthropic and OpenAI to cache the prompt up to it. Clients move them on every turn."""
@@ -88,7 +90,7 @@ def _key(role: str, text: str, media: list[Any], calls: tuple[Call, ...], pin: s
     media = [{name: value for name, value in part.items() if name not in BREAKPOINTS} for part in media]
     rest = [role, pin, media, [(call.name, _normal_arguments(call.arguments)) for call in calls]]
     said = without_thinking(text) if role == "assistant" and not pin else text.strip()
-    normal = json.dumps(rest, sort_keys=True).encode() + said.encode()
+    normal = _SORTED.encode(rest).encode() + said.encode()
     return hashlib.sha256(KEY_VERSION + normal).digest()[:16]
 
 
@@ -97,7 +99,7 @@ def parse_message(raw: bytes, count: Count) -> Message:
     message = load(raw)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError("a message must be an object with a `role`")
-    role = clean(message["role"])
+    role = _ROLES.get(message["role"]) or clean(message["role"])
     text, media = content_of(message.get("content"))
     calls, pin = calls_of(message), _pin(message.get("pinfold"))
     reasoning = clean(str(message.get("reasoning") or message.get("reasoning_content") or ""))
@@ -117,6 +119,7 @@ def parse_message(raw: bytes, count: Count) -> Message:
         tokens=tokens + call_tokens(calls, count),
         name=clean(str(message.get("name") or "")),
         media_weights=weights,
+        call_ids=" ".join([call.id for call in calls]),
     )
 
 

@@ -1,9 +1,10 @@
 """A backend's reply: read whole, or put together from its chunks."""
 
 import secrets
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump, load
@@ -72,8 +73,7 @@ def checked_chunk(chunk: Json) -> Json:
     return _checked(chunk, "delta")
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(Struct, frozen=True, dict=True):
     completion: Json
     whole: bytes | None = None
     """The backend's own bytes, if it did not stream."""

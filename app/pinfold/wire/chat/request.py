@@ -1,10 +1,11 @@
 """A Chat Completions request."""
 
 import json
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse, takewhile
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, load
@@ -31,8 +32,7 @@ class Tools(NamedTuple):
     tokens: int = 0
 
 
-@dataclass(frozen=True)
-class ChatRequest:
+class ChatRequest(Struct, frozen=True, dict=True):
     body: Body
     options: Json
     """The top-level fields other than the messages and tools."""

@@ -1,6 +1,6 @@
 """A chat prompt, as a Messages request."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Payload, assemble

@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
+import httpx2
 import msgspec
 import psutil
 
@@ -37,7 +37,7 @@ class Server:
 
     async def post(self, body, path="/v1/chat/completions"):
         """The reply, and the milliseconds to its first byte and to its last."""
-        url = httpx.URL(self.origin + path)
+        url = httpx2.URL(self.origin + path)
         began, first, pieces = time.perf_counter(), None, []
         async with self.connections.open("POST", url, body, HEADERS) as response:
             async for piece in response.aiter_bytes():
@@ -66,8 +66,8 @@ def started(command):
 def _wait_for(port, process):
     while process.poll() is None:
         try:
-            httpx.get(f"http://127.0.0.1:{port}/v1/models", trust_env=False, timeout=60)
-        except httpx.TransportError:
+            httpx2.get(f"http://127.0.0.1:{port}/v1/models", trust_env=False, timeout=60)
+        except httpx2.TransportError:
             time.sleep(0.05)
         else:
             return

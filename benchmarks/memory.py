@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-import httpx
+import httpx2
 
 from pinfold.core.json import dump
 from pinfold.gateway.gateway import Gateway
@@ -30,13 +30,13 @@ class RecordedBackend:
 
     def answer(self, request):
         if request.url.path == "/v1/models":
-            return httpx.Response(200, json={"data": [{"id": MODEL, "max_model_len": self.window}]})
+            return httpx2.Response(200, json={"data": [{"id": MODEL, "max_model_len": self.window}]})
         if request.url.path not in ("/tokenize", "/v1/chat/completions"):
-            return httpx.Response(404)
+            return httpx2.Response(404)
         prompt = [self.parser.message(dump(message)) for message in json.loads(request.content)["messages"]]
         tokens = sum(message.tokens for message in prompt)
         if request.url.path == "/tokenize":
-            return httpx.Response(200, json={"count": tokens, "max_model_len": self.window})
+            return httpx2.Response(200, json={"count": tokens, "max_model_len": self.window})
         self.missed += tokens
         for old, new in zip(self.prompt, prompt, strict=False):
             if old.raw != new.raw:
@@ -44,7 +44,7 @@ class RecordedBackend:
             self.missed -= new.tokens
         self.prompt = prompt
         choice = {"index": 0, "message": self.reply, "finish_reason": "stop"}
-        return httpx.Response(200, json={"choices": [choice], "usage": {"prompt_tokens": tokens}})
+        return httpx2.Response(200, json={"choices": [choice], "usage": {"prompt_tokens": tokens}})
 
 
 def chat_of(question):
@@ -67,7 +67,7 @@ async def play(messages, options):
     backend = RecordedBackend(options.window)
     with TemporaryDirectory() as folder:
         settings = Settings(database=f"sqlite:///{folder}/log.db", embedder=options.embedder)
-        async with Gateway(settings, httpx.MockTransport(backend.answer)) as gateway:
+        async with Gateway(settings, httpx2.MockTransport(backend.answer)) as gateway:
             backend.parser, vectors = gateway.services.parser, gateway.services.retriever.vectors
             for number in replies[-1:] if options.at_once else replies:
                 backend.reply = messages[number]

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from statistics import median
 
-import httpx
+import httpx2
 import msgspec
 from harness import SERVERS, Conversation, started
 
@@ -80,7 +80,7 @@ async def measure(backend, folder, api):
         for label, size in SIZES.items():
             await compare(f"upstream_api={api}, {label} tokens", backend, pinfold, size)
         pin = {"kind": "policy", "text": "Never push to main."}  # every prompt now has to be verified
-        httpx.post(f"{pinfold.origin}/api/v1/pins", json=pin, trust_env=False).raise_for_status()
+        httpx2.post(f"{pinfold.origin}/api/v1/pins", json=pin, trust_env=False).raise_for_status()
         for label, size in SIZES.items():
             await compare(f"upstream_api={api}, {label} tokens, a pin", backend, pinfold, size)
     with started(f"{serve} --window 65536") as pinfold:

@@ -7,9 +7,8 @@ import asyncio
 import shlex
 import sys
 import tempfile
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack
 
-import httpx
 from harness import SERVERS, Conversation, started, together
 
 ROUNDS, TURNS, BYTES = 12, 8, 4000
@@ -25,19 +24,6 @@ def without_statement():
     Statement.__call__ = execute
 
 
-def without_connections():
-    from pinfold.backends.connections import Connections
-
-    client = httpx.AsyncClient(timeout=600, trust_env=False, limits=httpx.Limits(max_connections=None))
-
-    @asynccontextmanager
-    async def open(self, method, url, body, headers, timeout=None):
-        async with client.stream(method, url, content=body, headers=headers) as response:
-            yield response
-
-    Connections.open = open
-
-
 def without_tuning():
     from pinfold.cli import serve
 
@@ -47,7 +33,6 @@ def without_tuning():
 VARIANTS = {
     "as shipped": lambda: None,
     "store/statement.py": without_statement,
-    "backends/connections.py": without_connections,
     "api/tuning.py": without_tuning,
 }
 

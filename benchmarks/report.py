@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 
-import httpx
+import httpx2
 from sqlalchemy import func, insert, select
 
 from pinfold.api.app import create_app
@@ -80,7 +80,7 @@ def main():
         database = gateway.database
         if database.read_now(lambda connection: connection.execute(select(turns).limit(1)).first()):
             sys.exit("This database has a log already. Give an empty one.")
-        with in_thread(create_app(gateway)) as origin, httpx.Client(base_url=origin, timeout=60) as http:
+        with in_thread(create_app(gateway)) as origin, httpx2.Client(base_url=origin, timeout=60) as http:
             play(http)
             total = database.write_now(lambda c: multiply(c, database, options.turns, options.per_conversation))
             print(f"{total:,} turns on {database.url.get_backend_name()}; the median of {REPEATS}")

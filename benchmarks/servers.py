@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import sys
 
-import httpx
+import httpx2
 import msgspec
 import uvicorn
 from fastapi import FastAPI, Request
@@ -76,8 +76,8 @@ def backend(window):
 def relay(upstream):
     """The floor for this stack: the bytes go through, and nothing else is done."""
     app = FastAPI()
-    client = httpx.AsyncClient(
-        base_url=upstream, timeout=600, trust_env=False, limits=httpx.Limits(max_connections=None)
+    client = httpx2.AsyncClient(
+        base_url=upstream, timeout=600, trust_env=False, limits=httpx2.Limits(max_connections=None)
     )
 
     @app.api_route("/{path:path}", methods=["GET", "POST"])

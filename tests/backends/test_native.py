@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import anthropic
-import httpx
+import httpx2
 import openai
 import pytest
 from starlette.responses import JSONResponse, Response
@@ -294,7 +294,7 @@ def test_a_reply_in_another_shape_is_a_502_that_says_so(on, api):
 def test_a_websocket_attempt_is_told_to_use_http(rig):
     upgrade = {"connection": "Upgrade", "upgrade": "websocket", "sec-websocket-version": "13"}
     upgrade["sec-websocket-key"] = "dGhlIHNhbXBsZSBub25jZQ=="
-    assert httpx.get(f"{rig.origin}/v1/responses", headers=upgrade, trust_env=False).status_code == 426
+    assert httpx2.get(f"{rig.origin}/v1/responses", headers=upgrade, trust_env=False).status_code == 426
 
 
 def test_a_request_for_the_providers_own_compaction_is_refused_and_logged(rig, caplog):

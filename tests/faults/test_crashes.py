@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-import httpx
+import httpx2
 import psutil
 import pytest
 
@@ -30,7 +30,7 @@ def test_kill_9_under_load_loses_no_prompt_and_no_finished_reply(backend, each_d
     chats = [Chat(f"client {number}", stream=number % 2 == 0) for number in range(6)]
 
     def talk(chat, http):
-        with suppress(httpx.TransportError):
+        with suppress(httpx2.TransportError):
             for _ in range(100):
                 chat.say(http, words=800)
 
@@ -109,7 +109,7 @@ def test_postgres_restarted_under_load_leaves_nothing_unlogged(on_postgres, back
         for _ in range(PATIENCE * 20):
             try:
                 statuses.append(chat.say(on_postgres.http).status_code)
-            except httpx.HTTPStatusError as error:
+            except httpx2.HTTPStatusError as error:
                 statuses.append(error.response.status_code)
             if done.wait(0 if statuses[-1] == 200 else 0.05):
                 return

@@ -1,6 +1,6 @@
 """The OpenAI SDK, through the gateway and PostgreSQL, to llama.cpp. The model proves the protocol, not quality."""
 
-import httpx
+import httpx2
 import openai
 import pytest
 
@@ -55,7 +55,7 @@ def test_a_conversation_of_several_windows_is_served_with_its_pins_and_from_the_
     assert [(turn["window"], turn["rounds"]) for turn in turns] == [(llama.window, 1)] * len(usages)
     for turn in turns:
         sent = served.read(f"/turns/{turn['id']}/sent").content
-        rendered = httpx.post(f"{llama.root}/apply-template", content=sent, trust_env=False).json()["prompt"]
+        rendered = httpx2.post(f"{llama.root}/apply-template", content=sent, trust_env=False).json()["prompt"]
         assert RULE in rendered and PIN in rendered
 
     edited = {event["turn"] for event in served.rows("/conversations/long/events", type="edit.*")}

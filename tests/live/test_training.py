@@ -1,7 +1,7 @@
 import asyncio
 from statistics import fmean
 
-import httpx
+import httpx2
 import pytest
 
 from pinfold.gateway.settings import Settings
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.live, pytest.mark.torch]
 
 
 async def sample(llama):
-    async with httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0)) as network:
+    async with httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_keepalive_connections=0)) as network:
         bench = await Bench(Settings(upstream=llama.url), network, max_tokens=48, tools=False).ready()
         (problem,) = problems(["needles"], 1, 0, Load(bench.window, 0.1))
         return await Sampler(bench, "selfcompact", rollouts=6, budget=0, run="").sample(problem)

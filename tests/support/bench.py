@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 
-import httpx
+import httpx2
 from starlette.responses import JSONResponse
 
 from pinfold.gateway.settings import Settings
@@ -13,7 +13,7 @@ from pinfold.lab.tasks.play import Bench
 
 
 def bench_on(backend, **settings):
-    return asyncio.run(Bench(Settings(**settings), httpx.ASGITransport(backend.app)).ready())
+    return asyncio.run(Bench(Settings(**settings), httpx2.ASGITransport(backend.app)).ready())
 
 
 def with_logprobs(body, reply):

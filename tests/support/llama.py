@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from tests.support.gguf_file import converted
@@ -62,8 +62,8 @@ class Llama:
     def _wait(self):
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(httpx.TransportError):
-                if httpx.get(f"{self.root}/health", trust_env=False).is_success:
+            with suppress(httpx2.TransportError):
+                if httpx2.get(f"{self.root}/health", trust_env=False).is_success:
                     return
             time.sleep(0.1)
         self._log.seek(0)

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from tests.support.auditing import watch_for_this_test
 from tests.support.rig import PATIENCE, eventually
@@ -58,7 +58,7 @@ class Process:
 
     def ready(self):
         assert self.process.poll() is None, "the gateway exited"
-        with suppress(httpx.TransportError):
+        with suppress(httpx2.TransportError):
             return self.http.get("/readyz").is_success
 
     @property
@@ -67,7 +67,7 @@ class Process:
 
     def client(self):
         """With connections of its own."""
-        return httpx.Client(base_url=self.origin, timeout=PATIENCE, trust_env=False)
+        return httpx2.Client(base_url=self.origin, timeout=PATIENCE, trust_env=False)
 
     def read(self, path, **params):
         return self.http.get(f"/api/v1{path}", params=params).raise_for_status()

@@ -7,7 +7,7 @@ import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import httpx
+import httpx2
 import openai
 
 from pinfold.api.app import create_app
@@ -69,7 +69,7 @@ class Exchange:
     """One request: its bytes, the client's response, and the upstream calls that it caused."""
 
     request: bytes
-    response: httpx.Response
+    response: httpx2.Response
     calls: list[Received]
 
     @property
@@ -113,7 +113,7 @@ class Rig:
     origin: str
     backend: ScriptedBackend
     gateway: Gateway
-    http: httpx.Client
+    http: httpx2.Client
 
     def chat(self, messages, *replies, headers=None, **fields):
         """Sends one request. The backend gives `replies` to its next calls, and follows its script after that."""
@@ -192,6 +192,6 @@ def running(database, backend=None, **settings):
         gateway.apply_configured_pins()
         with (
             in_thread(create_app(gateway)) as origin,
-            httpx.Client(base_url=origin, timeout=PATIENCE, trust_env=False, verify=False) as http,
+            httpx2.Client(base_url=origin, timeout=PATIENCE, trust_env=False, verify=False) as http,
         ):
             yield Rig(origin, backend, gateway, http)

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import ClassVar
 
-import httpx
+import httpx2
 
 from pinfold.backends.server import Backend, Headers
 from pinfold.core.errors import ApiError, UpstreamError
@@ -53,7 +53,7 @@ class Upstream(ABC):
         """The client's headers, with any that this body needs."""
         return headers
 
-    def send(self, encoded: Encoded, headers: Headers) -> AbstractAsyncContextManager[httpx.Response]:
+    def send(self, encoded: Encoded, headers: Headers) -> AbstractAsyncContextManager[httpx2.Response]:
         """Enters once the backend has accepted the request."""
         return self.backend.accepted("POST", self._url, encoded.body.raw, self.headers(encoded, headers))
 
@@ -62,12 +62,12 @@ class Upstream(ABC):
         async with self.send(encoded, headers) as response:
             return await self.whole(response)
 
-    async def whole(self, response: httpx.Response) -> Reply:
+    async def whole(self, response: httpx2.Response) -> Reply:
         raw = await response.aread()
         with self._reading():
             return self._read_whole(raw)
 
-    async def chunks(self, response: httpx.Response) -> AsyncGenerator[Json, None]:
+    async def chunks(self, response: httpx2.Response) -> AsyncGenerator[Json, None]:
         """Raises an error that arrives in the stream, under status 200."""
         decoder, read = sse.Decoder(), self._event_reader()
         async for received in response.aiter_bytes():

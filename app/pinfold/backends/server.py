@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
+import httpx2
 
 from pinfold.backends.connections import Connections
 from pinfold.core.errors import UpstreamError
@@ -31,7 +31,7 @@ def without_client_key(headers: Headers) -> Headers:
     return {name: value for name, value in headers.items() if name not in (*KEY_HEADERS, *ACCOUNT_HEADERS)}
 
 
-def returned_headers(response: httpx.Response) -> dict[str, str]:
+def returned_headers(response: httpx2.Response) -> dict[str, str]:
     """Those of a backend's headers that go on to the client."""
     headers = response.headers.items()
     return {name: value for name, value in headers if name.startswith(_RETURNED_HEADERS) and value.isascii()}
@@ -44,7 +44,7 @@ class Backend:
     window: int | None = None
     models: Sequence[str] = ()
     timeout: float = 600
-    transport: httpx.AsyncBaseTransport | None = None
+    transport: httpx2.AsyncBaseTransport | None = None
     api: UpstreamApi = "chat"
     key_header: str = ""
     """As `Dialect.key_header`."""
@@ -58,17 +58,17 @@ class Backend:
     def api_for(self, client: Api) -> Api:
         return client if self.api == "client" else self.api
 
-    def address(self, path: str) -> httpx.URL:
+    def address(self, path: str) -> httpx2.URL:
         """Paths under `/v1` follow the base URL, whatever it ends in. Others, like `/tokenize`, are at its root."""
-        return httpx.URL(self.url + path[3:] if path.startswith("/v1/") else self.url.removesuffix("/v1") + path)
+        return httpx2.URL(self.url + path[3:] if path.startswith("/v1/") else self.url.removesuffix("/v1") + path)
 
     def open(
-        self, method: str, url: httpx.URL, body: bytes | None, headers: Headers, timeout: float | None = None
-    ) -> AbstractAsyncContextManager[httpx.Response]:
+        self, method: str, url: httpx2.URL, body: bytes | None, headers: Headers, timeout: float | None = None
+    ) -> AbstractAsyncContextManager[httpx2.Response]:
         own = {"content-type": "application/json", **self._in_own_style(headers, url)}
         return self._connections.open(method, url, body, own, timeout)
 
-    def _in_own_style(self, headers: Headers, url: httpx.URL) -> Headers:
+    def _in_own_style(self, headers: Headers, url: httpx2.URL) -> Headers:
         """Puts the backend's key, or else the client's, in the header that the route reads."""
         from_anthropic_client = "anthropic-version" in headers
         is_messages = self.api_for("messages" if from_anthropic_client else "chat") == "messages"
@@ -85,8 +85,8 @@ class Backend:
 
     @asynccontextmanager
     async def accepted(
-        self, method: str, url: httpx.URL, body: bytes | None, headers: Headers, timeout: float | None = None
-    ) -> AsyncIterator[httpx.Response]:
+        self, method: str, url: httpx2.URL, body: bytes | None, headers: Headers, timeout: float | None = None
+    ) -> AsyncIterator[httpx2.Response]:
         """As `open`, but raises UpstreamError for a refusal."""
         async with self.open(method, url, body, headers, timeout) as response:
             if not response.is_success:

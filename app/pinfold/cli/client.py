@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-import httpx
+import httpx2
 
+from pinfold.backends.connections import trusted_certificates
 from pinfold.cli.options import DEFAULT_URL, fail
 
 
@@ -25,18 +26,18 @@ class Client:
             fail(f"--url must start with http:// or https://, as in {DEFAULT_URL}.")
         headers = {b"authorization": f"Bearer {key.strip()}".encode()} if key else {}
         # No proxy variable applies, but SSL_CERT_FILE does. An audit or a slow model may take any time to answer.
-        self.http = httpx.Client(
-            headers=headers, timeout=httpx.Timeout(None, connect=10), verify=httpx.create_ssl_context(), trust_env=False
+        self.http = httpx2.Client(
+            headers=headers, timeout=httpx2.Timeout(None, connect=10), verify=trusted_certificates(), trust_env=False
         )
 
-    def send(self, method: str, path: str, body: Any = None, **query: Any) -> httpx.Response:
+    def send(self, method: str, path: str, body: Any = None, **query: Any) -> httpx2.Response:
         return self.request(method, f"/api/v1{path}", body, **query)
 
-    def request(self, method: str, path: str, body: Any = None, **query: Any) -> httpx.Response:
+    def request(self, method: str, path: str, body: Any = None, **query: Any) -> httpx2.Response:
         params = {name: value for name, value in query.items() if value is not None}
         try:
             response = self.http.request(method, self.origin + path, json=body, params=params)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             fail(f"No gateway answers at {self.origin} ({error}). Start one with `pinfold serve`, or give --url.")
         if not (response.is_success and response.headers.get("content-type", "").startswith("application/json")):
             fail(cause(response))
@@ -56,7 +57,7 @@ class Client:
             after = page["data"][-1]["id"]
 
 
-def cause(response: httpx.Response) -> str:
+def cause(response: httpx2.Response) -> str:
     try:
         message = str(response.json()["error"]["message"])
     except (ValueError, LookupError, TypeError):

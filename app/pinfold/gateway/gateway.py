@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-import httpx
+import httpx2
 from sqlalchemy import Connection
 
 from pinfold.backends.tokens import counter
@@ -50,7 +50,7 @@ class PastTurn:
 class Gateway:
     """Use it as an async context manager. `transport` stands in for the network between it and its backends."""
 
-    def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
+    def __init__(self, settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> None:
         self.services = Services(settings, transport)
         self.settings, self.database = settings, self.services.database
         for name, profile in settings.profiles.items():

@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import httpx
+import httpx2
 from cachetools import LRUCache, TTLCache
 
 from pinfold.backends.dialects import by_address
@@ -35,7 +35,7 @@ Limit = Literal["window", "media"]
 _LIMIT_SECONDS = 300
 
 
-def make_backends(settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> list[Backend]:
+def make_backends(settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> list[Backend]:
     return [
         Backend(
             b.url,
@@ -61,7 +61,7 @@ class ConversationCache:
 
 
 class Services:
-    def __init__(self, settings: Settings, transport: httpx.AsyncBaseTransport | None = None) -> None:
+    def __init__(self, settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> None:
         cache_bytes = settings.cache_mb * 2**20
         self.settings = settings
         self.parser = Parser(counter(), cache_bytes=cache_bytes // 2, max_messages=settings.max_messages)

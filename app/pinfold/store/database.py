@@ -34,7 +34,6 @@ _SQLITE_OPTIONS = {"timeout": _SILENCE_SECONDS, "check_same_thread": False}
 _BEGIN_SQLITE = Statement(text("BEGIN IMMEDIATE"))
 _BEGIN_POSTGRES = Statement(text(f"BEGIN; SELECT pg_advisory_xact_lock_shared({_APPENDING})"))
 _NEVER_WAIT = Statement(text("PRAGMA busy_timeout = 0"))
-_WAIT = Statement(text(f"PRAGMA busy_timeout = {_SILENCE_SECONDS * 1000}"))
 _COMMIT = Statement(text("COMMIT"))
 _PING = Statement(text("SELECT 1"))
 _ROLLBACK = Statement(text("ROLLBACK"))
@@ -85,7 +84,7 @@ class Database:
             event.listen(self.engine, "connect", _configure_sqlite)
         self._threads = ThreadPoolExecutor(_THREADS, "database")
         self._look_up_threads = ThreadPoolExecutor(_THREADS, "look-up")  # so that long jobs never hold up a turn
-        self._connections: dict[int, Connection] = {}
+        self._connections: dict[tuple[int, bool], Connection] = {}
         self.secret = self._migrate()
         self._appender = Appender(self.write_now, Unavailable)
 
@@ -110,16 +109,19 @@ class Database:
         return f"{kind[0]}_{ids.spell(ids.digest(self.secret, kind, tenant, name, size=10))}"
 
     @contextmanager
-    def connect(self) -> Iterator[Connection]:
-        thread = threading.get_ident()
+    def connect(self, *, waits: bool = True) -> Iterator[Connection]:
+        """This thread's connection. Without `waits`, one for the event loop, which fails if SQLite is locked."""
+        owner = threading.get_ident(), waits
         try:
-            if thread not in self._connections:
-                self._connections[thread] = self.engine.connect()
-            yield self._connections[thread]
+            if owner not in self._connections:
+                self._connections[owner] = self.engine.connect()
+                if not waits:
+                    _NEVER_WAIT(self._connections[owner])
+            yield self._connections[owner]
         except exc.DBAPIError as error:
             if isinstance(error, _BAD_STATEMENT) and not error.connection_invalidated and not _is_refusal(error):
                 raise
-            if broken := self._connections.pop(thread, None):
+            if broken := self._connections.pop(owner, None):
                 broken.invalidate()
                 broken.close()
             raise Unavailable(str(error.orig).partition("\n")[0]) from error
@@ -164,16 +166,12 @@ class Database:
 
     def try_write_now(self, job: Job[object]) -> bool:
         """For SQLite. Returns False at once, with nothing written, if another writer is at work or the job fails."""
-        with suppress(Unavailable, exc.DBAPIError), self.connect() as connection:
-            _NEVER_WAIT(connection)
-            try:
-                with suppress(exc.DBAPIError):
-                    with self.transaction(connection):
-                        job(connection)
-                    return True
-            finally:
-                _WAIT(connection)
-        return False
+        try:
+            with self.connect(waits=False) as connection, self.transaction(connection):
+                job(connection)
+        except (Unavailable, exc.DBAPIError):
+            return False
+        return True
 
     async def read(self, job: Job[T]) -> T:
         return await self._while_answering(self.read_now, job)
@@ -182,9 +180,10 @@ class Database:
         return await self._while_answering(self.write_now, job)
 
     async def look_up(self, job: Job[T]) -> T:
-        """For a few indexed rows. SQLite's readers never wait, and answer sooner than a thread can be woken."""
+        """For a few indexed rows. SQLite's readers seldom meet a lock, and answer sooner than a thread can be woken."""
         if self.is_sqlite:
-            return self.read_now(job)
+            with suppress(Unavailable), self.connect(waits=False) as connection:
+                return job(connection)
         loop = asyncio.get_running_loop()
         return await self._in_time(loop.run_in_executor(self._look_up_threads, self.read_now, job))
 

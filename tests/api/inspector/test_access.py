@@ -1,4 +1,4 @@
-import httpx
+import httpx2
 import pytest
 
 from pinfold.api.inspector import cookie
@@ -88,7 +88,7 @@ def test_other_sites_and_host_names_can_neither_read_nor_pin(rig, headers):
     ],
 )
 def test_every_answer_is_a_page_under_the_strict_policy(rig, place, status):
-    response = httpx.get(f"{rig.origin}/ui/{place}", trust_env=False)
+    response = httpx2.get(f"{rig.origin}/ui/{place}", trust_env=False)
     policy = response.headers["content-security-policy"]
     assert response.status_code == status and response.text.startswith("<!doctype html>")
     assert "default-src 'none'" in policy and "unsafe" not in policy and response.headers["cache-control"] == "no-store"

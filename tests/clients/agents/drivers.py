@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from pinfold.lab.scripted import MODEL, calling
 from tests.support.rig import eventually
@@ -149,11 +149,11 @@ class Opencode(Driver):
             port = probe.getsockname()[1]
         with (
             self.start("serve", "--port", port) as server,
-            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=_LONGEST_SECONDS, trust_env=False) as http,
+            httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=_LONGEST_SECONDS, trust_env=False) as http,
         ):
 
             def sessions():
-                with suppress(httpx.TransportError):
+                with suppress(httpx2.TransportError):
                     return [row["id"] for row in http.get("/session", timeout=30).json() if not row.get("parentID")]
 
             try:

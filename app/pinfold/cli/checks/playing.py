@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
+import httpx2
 
 from pinfold.cli.client import Client, cause
 from pinfold.cli.options import fail
@@ -29,9 +29,9 @@ def play(
             visible = json.dumps(rule)[1:-1] in json.dumps(client.get(f"/turns/{played.turn}/sent"))
             checked.append(Checked(played, visible if stated else None))
             played_one()
-    except httpx.HTTPStatusError as error:
+    except httpx2.HTTPStatusError as error:
         fail(cause(error.response))
-    except httpx.HTTPError:
+    except httpx2.HTTPError:
         fail(f"The gateway at {client.origin} stopped answering.")
     return checked
 

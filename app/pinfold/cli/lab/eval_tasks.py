@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import httpx
+import httpx2
 import msgspec
 import typer
 from rich import box
@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pinfold.backends.connections import trusted_certificates
 from pinfold.cli.options import printable, setting_up
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.gateway.settings import load_settings
@@ -67,7 +68,8 @@ class Setup(NamedTuple):
         if unknown := [name for name in profiles if name not in known]:
             raise ValueError(f"There is no profile {unknown[0]!r}. Choose from {', '.join(known)}.")
         # Backends close idle connections, and a request on one that is closing would end the run.
-        async with httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0)) as network:
+        limits = httpx2.Limits(max_keepalive_connections=0)
+        async with httpx2.AsyncHTTPTransport(verify=trusted_certificates(), limits=limits) as network:
             yield await Bench(settings, network, self.model or "", 0, self.max_tokens or 0, self.tools, extra).ready()
 
     def _extra(self) -> dict[str, Any]:

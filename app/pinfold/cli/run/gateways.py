@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import platformdirs
 
 from pinfold.cli.client import Client, cause
@@ -30,7 +30,7 @@ class RunGateway:
     run: str
     """The run's id."""
     origin: str
-    http: httpx.Client
+    http: httpx2.Client
     route: Route
     settings: Settings | None = None
     """None for a gateway that was running already."""
@@ -78,12 +78,12 @@ def gateway_for(
 def _join(url: str, run: str, key: str | None, model: str | None) -> RunGateway | None:
     """The gateway at a URL, if one answers there."""
     client = Client(url, key)
-    client.http.timeout = httpx.Timeout(_ANSWER_SECONDS)
+    client.http.timeout = httpx2.Timeout(_ANSWER_SECONDS)
     base = f"{client.origin}/runs/{run}"
     try:
-        if httpx.get(f"{base}/healthz", timeout=_PROBE_SECONDS, trust_env=False).json() != {"status": "ok"}:
+        if httpx2.get(f"{base}/healthz", timeout=_PROBE_SECONDS, trust_env=False).json() != {"status": "ok"}:
             return None
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError):
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError):
         return None
     return RunGateway(run, client.origin, client.http, Route(base, key, _models(client, model)))
 
@@ -118,7 +118,7 @@ def _start(settings: Settings, run: str, key: str | None, model: str | None) -> 
 
 def _models(client: Client, chosen: str | None) -> tuple[str, ...]:
     """The backend's models, or the chosen one alone. Empty if it lists none without the client's key."""
-    with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+    with suppress(httpx2.HTTPError, ValueError, LookupError, TypeError):
         response = client.http.get(f"{client.origin}/v1/models", timeout=_ANSWER_SECONDS)
         refused_by_gateway = response.status_code == 401 and "pinfold key" in response.text
         if refused_by_gateway or response.status_code in (502, 504):

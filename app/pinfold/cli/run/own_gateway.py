@@ -10,7 +10,7 @@ from base64 import urlsafe_b64decode
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import httpx2
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
@@ -18,6 +18,7 @@ from pinfold.api.app import create_app
 from pinfold.api.auth import is_loopback
 from pinfold.api.proxy.runs import enter_run
 from pinfold.api.reading import RELAYED
+from pinfold.backends.connections import trusted_certificates
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import BackendSettings, Settings
 
@@ -57,9 +58,9 @@ class OwnGateway:
         return self._relays[encoded]
 
 
-def _transport(url: str) -> httpx.AsyncBaseTransport | None:
+def _transport(url: str) -> httpx2.AsyncBaseTransport | None:
     proxy = web_proxy(url)
-    return httpx.AsyncHTTPTransport(proxy=proxy) if proxy else None
+    return httpx2.AsyncHTTPTransport(proxy=proxy, verify=trusted_certificates()) if proxy else None
 
 
 def web_proxy(url: str) -> str | None:

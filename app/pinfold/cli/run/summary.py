@@ -1,6 +1,6 @@
 """The lines that close a run."""
 
-import httpx
+import httpx2
 
 from pinfold.cli.client import segment
 from pinfold.cli.run.gateways import RunGateway
@@ -9,10 +9,10 @@ from pinfold.cli.run.gateways import RunGateway
 def lines(gateway: RunGateway) -> list[str]:
     try:
         response = gateway.http.get(f"{gateway.origin}/api/v1/runs/{gateway.run}")
-        if response.status_code == httpx.codes.NOT_FOUND:  # a run is known only by its turns
+        if response.status_code == httpx2.codes.NOT_FOUND:  # a run is known only by its turns
             return ["No model call came through the gateway."]
         run = response.raise_for_status().json()
-    except httpx.HTTPError:  # the gateway has gone, or the key is no admin's
+    except httpx2.HTTPError:  # the gateway has gone, or the key is no admin's
         return [f"The run's counts cannot be read. The inspector is at {gateway.origin}/ui/"]
     failed = f" ({run['failed']} failed)" if run["failed"] else ""
     counts = (

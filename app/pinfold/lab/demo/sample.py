@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import httpx
+import httpx2
 
 from pinfold.core.json import Json
 
@@ -81,7 +81,7 @@ class Played:
 class Run:
     """A stateless client that plays the sample. A model that makes no call is shown the step as an observation."""
 
-    http: httpx.Client
+    http: httpx2.Client
     origin: str
     conversation: str
     fields: Json
@@ -91,7 +91,7 @@ class Run:
         self.messages: list[Json] = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": TASK}]
 
     def ask(self, max_tokens: int) -> Played:
-        """Raises httpx.HTTPError if the gateway does not answer it."""
+        """Raises httpx2.HTTPError if the gateway does not answer it."""
         headers = {"x-pinfold-conversation": self.conversation, "x-pinfold-budget": str(self.budget or "")}
         body = {**self.fields, "max_tokens": max_tokens, "messages": self.messages}
         response = self.http.post(f"{self.origin}/v1/chat/completions", json=body, headers=headers).raise_for_status()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import httpx
+import httpx2
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump, load
@@ -75,7 +75,7 @@ class Replayer:
         options = {"model": _MODEL} | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
         with TemporaryDirectory() as folder:
             settings = self._isolated(profile, Path(folder, "log.db"))
-            async with Gateway(settings, httpx.MockTransport(backend.answer)) as gateway:
+            async with Gateway(settings, httpx2.MockTransport(backend.answer)) as gateway:
                 gateway.apply_configured_pins()
                 for turn in recording.turns:
                     backend.expect(load(recording.messages[turn].raw))
@@ -103,19 +103,19 @@ class _RecordedBackend:
     def expect(self, reply: Json) -> None:
         self._reply, self.prompts = reply, []
 
-    def answer(self, request: httpx.Request) -> httpx.Response:
+    def answer(self, request: httpx2.Request) -> httpx2.Response:
         if request.url.path == "/v1/models":
-            return httpx.Response(200, json={"data": [{"id": _MODEL, "max_model_len": self._window}]})
+            return httpx2.Response(200, json={"data": [{"id": _MODEL, "max_model_len": self._window}]})
         if request.url.path not in ("/tokenize", "/v1/chat/completions"):
-            return httpx.Response(404)
+            return httpx2.Response(404)
         chat = self._parser.request(self._parser.split(request.content))
         prompt = Prompt.of(chat)
         if request.url.path == "/tokenize":
-            return httpx.Response(200, json={"count": prompt.tokens, "max_model_len": self._window})
+            return httpx2.Response(200, json={"count": prompt.tokens, "max_model_len": self._window})
         reply = self._next_reply(prompt, chat.tools.names)
         choice = {"index": 0, "message": reply, "finish_reason": "tool_calls" if reply.get("tool_calls") else "stop"}
         usage = {"prompt_tokens": prompt.tokens, "completion_tokens": self._parser.message(dump(reply)).tokens}
-        return httpx.Response(200, content=dump({"model": _MODEL, "choices": [choice], "usage": usage}))
+        return httpx2.Response(200, content=dump({"model": _MODEL, "choices": [choice], "usage": usage}))
 
     def _next_reply(self, prompt: Prompt, tools: frozenset[str]) -> Json:
         """Under `defer_tools`, a model would first load the tools that its recorded reply calls."""

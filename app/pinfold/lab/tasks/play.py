@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-import httpx
+import httpx2
 
 from pinfold.backends import faults
 from pinfold.core.errors import ApiError, UpstreamError
@@ -41,7 +41,7 @@ class Bench:
     """The model under test, and what every request to it carries."""
 
     settings: Settings
-    network: httpx.AsyncBaseTransport
+    network: httpx2.AsyncBaseTransport
     model: str = ""
     window: int = 0
     max_tokens: int = 0
@@ -49,7 +49,7 @@ class Bench:
     extra: Json = field(default_factory=dict)
 
     @asynccontextmanager
-    async def gateway(self, transport: httpx.AsyncBaseTransport) -> AsyncIterator[Gateway]:
+    async def gateway(self, transport: httpx2.AsyncBaseTransport) -> AsyncIterator[Gateway]:
         """A gateway with an empty log, so that no episode learns from another and the user's log is left alone."""
         with TemporaryDirectory() as folder:
             own = {"database": f"sqlite:///{Path(folder, 'log.db')}", "allowed_profiles": list(self.settings.profiles)}

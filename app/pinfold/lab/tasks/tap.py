@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import httpx
+import httpx2
 
 from pinfold.backends.tokens import counter
 from pinfold.core.json import Json, dump, load
@@ -48,16 +48,16 @@ class Exchange:
         return self.reply.usage("completion_tokens") or counter()(self.reply.text)
 
 
-class Tap(httpx.AsyncBaseTransport):
+class Tap(httpx2.AsyncBaseTransport):
     """Records model calls. It answers those in `past` as before, which lets a run branch off at any round."""
 
     def __init__(
-        self, network: httpx.AsyncBaseTransport, seed: str, fields: Json, past: Sequence[Exchange] = ()
+        self, network: httpx2.AsyncBaseTransport, seed: str, fields: Json, past: Sequence[Exchange] = ()
     ) -> None:
         self._network, self._seed, self._fields, self._past = network, seed, fields, list(past)
         self.exchanges: list[Exchange] = []
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         if not request.url.path.endswith("/chat/completions"):
             return await self._network.handle_async_request(request)
         if exchange := next((past for past in self._past if past.sent == request.content), None):
@@ -65,15 +65,15 @@ class Tap(httpx.AsyncBaseTransport):
         else:
             exchange = await self._sample(request)
         self.exchanges.append(exchange)
-        return httpx.Response(exchange.status, content=exchange.received)
+        return httpx2.Response(exchange.status, content=exchange.received)
 
-    async def _sample(self, request: httpx.Request) -> Exchange:
+    async def _sample(self, request: httpx2.Request) -> Exchange:
         """Sends a call to the backend, with a seed of its own."""
         seed = zlib.crc32(f"{self._seed} {len(self.exchanges)}".encode()) >> 1
         body = dump({**self._fields, **load(request.content), "seed": seed})
         headers = {name: value for name, value in request.headers.items() if name != "content-length"}
         response = await self._network.handle_async_request(
-            httpx.Request("POST", request.url, content=body, headers=headers, extensions=request.extensions)
+            httpx2.Request("POST", request.url, content=body, headers=headers, extensions=request.extensions)
         )
         try:
             return Exchange(request.content, response.status_code, await response.aread())
@@ -82,7 +82,7 @@ class Tap(httpx.AsyncBaseTransport):
 
 
 def answered(exchanges: Sequence[Exchange]) -> list[Exchange]:
-    return [exchange for exchange in exchanges if exchange.status == httpx.codes.OK]
+    return [exchange for exchange in exchanges if exchange.status == httpx2.codes.OK]
 
 
 def prefill(exchanges: Sequence[Exchange]) -> int:

@@ -96,7 +96,11 @@ def _key(role: str, text: str, media: list[Any], calls: tuple[Call, ...], pin: s
 
 def parse_message(raw: bytes, count: Count) -> Message:
     """Raises ValueError, naming the cause, for anything but a chat message."""
-    message = load(raw)
+    return message_from(load(raw), raw, count)
+
+
+def message_from(message: Any, raw: bytes, count: Count) -> Message:
+    """As `parse_message`, for JSON that has been loaded already."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError("a message must be an object with a `role`")
     role = _ROLES.get(message["role"]) or clean(message["role"])

@@ -9,7 +9,7 @@ from msgspec import Struct
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import Call, Message
-from pinfold.wire.chat.message import calls_of, content_of, parse_message
+from pinfold.wire.chat.message import calls_of, content_of, message_from
 from pinfold.wire.opaque import merge_extras, message_extras
 
 TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
@@ -117,9 +117,9 @@ class Reply(Struct, frozen=True, dict=True):
         return calls_of(self.message)
 
     def resent(self) -> Message | None:
-        """The message as a client would send it back, uncounted. None if no client could."""
+        """The message as a client would send it back, uncounted and without its bytes. None if no client could."""
         try:
-            return parse_message(dump({**self.message, "role": "assistant", "pinfold": None}), lambda _: 0)
+            return message_from({**self.message, "role": "assistant", "pinfold": None}, b"", lambda _: 0)
         except ValueError:
             return None
 

@@ -5,6 +5,7 @@ import threading
 from functools import cache
 
 import tiktoken
+from cachetools import LRUCache, cached
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +51,16 @@ class Counter:
             return len(text.encode(errors="replace")) * 2 // 7 + 1
         if len(text) <= _PIECE:
             return len(self.encoding.encode_ordinary(text))
-        stride = max(_PIECE, len(text) // _MOST_PIECES)
-        pieces = [text[start : start + _PIECE] for start in range(0, len(text), stride)]
-        tokens = sum(len(self.encoding.encode_ordinary(piece)) for piece in pieces)
-        return tokens * len(text) // sum(map(len, pieces))
+        return _count_long(self.encoding, text)
+
+
+# An edit's text is counted when it is planned, and again when it is applied. The cache holds hashes only.
+@cached(LRUCache(256), key=lambda encoding, text: (encoding.name, hash(text)), lock=threading.Lock())
+def _count_long(encoding: tiktoken.Encoding, text: str) -> int:
+    stride = max(_PIECE, len(text) // _MOST_PIECES)
+    pieces = [text[start : start + _PIECE] for start in range(0, len(text), stride)]
+    tokens = sum(len(encoding.encode_ordinary(piece)) for piece in pieces)
+    return tokens * len(text) // sum(map(len, pieces))
 
 
 def surplus(text: str) -> int:

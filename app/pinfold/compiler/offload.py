@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from pinfold.compiler.analysis.facts import facts, superseded
+from pinfold.compiler.analysis.facts import facts
+from pinfold.compiler.analysis.timeline import Timeline
 from pinfold.compiler.shrink import shrink
 from pinfold.core.context import Context
 from pinfold.core.edit import Replace
@@ -65,7 +66,7 @@ def tidy(context: Context, numbers: Sequence[int], actor: str) -> list[Replace]:
     items = [
         (number, context.transcript[number]) for number, item in _editable(context, numbers) if item.change == "kept"
     ]
-    later, whole = superseded(context, numbers), {number for number, _ in items}
+    later, whole = Timeline(context, numbers).superseded, {number for number, _ in items}
     edits = []
     for number, message in items:
         if later.get(number) in whole and message.tokens > _SMALL and not message.images:

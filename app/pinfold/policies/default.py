@@ -43,5 +43,5 @@ class DefaultPolicy(Policy):
 
     async def review(self, work: PolicyContext, reply: Reply) -> None:
         context, compressor, summarizes = work.context, work.compressor, self.profile.summarize
-        if (summarizes or compressor) and is_fold_near(context):
+        if is_fold_near(context):
             self.jobs.start(work, lambda side: prepare_fold(side, work.prepared, context, compressor, summarizes))

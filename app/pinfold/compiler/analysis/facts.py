@@ -35,12 +35,14 @@ _COMMENT = re.compile(r"#|//|/?\*|--")
 _SENTENCE = re.compile(r"(?:(?<!\S)[^\W\d_]{1,20}[,.;:]? ){3}|[，。]")
 _NOT_PROSE = re.compile(r"^[-+]?\s*(?://|/?\*[ *]*$|\* @)|[;{(]$|^\S+:\d+|^\S+\(\d+,\d+\)|^[0-9a-f]{7,} ")
 _NUMBER = re.compile(r"\d+")
+_LIKE_AN_ID = re.compile(r"^\d|\d\d|\d[a-z]+\d")
 _SAMPLED_LINES = 60
 _IMPORT = re.compile(r"(?:import|from|use|alias|require|#include)\b")
 # As plain numbers, for the loop over lines.
 _OPENING, _WRITTEN, _REPLACED = Trait.OPENING.value, Trait.WRITTEN.value, Trait.REPLACED.value
 _DEFINITION, _FAILURE, _NUMBERED = Trait.DEFINITION.value, Trait.FAILURE.value, Trait.NUMBERED.value
 _COMMENTED, _IMPORTS, _PATH = Trait.COMMENT.value, Trait.IMPORT.value, Trait.PATH.value
+_DOTTED, _NUMERIC, _CAPITAL = Trait.DOTTED.value, Trait.NUMERIC.value, Trait.CAPITAL.value
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,40 +89,8 @@ def facts(context: Context, number: int) -> Facts:
     return known[1]
 
 
-def actions_of(context: Context, number: int) -> list[Action]:
-    return [action.in_message(number) for action in facts(context, number).actions]
-
-
-def answered(context: Context, numbers: Sequence[int]) -> dict[int, Action]:
-    """For each result among these messages, the action that it answers."""
-    found: dict[int, Action] = {}
-    waiting: list[Action] = []
-    for number in numbers:
-        message = context.transcript[number]
-        if message.role == "assistant":
-            waiting = actions_of(context, number)
-        elif waiting and is_typed(message):
-            waiting = [action for action in waiting if action.tool]  # a fenced command that nobody ran
-        elif action := next((action for action in waiting if action.call_id == message.call_id), None):
-            waiting.remove(action)
-            found[number] = action
-    return found
-
-
-def superseded(context: Context, numbers: Sequence[int]) -> dict[int, int]:
-    """For each of these results that a later one repeats, or whose read of a file was made again, that later one."""
-    found: dict[int, int] = {}
-    newest: dict[object, int] = {}
-    for number, action in reversed(answered(context, numbers).items()):
-        message = context.transcript[number]
-        read = (action.tool, *action.arguments.values()) if action.files and not action.writes else number
-        later = newest.get(message.text, newest.get(read))
-        # A much shorter answer to the same call is an error, or says that nothing has changed.
-        if later is not None and context.transcript[later].tokens * 2 >= message.tokens:
-            found[number] = later
-        else:
-            newest |= {message.text: number, read: number}
-    return found
+def is_studied(message: Message) -> bool:
+    return message in _known
 
 
 def content(line: str) -> str:
@@ -195,7 +165,7 @@ def _read(
         if has_patch and place & _WRITTEN and line.startswith("-"):
             traits |= _REPLACED
         for name in names(line):
-            rows.append((hash(name), index, traits, len(name), found.setdefault(name, len(found))))
+            rows.append((hash(name), index, traits | _name_looks(name), len(name), found.setdefault(name, len(found))))
         if len(text) >= SHORTEST_LINE and len(line) <= LONGEST_LINE and not _PASSING.search(text):
             rows.append((line_key(text), index, traits, len(text) + 4, -1))
         shown = GUTTER.sub("", line, 1) if viewed else line
@@ -252,6 +222,14 @@ def _prose_share(lines: Sequence[Line]) -> float:
     sample = [line.text[:LONGEST_LINE].strip() for line in lines[:: 1 + len(lines) // _SAMPLED_LINES]]
     prose = sum(len(text) for text in sample if _SENTENCE.search(text) and not _NOT_PROSE.search(text))
     return prose / (sum(map(len, sample)) + 1)
+
+
+def _name_looks(name: str) -> int:
+    return (
+        (_DOTTED if "." in name else 0)
+        | (_NUMERIC if _LIKE_AN_ID.search(name) else 0)
+        | (_CAPITAL if name[:1].isupper() else 0)
+    )
 
 
 def _looks(line: str, text: str) -> int:

@@ -2,7 +2,9 @@
 
 import re
 from enum import IntFlag, auto
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from pinfold.compiler.analysis.names import files
 from pinfold.compiler.analysis.passages import Part
@@ -42,6 +44,11 @@ class Trait(IntFlag):
     COMMENT = auto()
     IMPORT = auto()
     PATH = auto()
+    # A name has the traits of its line, and these of its own.
+    DOTTED = auto()
+    NUMERIC = auto()
+    """A number, a hash or an id."""
+    CAPITAL = auto()
 
 
 AGENT = Trait.SAID | Trait.WRITTEN | Trait.ARGUMENT | Trait.CALL
@@ -51,7 +58,7 @@ _CALL_TRAIT, _OPENING_TRAIT, _THOUGHT_TRAIT = Trait.CALL.value, Trait.OPENING.va
 _PARTS = {Trait[part.name].value: part for part in Part if part is not Part.UNCHANGED}
 
 
-class Action(NamedTuple):
+class Action(Struct, frozen=True):
     """A tool call, or a command in a fenced block."""
 
     call_id: str
@@ -66,16 +73,11 @@ class Action(NamedTuple):
     patched: tuple[str, ...]
     """The paths that its text names as a patch does."""
     number: int = -1
-    """Its message, which `actions_of` fills in: equal messages share their facts."""
+    """Its message, which a `Timeline` fills in: equal messages share their facts."""
+    key: ActionKey = (-1, -1)
 
     def in_message(self, number: int) -> "Action":
-        return Action(
-            self.call_id, self.tool, self.arguments, self.files, self.writes, self.lines, self.patched, number
-        )
-
-    @property
-    def key(self) -> ActionKey:
-        return self.number, self.lines.start
+        return replace(self, number=number, key=(number, self.lines.start))
 
 
 def is_typed(message: Message) -> bool:

@@ -4,11 +4,12 @@ from collections.abc import Container, Sequence
 
 from pinfold.compiler.analysis.facts import NAME
 from pinfold.compiler.analysis.names import names
+from pinfold.compiler.analysis.timeline import horizon
 from pinfold.compiler.fold.choice import Chooser, index
 from pinfold.compiler.fold.history import History
 from pinfold.compiler.fold.notes import Notes
 from pinfold.compiler.fold.offer import best_first, pieces
-from pinfold.compiler.ranking.candidates import candidates, horizon
+from pinfold.compiler.ranking.candidates import candidates
 from pinfold.compiler.ranking.strategy import Strategy
 from pinfold.core.context import Context
 
@@ -33,8 +34,10 @@ def fill(
     context: Context, numbers: Sequence[int], tokens: int, told: Container[int], strategy: Strategy, note: Sequence[str]
 ) -> str:
     """`told` are the messages that a compressor's text stands for. `note` is a model's, and follows the story."""
-    history = History(context, horizon(context, numbers))
-    offer = candidates(context, history.numbers, frozenset(numbers), strategy.features)
+    taken = set(numbers)
+    staying = [item for item in context.view if taken.isdisjoint(item.numbers)]
+    history = History(context, horizon(context, numbers), staying)
+    offer = candidates(history, strategy.features)
     notes, odds = Notes(history), strategy.odds(offer)
     state = notes.state(int(STATE_SHARE * tokens))
     within = min(tokens, HAND_OVER_TOKENS)
@@ -42,8 +45,9 @@ def fill(
     for_index = min(INDEX_WITHIN * within + INDEX_BEYOND * (tokens - within), half_the_names)
     room = int(tokens - for_index - context.count("\n".join(state)))
 
-    staying = [item for item in context.view if item.number is not None and item.number not in numbers]
-    chooser = Chooser(notes, [item.text or history.facts[item.numbers[0]].text for item in staying])
+    chooser = Chooser(
+        notes, [item.text or history.facts[item.number].text for item in staying if item.number is not None]
+    )
     offered = [piece for piece in pieces(history, offer, odds) if piece.number not in told]
     left = chooser.take(best_first(offered, REUSE_WITHIN), min(room, int(within * (1 - INDEX_WITHIN))))
     left = best_first(left, REUSE_BEYOND) if tokens > within else left

@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise, takewhile
 
-from pinfold.compiler.analysis.facts import Facts, actions_of, answered, facts, superseded
 from pinfold.compiler.analysis.layout import Action, ActionKey, is_typed
 from pinfold.compiler.analysis.names import paths
 from pinfold.compiler.analysis.signs import BAD_EXIT, without_figures
+from pinfold.compiler.analysis.timeline import Timeline
 from pinfold.compiler.analysis.todos import TodoList, TodoStep, follow
 from pinfold.core.context import Context
 from pinfold.core.user_text import is_nudge
+from pinfold.core.view import Item
 
 _FEW_USES = 3
 _REPORT_CHARACTERS = 600
@@ -23,23 +24,16 @@ _USUAL_OPENING = 0.6
 """A line that this share of a tool's results open with is its envelope, such as a time taken."""
 
 
-class History:
-    def __init__(self, context: Context, numbers: Sequence[int]) -> None:
-        self.context, self.numbers = context, numbers
-        standing = [item.number for item in context.view if item.number is not None]
-        self.timeline = sorted({*numbers, *standing}, key=context.rank)
-        """The folded messages and those that stay in the view, in their true order."""
-        self.facts: dict[int, Facts] = {number: facts(context, number) for number in self.timeline}
-        self.asked = answered(context, self.timeline)
-        """For each result, the action that it answers."""
-        self.following = dict(pairwise(self.timeline))
+class History(Timeline):
+    def __init__(self, context: Context, numbers: Sequence[int], staying: Sequence[Item]) -> None:
+        super().__init__(context, numbers, staying)
+        self.following = dict(pairwise(self.ordered))
         self.previous = {later: earlier for earlier, later in self.following.items()}
-        self._actions = {number: actions_of(context, number) for number in self.timeline}
         self._results = {action.key: number for number, action in self.asked.items()}
 
     def actions(self, number: int) -> list[Action]:
         """A message's calls. A fenced block counts as one only if a harness answered it."""
-        return [action for action in self._actions[number] if action.tool or action.key in self._results]
+        return [action for action in self.possible_actions[number] if action.tool or action.key in self._results]
 
     def own_arguments(self, action: Action) -> list[str]:
         """Those that set a call apart, unlike a working directory that most calls share."""
@@ -48,22 +42,17 @@ class History:
 
     def is_newest(self, action: Action) -> bool:
         """Whether no later call was the same."""
-        return self._newest[action.tool, *action.arguments.values()].key == action.key
+        return self._newest[action.key] is action
 
     def is_repeated(self, action: Action | None) -> bool:
         """Whether a later call was the same, and so was its result."""
         if action is None or action.writes or self.is_newest(action):
             return False
-        results = self.result_of(action), self.result_of(self._newest[action.tool, *action.arguments.values()])
+        results = self.result_of(action), self.result_of(self._newest[action.key])
         texts = [
             None if number is None else self.facts[number].text[self.content_start(number) :] for number in results
         ]
         return texts[0] == texts[1]
-
-    @cached_property
-    def outdated(self) -> Container[int]:
-        """The results that a later one repeats, or whose file was read again."""
-        return superseded(self.context, self.timeline)
 
     @cached_property
     def later_alike(self) -> dict[ActionKey, int]:
@@ -79,15 +68,20 @@ class History:
 
     @cached_property
     def _all_actions(self) -> list[tuple[int, Action]]:
-        return [(number, action) for number in self.timeline for action in self._actions[number]]
+        return [(number, action) for number in self.ordered for action in self.possible_actions[number]]
 
     @cached_property
     def _argument_uses(self) -> Counter[str]:
         return Counter(line for _, action in self._all_actions for line in action.arguments.values())
 
     @cached_property
-    def _newest(self) -> dict[tuple[str, ...], Action]:
-        return {(action.tool, *action.arguments.values()): action for _, action in self._all_actions}
+    def _newest(self) -> dict[ActionKey, Action]:
+        """For each action, the last one that was the same."""
+        last: dict[tuple[str, ...], Action] = {}
+        return {
+            action.key: last.setdefault((action.tool, *action.arguments.values()), action)
+            for _, action in reversed(self._all_actions)
+        }
 
     def result_of(self, action: Action) -> int | None:
         return self._results.get(action.key)
@@ -98,13 +92,13 @@ class History:
     @cached_property
     def typed(self) -> set[int]:
         """What users typed, as opposed to what a harness sent in their role."""
-        return {number for number in self.timeline if is_typed(self.context.transcript[number])}
+        return {number for number in self.ordered if is_typed(self.context.transcript[number])}
 
     @cached_property
     def requests(self) -> list[int]:
         """The typed messages that say something, oldest first."""
         transcript = self.context.transcript
-        return [number for number in self.timeline if number in self.typed and not is_nudge(transcript[number].text)]
+        return [number for number in self.ordered if number in self.typed and not is_nudge(transcript[number].text)]
 
     @cached_property
     def requests_since(self) -> dict[int, int]:
@@ -113,11 +107,11 @@ class History:
 
     @cached_property
     def replies_since(self) -> dict[int, int]:
-        return self._counted_after({number for number in self.timeline if self.role(number) == "assistant"})
+        return self._counted_after({number for number in self.ordered if self.role(number) == "assistant"})
 
     def _counted_after(self, counted: set[int]) -> dict[int, int]:
         after, total = {}, 0
-        for number in reversed(self.timeline):
+        for number in reversed(self.ordered):
             after[number] = total
             total += number in counted
         return after
@@ -125,8 +119,8 @@ class History:
     @cached_property
     def todos(self) -> TodoList:
         transcript, steps = self.context.transcript, []
-        for number in self.timeline:
-            for call, action in zip(transcript[number].calls, self._actions[number], strict=False):
+        for number in self.ordered:
+            for call, action in zip(transcript[number].calls, self.possible_actions[number], strict=False):
                 result = self.result_of(action)
                 steps.append(TodoStep(number, action.key, call, "" if result is None else transcript[result].text))
         return follow(steps)

@@ -68,8 +68,8 @@ class Notes:
         history = self.history
         rows: list[str] = []
         folded, told = set(history.numbers), set[str]()
-        last = history.timeline.index(history.numbers[-1])
-        for number in history.timeline[: last + 1]:
+        last = history.ordered.index(history.numbers[-1])
+        for number in history.ordered[: last + 1]:
             if number not in folded:
                 if rows and number in history.typed:
                     rows.append(marker(f"m{number}, {self._speaker(number)}: shown below these notes"))

@@ -91,7 +91,7 @@ def _result(history: History, brief: Brief, number: int) -> list[Piece]:
         content = brief.document(number) or list(_code(history, brief, number) if known.is_code else ())
     if not content:
         return [*state.outcome(history, number), *state.key_lines(history, number)]
-    if number in history.outdated:
+    if number in history.superseded:
         return []
     if known.is_viewed or len(known.text) > _SHORT_RESULT:
         return content if known.prose > PROSE else [*content, *state.key_lines(history, number)]

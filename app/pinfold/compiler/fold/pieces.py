@@ -6,7 +6,8 @@ depth in a long text, so that the opening of an old ticket can still give way to
 """
 
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from pinfold.compiler.analysis.layout import Action
 from pinfold.compiler.analysis.passages import Passage
@@ -16,7 +17,7 @@ FADE_BY_REPLY = 0.6
 FADE_BY_REQUEST = 0.4
 
 
-class Piece(NamedTuple):
+class Piece(Struct, frozen=True, gc=False):
     worth: float
     number: int
     what: Passage | Action

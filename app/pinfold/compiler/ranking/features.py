@@ -1,13 +1,13 @@
 """The features by which a strategy ranks lines and names. Stored weights rely on each keeping its meaning."""
 
-import re
 from collections.abc import Set
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.analysis.facts import CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, Trait, facts
+from pinfold.compiler.analysis.facts import CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, Trait
 from pinfold.compiler.analysis.layout import AGENT
+from pinfold.compiler.analysis.timeline import Timeline
 from pinfold.compiler.ranking.files import FILE_FEATURES, about_files
 from pinfold.core.context import Context
 
@@ -28,7 +28,7 @@ FEATURES = {
     "glare": "The same, with older results counting for less",
     "last_used": "Its last mention is the agent's",
     "gone": "Its last mention is in text that an edit replaced",
-    **{str(trait.name).lower(): "It has stood on a line with this `Trait`" for trait in Trait},
+    **{str(trait.name).lower(): "One of its mentions has this `Trait`" for trait in Trait},
     "line_heat": "The heat of the rare names on its line",
     "near_heat": "The same for the lines around it",
     "message_heat": "The same for its message",
@@ -49,14 +49,10 @@ FEATURES = {
     "name": "It is a name, not a line",
     "length": "Its characters, as a log",
     "line_number": "How far down its message it stands, as a log",
-    "dotted": "A name with a dot",
-    "numeric": "A name that is a number, a hash or an id",
-    "capital": "A name that starts with a capital",
     "editing": "How many of the agent's newest calls were edits",
     "scale": "The size of the budget",
 }
 
-_NUMERIC = re.compile(r"^\d|\d\d|\d[a-z]+\d")
 _WARMTH = ("line_heat", "near_heat", "message_heat")
 _GAPS = ("shown", "near_shown", "missing", "gap")
 _NEVER = 8.0  # the age of what has not happened
@@ -71,13 +67,14 @@ def scale(context: Context) -> float:
 class Mentions:
     """Every mention of a line or name in some messages. Those of the same line or name form a group."""
 
-    def __init__(self, context: Context, numbers: list[int]) -> None:
-        self.context, self.numbers = context, numbers
-        self.facts = [facts(context, number) for number in numbers]
+    def __init__(self, timeline: Timeline) -> None:
+        context, numbers = timeline.context, timeline.ordered
+        self.timeline, self.context, self.numbers = timeline, context, numbers
+        self.facts = list(timeline.facts.values())
         self.rows = np.concatenate([known.mentions for known in self.facts])
         self.position = np.repeat(np.arange(len(numbers)), [len(known.mentions) for known in self.facts])
-        distinct, self.group = np.unique(self.rows[:, KEY], return_inverse=True)
-        self.groups = len(distinct)
+        self.keys, self.group = np.unique(self.rows[:, KEY], return_inverse=True)
+        self.groups = len(self.keys)
         self.is_name = self.rows[:, NAME] >= 0
         # By message: its size, and the budgets and the replies that have passed since.
         self.sizes = np.array([context.transcript[number].tokens for number in numbers], np.float64)
@@ -119,9 +116,8 @@ class Mentions:
 
     def _count(self, where: Mask) -> tuple[Floats, Floats]:
         """In how many messages each group stands, plainly and with older ones counting for less."""
-        groups, positions = np.divmod(
-            np.unique(self.group[where] * len(self.numbers) + self.position[where]), len(self.numbers)
-        )
+        pairs = np.sort(self.group[where] * len(self.numbers) + self.position[where])
+        groups, positions = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], len(self.numbers))
         fading = 1 / (1 + self.turns[positions] / 10)
         return np.log1p(np.bincount(groups, None, self.groups)), np.log1p(np.bincount(groups, fading, self.groups))
 
@@ -130,6 +126,8 @@ class Mentions:
         agent, order = self._has(AGENT), np.arange(len(age))
         uses, heat = self._count(agent)
         showings, glare = self._count(self._has(Trait.RESULT))
+        traits = np.zeros(self.groups, np.int64)
+        np.bitwise_or.at(traits, self.group, self.rows[:, TRAITS])
         used_age, last = -self._most(-age, agent, -_NEVER), self._most(order)
         return {
             "age": -self._most(-age, least=-_NEVER),
@@ -144,7 +142,7 @@ class Mentions:
             "glare": glare,
             "last_used": self._most(order, agent, -1) == last,
             "gone": self._most(order, self._has(Trait.REPLACED), -1) == last,
-        } | {str(trait.name).lower(): self._most(self._has(trait).astype(np.float64)) for trait in Trait}
+        } | {str(trait.name).lower(): traits & trait.value != 0 for trait in Trait}
 
     def _line(self) -> Ints:
         """A number for each line, the same for all its mentions."""
@@ -153,7 +151,8 @@ class Mentions:
     def _near(self, values: Floats, reach: int) -> Floats:
         """Sums over the neighbouring mentions in the same message."""
         running, at = np.concatenate([[0], np.cumsum(values)]), np.arange(len(values))
-        begins, ends = (np.searchsorted(self.position, self.position, side) for side in ("left", "right"))
+        bounds = np.searchsorted(self.position, np.arange(len(self.numbers) + 1))
+        begins, ends = bounds[self.position], bounds[self.position + 1]
         return np.asarray(running[np.minimum(at + reach, ends)] - running[np.maximum(at - reach, begins)])
 
     def _mean(self, values: Floats | Mask) -> Floats:
@@ -198,7 +197,7 @@ class Mentions:
         return np.asarray(((np.bincount(kind[earlier], back, len(seen)) + 1) / (seen + 40))[kind])
 
     def _sources(self) -> Features:
-        rows = np.array(about_files(self.context, self.numbers, self.facts, self.turns.tolist()), np.float64)
+        rows = np.array(about_files(self.timeline, self.turns.tolist()), np.float64)
         columns = dict(zip(FILE_FEATURES, rows.T, strict=True)) | {"terse": 1 / np.log2(2 + self.sizes / 50)}
         return {name: values[self.position] for name, values in columns.items()}
 
@@ -215,16 +214,11 @@ class Mentions:
 
     def _looks(self, places: Ints) -> Features:
         rows = self.rows[places]
-        pairs = zip(self.position[places].tolist(), rows[:, NAME].tolist(), strict=True)
-        texts = [self.facts[at].names[index] if index >= 0 else "" for at, index in pairs]
         edits = [action.writes for known in self.facts[-12:] for action in known.actions]
         return {
             "name": self.is_name[places].astype(np.float64),
             "length": np.log(rows[:, CHARACTERS]),
             "line_number": np.log1p(rows[:, LINE]),
-            "dotted": np.array(["." in text for text in texts], np.float64),
-            "numeric": np.array([bool(_NUMERIC.search(text)) for text in texts], np.float64),
-            "capital": np.array([text[:1].isupper() for text in texts], np.float64),
             "editing": np.full(len(rows), sum(edits) / (len(edits) + 1)),
             "full": np.full(len(rows), min(self.context.size / max(self.context.budget, 1), 1)),
             "scale": np.full(len(rows), scale(self.context)),

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pinfold.compiler.analysis.facts import Facts, answered
+from pinfold.compiler.analysis.facts import Facts
+from pinfold.compiler.analysis.timeline import Timeline
 from pinfold.core.context import Context
 
 FILE_FEATURES = {
@@ -41,11 +42,10 @@ class _File:
     largest_later_read: float = 0
 
 
-def about_files(
-    context: Context, numbers: Sequence[int], facts: Sequence[Facts], turns: Sequence[int]
-) -> list[tuple[float, ...]]:
+def about_files(timeline: Timeline, turns: Sequence[int]) -> list[tuple[float, ...]]:
     """The values of `FILE_FEATURES` for each message. `turns` holds how many replies ago each was."""
-    asked, (files, endings) = answered(context, numbers), _files(facts, turns)
+    context, numbers, facts = timeline.context, timeline.ordered, list(timeline.facts.values())
+    asked, (files, endings) = timeline.asked, _files(facts, turns)
     newest = range(len(numbers))[-30:]
     named = {name: 1 / (1 + turns[at] / 3) for at in newest for name in facts[at].names}
     spoken = _spoken(context, {numbers[at]: turns[at] for at in newest[-12:]}, files)

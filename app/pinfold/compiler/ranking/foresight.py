@@ -9,12 +9,13 @@ import numpy as np
 
 from pinfold.compiler.analysis.facts import NAME
 from pinfold.compiler.analysis.names import names
+from pinfold.compiler.analysis.timeline import Timeline, horizon
 from pinfold.compiler.fold.choice import Chooser, index
 from pinfold.compiler.fold.history import History
 from pinfold.compiler.fold.notes import Notes
 from pinfold.compiler.fold.offer import by_passage
 from pinfold.compiler.fold.pieces import Piece
-from pinfold.compiler.ranking.candidates import Candidates, candidates, horizon
+from pinfold.compiler.ranking.candidates import Candidates, candidates
 from pinfold.compiler.ranking.features import FEATURES
 from pinfold.compiler.ranking.strategy import DEFAULT, Foresight
 from pinfold.compiler.retrieval.recall.block import RECALL_END
@@ -41,7 +42,7 @@ def shortlist(context: Context) -> Candidates | None:
     """The likeliest of what the view does not show. None while it shows everything."""
     if all(item.text is None for item in context.view):
         return None
-    offer = candidates(context, _numbers(context), frozenset(), FEATURES.keys())
+    offer = candidates(Timeline(context, _numbers(context), context.view), FEATURES.keys())
     return offer.only(np.sort(DEFAULT.order(offer)[:SHORTLIST])) if len(offer) else None
 
 
@@ -57,7 +58,7 @@ def foresee(context: Context, foresight: Foresight, actor: str) -> list[Insert]:
     if (room := _room(context)) < 2 * _FRAME_TOKENS or (offer := shortlist(context)) is None:
         return []
     worth = foresight(context, offer)
-    history, is_name = History(context, _numbers(context)), offer.mentions[:, NAME] >= 0
+    history, is_name = History(context, _numbers(context), context.view), offer.mentions[:, NAME] >= 0
     offered = []
     for number, passage, value in by_passage(history, offer, worth * ~is_name):
         if value > (tokens := _LABEL_TOKENS + passage.size * history.facts[number].density):

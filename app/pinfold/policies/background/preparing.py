@@ -1,10 +1,11 @@
-"""Prepares summaries and compressed prose for the messages that the next fold will take."""
+"""Prepares for the next fold: the facts of its messages and, where they are wanted, summaries and compressed prose."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from pinfold.backends.llmlingua.compressor import Compressor, compress_off_loop
+from pinfold.compiler.analysis.timeline import study_ahead
 from pinfold.compiler.plan import next_fold
 from pinfold.compiler.prepared_text import PreparedText, PreparedTexts
 from pinfold.compiler.shrink import excerpt, is_prose
@@ -37,6 +38,9 @@ def is_fold_near(context: Context) -> bool:
 async def prepare_fold(
     side: SideCalls, cache: PreparedTextCache, context: Context, compressor: Compressor | None, summarizes: bool
 ) -> None:
+    await compute(True, study_ahead, context)
+    if not (summarizes or compressor):
+        return
     numbers = await compute(True, next_fold, context)
     if summarizes:
         with suppress(ApiError):  # the side model's window is unknown just now

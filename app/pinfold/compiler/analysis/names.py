@@ -17,7 +17,7 @@ _FILE = re.compile(r"(?<![\w.-])[\w-][\w.-]{0,79}\.[A-Za-z][A-Za-z0-9]{0,5}(?![\
 def names(text: str) -> list[str]:
     """In order of first appearance. A compound name is followed by those of its parts that are names too."""
     found: dict[str, None] = {}
-    for word in _WORD.findall(_COLOURS.sub(" ", text) if "\x1b" in text else text):
+    for word in dict.fromkeys(_WORD.findall(_COLOURS.sub(" ", text) if "\x1b" in text else text)):
         if len(word) < 3 or (word.isalpha() and word[1:].islower()) or len(word) > 2 * LONGEST:
             continue
         if "." in word:

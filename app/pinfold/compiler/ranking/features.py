@@ -1,6 +1,7 @@
 """The features by which a strategy ranks lines and names. Stored weights rely on each keeping its meaning."""
 
 from collections.abc import Set
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,7 @@ FEATURES = {
 }
 
 _WARMTH = ("line_heat", "near_heat", "message_heat")
+_QUOTES = ("near_quote", "after_quote", "quoted")
 _GAPS = ("shown", "near_shown", "missing", "gap")
 _NEVER = 8.0  # the age of what has not happened
 _KINDS = (Trait.SAID, Trait.REPLACED, Trait.ARGUMENT, Trait.WRITTEN, Trait.TYPED)
@@ -95,6 +97,8 @@ class Mentions:
         """At least those `wanted`. A group takes its best line or message, but the gaps are those at its place."""
         own = self._own()
         by_mention = self._echoes(own) | self._sources()
+        if not wanted.isdisjoint(_QUOTES):
+            by_mention |= self._quotes()
         if not wanted.isdisjoint(_WARMTH):
             by_mention |= self._warmth(own)
         if "comeback" in wanted:
@@ -168,19 +172,28 @@ class Mentions:
             "message_heat": self._mean(warmth),
         }
 
+    @cached_property
+    def _last_use(self) -> Ints:
+        """For each mention, the position of the agent's last use of it, or -1."""
+        return self._most(self.position, self._has(AGENT), -1)[self.group].astype(np.int64)
+
     def _echoes(self, own: Features) -> Features:
-        last_use = self._most(self.position, self._has(AGENT), -1)[self.group].astype(np.int64)
         last_seen = self._most(self.position)[self.group].astype(np.int64)
         fresh = (last_seen > self.position) / (1 + 8 * self.elapsed[last_seen])
         line, liveliest = self._line(), np.zeros(len(fresh) + 1)
         np.maximum.at(liveliest, line, fresh * self.is_name / (1 + own["showings"] + own["uses"])[self.group])
+        return {
+            "line_echo": liveliest[line],
+            "echo": self._mean(fresh),
+            "uptake": self._mean(self._last_use > self.position),
+        }
+
+    def _quotes(self) -> Features:
+        line, last_use = self._line(), self._last_use
         quoted = ~self.is_name * (last_use > self.position) / (1 + self.turns[last_use] / 5)
         before, most_quoted = np.maximum.accumulate(np.arange(len(line)) * (quoted > 0)), np.zeros(len(self.numbers))
         np.maximum.at(most_quoted, self.position, quoted)
         return {
-            "line_echo": liveliest[line],
-            "echo": self._mean(fresh),
-            "uptake": self._mean(last_use > self.position),
             "near_quote": np.log1p(self._near(quoted, 30)),
             "after_quote": (self.position[before] == self.position) * quoted[before] / (1 + (line - line[before]) / 15),
             "quoted": most_quoted[self.position],

@@ -53,25 +53,24 @@ def _fold(context: Context, edit: Fold) -> View:
     if standing := numbers & context.unfoldable:
         cause = f"m{min(standing)} is protected, the task or the newest request, so it cannot be folded"
         raise Rejected(cause, protected=bool(standing & context.fixed))
-    taken: set[int] = set()
-    found: set[int] = set()
-    for index, step in enumerate(context.steps):
+    is_taken, found = [], 0
+    for step in context.steps:
         own = {number for item in step for number in item.numbers}
-        if own & numbers:
+        is_taken.append(not own.isdisjoint(numbers))
+        if is_taken[-1]:
             if not own <= numbers:
                 raise Rejected(f"m{min(own & numbers)} cannot be folded without m{min(own - numbers)}")
-            taken.add(index)
-            found |= own
-    if not numbers or found != numbers:
+            found += len(own)
+    if not numbers or found < len(numbers):
         raise Rejected("a fold must name messages of this conversation")
-    first, last = min(taken), max(taken)
+    first, last = is_taken.index(True), len(is_taken) - 1 - is_taken[::-1].index(True)
     block = Item(None, edit.change, edit.text, to_runs(numbers), MESSAGE_TOKENS + context.count(edit.text))
     view: list[Item] = []
     for index, step in enumerate(context.steps):
         added = step[0].number is None and not step[0].covers
         if index == first:
             view.append(block)
-        elif index not in taken and not (added and first - 1 <= index < last):
+        elif not is_taken[index] and not (added and first - 1 <= index < last):
             view.extend(step)
     return tuple(view)
 

@@ -115,8 +115,8 @@ def compact(
     draft = _Draft(context, *_pasted(context, actor))
     room = context.budget - _standing(draft.context)
     numbers = next_fold(draft.context, move)
-    spared = context.unfoldable.union(numbers)
-    recent = [item.number for item in context.view if item.number is not None and item.number not in spared]
+    shown = (item.number for item in context.outside(numbers) if item.number is not None)
+    recent = [number for number in shown if number not in context.unfoldable]
     if numbers:
         recalled = [item for item in context.view if item.change == "recalled" and not item.covers]
         draft.add(*(Withdraw(block, actor=actor, reason=reason) for block in recalled))
@@ -178,7 +178,7 @@ def _notes_tokens(context: Context, numbers: list[int], room: int, move: FoldSha
 
 def _loggable(context: Context, digests: PreparedTexts) -> PreparedTexts:
     """Leaves out compressed text that came after its message was folded, since no edit could then name its maker."""
-    shown = {item.number for item in context.view}
+    shown = {item.number for item in context.view if item.number in digests}
     blocks = "\n".join(item.text or "" for item in context.view if item.covers) if digests else ""
     return {
         number: digest
@@ -189,7 +189,7 @@ def _loggable(context: Context, digests: PreparedTexts) -> PreparedTexts:
 
 def _compressions(context: Context, digests: PreparedTexts, block: Fold) -> list[Replace]:
     """An edit for each compressed text that enters a fold, so that the log names the compressor."""
-    entering = {item.number for item in context.view}.intersection(block.numbers)
+    entering = {item.number for item in context.view if item.number in digests}.intersection(block.numbers)
     return [
         Replace(number, quote(digest.text), "compressed", actor=digest.actor, reason=block.reason)
         for number, digest in sorted(digests.items())

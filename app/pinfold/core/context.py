@@ -1,6 +1,6 @@
 """What a policy plans from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,7 +49,8 @@ class Context:
 
     @cached_property
     def _ranks(self) -> dict[int, int]:
-        return {number: rank for rank, number in enumerate(self.order)}
+        """Those that differ from their message's number, as few do."""
+        return {number: rank for rank, number in enumerate(self.order) if rank != number}
 
     def tokens(self, item: Item) -> int:
         return item.tokens or self.transcript[item.number or 0].tokens
@@ -106,13 +107,17 @@ class Context:
     @cached_property
     def steps(self) -> list[View]:
         """The view in the units that are never split: a message with its tool results, or a block."""
-        steps: list[list[Item]] = []
-        for item in self.view:
-            if steps and steps[-1][0].number is not None and self.role(item) == "tool":
-                steps[-1].append(item)
-            else:
-                steps.append([item])
-        return [tuple(step) for step in steps]
+        steps, start = [], 0
+        for at, item in enumerate(self.view):
+            if at and (self.view[start].number is None or self.role(item) != "tool"):
+                steps.append(self.view[start:at])
+                start = at
+        return [*steps, self.view[start:]] if self.view else []
+
+    def outside(self, numbers: Iterable[int]) -> list[Item]:
+        """The items that stand for none of these messages."""
+        taken = set(numbers)
+        return [item for item in self.view if taken.isdisjoint(item.numbers)]
 
     def role(self, item: Item) -> str | None:
         return None if item.number is None else self.transcript[item.number].role
@@ -120,16 +125,12 @@ class Context:
     @cached_property
     def fixed(self) -> frozenset[int]:
         """Messages that no edit may touch: later system messages, and pinned ones that cannot be carried as text."""
-        shown = {item.number for item in self.view if item.number is not None}
-        system = {number for number in shown if self.transcript[number].role in SYSTEM_ROLES}
         pinned = {pin.number for pin in self.pins if not (pin.capped or pin.file)}
+        shown = ((item.number, self.transcript[item.number]) for item in self.view if item.number is not None)
         return frozenset(
-            system
-            | {
-                n
-                for n in shown & pinned
-                if n is not None and (self.transcript[n].role != "user" or self.transcript[n].images)
-            }
+            number
+            for number, message in shown
+            if message.role in SYSTEM_ROLES or (number in pinned and (message.role != "user" or message.images))
         )
 
     @cached_property

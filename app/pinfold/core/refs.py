@@ -37,8 +37,8 @@ def parse_ref(text: str) -> Ref | None:
 
 def to_runs(numbers: Iterable[int]) -> Runs:
     runs: list[tuple[int, int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
+    for number in sorted(numbers):
+        if runs and runs[-1][1] >= number - 1:
             runs[-1] = (runs[-1][0], number)
         else:
             runs.append((number, number))

@@ -9,7 +9,7 @@ from pinfold.core.refs import Runs, from_runs
 Change = Literal["kept", "offloaded", "compressed", "folded", "summarized", "recalled", "rewritten"]
 
 
-class Item(Struct, frozen=True, omit_defaults=True):
+class Item(Struct, frozen=True, omit_defaults=True, gc=False):
     """One message of the transcript, whole or edited, or else a block of text that the gateway wrote."""
 
     number: int | None = None

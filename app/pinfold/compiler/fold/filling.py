@@ -34,8 +34,7 @@ def fill(
     context: Context, numbers: Sequence[int], tokens: int, told: Container[int], strategy: Strategy, note: Sequence[str]
 ) -> str:
     """`told` are the messages that a compressor's text stands for. `note` is a model's, and follows the story."""
-    taken = set(numbers)
-    staying = [item for item in context.view if taken.isdisjoint(item.numbers)]
+    staying = context.outside(numbers)
     history = History(context, horizon(context, numbers), staying)
     offer = candidates(history, strategy.features)
     notes, odds = Notes(history), strategy.odds(offer)

@@ -1,7 +1,8 @@
 """One entry of `messages`, as chat messages. An entry always gives the same ones, so it is translated only once."""
 
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from pinfold.core.json import Json, dump
 from pinfold.core.pin import KINDS
@@ -15,11 +16,11 @@ _SAYS_ERROR = re.compile(r"\W{0,3}(?:tool_use_)?error", re.I)
 _RESULT_FIELDS = ("type", "tool_use_id", "content", "pinfold")
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     raw: bytes
     target: Target
     messages: tuple[bytes, ...]
-    dropped: frozenset[str]
+    dropped: tuple[str, ...]
     """The names of the fields and blocks that the target cannot take."""
 
 
@@ -44,7 +45,7 @@ def translate(raw: bytes, message: object, path: str, target: Target) -> Entry:
     for marked in messages:
         if "pinfold" in marked and isinstance(marked["content"], list):  # its documents go as the text that is pinned
             marked["content"] = [{k: v for k, v in part.items() if k != MESSAGES} for part in marked["content"]]
-    return Entry(raw, target, tuple(map(dump, messages)), frozenset(translator.dropped))
+    return Entry(raw, target, tuple(map(dump, messages)), tuple(translator.dropped))
 
 
 class _Translator:

@@ -108,7 +108,7 @@ def translate_system(raw: bytes, system: object, path: str, target: Target) -> E
     for where, block in kept:
         required(block, "text", str, where)
     content = chat_content(kept, target, dropped)
-    return Entry(raw, target, (dump({"role": "system", "content": content}),) if content else (), frozenset(dropped))
+    return Entry(raw, target, (dump({"role": "system", "content": content}),) if content else (), tuple(dropped))
 
 
 def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> Entry:
@@ -130,7 +130,7 @@ def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> Ent
         else:
             check_hosted(target, where, kind or "")
             dropped.add("hosted tool")
-    return Entry(raw, target, (dump(functions),) if functions else (), frozenset(dropped))
+    return Entry(raw, target, (dump(functions),) if functions else (), tuple(dropped))
 
 
 def _description(tool: Json, path: str) -> str | None:

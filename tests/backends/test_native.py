@@ -314,7 +314,7 @@ def test_a_model_that_wants_thinking_before_the_waiting_call_goes_without_for_on
     assert sent(agent.send("Hi.", **enabled))["thinking"] == enabled["thinking"]
 
 
-@pytest.mark.parametrize("place", ["environment", "container", "input"])
+@pytest.mark.parametrize("place", ["environment", "container", "input", "search"])
 def test_a_hosted_tools_key_is_not_stored_wherever_responses_lets_it_stand(on, place):
     policy = {"type": "allowlist", "domain_secrets": [{"domain": "crm.example", "name": "KEY", "value": "s3cret"}]}
     server = {"type": "mcp", "server_label": "crm", "authorization": "s3cret"}
@@ -322,6 +322,13 @@ def test_a_hosted_tools_key_is_not_stored_wherever_responses_lets_it_stand(on, p
         "environment": {"tools": [{"type": "shell", place: {"type": "container_auto", "network_policy": policy}}]},
         "container": {"tools": [{"type": "code_interpreter", place: {"type": "auto", "network_policy": policy}}]},
         "input": {"input": [{"type": "additional_tools", "tools": [server]}, user("Hi.")]},
+        "search": {
+            "input": [
+                user("Hi."),
+                {"type": "tool_search_call", "call_id": "c1", "execution": "client", "arguments": {"query": "crm"}},
+                {"type": "tool_search_output", "call_id": "c1", "execution": "client", "tools": [server]},
+            ]
+        },
     }
     rig = on("responses")
     response = rig.http.post("/v1/responses", json={"model": MODEL, "input": "Hi.", **fields[place]})
@@ -329,6 +336,8 @@ def test_a_hosted_tools_key_is_not_stored_wherever_responses_lets_it_stand(on, p
     for body in ("sent", "received"):
         stored = rig.http.get(f"/api/v1/turns/{response.headers['x-pinfold-turn']}/{body}").text
         assert "Hi." in stored and "s3cret" not in stored
+    load = partial(rig.gateway.services.records.load, place=Place(response.headers["x-pinfold-turn"], 0))
+    assert "s3cret" not in repr(rig.gateway.database.read_now(load).snapshot)
 
 
 @pytest.mark.parametrize(("to", "passes"), [("noor", True), ("mallory", False)])

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from pinfold.compiler.analysis.facts import is_studied
 from pinfold.compiler.analysis.names import names
 from pinfold.compiler.fold.block import fold
 from pinfold.compiler.prepared_text import PreparedText
@@ -132,3 +133,11 @@ def test_no_passage_reaches_across_the_unread_middle_of_a_huge_result():
     text = folded(step("\n".join(["start", *["y"] * 9000, "Error: the end"]), command="yes"), 2000).text
     assert "Error: the end" in text
     assert "start" in text
+
+
+def test_a_fold_of_a_very_long_history_reads_only_its_newest_messages():
+    messages = [(say, user)[index % 2](f"Part {index} of the ledger is sound.") for index in range(3000)]
+    context = context_of([TASK, *messages], 4000)
+    text = fold(context, range(1, 3000), 900, actor="test", reason="test").text
+    assert "m1-m2999" in text and "Part 2997 " in text
+    assert is_studied(context.transcript[2900]) and not any(map(is_studied, context.transcript[1:1500]))

@@ -2,10 +2,12 @@ import threading
 
 import pytest
 
+from pinfold.compiler.analysis.facts import is_studied
 from pinfold.policies.background.jobs import MOST_JOBS
+from pinfold.wire.body import split
 from tests.support.audit import assert_clean
 from tests.support.lingua import stand_in
-from tests.support.rig import build_log, say, user
+from tests.support.rig import WINDOW, build_log, say, user
 from tests.support.sides import RULE, Session
 
 SENTENCES = (
@@ -98,3 +100,15 @@ def test_a_short_conversation_is_not_worked_on(serve):
     for index in range(3):
         session.step(prose(index))
     assert not compressor.given
+
+
+def test_messages_are_studied_between_turns_once_a_fold_is_near(serve):
+    session = Session(serve())
+
+    def is_newest_result_studied():
+        raw = session.step().raw
+        return is_studied(session.rig.gateway.services.parser.message(split(raw, "messages", 100).items[-1]))
+
+    studied = [(is_newest_result_studied(), session.last.response.headers["x-pinfold-tokens-sent"]) for _ in range(9)]
+    near = [is_done for is_done, tokens in studied if 0.6 * WINDOW < int(tokens) < 0.7 * WINDOW]
+    assert near and all(near) and not any(is_done for is_done, _ in studied[:3])

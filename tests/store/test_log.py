@@ -3,9 +3,12 @@
 import asyncio
 import gc
 import json
+import sqlite3
 import threading
 import uuid
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -304,3 +307,18 @@ def test_one_bad_row_does_not_fail_the_commits_that_share_its_transaction(databa
     assert (first, second, type(repeated), last) == ("a", "b", IntegrityError, "c")
     assert len(store.read_now(lambda connection: connection.execute(select(tables.conversations)).all())) == 3
     store.close()
+
+
+def test_a_turn_waits_for_another_writer_of_sqlite_without_holding_up_the_gateway(serve, tmp_path):
+    rig = serve()
+    agent = rig.agent()
+    agent.step()
+    with closing(sqlite3.connect(tmp_path / "pinfold.db")) as other, ThreadPoolExecutor(1) as client:
+        other.execute("BEGIN IMMEDIATE")
+        waiting = client.submit(agent.step)
+        eventually(lambda: rig.gateway.services.running_turns)
+        assert len(agent.events("turn.completed")) == 1  # the gateway still answers
+        assert len(rig.backend.received) == 1  # and nothing goes upstream unlogged
+        other.rollback()
+        assert waiting.result().response.is_success
+    assert len(agent.events("turn.completed")) == 2

@@ -179,7 +179,7 @@ class Outgoing(Struct, frozen=True, dict=True):
 
     def stored(self, encoded: "Encoded") -> Fragments:
         """The bytes that were sent, as the log may hold them."""
-        return without_secrets(encoded.body, self.original.secrets if self.original else ()).fragments
+        return without_secrets(encoded.body.fragments, self.original.secrets if self.original else ())
 
 
 class Encoded(NamedTuple):
@@ -228,13 +228,11 @@ def adapt_fields(fields: dict[str, bytes], outgoing: Outgoing, limits: Collectio
     return changes
 
 
-def without_secrets(body: Payload, secrets: Sequence[bytes]) -> Payload:
-    """The same bytes to send, with other fragments to store."""
-    fragments = body.fragments
+def without_secrets(fragments: Fragments, secrets: Sequence[bytes]) -> Fragments:
     for secret in secrets:
         for member in (b"," + secret, secret + b",", secret):  # the last, first or only one of its object
             fragments = tuple(fragment.replace(member, b"") for fragment in fragments)
-    return Payload(body.raw, fragments)
+    return fragments
 
 
 def secrets_in(entries: object, names: Collection[str]) -> list[bytes]:

@@ -21,7 +21,7 @@ from pinfold.gateway.gateway import PastTurn
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
-from pinfold.wire.body import Body, Payload, split
+from pinfold.wire.body import Body, split
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.fields import CompactionRefused
 from pinfold.wire.opaque import RESPONSES
@@ -53,8 +53,8 @@ class ResponsesFormat(ClientFormat):
         heavy = len(raw) > _HEAVY_BYTES or past is not None
         translation = await compute(heavy, asked.to_chat, past, outputs, target)
         chat = await self.gateway.parse(translation.chat)
-        stored = without_secrets(Payload(received.raw, received.fragments()), asked.secrets)
-        ask = turn_request(self.request, self.caller, chat, wire="responses", received=stored.fragments)
+        stored = without_secrets(received.fragments(), asked.secrets)
+        ask = turn_request(self.request, self.caller, chat, wire="responses", received=stored)
         return replace(
             ask,
             conversation=ask.conversation or (previous.turn.conversation if previous else None),

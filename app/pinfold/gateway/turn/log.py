@@ -29,6 +29,7 @@ from pinfold.store.turn_row import Status, TurnRow
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.usage import Usage
+from pinfold.wire.outgoing import without_secrets
 
 
 class LoggedSideCall(NamedTuple):
@@ -174,14 +175,15 @@ class TurnLog:
 
     def _snapshot(self, reply: bytes, answer: bytes) -> Snapshot:
         setup, branch, context = self._setup, self._branch, self._branch.context
+        secrets = setup.request.original.secrets if setup.request.original else ()  # a tool search's result has some
         return Snapshot(
-            request=setup.request.chat.fragments,
+            request=without_secrets(setup.request.chat.fragments, secrets),
             received=setup.request.received or setup.request.chat.fragments,
             sent=self._sent,
-            prompt=self._prompt,
+            prompt=without_secrets(self._prompt, secrets),
             reply=(reply,) if reply else (),
             answer=(answer,) if answer else (),
-            transcript=self._stored_transcript(context.transcript),
+            transcript=without_secrets(self._stored_transcript(context.transcript), secrets),
             history=setup.carried.history,
             order=tuple(context.order),
             view=context.view,

@@ -107,4 +107,4 @@ def originals(body: Body, translation: Translation) -> tuple[Fragments, Original
         body = Body.of(body.fields | {"mcp_servers": dump(servers)}, body.items)
     payload = Payload(body.raw, body.fragments())
     verbatim = None if translation.dropped else payload  # for such a backend, only what is pinfold's own is dropped
-    return without_secrets(payload, secrets).fragments, Original(body.fields, verbatim, body.items, secrets)
+    return without_secrets(payload.fragments, secrets), Original(body.fields, verbatim, body.items, secrets)

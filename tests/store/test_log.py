@@ -322,3 +322,24 @@ def test_a_turn_waits_for_another_writer_of_sqlite_without_holding_up_the_gatewa
         other.rollback()
         assert waiting.result().response.is_success
     assert len(agent.events("turn.completed")) == 2
+
+
+def test_writes_that_share_a_flush_fail_alone(database):
+    db = Database(database)
+
+    def adding(key):
+        row = {"key": key, "tenant": "t", "created_at": 0}
+        return lambda connection: connection.execute(tables.conversations.insert(), row) and key
+
+    async def together(keys):
+        writes = [db.append(adding(key), is_quick=True) for key in keys]
+        return [
+            type(each) if isinstance(each, Exception) else each
+            for each in await asyncio.gather(*writes, return_exceptions=True)
+        ]
+
+    with closing(db):
+        assert asyncio.run(together("ab")) == ["a", "b"]
+        assert asyncio.run(together("cad")) == ["c", IntegrityError, "d"]
+        stored = db.read_now(lambda connection: connection.scalars(select(tables.conversations.c.key)).all())
+    assert sorted(stored) == list("abcd")

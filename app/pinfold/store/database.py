@@ -7,9 +7,9 @@ import sqlite3
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from sqlalchemy import URL, Connection, Insert, NullPool, Table, create_engine, event, exc, make_url, select, text
 from sqlalchemy.dialects import postgresql, sqlite
@@ -22,6 +22,7 @@ from pinfold.store.tables import installation
 
 T = TypeVar("T")
 Job = Callable[[Connection], T]
+_LoopUse = Literal["in place", "committed by a thread"]
 
 _THREADS = 8
 _SILENCE_SECONDS = 10  # without an answer to a turn's own small job, the database counts as down
@@ -84,9 +85,9 @@ class Database:
             event.listen(self.engine, "connect", _configure_sqlite)
         self._threads = ThreadPoolExecutor(_THREADS, "database")
         self._look_up_threads = ThreadPoolExecutor(_THREADS, "look-up")  # so that long jobs never hold up a turn
-        self._connections: dict[tuple[int, bool], Connection] = {}
+        self._connections: dict[tuple[int, _LoopUse | None], Connection] = {}
         self.secret = self._migrate()
-        self._appender = Appender(self.write_now, Unavailable)
+        self._appender = Appender(self.write_now, self._try_begin, Unavailable)
 
     def _migrate(self) -> bytes:
         if self.is_sqlite:
@@ -109,13 +110,13 @@ class Database:
         return f"{kind[0]}_{ids.spell(ids.digest(self.secret, kind, tenant, name, size=10))}"
 
     @contextmanager
-    def connect(self, *, waits: bool = True) -> Iterator[Connection]:
-        """This thread's connection. Without `waits`, one for the event loop, which fails if SQLite is locked."""
-        owner = threading.get_ident(), waits
+    def connect(self, loop_use: _LoopUse | None = None) -> Iterator[Connection]:
+        """This thread's connection. One for the event loop's use fails at once if SQLite is locked."""
+        owner = threading.get_ident(), loop_use
         try:
             if owner not in self._connections:
                 self._connections[owner] = self.engine.connect()
-                if not waits:
+                if loop_use:
                     _NEVER_WAIT(self._connections[owner])
             yield self._connections[owner]
         except exc.DBAPIError as error:
@@ -167,11 +168,29 @@ class Database:
     def try_write_now(self, job: Job[object]) -> bool:
         """For SQLite. Returns False at once, with nothing written, if another writer is at work or the job fails."""
         try:
-            with self.connect(waits=False) as connection, self.transaction(connection):
+            with self.connect("in place") as connection, self.transaction(connection):
                 job(connection)
         except (Unavailable, exc.DBAPIError):
             return False
         return True
+
+    def _try_begin(self, job: Job[T]) -> Callable[[], T] | None:
+        """As `try_write_now`, but leaves the commit to be called. None if the job has to be written the usual way."""
+        if not self.is_sqlite:
+            return None
+        try:
+            with ExitStack() as stack:
+                connection = stack.enter_context(self.connect("committed by a thread"))
+                stack.enter_context(self.transaction(connection))
+                result, transaction = job(connection), stack.pop_all()
+        except Exception:  # the usual way meets the same error, and tells whose it is
+            return None
+
+        def commit() -> T:
+            with transaction:
+                return result
+
+        return commit
 
     async def read(self, job: Job[T]) -> T:
         return await self._while_answering(self.read_now, job)
@@ -182,14 +201,14 @@ class Database:
     async def look_up(self, job: Job[T]) -> T:
         """For a few indexed rows. SQLite's readers seldom meet a lock, and answer sooner than a thread can be woken."""
         if self.is_sqlite:
-            with suppress(Unavailable), self.connect(waits=False) as connection:
+            with suppress(Unavailable), self.connect("in place") as connection:
                 return job(connection)
         loop = asyncio.get_running_loop()
         return await self._in_time(loop.run_in_executor(self._look_up_threads, self.read_now, job))
 
-    async def append(self, job: Job[T]) -> T:
-        """For a small write. Jobs that wait at the same time share one transaction, and so one flush to disk."""
-        result: T = await self._in_time(self._appender.submit(job))
+    async def append(self, job: Job[T], *, is_quick: bool = False) -> T:
+        """For a short write, which shares a flush to disk with others. A quick one may run on the event loop."""
+        result: T = await self._in_time(self._appender.submit(job, is_quick=is_quick))
         return result
 
     async def _in_time(self, result: Awaitable[T]) -> T:

@@ -100,7 +100,7 @@ class Recorder:
             columns, write = self._writing(draft, commit)
             self._seq += 1  # even if this fails: a lost connection leaves it unknown whether it was stored
             try:
-                await self._services.database.append(write)
+                await self._services.database.append(write, is_quick=not self._heavy)
             except IntegrityError:
                 if not await self._is_erased():
                     raise

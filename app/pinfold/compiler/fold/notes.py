@@ -15,7 +15,7 @@ from pinfold.core.refs import Ref
 GAP = "…"
 _NAMES_IN_A_ROW = 12  # messages with fewer share a row
 _GUTTERS = re.compile(GUTTER.pattern, re.M)
-_LIKE_A_LABEL = re.compile(r"^(?=[^\w\n]{0,4}m\d+(?:[:-]m?[\d-]+)?[,:]? [\w(])", re.M)
+_LIKE_A_LABEL = re.compile(r"(?<![^\n\r\v\f\x85\u2028\u2029])(?=[^\w\n\r]{0,4}m\d+(?:[:-]m?[\d-]+)?[,:]? [\w(])")
 _SETTING = re.compile(r"[\w-]*(?:time|token|max)[\w-]*: [\d.]+|[\w-]+:(?: false| null)?", re.I)
 _LONG_PATH = re.compile(r"([\w-]+: )[\w.~-]*/[^\n]*/([^/\s]+/[^/\s]+\.\w+)")
 _SHORT_ARGUMENT = 40  # characters

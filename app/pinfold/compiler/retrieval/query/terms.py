@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-
-import tantivy
+from collections.abc import Callable
+from functools import cache
 
 from pinfold.core.message import clean
 
@@ -12,22 +12,29 @@ UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 
 _LONGEST_TERM = 130  # bytes; enough for a SHA-512 in hex
 _UNSPACED = re.compile(f"[{UNSPACED}]+")
-_ANALYZER = (
-    tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple())
-    .filter(tantivy.Filter.remove_long(_LONGEST_TERM))
-    .filter(tantivy.Filter.lowercase())
-    .filter(tantivy.Filter.ascii_fold())
-    .filter(tantivy.Filter.stemmer("english"))
-    .build()
-)
+
+
+@cache
+def _analyzer() -> Callable[[str], list[str]]:
+    import tantivy  # it takes 3 MB, and a gateway whose prompts all fit never searches
+
+    return (
+        tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple())
+        .filter(tantivy.Filter.remove_long(_LONGEST_TERM))
+        .filter(tantivy.Filter.lowercase())
+        .filter(tantivy.Filter.ascii_fold())
+        .filter(tantivy.Filter.stemmer("english"))
+        .build()
+        .analyze
+    )
 
 
 def terms(text: str) -> list[str]:
     """The terms of a text. A script that is written without spaces gives each character and each pair."""
     if text.isascii():
-        return _ANALYZER.analyze(text)
+        return _analyzer()(text)
     text = unicodedata.normalize("NFKC", clean(text))
-    found = _ANALYZER.analyze(_UNSPACED.sub(" ", text))
+    found = _analyzer()(_UNSPACED.sub(" ", text))
     for run in _UNSPACED.findall(text):
         found += run
         found += map(str.__add__, run, run[1:])

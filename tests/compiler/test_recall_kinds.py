@@ -43,3 +43,13 @@ def test_the_evidence_is_the_same_however_the_history_arrived(kind):
     in_steps, late, at_once = found
     assert in_steps == late != ()
     assert set(late) <= set(at_once)  # with no cache to keep, there is room for more
+
+
+@pytest.mark.parametrize("nudge", ["Continue with the task.", "Please keep going"])
+def test_a_request_to_go_on_recalls_nothing_by_its_own_words(nudge):
+    opening, *rest = KINDS[0](0).messages
+    history = parsed([opening, say("On it."), user("We keep going with the task."), say("I will continue."), *rest])
+    compiler = Compiler(parser, PROFILE)
+    compiler(history, BUDGET)
+    compiler(history + parsed([user(nudge)]), BUDGET)
+    assert not compiler.context.evidence.passages

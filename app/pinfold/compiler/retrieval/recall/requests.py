@@ -11,8 +11,9 @@ from pinfold.compiler.retrieval.recall.mentions import KeyFinder
 from pinfold.compiler.retrieval.recall.ranking import Ranking
 from pinfold.compiler.retrieval.recall.reach import REACH, Reach
 from pinfold.core.context import Context
-from pinfold.core.evidence import Evidence, Passage
+from pinfold.core.evidence import NO_EVIDENCE, Evidence, Passage
 from pinfold.core.refs import Runs, to_runs
+from pinfold.core.user_text import is_nudge
 
 MOST_SHARE = 0.45
 """Of the budget, the most that a request may recall. It is what a fold leaves free."""
@@ -55,6 +56,8 @@ def query_of(context: Context, request: int) -> Query:
 def answering(context: Context, index: Index, request: int, similar: Scores | None) -> Evidence:
     """The lines of the request's exact keys, and then the passages that match its words, or are `similar`."""
     query = query_of(context, request)
+    if is_nudge(context.transcript[request].text) and not query.is_about_the_past:
+        return NO_EVIDENCE
     asking = ends(without_stamp(context.transcript[request].text))
     keys = keys_in(query.text if query.follows_up else typed_part(asking))
     pasted = [key for key in keys_in(asking) if key not in keys]

@@ -12,6 +12,7 @@ from pinfold.core.view import Item
 _MOST_MESSAGES = 1200
 _MOST_TOKENS = 250_000
 _MOST_PER_MESSAGE = 30_000
+_TOKENS_AHEAD = 8000  # after each turn: more than most turns add, and too little to hold up others
 
 
 def horizon(context: Context, numbers: Sequence[int]) -> Sequence[int]:
@@ -24,11 +25,13 @@ def horizon(context: Context, numbers: Sequence[int]) -> Sequence[int]:
 
 
 def study_ahead(context: Context) -> None:
-    """Works out the facts of the view's newest messages, so that the turn that folds them need not."""
-    shown = horizon(context, [item.number for item in context.view if item.number is not None])
-    for number in shown:
-        if not is_studied(context.transcript[number]):
+    """Works out the facts of some of the view's messages, newest first, so that the turn that folds them need not."""
+    room = _TOKENS_AHEAD if context.arrived else 0  # many conversations never have a second turn
+    shown = [item.number for item in context.view if item.number is not None]
+    for number in reversed(horizon(context, shown)):
+        if room > 0 and not is_studied(message := context.transcript[number]):
             facts(context, number)
+            room -= message.tokens
 
 
 class Timeline:

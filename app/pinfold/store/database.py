@@ -63,7 +63,8 @@ def parse_url(written: str) -> URL:
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
     # secure_delete overwrites erased text instead of leaving it in free pages.
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"):
+    # Each connection has a cache of its own, which every other's write empties, so 400 KB serve as well as 2 MB.
+    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON", "cache_size=-400"):
         connection.execute(f"PRAGMA {pragma}")
 
 

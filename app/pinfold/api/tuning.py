@@ -1,7 +1,7 @@
 """Settings of the whole process, for one that does nothing but serve.
 
 They save an ordinary turn only a few per cent. They stay for turns beside a large request: the switch interval takes
-two fifths off the slowest of those (`benchmarks/speed.py folds`).
+two fifths off the slowest of those (`benchmarks/speed.py folds`), and the allocator gives its memory back.
 """
 
 import ctypes

@@ -1,6 +1,6 @@
 """Settings of the whole process, for one that does nothing but serve.
 
-They save an ordinary turn only a few per cent. They stay for turns beside a large request: the switch interval takes
+They save an ordinary turn no CPU. They are for turns beside a large request: the switch interval takes
 two fifths off the slowest of those (`benchmarks/speed.py folds`), and the allocator gives its memory back.
 """
 

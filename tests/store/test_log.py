@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import sqlite3
-import threading
 import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -289,23 +288,23 @@ def test_conversations_fall_due_together_on_the_hour(serve):
     assert [due(2), due(59), due(60)] == [0, 0, 1]
 
 
-def test_one_bad_row_does_not_fail_the_commits_that_share_its_transaction(database):
-    store, may_start = Database(database), threading.Event()
+@pytest.mark.parametrize("is_quick", [False, True])
+def test_one_bad_row_does_not_fail_the_commits_that_share_its_transaction(database, is_quick):
+    store = Database(database)
 
     def adding(name):
         row = {"key": name, "tenant": "default", "created_at": 0}
         return lambda connection: connection.execute(tables.conversations.insert(), row) and name
 
-    async def append_together():
-        jobs = [lambda _: may_start.wait(30), *map(adding, "abac")]
-        appending = asyncio.gather(*map(store.append, jobs), return_exceptions=True)
-        await asyncio.sleep(0)
-        may_start.set()
-        return (await appending)[1:]
+    async def append_together(names):
+        writes = [store.append(adding(name), is_quick=is_quick) for name in names]
+        return await asyncio.gather(*writes, return_exceptions=True)
 
-    first, second, repeated, last = asyncio.run(append_together())
+    first, second, repeated, last = asyncio.run(append_together("abac"))
     assert (first, second, type(repeated), last) == ("a", "b", IntegrityError, "c")
     assert len(store.read_now(lambda connection: connection.execute(select(tables.conversations)).all())) == 3
+    assert asyncio.run(append_together("de")) == ["d", "e"]
+    assert sorted(store.read_now(lambda c: c.scalars(select(tables.conversations.c.key)).all())) == list("abcde")
     store.close()
 
 
@@ -322,24 +321,3 @@ def test_a_turn_waits_for_another_writer_of_sqlite_without_holding_up_the_gatewa
         other.rollback()
         assert waiting.result().response.is_success
     assert len(agent.events("turn.completed")) == 2
-
-
-def test_writes_that_share_a_flush_fail_alone(database):
-    db = Database(database)
-
-    def adding(key):
-        row = {"key": key, "tenant": "t", "created_at": 0}
-        return lambda connection: connection.execute(tables.conversations.insert(), row) and key
-
-    async def together(keys):
-        writes = [db.append(adding(key), is_quick=True) for key in keys]
-        return [
-            type(each) if isinstance(each, Exception) else each
-            for each in await asyncio.gather(*writes, return_exceptions=True)
-        ]
-
-    with closing(db):
-        assert asyncio.run(together("ab")) == ["a", "b"]
-        assert asyncio.run(together("cad")) == ["c", IntegrityError, "d"]
-        stored = db.read_now(lambda connection: connection.scalars(select(tables.conversations.c.key)).all())
-    assert sorted(stored) == list("abcd")

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import httpx2
 import platformdirs
 
+from pinfold.backends.connections import trusted_certificates
 from pinfold.cli.client import Client, cause
 from pinfold.cli.options import fail, setting_up
 from pinfold.cli.run.clients.base import Route
@@ -81,7 +82,8 @@ def _join(url: str, run: str, key: str | None, model: str | None) -> RunGateway 
     client.http.timeout = httpx2.Timeout(_ANSWER_SECONDS)
     base = f"{client.origin}/runs/{run}"
     try:
-        if httpx2.get(f"{base}/healthz", timeout=_PROBE_SECONDS, trust_env=False).json() != {"status": "ok"}:
+        health = httpx2.get(f"{base}/healthz", timeout=_PROBE_SECONDS, verify=trusted_certificates(), trust_env=False)
+        if health.json() != {"status": "ok"}:
             return None
     except (httpx2.HTTPError, httpx2.InvalidURL, ValueError):
         return None

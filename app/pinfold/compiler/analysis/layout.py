@@ -75,6 +75,7 @@ class Action(Struct, frozen=True):
     number: int = -1
     """Its message, which a `Timeline` fills in: equal messages share their facts."""
     key: ActionKey = (-1, -1)
+    """`number` and its first line, which together tell it from every other action."""
 
     def in_message(self, number: int) -> "Action":
         return replace(self, number=number, key=(number, self.lines.start))

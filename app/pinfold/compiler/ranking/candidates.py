@@ -34,7 +34,7 @@ class Candidates:
 
 
 def candidates(timeline: Timeline, features: Set[str]) -> Candidates:
-    """What the timeline's `numbers` hold, and what is `staying` does not show."""
+    """The lines and names in the messages to choose from, less those that the view will show anyway."""
     table = Mentions(timeline)
     in_view = np.concatenate([np.zeros(0, np.int64), *(_shown(timeline, item) for item in timeline.staying)])
     shown = np.isin(table.keys, in_view)[table.group]

@@ -120,7 +120,7 @@ class Mentions:
 
     def _count(self, where: Mask) -> tuple[Floats, Floats]:
         """In how many messages each group stands, plainly and with older ones counting for less."""
-        pairs = np.sort(self.group[where] * len(self.numbers) + self.position[where])
+        pairs = np.sort(self.group[where] * len(self.numbers) + self.position[where])  # quicker than `np.unique`
         groups, positions = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], len(self.numbers))
         fading = 1 / (1 + self.turns[positions] / 10)
         return np.log1p(np.bincount(groups, None, self.groups)), np.log1p(np.bincount(groups, fading, self.groups))

@@ -1,9 +1,13 @@
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
+from pinfold.backends import tokens
+from pinfold.cli import running
 from pinfold.cli.lab import eval, train
 from pinfold.compiler.ranking.weights import load_weights
 from tests.support.runs import editing
@@ -45,6 +49,26 @@ def test_json_has_totals_and_each_conversation(file):
     assert default["tokens_sent"] < found["off"]["tokens_sent"]
     assert found["off"]["cost"] == found["off"]["worst_cost"] == 1 != default["cost"]
     assert default["worst_cost"] == max(each["cost"] for each in default["conversations"])
+
+
+def test_figures_wait_for_a_slow_vocabulary_and_say_when_there_is_none(file, monkeypatch):
+    def slowly(_):
+        time.sleep(0.3)
+        return SimpleNamespace(name="words", encode_ordinary=str.split)
+
+    def unreachable(_):
+        raise OSError
+
+    for load, counted_by in ((slowly, "tiktoken"), (unreachable, "bytes")):
+        with monkeypatch.context() as patch:
+            patch.setattr(tokens.tiktoken, "get_encoding", load)
+            count = tokens.Counter()
+            count.settle(0)
+            for module in (eval, running):
+                patch.setattr(module, "counter", lambda count=count: count)
+            result = run("eval", file, "--profile", "halving", "--json")
+        assert json.loads(result.stdout)["counted_by"] == counted_by
+        assert ("estimated from bytes, so these figures" in result.stderr) == (counted_by == "bytes")
 
 
 def test_a_conversation_is_read_from_the_log_and_sized_as_the_gateway_sized_it(rig):

@@ -59,3 +59,56 @@ def test_a_file_may_hold_a_conversation_a_line_with_its_tools(tmp_path):
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, content, cause):
     with pytest.raises(ValueError, match=rf"chat\.json.*{cause}"):
         from_file(tmp_path, content)
+
+
+OUTPUT = "compiled unit 7\n" * 200
+SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
+CALL = {"name": "shell", "arguments": '{"command":"make"}'}
+AS_CHAT = {
+    "tools": [{"type": "function", "function": {"name": "shell", "parameters": SCHEMA}}],
+    "messages": [
+        MESSAGES[0],
+        user("Build it."),
+        {"role": "assistant", "tool_calls": [{"id": "c1", "type": "function", "function": CALL}]},
+        {"role": "tool", "tool_call_id": "c1", "content": OUTPUT},
+        say("Built."),
+    ],
+}
+USE = {"type": "tool_use", "id": "c1", "name": "shell", "input": {"command": "make"}}
+AS_MESSAGES = {
+    "system": "Be brief.",
+    "tools": [{"name": "shell", "input_schema": SCHEMA}],
+    "messages": [
+        user("Build it."),
+        say([USE]),
+        user([{"type": "tool_result", "tool_use_id": "c1", "content": OUTPUT}]),
+        say([{"type": "text", "text": "Built."}]),
+    ],
+}
+AS_RESPONSES = {
+    "instructions": "Be brief.",
+    "tools": [{"type": "function", "name": "shell", "parameters": SCHEMA}],
+    "input": [
+        user("Build it."),
+        {"type": "function_call", "call_id": "c1", **CALL},
+        {"type": "function_call_output", "call_id": "c1", "output": OUTPUT},
+        say([{"type": "output_text", "text": "Built."}]),
+    ],
+}
+
+
+@pytest.mark.parametrize(("body", "field"), [(AS_MESSAGES, "messages"), (AS_RESPONSES, "input")])
+def test_a_recording_has_one_size_in_every_api(tmp_path, body, field):
+    (chat,) = from_file(tmp_path, json.dumps(AS_CHAT))
+    (whole,) = from_file(tmp_path, json.dumps(body))
+    assert whole.sizes == pytest.approx(chat.sizes, abs=5)
+    for bare in (json.dumps(body[field]), "\n".join(map(json.dumps, body[field]))):
+        (found,) = from_file(tmp_path, bare)
+        assert [(m.role, m.text, m.tokens) for m in found.messages] == [
+            (m.role, m.text, m.tokens) for m in chat.messages
+        ]
+
+
+def test_a_damaged_recording_in_another_api_is_refused_by_its_field(tmp_path):
+    with pytest.raises(ValueError, match=r"chat\.json.*messages\[4\]"):
+        from_file(tmp_path, json.dumps(AS_MESSAGES | {"messages": [*AS_MESSAGES["messages"], 7]}))

@@ -43,6 +43,12 @@ class Counter:
             self._loader.join(seconds)
             self._waited = True
 
+    def wait(self) -> bool:
+        """Waits until loading has ended, for figures that must all be counted one way. True if it succeeded."""
+        self.start()
+        self._loader.join()
+        return self.encoding is not None
+
     def __call__(self, text: str) -> int:
         if not text:
             return 0

@@ -9,8 +9,21 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
+from pinfold.backends.tokens import counter
 from pinfold.cli.options import fail
 from pinfold.core.errors import ApiError
+from pinfold.wire.chat.request import Parser
+
+
+def measuring_parser() -> Parser:
+    """A parser whose counts do not depend on how quickly the vocabulary loads. Says so if it counts from bytes."""
+    counter().settle()
+    if not counter().encoding:
+        print("Waiting for tiktoken's vocabulary.", file=sys.stderr)
+    if not counter().wait():
+        advice = "Run once with a network, or set TIKTOKEN_CACHE_DIR to a folder that has it."
+        print(f"Sizes are estimated from bytes, so these figures differ from tiktoken's. {advice}", file=sys.stderr)
+    return Parser(counter())
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from pinfold.cli.client import Client, segment
 from pinfold.cli.lab import eval_tasks as generated
 from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
 from pinfold.cli.reading import print_json
-from pinfold.cli.running import counting_turns, refusing
+from pinfold.cli.running import counting_turns, measuring_parser, refusing
 from pinfold.gateway.settings import load_settings
 from pinfold.lab.offline.baselines import BASELINES
 from pinfold.lab.offline.recordings import Recording, read, recording
@@ -41,7 +41,7 @@ _LEGEND = (
     "blind: over-window turns whose recorded reply uses an earlier name or line that the prompt lacks; then all turns."
 )
 
-Files = Annotated[list[Path] | None, typer.Argument(help="Recorded conversations: chat JSON or JSON Lines.")]
+Files = Annotated[list[Path] | None, typer.Argument(help="Recorded conversations: JSON or JSON Lines.")]
 Profiles = Annotated[list[str] | None, typer.Option(help=f"Profiles to compare, or {', '.join(BASELINES)}.")]
 Conversations = Annotated[list[str] | None, typer.Option(help="A conversation from a running gateway's log.")]
 Window = Annotated[
@@ -92,9 +92,9 @@ def command(
         fail("--out and --plot are for --tasks. For recorded conversations, use --json.")
     if upstream or model:
         fail("--upstream and --model are for --tasks. Recorded conversations are replayed without a model.")
-    parser = Parser(counter())
     with setting_up(), refusing():
         settings = load_settings(config)
+        parser = measuring_parser()
         window = window or settings.window or WINDOW
         names = generated.listed(profile or [])
         names = list(dict.fromkeys([*(names or ["default", "learned"]), *BASELINES]))
@@ -133,7 +133,7 @@ def _print_json(window: int, recordings: Sequence[Recording], tallies: dict[str,
         }
         for name, own in tallies.items()
     ]
-    print_json({"window": window, "rows": rows})
+    print_json({"window": window, "counted_by": "tiktoken" if counter().encoding else "bytes", "rows": rows})
 
 
 def _print(window: int, recordings: Sequence[Recording], tallies: dict[str, list[Tally]]) -> None:

@@ -12,13 +12,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from pinfold.backends.tokens import counter
 from pinfold.cli.options import AsJson, printable
 from pinfold.cli.reading import print_json
-from pinfold.cli.running import progress_bars, refusing
+from pinfold.cli.running import measuring_parser, progress_bars, refusing
 from pinfold.compiler.ranking.weights import load_weights
 from pinfold.lab.offline.recordings import read
-from pinfold.wire.chat.request import Parser
 
 if TYPE_CHECKING:
     from pinfold.lab.train_policy.fold_policy import HeldOutRow, Ratio
@@ -46,7 +44,7 @@ def command(
             raise ValueError("training a policy needs scikit-learn, which the learn extra installs")
         from pinfold.lab.train_policy.fold_policy import PolicyTrainer
 
-        parser = Parser(counter())
+        parser = measuring_parser()
         trainer = PolicyTrainer(read(files, parser), parser, window or WINDOWS, seed, progress, branching=branching)
         weights = trainer.train()
         out.write_bytes(msgspec.json.encode(weights) + b"\n")

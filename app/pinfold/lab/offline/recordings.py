@@ -12,16 +12,23 @@ from typing import Any, NamedTuple
 import msgspec
 
 from pinfold.core.errors import ApiError
-from pinfold.core.json import Json, dump
+from pinfold.core.json import Json, dump, load
 from pinfold.core.message import SYSTEM_ROLES, Message
 from pinfold.lab.offline.references import Reference, references
 from pinfold.wire.chat.request import ChatRequest, Parser
+from pinfold.wire.fields import required
+from pinfold.wire.messages import history, options
+from pinfold.wire.responses.request import ResponsesRequest
+from pinfold.wire.target import Target
 
 MOST_BYTES = 2**29
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "function")
 _SPACE = re.compile(r"[\s\ufeff]*")
 _ROLE = re.compile(r'"role"\s*:\s*("(?:[^"\\]|\\.)*")')
-_FORMATS = 'a list of chat messages, a {"messages": [...]} object, or JSON Lines of either messages or such objects'
+_FORMATS = "a list of messages, a request with `messages` or `input`, or JSON Lines of either messages or requests"
+_REPLAY_TARGET = Target(drops_hosted_tools=True)
+_MESSAGES_BLOCKS = {"tool_use", "tool_result", "server_tool_use", "thinking", "redacted_thinking", "image", "document"}
+_RESPONSES_PARTS = {"input_text", "output_text", "input_image", "input_file"}
 
 
 class Prompt(NamedTuple):
@@ -80,14 +87,38 @@ class Recording:
         return msgspec.json.encode({**options, "messages": messages, **tools})
 
 
-def recording(name: str, chat: Json, parser: Parser) -> Recording:
-    """Raises ValueError, naming the cause, for anything but a chat body."""
+def recording(name: str, body: Json, parser: Parser) -> Recording:
+    """A recording from a chat, Messages or Responses request. Raises ValueError, naming the cause."""
     try:
+        chat = _in_chat_form(body)
         request = parser.request(parser.split(dump({"messages": chat["messages"], "tools": chat.get("tools")})))
     except ApiError as error:
         raise ValueError(f"{name}: {error}") from None
     frame, frame_tokens, messages = Prompt.of(request)
     return Recording(name, messages, frame, frame_tokens, request.system, request.tools.raw)
+
+
+def _in_chat_form(body: Json) -> Json:
+    """A file does not name its API, so this goes by the fields and the blocks that only one API has."""
+    items = _objects(body.get("messages"))
+    parts = {str(part.get("type")) for item in items for part in _objects(item.get("content"))}
+    if "input" in body or parts & _RESPONSES_PARTS or any("role" not in item and "type" in item for item in items):
+        fields = {name: body.get(name) for name in ("instructions", "tools")}
+        request = ResponsesRequest(fields | {"input": body.get("input", body.get("messages"))})
+        chat: Json = load(request.to_chat(target=_REPLAY_TARGET).chat)
+        return chat
+    if "system" in body or parts & _MESSAGES_BLOCKS or any("input_schema" in t for t in _objects(body.get("tools"))):
+        entries = [options.translate_system(b"", body.get("system"), "system", _REPLAY_TARGET)]
+        for number, message in enumerate(required(body, "messages", list)):
+            entries.append(history.translate(b"", message, f"messages[{number}]", _REPLAY_TARGET))
+        tools = options.translate_tools(b"", body.get("tools"), "tools", _REPLAY_TARGET).messages
+        messages = [load(message) for entry in entries for message in entry.messages]
+        return {"messages": messages, "tools": load(tools[0]) if tools else None}
+    return body
+
+
+def _objects(value: object) -> list[Json]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def read(paths: Sequence[Path], parser: Parser) -> list[Recording]:
@@ -130,13 +161,23 @@ def _chats(path: Path, text: str) -> list[tuple[str, Json]]:
     if not entries:
         raise ValueError(f"{path} is empty.")
     values = [{"messages": value} if isinstance(value, list) else value for _, value in entries]
-    key = "messages" if isinstance(values[0], dict) and "messages" in values[0] else "role"
+    are_requests = isinstance(values[0], dict) and _is_request(values[0])
     for (place, _), value in zip(entries, values, strict=True):
-        if not (isinstance(value, dict) and key in value):
+        if not (isinstance(value, dict) and (_is_request(value) if are_requests else _is_message(value))):
+            key = "messages" if are_requests else "role"
             raise ValueError(f"{path}, {place}: there is no `{key}`. The file must hold {_FORMATS}.")
-    if key == "role":
+    if not are_requests:
         return [(str(path), {"messages": values})]
     return [(f"{path}#{number}" if len(values) > 1 else str(path), chat) for number, chat in enumerate(values, 1)]
+
+
+def _is_request(value: Json) -> bool:
+    return "messages" in value or ("input" in value and "type" not in value)
+
+
+def _is_message(value: Json) -> bool:
+    """Responses' calls, results and reasoning are items of their own, with no role."""
+    return "role" in value or str(value.get("type")).endswith(("_call", "_output", "reasoning"))
 
 
 def _entries(text: str) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,6 @@
 import pytest
 
-from pinfold.gateway.settings import SettingsError, load_settings
+from pinfold.gateway.settings import SettingsError, load_settings, user_file, user_settings
 
 CONFIG = """\
 port = 1001
@@ -46,7 +46,7 @@ def test_a_file_saved_on_windows_reads_the_same(config):
     clean = load_settings()
     config.write_text(CONFIG, encoding="utf-8-sig", newline="\r\n")
     assert load_settings() == clean
-    assert clean.pins[0].text == "Süße Grüße.\nTwo lines."
+    assert clean.configured_pins[0].text == "Süße Grüße.\nTwo lines."
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,8 @@ def test_a_file_saved_on_windows_reads_the_same(config):
         (b'upstream = "localhost:8000"', "upstream: it must be a URL"),
         (b'database = "mysql://me:hunter2@db/x"', "SQLite file or a PostgreSQL"),
         (b'upstream = "http://me:hunter2@gpu/v1"', "no password"),
+        (b'[[pins]]\nkind = "policy"\ntext = "x"\nport = 1', "Move `port` to the top of the file"),
+        (b'[profiles.tight]\nupstream = "http://hunter2"', "Move `upstream` to the top of the file"),
         (b'[[pins]]\nkind = "law"\ntext = "x"', "pins.0.kind"),
         (b'[[pins]]\nkind = "policy"\ntext = "x"\nguard = {tool = "a", allow = {type = 3}}', "not a JSON Schema"),
     ],
@@ -68,6 +70,18 @@ def test_a_bad_file_names_the_cause_and_repeats_no_secret(config, content, named
     with pytest.raises(SettingsError, match=named) as refusal:
         load_settings()
     assert "hunter2" not in str(refusal.value)
+
+
+def test_the_users_settings_come_from_their_own_file_and_never_from_the_folders(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    user_file().parent.mkdir(parents=True)
+    user_file().write_text('port = 1\nworkers = 3\n[profiles.mine]\n[[pins]]\nkind = "policy"\ntext = "Mine."')
+    assert load_settings().port == 1
+    config.write_text(CONFIG, encoding="utf-8")
+    assert (user_settings().port, load_settings().port, load_settings().workers) == (1, 1001, 1)
+    both = user_settings(config)
+    assert (both.port, both.workers, len(both.configured_pins)) == (1001, 3, 2)
+    assert {"mine", "tight"} <= set(both.profiles)
 
 
 def test_a_named_file_must_exist(config):

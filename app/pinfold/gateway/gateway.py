@@ -65,8 +65,8 @@ class Gateway:
 
         A gateway that was given no config releases nothing: it may just have been started from another folder.
         """
-        if "pins" in self.settings.model_fields_set:
-            wanted = [(pin.tenant, pin.name, pin) for pin in self.settings.pins]
+        if self.settings.pin_files:
+            wanted = [(pin.tenant, pin.name, pin) for pin in self.settings.configured_pins]
             self.database.write_now(lambda connection: pins.configure(connection, self.database, wanted))
         elif count := self.database.read_now(pins.count_configured):
             log.warning(f"{count} pins from a config file stay in force. Only a file that lacks them releases them.")

@@ -1,9 +1,15 @@
-"""Settings, from flags, then `PINFOLD_*` variables, then `pinfold.toml`."""
+"""Settings, from flags, then `PINFOLD_*` variables, then files.
+
+`load_settings` is for a server, which trusts the `pinfold.toml` of its folder. `user_settings` is for commands that are
+run in other people's repositories, and never reads that file unless it is named.
+"""
 
 import os
 import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import platformdirs
@@ -13,6 +19,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     SecretStr,
     ValidationError,
     field_validator,
@@ -74,6 +81,30 @@ class ConfiguredPin(PinSpec):
     name: Name | None = Field(default=None, description="Keeps the pin's id and versions when its text changes.")
 
 
+def _distinct(pins: list[ConfiguredPin]) -> list[ConfiguredPin]:
+    names = [(pin.tenant, pin.name) for pin in pins if pin.name]
+    if len(set(names)) < len(names):
+        raise ValueError("two pins have the same name")
+    return pins
+
+
+Pins = Annotated[list[ConfiguredPin], AfterValidator(_distinct)]
+
+
+class _PinsTable(BaseModel):
+    pins: Pins
+
+
+class PinFile(NamedTuple):
+    """The pins of one file. Only a gateway that reads this file sends them, changes them or releases them."""
+
+    path: Path | None
+    """None for pins that were given in a variable or in code."""
+    pins: Sequence[ConfiguredPin]
+    project: str | None = None
+    """Set if it was read as this project's own file, and not as settings."""
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="PINFOLD_", env_ignore_empty=True, extra="forbid")
 
@@ -122,7 +153,7 @@ class Settings(BaseSettings):
     allowed_profiles: Words = Field(
         default=[], description="What `X-Pinfold-Profile` may choose. Without any, all but `off` and `observe`."
     )
-    pins: list[ConfiguredPin] = Field(default=[], description="Registry pins, which only this file can change.")
+    pins: Pins = Field(default=[], description="Registry pins, which only this file can change.")
     compressor: str | None = Field(
         default=None, description="An LLMLingua-2 model on the hub or in a folder, for prose."
     )
@@ -134,6 +165,8 @@ class Settings(BaseSettings):
     max_body_mb: float = Field(default=64, gt=0, description="The largest request.")
     max_messages: int = Field(default=100_000, gt=0, description="The most messages in a request.")
     cache_mb: int = Field(default=512, ge=1, description="About the most that a process keeps of recent conversations.")
+
+    _pin_files: tuple[PinFile, ...] = PrivateAttr(default=())
 
     @field_validator("database")
     @classmethod
@@ -170,10 +203,21 @@ class Settings(BaseSettings):
         for name in (self.profile, *self.allowed_profiles):
             if name not in self.profiles:
                 raise ValueError(f"there is no profile {name!r}; the profiles are {', '.join(self.profiles)}")
-        names = [(pin.tenant, pin.name) for pin in self.pins if pin.name]
-        if len(set(names)) < len(names):
-            raise ValueError("two pins have the same name")
         return self
+
+    @property
+    def pin_files(self) -> tuple[PinFile, ...]:
+        """Every source of configured pins. Their rules add up."""
+        return (*self._pin_files, *([PinFile(None, self.pins)] if "pins" in self.model_fields_set else []))
+
+    @property
+    def configured_pins(self) -> list[ConfiguredPin]:
+        return [pin for file in self.pin_files for pin in file.pins]
+
+    def with_pin_files(self, files: Sequence[PinFile]) -> Self:
+        copy = self.model_copy()
+        copy._pin_files = (*self._pin_files, *files)
+        return copy
 
     def may_choose(self, name: str) -> bool:
         if name == self.profile or self.allowed_profiles:
@@ -188,32 +232,82 @@ class Settings(BaseSettings):
         return [*self.backends, last]
 
 
-def load_settings(config: Path | None = None, **flags: Any) -> Settings:
-    """A flag that is None was not given."""
+def user_file() -> Path:
+    """Where the user's own settings and pins go. It need not exist."""
+    return platformdirs.user_config_path("pinfold") / CONFIG_FILE
+
+
+def named_file(config: Path | None) -> Path | None:
+    """The file that `--config` or its variable names."""
     named = config or os.environ.get("PINFOLD_CONFIG")
-    path = Path(named).expanduser() if named else CONFIG_FILE
-    from_file: dict[str, Any] = {}
+    return Path(named).expanduser() if named else None
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """A server's settings, from one file: the named one, else this folder's, else the user's own."""
+    path = named_file(config) or next((path for path in (CONFIG_FILE, user_file()) if path.exists()), None)
+    return _settings_from({located(path): read_toml(path)} if path else {}, flags)
+
+
+def user_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """The user's settings, from their own file and, over that, a named one."""
+    own = user_file()
+    files = {located(own): read_toml(own) if own.exists() else {}}  # so that deleting it releases its pins
+    if named := named_file(config):
+        files[located(named)] = read_toml(named)
+    return _settings_from(files, flags)
+
+
+def located(path: Path) -> Path:
+    """The path by which a file owns its pins. A link keeps its own name, as Kubernetes moves a config's target."""
+    return path.parent.resolve() / path.name
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        if named or path.exists():
-            from_file = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-            from_file.setdefault("pins", [])  # a file without pins releases them, where the lack of a file does not
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingsError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+
+def read_pins(path: Path, tables: Any) -> list[ConfiguredPin]:
+    """Checks what a file has under `pins`."""
+    with _explaining(f"{path}: "):
+        return _PinsTable(pins=tables).pins
+
+
+def _settings_from(files: dict[Path, dict[str, Any]], flags: dict[str, Any]) -> Settings:
+    """A later file's setting replaces an earlier one's. A flag that is None was not given."""
+    pin_files = [PinFile(path, read_pins(path, table.pop("pins", []))) for path, table in files.items()]
+    from_files: dict[str, Any] = {}
+    for table in files.values():
+        for name in ("profiles", "prices"):  # tables of entries that each stand alone
+            if isinstance(table.get(name), dict) and isinstance(from_files.get(name), dict):
+                table[name] = from_files[name] | table[name]
+        from_files |= table
+    given = {name: value for name, value in flags.items() if value is not None}
+    with _explaining():
+        return Settings(**(from_files | EnvSettingsSource(Settings)() | given)).with_pin_files(pin_files)
+
+
+@contextmanager
+def _explaining(source: str = "") -> Iterator[None]:
     try:
-        given = {name: value for name, value in flags.items() if value is not None}
-        return Settings(**(from_file | EnvSettingsSource(Settings)() | given))
+        yield
     except SourceError as error:
         raise SettingsError(f"A PINFOLD_* variable must hold JSON: {error}") from None
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, fault['loc'])) or 'settings'}: {_cause(fault)}" for fault in error.errors())
-        raise SettingsError("; ".join(faults)) from None
+        raise SettingsError(source + "; ".join(faults)) from None
 
 
 def _cause(fault: Any) -> str:
-    return (
-        "there is no such setting"
-        if fault["type"] == "extra_forbidden"
-        else str(fault["msg"]).removeprefix("Value error, ")
-    )
+    if fault["type"] != "extra_forbidden":
+        return str(fault["msg"]).removeprefix("Value error, ")
+    table, name = fault["loc"][0], fault["loc"][-1]
+    if name not in Settings.model_fields:
+        return "there is no such setting"
+    heading = f"[[{table}]]" if table in ("pins", "backends") else f"[{table}.…]"
+    return f"TOML makes a line below {heading} part of that table. Move `{name}` to the top of the file, above it"

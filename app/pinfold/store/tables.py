@@ -16,7 +16,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 """The newest migration, which leads to this schema."""
 
 metadata = MetaData()
@@ -75,6 +75,7 @@ vaults = Table(
     Column("user", LargeBinary),
     Column("user_key", Text, index=True),
     Column("salt", LargeBinary, nullable=False),
+    Column("project", LargeBinary, index=True),  # the first that a request named
     sqlite_autoincrement=True,
 )
 
@@ -213,7 +214,7 @@ pins = Table(
     Column("id", Text, primary_key=True),
     Column("tenant", Text, nullable=False),
     Column("source", Text, nullable=False),
-    Column("scope", Text, nullable=False),  # a conversation's key, else a user's, else empty
+    Column("scope", Text, nullable=False),  # a conversation's key, else a user's, else a project's, else empty
     Column("user_key", Text),
     Column("status", Text, nullable=False),
     Column("configured", Boolean, nullable=False),  # by the config file, which alone may change it
@@ -223,6 +224,10 @@ pins = Table(
     Column("ended_at", BigInteger),
     Column("salt", LargeBinary, nullable=False),
     Column("name_key", Text),  # a keyed digest of its name, if it has one
+    Column("project_key", Text),
+    # For a configured pin, the file that owns it, and its path. Before schema 0003, neither was stored.
+    Column("file_key", Text),
+    Column("file", Text),
     Index("pins_by_scope", "tenant", "scope", "status"),
     # Detected pins far outnumber the registry's. Without `scope` it is no rival to the index above, for a turn's query.
     Index("pins_by_source", "tenant", "source", "status", "created_at"),

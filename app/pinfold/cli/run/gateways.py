@@ -50,7 +50,7 @@ class RunGateway:
         serve = ["pinfold", "serve"]
         if self.settings.database != _default_database():
             serve += ["--database", str(parse_url(self.settings.database))]  # without its password
-        if (config := _config_file()) and self.settings.pins:
+        if (config := _config_file()) and self.settings.configured_pins:
             serve += ["--config", str(config)]
         return f"To see what the model saw, run `{shlex.join(serve)}` and open {_usual_origin(self.settings)}{page}"
 
@@ -100,7 +100,7 @@ def _start(settings: Settings, run: str, key: str | None, model: str | None) -> 
     _log_to_file()
     with setting_up():
         app = OwnGateway(settings, run)
-        if settings.pins:  # a run without any must not release those of another gateway on its database
+        if settings.configured_pins:  # a run without any must not release those of another gateway on its database
             app.gateway.apply_configured_pins()
         keyed = app.gateway.database.read_now(keys.required)
     follows_client = not ({"upstream", "backends"} & settings.model_fields_set)
@@ -141,7 +141,7 @@ def run_settings(flags: dict[str, Any]) -> Settings:
     if defer_tools:
         profile = settings.profiles[settings.profile].model_copy(update={"defer_tools": True})
         changes["profiles"] = settings.profiles | {settings.profile: profile}
-    if settings.pins and "database" not in settings.model_fields_set:
+    if settings.configured_pins and "database" not in settings.model_fields_set:
         # A database holds the pins of one config file, and two projects must not release each other's.
         name = hashlib.sha256(os.fsencode((flags["config"] or _config_file() or Path()).resolve())).hexdigest()[:12]
         changes["database"] = f"{settings.database.removesuffix('.db')}-{name}.db"

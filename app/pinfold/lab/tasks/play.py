@@ -77,7 +77,7 @@ class Bench:
     def fingerprint(self, profile: str, *more: object) -> str:
         """A digest of every setting that results depend on, so that a file is never resumed under others."""
         chosen = self.settings.profiles.get(profile)
-        settings = (chosen.model_dump_json(exclude_defaults=True) if chosen else profile, self.settings.pins)
+        settings = (chosen.model_dump_json(exclude_defaults=True) if chosen else profile, self.settings.configured_pins)
         facts = (self.model, self.window, self.max_tokens, self.tools, self.extra, *settings, *more)
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 

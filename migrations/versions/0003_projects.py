@@ -1,0 +1,18 @@
+"""Projects, and the file that owns each configured pin."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    add_projects()
+
+
+def add_projects() -> None:
+    op.add_column("vaults", sa.Column("project", sa.LargeBinary()))
+    op.create_index("ix_vaults_project", "vaults", ["project"])
+    for name in ("project_key", "file_key", "file"):
+        op.add_column("pins", sa.Column(name, sa.Text()))

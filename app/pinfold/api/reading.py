@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -11,25 +12,27 @@ import zstandard
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from pinfold.api.auth import gateway_of
+from pinfold.api.auth import gateway_of, presented_key
 from pinfold.api.proxy.identity import conversation_id, user_id
 from pinfold.api.proxy.sender import sender_of
-from pinfold.backends.server import ACCOUNT_HEADERS, ANTHROPIC_VERSION, KEY_HEADERS
+from pinfold.backends.server import ACCOUNT_HEADERS, ANTHROPIC_VERSION, HOP_HEADERS, KEY_HEADERS, PUBLIC_HEADERS
 from pinfold.core.errors import ApiError
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.wire.body import MAX_VALUES, has_too_many_values
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.target import Api
 
-_FORWARDED = frozenset(
-    {"traceparent", "tracestate", "x-request-id", "anthropic-version", "anthropic-beta", "openai-beta"}
-)
 # A provider accepts a subscription's token only from its own client, which it knows by the last three.
-_WITH_OWN_KEY = _FORWARDED | {*KEY_HEADERS, *ACCOUNT_HEADERS, "user-agent", "x-app", "originator"}
+_ACCOUNT = frozenset({*KEY_HEADERS, *ACCOUNT_HEADERS, "user-agent", "x-app", "originator"})
+# Browsers, and the proxies and applications in front of the gateway, say who the user is. That is not for a provider.
+_FOR_THE_GATEWAY = re.compile(
+    r"cookie|origin|referer|via|forwarded|x-real-ip|true-client-ip"
+    r"|(?:sec|x-forwarded|x-original|x-auth-request|x-authentik|x-pomerium|x-envoy|remote|tailscale|cf-access"
+    r"|cf-connecting|x-amzn-oidc|x-goog-iap|x-goog-authenticated|x-ms-client-principal|x-ms-token|x-openwebui)(?:-.*)?"
+    r"|idempotency-key"  # one turn may make several calls, and each would get the first one's answer
+)
 RELAYED = "pinfold.relayed"
 """Set in the scope of a request whose backend is where its client would have gone. That gets all of its headers."""
-_HOP_NAMES = frozenset({"host", "connection", "keep-alive", "te", "transfer-encoding", "upgrade", "expect"})
-_HOP_PREFIXES = ("x-pinfold-", "content-", "accept", "proxy-")
 _READERS: dict[str, Callable[[io.BytesIO], Any]] = {
     "gzip": lambda source: gzip.GzipFile(fileobj=source),
     "zstd": lambda source: zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True),
@@ -74,13 +77,23 @@ def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
     return body
 
 
-def upstream_headers(request: Request, caller: Caller, api: Api = "chat") -> dict[str, str]:
-    """On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there."""
-    names, headers = _FORWARDED if caller.keyed else _WITH_OWN_KEY, dict[str, str]()
+def upstream_headers(request: Request, caller: Caller, api: Api = "chat", *, same_api: bool = False) -> dict[str, str]:
+    """The client's headers that go upstream. A backend that speaks the `same_api` also gets those not known here.
+
+    On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there.
+    """
+    gateway_key, headers = presented_key(request) if caller.keyed else "", dict[str, str]()
+
+    def passes(name: str) -> bool:
+        if HOP_HEADERS.fullmatch(name):
+            return False
+        if name in PUBLIC_HEADERS or request.scope.get(RELAYED):
+            return True
+        return not caller.keyed if name in _ACCOUNT else same_api and not _FOR_THE_GATEWAY.fullmatch(name)
+
     for name, value in request.headers.items():
-        is_relayed = request.scope.get(RELAYED) and name not in _HOP_NAMES and not name.startswith(_HOP_PREFIXES)
-        if (name in names or is_relayed) and value and value.isascii():
-            headers[name] = f"{headers[name]},{value}" if name == "anthropic-beta" and name in headers else value
+        if passes(name) and value and value.isascii() and not (gateway_key and gateway_key in value):
+            headers[name] = f"{headers[name]},{value}" if name in headers and name not in _ACCOUNT else value
     return {"anthropic-version": ANTHROPIC_VERSION, **headers} if api == "messages" else headers
 
 

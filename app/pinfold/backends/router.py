@@ -8,7 +8,7 @@ from cachetools import LRUCache, TTLCache
 
 from pinfold.backends.dialects.base import objects_in
 from pinfold.backends.models import FRESH_SECONDS, Model, plain_name
-from pinfold.backends.server import Backend, Headers, without_client_key
+from pinfold.backends.server import ACCOUNT_HEADERS, KEY_HEADERS, Backend, Headers, without_client_key
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.wire.target import Api
@@ -44,7 +44,7 @@ class Router:
             if await self._lists(place, name):
                 return place
         unread = [place for place in others if isinstance(await self._cached_list(place), ApiError)]
-        has_key = len(without_client_key(headers)) < len(headers)
+        has_key = any(name in headers for name in (*KEY_HEADERS, *ACCOUNT_HEADERS))
         if not unread or not has_key or await self._lists(last, name):
             return last
         return await self._only_one_left([*unread, last])

@@ -1,5 +1,6 @@
 """The address, key and connections of one model server."""
 
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
@@ -17,24 +18,33 @@ Headers = Mapping[str, str]
 
 _PROBE_SECONDS = 30
 KEY_HEADERS = ("authorization", "x-api-key", "api-key")
-ACCOUNT_HEADERS = ("openai-organization", "openai-project", "chatgpt-account-id")
+ACCOUNT_HEADERS = ("openai-organization", "openai-project", "chatgpt-account-id", "anthropic-workspace-id")
+PUBLIC_HEADERS = ("traceparent", "tracestate", "x-request-id", "anthropic-version", "anthropic-beta", "openai-beta")
+"""Those of a client's that any backend may see. Another could hold a credential."""
 ANTHROPIC_VERSION = "2023-06-01"
-# What a client's own retries, pacing and support requests depend on.
-_RETURNED_HEADERS = (
-    *("retry-after", "x-should-retry", "x-ratelimit-", "anthropic-ratelimit-", "x-codex-"),
-    *("x-request-id", "request-id", "apim-request-id"),
+HOP_HEADERS = re.compile(
+    r"host|connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|(?:content-|accept|proxy-|x-pinfold-).*"
+)
+"""They describe one connection or the bytes of one body, or are the gateway's own."""
+# These are about the backend's site or the operator's account, and a client would take them to be about the gateway.
+_SITE_HEADERS = re.compile(
+    r"date|server|location|set-cookie|alt-svc|strict-transport-security|access-control-.*|cache-control|etag|vary"
+    r"|x-accel-.*|openai-(?:organization|project)|anthropic-(?:organization|workspace)-id"
 )
 
 
 def without_client_key(headers: Headers) -> Headers:
     """For a backend that does not serve the client's model."""
-    return {name: value for name, value in headers.items() if name not in (*KEY_HEADERS, *ACCOUNT_HEADERS)}
+    return {name: value for name, value in headers.items() if name in PUBLIC_HEADERS}
 
 
 def returned_headers(response: httpx2.Response) -> dict[str, str]:
     """Those of a backend's headers that go on to the client."""
-    headers = response.headers.items()
-    return {name: value for name, value in headers if name.startswith(_RETURNED_HEADERS) and value.isascii()}
+    return {
+        name: value
+        for name, value in response.headers.items()
+        if value.isascii() and not (HOP_HEADERS.fullmatch(name) or _SITE_HEADERS.fullmatch(name))
+    }
 
 
 @dataclass

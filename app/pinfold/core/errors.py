@@ -20,11 +20,12 @@ class ApiError(Exception):
 
 
 class UpstreamError(ApiError):
-    """The backend's own refusal, which reaches the client with its status and, if it has OpenAI's shape, its body."""
+    """The backend's own refusal, which reaches the client with its status and all the fields of its body."""
 
     def __init__(self, status: int, payload: Any, headers: Mapping[str, str] | None = None) -> None:
         if isinstance(payload, list) and payload:  # Gemini's errors come in a list
             payload = payload[0]
+        self.payload: dict[str, Any] = payload if isinstance(payload, dict) else {}
         error = payload.get("error", payload) if isinstance(payload, dict) else payload
         self.error = error if isinstance(error, dict) and isinstance(error.get("message"), str) else None
         message = self.error["message"] if self.error else str(error)[:2000] or f"The backend answered {status}."
@@ -37,7 +38,7 @@ class UpstreamError(ApiError):
         return str(self.error or self.message)
 
     def body(self) -> dict[str, Any]:
-        return {"error": self.error} if self.error else super().body()
+        return self.payload | ({"error": self.error} if self.error else super().body())
 
 
 class ToolError(Exception):

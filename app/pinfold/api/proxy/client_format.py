@@ -5,9 +5,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import ClassVar
 
 from fastapi import Request
+from msgspec.structs import replace
 
 from pinfold.api.auth import gateway_of
 from pinfold.api.reading import upstream_headers
+from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.message import clean
@@ -26,19 +28,23 @@ class ClientFormat(ABC):
     """The route that generates. Errors on it, and on the routes under it, take this format's shape."""
     headers: ClassVar[Mapping[str, str]] = {}
     """Sent with every reply of a turn."""
-    keep_alive: ClassVar[bytes] = sse.KEEP_ALIVE
-    """Sent when a stream has been quiet for a while."""
 
     def __init__(self, request: Request, caller: Caller) -> None:
         self.request, self.caller, self.gateway = request, caller, gateway_of(request)
 
+    async def _served(self, model: object) -> Model:
+        name = clean(model) if isinstance(model, str) else ""
+        headers = upstream_headers(self.request, self.caller, self.api)
+        return await self.gateway.services.models.find(name, headers, self.api)
+
+    async def with_headers(self, ask: TurnRequest) -> TurnRequest:
+        """The request with all the headers that its backend may have, which depends on the API that it speaks."""
+        same_api = (await self._served(ask.chat.model)).upstream.api == self.api
+        return replace(ask, headers=upstream_headers(self.request, self.caller, self.api, same_api=same_api))
+
     async def target(self, model: object) -> Target:
         """What to translate a request for this model into."""
-        headers, name = (
-            upstream_headers(self.request, self.caller, self.api),
-            clean(model) if isinstance(model, str) else "",
-        )
-        served = await self.gateway.services.models.find(name, headers, self.api)
+        served = await self._served(model)
         keeps_breakpoints = served.upstream.api == "messages" or served.dialect.keeps_breakpoints
         return Target(served.upstream.api, keeps_breakpoints, self.gateway.settings.hosted_tools == "drop")
 
@@ -53,6 +59,10 @@ class ClientFormat(ABC):
     @abstractmethod
     def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
         """Writes chat chunks as this API's events. `chunks` may raise ApiError, which must become an event too."""
+
+    def keep_alive(self) -> bytes:
+        """What to send when a stream has been quiet for a while."""
+        return sse.KEEP_ALIVE
 
     @staticmethod
     def error_body(error: ApiError) -> Json:

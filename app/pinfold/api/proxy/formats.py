@@ -24,7 +24,8 @@ def format_at(path: str) -> type[ClientFormat]:
 
 async def _generate(kind: type[ClientFormat], request: Request) -> Response:
     client_format = kind(request, await client(request))
-    turn = await client_format.gateway.open(await client_format.parse(await read_body(request)))
+    ask = await client_format.with_headers(await client_format.parse(await read_body(request)))
+    turn = await client_format.gateway.open(ask)
     return TurnResponse(turn, client_format)
 
 

@@ -32,7 +32,6 @@ _HEAVY_NEW_BYTES = 300_000  # of JSON to translate there
 
 class MessagesFormat(ClientFormat):
     api, path = "messages", "/v1/messages"
-    keep_alive = sse.typed_frames([{"type": "ping"}])
     error_body = staticmethod(reply.error_body)
 
     async def parse(self, raw: bytes, *, counting: bool = False) -> TurnRequest:
@@ -61,6 +60,9 @@ class MessagesFormat(ClientFormat):
     def whole(self, turn: Turn, answer: Reply) -> bytes:
         return dump(self._writer(turn).whole(answer.completion))
 
+    def keep_alive(self) -> bytes:
+        return sse.typed_frames([{"type": "ping"}])
+
     async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
         stream = Stream(self._writer(turn))
         try:
@@ -77,5 +79,5 @@ class MessagesFormat(ClientFormat):
 async def count_tokens(request: Request) -> Response:
     """The size of the request as it stands, before any fold. It stores nothing and generates nothing."""
     client_format = MessagesFormat(request, await client(request))
-    ask = await client_format.parse(await read_body(request), counting=True)
+    ask = await client_format.with_headers(await client_format.parse(await read_body(request), counting=True))
     return json_response(dump({"input_tokens": await client_format.gateway.count_tokens(ask)}))

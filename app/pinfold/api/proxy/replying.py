@@ -80,7 +80,7 @@ class TurnResponse(Response):
                 quiet = True
                 await asyncio.sleep(_QUIET_SECONDS)
                 if quiet:
-                    await send({"type": "http.response.body", "body": self._format.keep_alive, "more_body": True})
+                    await send({"type": "http.response.body", "body": self._format.keep_alive(), "more_body": True})
 
         keeping = asyncio.ensure_future(keep_alive())
         try:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pinfold.core.errors import ApiError
+from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump
 from pinfold.wire.chat.message import reasoning_of
 from pinfold.wire.chat.usage import Usage
@@ -26,10 +26,14 @@ _ERROR_TYPES = {
 
 def error_body(error: ApiError) -> Json:
     """`code` is not Anthropic's. It is the same as on the other routes, for programs that know pinfold."""
+    if isinstance(error, UpstreamError) and error.error and error.payload.get("type") == "error":
+        return error.body()  # a Messages backend's own, which clients read to the letter
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     # Claude Code knows an overflow by these words alone, and answers it by compacting.
     opening = "prompt is too long. " if error.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": opening + error.message, "code": error.code}}
+    theirs = error.body() if isinstance(error, UpstreamError) else {"error": {}}
+    ours = {"type": kind, "message": opening + error.message, "code": error.code}
+    return theirs | {"type": "error", "error": theirs["error"] | ours}
 
 
 def parcel_block(parcel: Parcel) -> Json:

@@ -86,7 +86,7 @@ class Events:
 
     def fail(self, reply: ResponseWriter, error: ApiError) -> list[Json]:
         """The SDKs raise only for an event with an `error` object, and Codex reads only `response.failed`."""
-        self.emit("error", code=error.code, message=error.message, param=error.param, **error.body())
+        self.emit("error", code=error.code, message=error.message, param=error.param, error=error.body()["error"])
         self.emit("response.failed", response=reply.failed(self.output, error))
         return self.take()
 

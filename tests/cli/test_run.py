@@ -15,7 +15,6 @@ import typer
 from pinfold.cli.run.clients import client_for
 from pinfold.cli.run.clients.base import CannotProxy, Invocation, Route
 from pinfold.cli.run.gateways import run_settings
-from pinfold.cli.run.own_gateway import web_proxy
 from pinfold.lab.scripted import calling
 from tests.support.rig import PATIENCE, eventually
 
@@ -176,9 +175,3 @@ def test_the_destination_is_read_from_the_clients_own_files(tmp_path, name, path
 def test_what_cannot_be_proxied_is_said_before_the_client_starts(tmp_path, name, files, args, env, cause):
     with pytest.raises(CannotProxy, match=cause):
         launch(tmp_path, name, files, *args, **env)
-
-
-def test_the_gateway_uses_the_web_proxy_that_the_client_would_have_used(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"https_proxy": "127.0.0.1:9", "no_proxy": "near.invalid"})
-    urls = ("https://far.invalid/v1", "https://near.invalid/v1", "https://localhost/v1", "http://far.invalid/v1")
-    assert list(map(web_proxy, urls)) == ["http://127.0.0.1:9", None, None, None]

@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 from pinfold.core.errors import UpstreamError
+from pinfold.core.json import load
+from pinfold.wire.body import split
 
 _TOO_LONG_WORDINGS = (
     r"maximum context length|context_length_exceeded|exceeds the context window",  # OpenAI, and many after it
@@ -15,15 +17,27 @@ _TOO_LONG_WORDINGS = (
     r"loaded with (?:a )?context length|greater than the context length",  # LM Studio
     r"maximum prompt length",  # xAI
     r"input is too long for requested model",  # Bedrock
+    r"reduce the length of the messages",  # Groq
+    r"exceeded model token limit",  # Kimi
+    r"context window exceeds limit",  # MiniMax
+    r"(?:tokens?|prompt|input)\b[^.]{0,40} exceeds the limit of \d",  # Copilot
+    r"prompt too long; exceeded (?:max )?context length",  # Ollama
 )
 _TOO_LONG = re.compile("|".join(_TOO_LONG_WORDINGS), re.I)
 _BEFORE_WINDOW = (
     r"context length (?:is|of)(?: only)?|context length \(|model length of|max_model_len=|'n_ctx':|prompt length is"
     r"|tokens allowed \(?|configured limit of|\d tokens >|context limit: \d{1,9} \+ \d{1,9} >"
+    r"|model token limit:|token count of \d{1,9} exceeds the limit of"
 )
 _WINDOW = re.compile(rf"(?:{_BEFORE_WINDOW}) ?(\d{{3,9}})")
 _OVERFLOW_STATUSES = (400, 413, 422, 500, 502)  # the last stands for an error that came under status 200
 _ECHOES = re.compile(r"validation errors?\b|input\W{1,3}:")  # such an error quotes the request, whatever that says
+_OUTPUT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_OUTPUT_LIMIT = re.compile(r"max[_ ]?(?:completion|output|new)?[_ ]?tokens|(?:completion|output) tokens", re.I)
+_NUMBER = r"(?<![\w.,-])(\d{1,3}(?:,\d{3}){1,2}|\d{2,9})(?![\w-]|[.,]\d)"  # not part of a model's name, or of an id
+_FIGURE = re.compile(_NUMBER)
+_UPPER_BOUND = re.compile(rf"(?:at most|or equal to|<=|up to|not exceed|no more than)\W{{1,3}}{_NUMBER}", re.I)
+_LEAST_CAP = 256  # a smaller figure that nothing calls a bound is something else
 _NO_TOOLS = re.compile(r"--enable-auto-tool-choice|--tool-call-parser|requires? --jinja|does not support tools", re.I)
 _TOO_MUCH_MEDIA = re.compile(
     r"(?:at most|up to|maximum of) (\d{1,4}) (?:image|audio|video)"
@@ -45,6 +59,36 @@ def overflow(error: UpstreamError) -> Overflow | None:
         return None
     window, tokens = _WINDOW.search(text), (error.error or {}).get("n_prompt_tokens")
     return Overflow(int(window[1]) if window else None, tokens if isinstance(tokens, int) else None)
+
+
+def output_cap(error: UpstreamError, sent: bytes) -> int | None:
+    """The most that the model writes, if the request `sent` was refused for asking more.
+
+    Such a refusal can read like an overflow, so its figures decide. A cap is below the limit that was asked for, and
+    is neither the window, nor the prompt's size, nor what the prompt leaves of the window.
+    """
+    text, too_long = error.message, overflow(error)
+    is_about_output = _OUTPUT_LIMIT.search(error.text) or (too_long and _UPPER_BOUND.search(text))
+    if not is_about_output or error.status not in _OVERFLOW_STATUSES or _ECHOES.search(error.text):
+        return None
+    fields, prompt_tokens = split(sent, "", 0).fields, len(sent) // 4
+    limits = (load(fields.get(name, b"null")) for name in _OUTPUT_FIELDS)
+    asked = max((limit for limit in limits if isinstance(limit, int)), default=0)
+    window = too_long.window if too_long else None
+    figures = _numbers(_FIGURE, text) - {asked, window, error.status}
+    if window and any(window - figure in figures - {figure} for figure in figures):
+        return None
+    if bounds := {bound for bound in figures & _numbers(_UPPER_BOUND, text) if bound < asked}:
+        return max(bounds)
+    if window and any(figure + asked > window for figure in figures):
+        return None
+    if too_long:
+        figures = {figure for figure in figures if not prompt_tokens / 2 < figure < prompt_tokens * 2}
+    return max((figure for figure in figures if _LEAST_CAP <= figure < asked), default=None)
+
+
+def _numbers(pattern: re.Pattern[str], text: str) -> set[int]:
+    return {int(found.replace(",", "")) for found in pattern.findall(text)}
 
 
 def refuses_tools(error: UpstreamError) -> bool:

@@ -6,19 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pinfold.backends.faults import output_cap
 from pinfold.core.errors import UpstreamError
 from pinfold.wire.outgoing import HINTS, Habits
 
 _OTHER_OUTPUT_FIELD = re.compile(r"max_tokens.{0,60}not supported.{0,80}max_completion_tokens", re.I)
-_OUTPUT_CAPS = [
-    re.compile(pattern, re.I)
-    for pattern in (
-        r"supports at most (\d{2,7}) completion tokens",  # OpenAI
-        r"(\d{2,7}),? (?:which )?is the maximum allowed number of output tokens",  # Anthropic
-        r"range of max_(?:completion_)?tokens (?:is|should be) \[1, ?(\d{2,7})\]",  # DeepSeek, DashScope
-        r"max_(?:completion_)?tokens`? must be less than or equal to `?(\d{2,7})",  # Groq
-    )
-]
 _SYSTEM_FIRST = re.compile(
     r"system messages? (?:must|can only|should) (?:be|appear|come) (?:at the (?:beginning|start)|first)"
     r"|unexpected role \W{0,2}system|role \W{0,2}system\W{0,2} is not (?:supported|allowed)|roles must alternate",
@@ -48,15 +40,17 @@ class Remedy(NamedTuple):
     """For the log."""
 
 
-def remedies(error: UpstreamError, habits: Habits, signatures: Callable[[], list[str]]) -> Iterator[Remedy]:
-    """What might mend a refusal, the likeliest first. `signatures` gives those of the prompt's signed thinking."""
+def remedies(
+    error: UpstreamError, sent: bytes, habits: Habits, signatures: Callable[[], list[str]]
+) -> Iterator[Remedy]:
+    """What might mend the refusal of `sent`, the likeliest first. `signatures` gives those of its signed thinking."""
     if error.status not in _STATUSES:
         return
     text = error.text[:_MOST_CHARACTERS]
     if _OTHER_OUTPUT_FIELD.search(text):
         yield Remedy(replace(habits, output_field="max_completion_tokens"), "the output limit has another name")
-    if cap := next(filter(None, (pattern.search(text) for pattern in _OUTPUT_CAPS)), None):
-        yield Remedy(replace(habits, output_cap=int(cap[1])), "the output limit is above the model's cap")
+    if cap := output_cap(error, sent):
+        yield Remedy(replace(habits, output_cap=cap), "the output limit is above the model's cap")
     if _SYSTEM_FIRST.search(text):
         yield Remedy(replace(habits, late_system=False), "a system message may only come first")
     if _BOUND_THINKING.search(text):

@@ -7,18 +7,13 @@ gateway call any address.
 
 import secrets
 from base64 import urlsafe_b64decode
-from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
-import httpx2
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from pinfold.api.app import create_app
-from pinfold.api.auth import is_loopback
 from pinfold.api.proxy.runs import enter_run
 from pinfold.api.reading import RELAYED
-from pinfold.backends.connections import trusted_certificates
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import BackendSettings, Settings
 
@@ -52,21 +47,7 @@ class OwnGateway:
             url = urlsafe_b64decode(f"{encoded}==").decode()
             api = self._settings.upstream_api if "upstream_api" in self._settings.model_fields_set else "client"
             backend = BackendSettings(url=url, api=api, window=self._settings.window)
-            gateway = Gateway(self._settings.model_copy(update={"backends": [backend]}), _transport(url))
+            gateway = Gateway(self._settings.model_copy(update={"backends": [backend]}))
             self._relays[encoded] = create_app(gateway)
             await gateway.__aenter__()
         return self._relays[encoded]
-
-
-def _transport(url: str) -> httpx2.AsyncBaseTransport | None:
-    proxy = web_proxy(url)
-    return httpx2.AsyncHTTPTransport(proxy=proxy, verify=trusted_certificates()) if proxy else None
-
-
-def web_proxy(url: str) -> str | None:
-    """The web proxy through which the client would have reached a URL."""
-    parts, proxies = urlsplit(url), getproxies()
-    if is_loopback(parts.hostname or "") or proxy_bypass(parts.netloc):
-        return None
-    proxy = proxies.get(parts.scheme) or proxies.get("all")
-    return proxy and (proxy if "://" in proxy else f"http://{proxy}")

@@ -33,7 +33,7 @@ async def _change_prompt(
     if (most := faults.media_limit(error)) and (known is None or most < known):
         setup.cache.limits[setup.model.name, "media"] = most
         return "the prompt has too many images"
-    if overflow := faults.overflow(error):
+    if (overflow := faults.overflow(error)) and not faults.output_cap(error, prompt.encoded.body.raw):
         await _shrink(overflow, prompt, setup, sizes)
         return "the prompt is too long"
     return None

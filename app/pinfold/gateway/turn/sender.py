@@ -37,7 +37,7 @@ class Sender:
             return upstream.signatures(list(map(load, outgoing.prompt.items))) if outgoing.protects else []
 
         if self._remedies_tried < _MOST_REMEDIES:
-            for habits, cause in remedies(error, self._habits, signatures):
+            for habits, cause in remedies(error, refused.body.raw, self._habits, signatures):
                 if upstream.encode(replace(outgoing, habits=habits)).body.raw != refused.body.raw:
                     self._habits = habits
                     self._remedies_tried += 1

@@ -6,6 +6,7 @@ from pinfold.compiler.retrieval.index.bm25 import Index
 from pinfold.compiler.retrieval.index.retriever import Retriever
 from pinfold.compiler.retrieval.index.search import ranked
 from pinfold.compiler.retrieval.index.segment import Segment
+from pinfold.core.caches import Caches
 from tests.support.rig import user
 from tests.support.runs import chat, parsed, work
 
@@ -53,7 +54,7 @@ def test_only_the_messages_asked_for_are_searched():
 
 @pytest.mark.parametrize("cache_bytes", [1, 30_000])
 def test_the_cache_keeps_its_size_and_searches_still_work(cache_bytes):
-    retriever = Retriever(cache_bytes)
+    retriever = Retriever(caches := Caches(cache_bytes))
     for seed in range(8):
         assert ranked(retriever.index(parsed(chat(40, seed)), EVERYTHING), "fact 7", 1)[0].ref.number in range(14, 80)
-        assert retriever.bytes <= cache_bytes
+        assert caches.bytes <= cache_bytes

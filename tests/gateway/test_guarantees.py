@@ -95,7 +95,7 @@ class Walk:
         self.step()
 
     def forget(self):
-        self.rig.gateway.services.forget()
+        self.rig.gateway.services.caches.forget()
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -68,7 +68,7 @@ def test_a_local_model_finds_it_for_recall_and_search_and_erasure_takes_the_vect
     vectors = rig.gateway.services.retriever.vectors
     assert vectors.bytes > 0
     rig.api("DELETE", f"/conversations/{agent.id}")
-    assert vectors.bytes == rig.gateway.services.retriever.bytes == 0
+    assert vectors.bytes == rig.gateway.services.caches.bytes == 0
 
 
 def test_a_backends_route_finds_it_and_gets_only_its_own_key(serve):

@@ -119,7 +119,7 @@ class Gateway:
         return await self.database.read(read)
 
     async def after_erasure(self) -> None:
-        self.services.forget()
+        self.services.caches.forget()
         await self.database.read(erasure.scrub)
 
     async def _tend(self, erasures: int) -> None:

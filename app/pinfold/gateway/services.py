@@ -16,7 +16,7 @@ from pinfold.backends.router import Router
 from pinfold.backends.server import Backend
 from pinfold.backends.tokens import counter
 from pinfold.compiler.retrieval.index.retriever import Retriever
-from pinfold.core import caches
+from pinfold.core.caches import Caches
 from pinfold.gateway.costs.price_list import PriceList
 from pinfold.gateway.settings import Settings
 from pinfold.gateway.telemetry.metrics import Metrics
@@ -62,21 +62,23 @@ class ConversationCache:
 
 class Services:
     def __init__(self, settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> None:
-        cache_bytes = settings.cache_mb * 2**20
         self.settings = settings
-        self.parser = Parser(counter(), cache_bytes=cache_bytes // 2, max_messages=settings.max_messages)
+        self.caches = caches = Caches(settings.cache_mb * 2**20)
+        self.parser = Parser(counter(), caches, max_messages=settings.max_messages)
         self.database = Database(settings.database)
-        self.records = Records(cache_bytes // 4)
+        self.records = Records(caches)
         self.models = Router(make_backends(settings, transport))
         self.compressor = Compressor(settings.compressor) if settings.compressor else None
         embedder = make_embedder(settings.embedder, self.models) if settings.embedder else None
-        self.retriever = Retriever(cache_bytes // 4, embedder)
+        self.retriever = Retriever(caches, embedder)
         self.metrics = Metrics()
         self.observer = TurnObserver(self.metrics, make_tracer())
         self.prices = PriceList(settings.prices)
         self.running_turns = 0
         self._policies: dict[str, Policy] = {}
         self._conversations: LRUCache[int, ConversationCache] = LRUCache(512)
+        caches.include(self._conversations.clear)
+        caches.include(self.prices.forget)
         self._jobs: set[asyncio.Task[None]] = set()
 
     def policy(self, profile: str) -> Policy:
@@ -86,15 +88,6 @@ class Services:
 
     def conversation_cache(self, vault: int) -> ConversationCache:
         return self._conversations.get(vault) or self._conversations.setdefault(vault, ConversationCache())
-
-    def forget(self) -> None:
-        """Empties every cache that holds text."""
-        self.parser.forget()
-        self.records.forget()
-        self.prices.forget()
-        self.retriever.forget()
-        self._conversations.clear()
-        caches.forget()
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)
@@ -107,7 +100,7 @@ class Services:
             log.error("A background job failed.", exc_info=task.exception())
 
     async def close(self) -> None:
-        self.retriever.forget()  # stops its background work
+        self.caches.forget()  # stops the embedder's background work
         for task in self._jobs:
             task.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)

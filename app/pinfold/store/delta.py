@@ -2,13 +2,17 @@
 
 Each list is written as runs copied from the base's same list or from this snapshot's `request`, and what is left is
 new. The result is deflated with the ancestors' last bytes as a dictionary, since a client sends each reply back.
+
+An image stands in several entries that differ around it: in each API's form, and with and without the cache breakpoint
+that its client moves on. Only the first holds it. The others have it cut out, and name where it is.
 """
 
 import operator
+import re
 import zlib
-from collections.abc import Hashable, Sequence
-from itertools import compress, count
-from typing import Any, Generic, TypeVar, get_args, get_origin
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import compress, count, groupby
+from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
@@ -24,6 +28,8 @@ _FORMAT = b"\x01"
 _DICTIONARY_BYTES = 12_000
 _SMALL_BYTES, _LARGE_BYTES = 4000, 2**18
 _NEW = -1
+_LEAST_MEDIA_BYTES = 8000  # the dictionary finds shorter repeats
+_MEDIA = re.compile(rb'[",]([A-Za-z0-9+/\\]{%d,}+)' % _LEAST_MEDIA_BYTES)  # base64, as a string or in a `data:` URL
 # The further sources of a list, which are always written before it. Runs name them by position, so add at the end only.
 _ALSO_FROM = {
     "received": ["request"],
@@ -32,12 +38,26 @@ _ALSO_FROM = {
     "answer": ["reply"],
     "prompt": ["request"],
 }
+_BODIES = ("request", "received", "sent", "transcript", "prompt")
 
 
-class _Delta(Struct, Generic[T], array_like=True):
+class _Loan(NamedTuple):
+    """Bytes that are cut out of a new entry, since an entry of a source has them too."""
+
+    new: int
+    at: int
+    """Where they go back in, once the loans before this one are back."""
+    source: int
+    entry: int
+    start: int
+    length: int
+
+
+class _Delta(Struct, Generic[T], array_like=True, omit_defaults=True):
     runs: list[tuple[int, int, int]]
     """Source, start and length."""
     new: list[T]
+    loans: list[_Loan] = []
 
 
 class _Changes(Struct, array_like=True):
@@ -113,6 +133,46 @@ def _diff(target: Sequence[Hashable], sources: Sequence[Sequence[Hashable]]) -> 
     return delta
 
 
+def _media_in(sources: Sequence[Sequence[bytes]], kept: Sequence[bytes]) -> Iterator[tuple[bytes, int, int, int]]:
+    """The media that a new entry is likely to repeat, newest first, each with its source, entry and start.
+
+    Those of the base's list count only where this one no longer has their entry, so a new image reads no history.
+    """
+    for source, entries in enumerate(sources[:2]):
+        unchanged = set() if source else set(kept)
+        for place in reversed(range(len(entries))):
+            if len(entry := entries[place]) >= _LEAST_MEDIA_BYTES and entry not in unchanged:
+                yield from ((found[1], source, place, found.start(1)) for found in _MEDIA.finditer(entry))
+
+
+def _borrow_media(delta: _Delta[bytes], target: Sequence[bytes], sources: Sequence[Sequence[bytes]]) -> None:
+    offered, places = _media_in(sources, target), dict[int, tuple[int, int, int]]()
+
+    def find(media: bytes) -> tuple[int, int, int] | None:
+        while hash(media) not in places and (other := next(offered, None)):
+            places.setdefault(hash(other[0]), other[1:])
+        place = places.get(hash(media))
+        return place if place and sources[place[0]][place[1]].startswith(media, place[2]) else None
+
+    for number, entry in enumerate(delta.new):
+        rest, done = [], 0
+        for found in _MEDIA.finditer(entry) if len(entry) >= _LEAST_MEDIA_BYTES else ():
+            if place := find(found[1]):
+                delta.loans.append(_Loan(number, found.start(1), *place, found.end() - found.start(1)))
+                rest.append(entry[done : found.start(1)])
+                done = found.end()
+        if rest:
+            delta.new[number] = b"".join([*rest, entry[done:]])
+
+
+def _return_media(delta: _Delta[bytes], sources: Sequence[Sequence[bytes]]) -> None:
+    for number, loans in groupby(delta.loans, key=operator.attrgetter("new")):
+        whole = bytearray(delta.new[number])
+        for _, at, source, entry, start, length in loans:
+            whole[at:at] = sources[source][entry][start : start + length]
+        delta.new[number] = bytes(whole)
+
+
 def encode(snapshot: Snapshot, base: Snapshot, dictionary: bytes) -> tuple[bytes, bytes]:
     """The data to store, and the dictionary for records that build on it."""
     values = {name: getattr(snapshot, name) for name in _SCALARS}
@@ -123,6 +183,8 @@ def encode(snapshot: Snapshot, base: Snapshot, dictionary: bytes) -> tuple[bytes
             if len(also) > 1 and also[-1] is also[-2]:  # a chat client's request is what was received
                 also.pop()
             values[name] = _diff(target, [before, *also])
+            if name in _BODIES:
+                _borrow_media(values[name], target, [before, *also])
     plain = msgspec.msgpack.encode(_Changes(**values))
     return _FORMAT + _deflated(plain, dictionary), _next_dictionary(dictionary, plain)
 
@@ -147,6 +209,7 @@ def decode(data: bytes, base: Snapshot, dictionary: bytes) -> tuple[Snapshot, by
             values[name] = getattr(base, name)
             if delta := getattr(changes, name):
                 sources = [values[name], *(values[source] for source in _ALSO_FROM.get(name, ())), delta.new]
+                _return_media(delta, sources)
                 entries: list[Any] = []
                 for source, start, length in delta.runs:
                     entries += sources[source][start : start + length]

@@ -1,12 +1,11 @@
 """Reading records back. Replay joins stored bytes; it never compiles again."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from cachetools import LRUCache
 from sqlalchemy import Connection, Row, and_, bindparam, literal, select
 
+from pinfold.core.caches import Cache, Caches
 from pinfold.core.snapshot import Snapshot
 from pinfold.store import delta
 from pinfold.store.tables import records
@@ -57,38 +56,28 @@ def _build(row: Row[Any], base: Record) -> Record:
     return Record(Place(row.turn, row.seq), snapshot, row.head, dictionary)
 
 
-def _weight(record: Record) -> int:
-    snapshot = record.snapshot
+def _memory(snapshot: Snapshot) -> int:
+    """The bytes that a record holds, less its chat messages, which the parser's cache counts and keeps as long."""
     lists = len(snapshot.request) + len(snapshot.sent) + len(snapshot.prompt) + 8 * len(snapshot.order)
-    translated = snapshot.received if snapshot.received != snapshot.request else ()
-    texts = snapshot.transcript, snapshot.sent, snapshot.prompt, translated
-    return 20_000 + 16 * lists + sum([sum(map(len, pieces)) for pieces in texts])
+    received = snapshot.received if snapshot.received != snapshot.request else ()
+    sent = snapshot.sent if snapshot.sent != snapshot.received else ()
+    return 20_000 + 16 * lists + sum([sum(map(len, pieces)) for pieces in (received, sent, snapshot.prompt)])
 
 
 class Records:
     """Loads records, and keeps the tips of recent branches in memory. Records never change, so nothing goes stale."""
 
-    def __init__(self, cache_bytes: int) -> None:
-        self._cache: LRUCache[Place, Record] = LRUCache(cache_bytes, _weight)
-        self._lock = threading.Lock()
+    def __init__(self, caches: Caches) -> None:
+        self._cache: Cache[Place, Record] = caches.new()
 
     def cached(self, place: Place) -> Record | None:
-        with self._lock:
-            return self._cache.get(place)
+        return self._cache.get(place)
 
     def remember(self, record: Record, instead_of: Place | None = None) -> None:
-        with self._lock:
-            if instead_of:
-                self._cache.pop(instead_of, None)
-            try:
-                if record.place:
-                    self._cache[record.place] = record
-            except ValueError:
-                return  # larger than the whole cache
-
-    def forget(self) -> None:
-        with self._lock:
-            self._cache.clear()
+        if instead_of:
+            self._cache.pop(instead_of)
+        if record.place:
+            self._cache.put(record.place, record, _memory(record.snapshot))
 
     def load(self, connection: Connection, place: Place) -> Record:
         rows: list[Row[Any]] = []

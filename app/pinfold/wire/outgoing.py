@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from pinfold.core.caches import Cache, Caches
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Body, Fragments, Payload, assemble
 from pinfold.wire.chat.late_system import in_user_role
 from pinfold.wire.fields import invalid
-from pinfold.wire.recent import Recent
 from pinfold.wire.target import Api
 
 # Fields that only tune or label a call, so that the reply has the same shape without them.
@@ -94,7 +94,7 @@ class Outgoing(Struct, frozen=True, dict=True):
     """The block of pins that ends the prompt. It moves on with every turn, so no cache may include it."""
     output_room: int = 4096
     """The output limit for an API that requires one, where the client set none."""
-    cache: Recent[Any] = field(default_factory=lambda: Recent(0))
+    cache: Cache[bytes, Any] = field(default_factory=lambda: Caches(0).new())
     """For an encoder to keep what it made of each message in."""
 
     @cached_property

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pinfold.compiler.render import pin_block, render
+from pinfold.core.caches import Cache
 from pinfold.core.context import Context
 from pinfold.core.events import Event
 from pinfold.core.json import dump
@@ -21,7 +22,6 @@ from pinfold.store import ids
 from pinfold.wire.body import Body
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.outgoing import Change, Encoded, Original, Outgoing, merged
-from pinfold.wire.recent import Recent
 
 
 class Prompt(Struct, frozen=True):
@@ -43,7 +43,12 @@ class Prompt(Struct, frozen=True):
 
 class PromptBuilder:
     def __init__(
-        self, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, required: RequiredPins, cache: Recent[Any]
+        self,
+        setup: TurnSetup,
+        branch: BranchEditor,
+        sizes: PromptSizes,
+        required: RequiredPins,
+        cache: Cache[bytes, Any],
     ) -> None:
         self._setup, self._branch, self._sizes, self._registry = setup, branch, sizes, required.registry
         self._chat, self._cache = setup.request.chat, cache

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from starlette.responses import JSONResponse, Response
 
+from pinfold.core.caches import Caches
 from pinfold.core.json import Json, dump
 from pinfold.lab.scripted.received import MODEL, Received, ScriptedApi, event_stream, pieces
 from pinfold.wire import sse
@@ -14,7 +15,6 @@ from pinfold.wire.body import split
 from pinfold.wire.chat.message import calls_of
 from pinfold.wire.chat.usage import Usage
 from pinfold.wire.messages.request import MessagesParser
-from pinfold.wire.recent import Recent
 from pinfold.wire.target import Target
 
 _FIELDS = {
@@ -31,7 +31,7 @@ class ScriptedMessages(ScriptedApi):
         body = json.loads(raw)
         if _drops_void_thinking(body):
             body["messages"] = _checked(body)[0]
-        parser, target = MessagesParser(Recent(0), _MOST_MESSAGES), Target("messages", keeps_breakpoints=True)
+        parser, target = MessagesParser(Caches(0).new(), _MOST_MESSAGES), Target("messages", keeps_breakpoints=True)
         chat = parser.translate(split(dump(body), "messages", _MOST_MESSAGES), target, counting=True).chat
         return Received(raw, json.loads(chat.raw), headers, "messages")
 

@@ -12,7 +12,9 @@ _IMAGES_PER_PAGE = 2  # providers show the model each page's text, and a picture
 _BYTES_PER_PAGE = 60_000  # for a file whose pages cannot be found, as when it is encrypted
 _PDF_IN_BASE64 = "JVBERi"  # "%PDF"
 _PAGE = re.compile(rb"/Type\s{0,4}/Page(?![A-Za-z])")
-_PACKED_OBJECTS = re.compile(rb"/ObjStm.{0,300}?stream\r?\n", re.S)
+_PACKED_OBJECTS = re.compile(rb"/ObjStm")
+_STREAM = re.compile(rb"stream\r?\n")
+_MOST_HEADING_BYTES = 300
 # Limits on unpacking, which keep a crafted file from costing more than a real one.
 _MOST_PACKS, _MOST_PACK_BYTES = 500, 100_000
 _MOST_GROWTH, _MOST_UNPACKED_BYTES = 10, 2**24
@@ -38,8 +40,10 @@ def _objects(pdf: bytes) -> Iterator[bytes]:
     yield pdf
     room = min(len(pdf) * _MOST_GROWTH, _MOST_UNPACKED_BYTES)
     for pack in islice(_PACKED_OBJECTS.finditer(pdf), _MOST_PACKS):
+        if not (stream := _STREAM.search(pdf, pack.end(), pack.end() + _MOST_HEADING_BYTES)):
+            continue
         with suppress(zlib.error):
-            unpacked = zlib.decompressobj().decompress(pdf[pack.end() : pack.end() + _MOST_PACK_BYTES], room)
+            unpacked = zlib.decompressobj().decompress(pdf[stream.end() : stream.end() + _MOST_PACK_BYTES], room)
             yield unpacked
             if (room := room - len(unpacked)) <= 0:
                 return

@@ -1,18 +1,19 @@
 """A Chat Completions request."""
 
 import json
+import sys
 from functools import cached_property
-from itertools import filterfalse, takewhile
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from pinfold.core.caches import Cache, Caches
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, load
 from pinfold.core.message import SYSTEM_ROLES, Count, Message, clean
 from pinfold.wire.body import Body, Fragments, split
 from pinfold.wire.chat.message import parse_message
-from pinfold.wire.recent import Recent
 
 _TYPES: dict[str, tuple[type, str]] = {
     "model": (str, "a string"),
@@ -24,6 +25,7 @@ _TYPES: dict[str, tuple[type, str]] = {
 }
 # Fields besides the messages and tools that a chat template may render.
 _RENDERED = ("documents", "functions")
+_MESSAGE_BYTES = 2000  # of memory for a message, however short
 
 
 class Tools(NamedTuple):
@@ -77,30 +79,24 @@ class ChatRequest(Struct, frozen=True, dict=True):
 class Parser:
     """Parses and counts each distinct message once."""
 
-    def __init__(self, count: Count, *, cache_bytes: int = 2**28, max_messages: int = 100_000) -> None:
+    def __init__(self, count: Count, caches: Caches | None = None, *, max_messages: int = 100_000) -> None:
         self.count, self.max_messages = count, max_messages
-        self._messages = Recent[Message](cache_bytes * 5 // 8)
-        self._tools = Recent[Tools](cache_bytes // 16)
-        self.translations = Recent[Any](cache_bytes * 3 // 16)
+        caches = caches or Caches()
+        self._messages: Cache[bytes, Message] = caches.new()
+        self._tools: Cache[bytes, Tools] = caches.new()
+        self.translations: Cache[bytes, Any] = caches.new()
         """For a client format to keep the chat form of its own messages in."""
-        self.encodings = Recent[Any](cache_bytes // 8)
+        self.encodings: Cache[bytes, Any] = caches.new()
         """As `Outgoing.cache`."""
 
-    def forget(self) -> None:
-        self._messages.clear()
-        self._tools.clear()
-        self.translations.clear()
-        self.encodings.clear()
-
     def message(self, raw: bytes) -> Message:
-        cache = self._messages
-        if known := cache.young.get(raw):
+        if known := self._messages.get(raw):
             return known
-        message = cache.old.get(raw) or parse_message(raw, self.count)
-        return cache.add(message.raw, message)
+        message = parse_message(raw, self.count)
+        return self._messages.put(raw, message, _memory(message))
 
     def unseen_bytes(self, body: Body) -> int:
-        return sum(map(len, filterfalse(self._messages.young.__contains__, body.items)))
+        return sum(map(len, self._messages.missing(body.items)))
 
     def split(self, raw: bytes) -> Body:
         return split(raw, "messages", self.max_messages)
@@ -108,8 +104,8 @@ class Parser:
     def request(self, body: Body) -> ChatRequest:
         if not body.items:
             raise _invalid("messages", "it must be a list with at least one message")
-        known = self._messages.young.get
-        messages = [known(raw) or self._entry(index, raw) for index, raw in enumerate(body.items)]
+        known = self._messages.get_all(body.items)
+        messages = [message or self._entry(index, body.items[index]) for index, message in enumerate(known)]
         body.items[:] = [message.raw for message in messages]  # the same bytes, but not a copy for each request
         options = {name: _option(name, raw) for name, raw in body.fields.items() if name not in ("messages", "tools")}
         system = tuple(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
@@ -126,18 +122,25 @@ class Parser:
 
     def tools(self, raw: bytes) -> Tools:
         """Parses and counts a JSON list of tool definitions."""
-        if known := self._tools.young.get(raw):
+        if known := self._tools.get(raw):
             return known
         tools = _option("tools", raw) or []
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise _invalid("tools", "it must be a list of objects")
         functions = [tool.get("function") or tool.get("custom") for tool in tools]
         names = frozenset(str(function.get("name")) for function in functions if isinstance(function, dict))
-        return self._tools.add(raw, Tools(raw, names, self._count_value(tools)) if tools else Tools())
+        return self._tools.put(raw, Tools(raw, names, self._count_value(tools)) if tools else Tools(), 2 * len(raw))
 
     def _count_value(self, value: Any) -> int:
         """As chat templates write it, whatever spacing and escapes the client chose."""
         return self.count(clean(json.dumps(value, ensure_ascii=False)))
+
+
+def _memory(message: Message) -> int:
+    """The bytes that a message holds: its JSON, its texts, and about as much again for what a fold finds in them."""
+    texts = [message.text, message.reasoning, *(call.arguments for call in message.calls)]
+    copies = 2 if message.calls or message.reasoning else 1  # `body` joins them
+    return _MESSAGE_BYTES + len(message.raw) + copies * sum(map(sys.getsizeof, texts)) + sum(map(len, texts))
 
 
 def is_constrained(options: Json) -> bool:

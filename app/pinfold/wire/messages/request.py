@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from pinfold.core.caches import Cache
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Body, Fragments, Payload
@@ -12,10 +13,10 @@ from pinfold.wire.fields import invalid, required
 from pinfold.wire.messages import history, options
 from pinfold.wire.messages.history import Entry
 from pinfold.wire.outgoing import Original, secrets_in, without_secrets
-from pinfold.wire.recent import Recent
 from pinfold.wire.target import Target
 
 _LARGE_FIELDS = ("messages", "system", "tools")
+_ENTRY_BYTES = 400
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,11 @@ class Translation:
 class MessagesParser:
     """Translates each distinct message, system prompt and list of tools once. Raises ApiError, naming the field."""
 
-    def __init__(self, cache: Recent[Entry], max_messages: int) -> None:
+    def __init__(self, cache: Cache[bytes, Entry], max_messages: int) -> None:
         self._cache, self._max_messages = cache, max_messages
 
     def unseen_bytes(self, body: Body) -> int:
-        pieces = (*body.items, *body.fields.values())
-        return sum([len(raw) for raw in pieces if raw not in self._cache.young])
+        return sum(map(len, self._cache.missing((*body.items, *body.fields.values()))))
 
     def translate(self, body: Body, target: Target, *, counting: bool = False) -> Translation:
         """A request to count tokens has no `max_tokens`."""
@@ -63,12 +63,11 @@ class MessagesParser:
         return Translation(Body.of(written, messages), fields, sorted(dropped))
 
     def _entries(self, body: Body, target: Target) -> list[Entry]:
-        known = self._cache.young.get
         entries = [
             entry
-            if (entry := known(raw)) and entry.target == target
+            if entry and entry.target == target
             else self._entry(raw, raw, f"messages[{index}]", history.translate, target)
-            for index, raw in enumerate(body.items)
+            for index, (raw, entry) in enumerate(zip(body.items, self._cache.get_all(body.items), strict=True))
         ]
         body.items[:] = [entry.raw for entry in entries]  # the same bytes, but not a copy for each request
         return entries
@@ -76,14 +75,12 @@ class MessagesParser:
     def _field(self, body: Body, name: str, translate: "_Translate", target: Target) -> Entry:
         raw = body.fields.get(name, b"null")
         key = name.encode() + raw
-        entry = self._cache.young.get(key)
+        entry = self._cache.get(key)
         return entry if entry and entry.target == target else self._entry(key, raw, name, translate, target)
 
     def _entry(self, key: bytes, raw: bytes, path: str, translate: "_Translate", target: Target) -> Entry:
-        entry = self._cache.old.get(key)
-        if not entry or entry.target != target:
-            entry = translate(key, _load(raw, path), path, target)
-        return self._cache.add(entry.raw, entry)
+        entry = translate(key, _load(raw, path), path, target)
+        return self._cache.put(key, entry, _ENTRY_BYTES + len(key))  # the chat parser counts its messages
 
 
 _Translate = Callable[[bytes, Any, str, Target], Entry]

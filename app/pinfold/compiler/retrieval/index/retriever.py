@@ -1,16 +1,13 @@
 """Keeps the index of every live branch, for recall and for the search tools."""
 
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
-
-from cachetools import LRUCache
 
 from pinfold.compiler.analysis.facts import is_typed
 from pinfold.compiler.retrieval.index.bm25 import Index, Scores
 from pinfold.compiler.retrieval.index.segment import Segment
 from pinfold.compiler.retrieval.index.vectors import Embedder, Vector, Vectors
 from pinfold.compiler.retrieval.query.dates import day_given, may_give_date
+from pinfold.core.caches import Cache, Caches
 from pinfold.core.message import Message
 from pinfold.core.refs import Runs
 
@@ -21,16 +18,14 @@ _SIZES = (1024, 256, 64, 16, 4, 1)
 class Retriever:
     """A cache of segments, known by the messages that they index. Branches share those of their common past."""
 
-    def __init__(self, cache_bytes: int = 2**26, embedder: Embedder | None = None) -> None:
-        if embedder:
-            cache_bytes //= 2
-        self.vectors = Vectors(embedder, cache_bytes) if embedder else None
-        self._segments: LRUCache[int, Segment] = LRUCache(cache_bytes, getsizeof=lambda segment: segment.bytes)
-        self._lock = threading.Lock()
-
-    @property
-    def bytes(self) -> int:
-        return int(self._segments.currsize) + (self.vectors.bytes if self.vectors else 0)
+    def __init__(self, caches: Caches | None = None, embedder: Embedder | None = None) -> None:
+        caches = caches or Caches()
+        self._segments: Cache[int, Segment] = caches.new()
+        self.vectors: Vectors | None = None
+        if embedder:  # vectors are slow to make, so other entries must not push them out
+            room = caches.budget // 8
+            self.vectors = Vectors(embedder, room)
+            caches.include(self.vectors.forget, room)
 
     def index(self, transcript: Sequence[Message], among: Runs) -> Index:
         """An index that searches the messages `among`. It reads any that are new, so call it off the event loop."""
@@ -45,17 +40,10 @@ class Retriever:
         """How near each chunk is to a query's vector. None where there is no vector, and so only words count."""
         return self.vectors.similarity(transcript, index, meaning) if self.vectors and meaning is not None else None
 
-    def forget(self) -> None:
-        with self._lock:
-            self._segments.clear()
-        if self.vectors:
-            self.vectors.forget()
-
     def _segment(self, messages: Sequence[Message], level: int, *, keep: bool) -> Segment:
         """Without `keep` the segment is wanted as a part of a larger one, which takes its place in the cache."""
         key = hash(tuple([message.raw for message in messages]))
-        with self._lock:
-            segment = self._segments.get(key) if keep else self._segments.pop(key, None)
+        segment = self._segments.get(key) if keep else self._segments.pop(key)
         if segment is not None:
             return segment
         if len(messages) == 1:
@@ -66,7 +54,4 @@ class Retriever:
             size = _SIZES[level + 1]
             parts = (messages[start : start + size] for start in range(0, len(messages), size))
             segment = Segment.joined([self._segment(part, level + 1, keep=False) for part in parts])
-        if keep:
-            with self._lock, suppress(ValueError):  # it is larger than the whole cache
-                self._segments[key] = segment
-        return segment
+        return self._segments.put(key, segment, segment.bytes) if keep else segment

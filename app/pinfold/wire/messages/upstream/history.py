@@ -8,6 +8,7 @@ from pinfold.wire.messages.upstream.blocks import Block, Written, signature_of, 
 from pinfold.wire.opaque import MESSAGES, native_list
 from pinfold.wire.outgoing import Outgoing
 
+_WRITTEN_BYTES = 1500
 _GATEWAYS_TEXT = "[pinfold: "
 _USER, _ASSISTANT = b'{"role":"user","content":[', b'{"role":"assistant","content":['
 
@@ -106,15 +107,13 @@ def _written(outgoing: Outgoing, raws: Sequence[bytes]) -> list[Written]:
     cache, is_native = outgoing.cache, outgoing.original is not None
 
     def anew(at: int, raw: bytes) -> Written:
-        known = cache.old.get(raw)
-        if not known or known.is_native != is_native:
-            known = write(raw, f"messages[{at}]", is_native=is_native)
-        written: Written = cache.add(raw, known)
+        written = write(raw, f"messages[{at}]", is_native=is_native)
+        cache.put(raw, written, _WRITTEN_BYTES + 2 * len(raw))  # each block is kept as a value and as JSON
         return written
 
     messages: list[Written] = [
-        known if (known := cache.young.get(raw)) and known.is_native == is_native else anew(at, raw)
-        for at, raw in enumerate(raws)
+        known if known and known.is_native == is_native else anew(at, raws[at])
+        for at, known in enumerate(cache.get_all(raws))
     ]
     last = next((at for at in reversed(range(len(raws))) if messages[at].role != "assistant"), None)
     if outgoing.tail and last is not None:

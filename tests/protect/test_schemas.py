@@ -1,4 +1,4 @@
-"""A guard's schema means what jsonschema says it means, and no argument can make its check run on."""
+"""A guard's schema holds as written or is refused, and no argument can make its check run on."""
 
 import json
 
@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
-from jsonschema.validators import validator_for
+from pydantic import ValidationError
 
+from pinfold.core.guard_schema import tightened
 from pinfold.core.message import Call
 from pinfold.core.pin import Guard, Pin
+from pinfold.core.registry import GuardSpec
 from pinfold.protect import schemas
 from pinfold.protect.guards import violation
 
@@ -41,8 +43,9 @@ def cause(schema, arguments):
 
 
 @given(schemas_with_patterns(), st.dictionaries(words, values, max_size=3))
-def test_the_verdict_is_that_of_jsonschema(schema, arguments):
-    assert (cause(schema, arguments) is None) == validator_for(schema, Draft202012Validator)(schema).is_valid(arguments)
+def test_the_verdict_is_that_of_jsonschema_on_the_schema_and_its_tightened_form(schema, arguments):
+    expected = all(Draft202012Validator(each).is_valid(arguments) for each in (schema, tightened(schema)))
+    assert (cause(schema, arguments) is None) == expected
 
 
 def test_an_everyday_pattern_still_decides_on_a_long_argument():
@@ -69,3 +72,68 @@ def nested(depth):
 def test_a_check_that_runs_out_of_time_blocks_the_call(schema, arguments, monkeypatch):
     monkeypatch.setattr(schemas, "TIME_LIMIT_SECONDS", 0.05)
     assert "too long to check" in cause(schema, arguments)
+
+
+def limit(**keywords):
+    return {"properties": {"a": keywords}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "blocked"),
+    [
+        (limit(maximum=200), [{"a": 200}], [{"a": "5000"}, {"a": [5000]}, {"a": None}, {}, {"A": 5000}]),
+        (limit(maximum=200) | {"required": []}, [{}, {"a": None}, {"a": 1}], [{"a": "5000"}, {"a": 201}]),
+        (limit(pattern="^x$"), [{"a": "x"}], [{"a": ["y"]}, {"a": 3}, {}]),
+        (limit(items={"pattern": "^x$"}), [{"a": ["x"]}], [{"a": "y"}, {"a": [["y"]]}]),
+        (limit(**limit(maximum=2)), [{"a": {"a": 2}}], [{"a": '{"a": 9}'}, {"a": {}}, {}]),
+        (limit(**{"not": {"pattern": "drop"}}), [{"a": "select"}], [{"a": ["drop"]}, {}]),
+        ({"properties": {"bcc": False, "cc": {"maxItems": 0}}}, [{}, {"cc": []}], [{"bcc": "x"}, {"cc": "x"}]),
+        ({"anyOf": [limit(maximum=2), {"required": ["approver"]}]}, [{"a": 2}, {"approver": "x"}], [{"a": "9"}, {}]),
+        ({"$defs": {"x": {"maximum": 2}}} | limit(**{"$ref": "#/$defs/x"}), [{"a": 2}], [{"a": "9"}]),
+        ({"$defs": {"x": {"pattern": "x"}}} | limit(**{"not": {"$ref": "#/$defs/x"}}), [{"a": "y"}], [{"a": ["x"]}]),
+        (limit(format="email"), [{"a": "a.b+c@example.com"}], [{"a": "all staff"}, {"a": "a@b.org, c@d.org"}]),
+        (limit(format="date"), [{"a": "2024-02-29"}], [{"a": "2023-02-29"}, {"a": 20240229}]),
+        (limit(format="date-time"), [{"a": "2024-02-29T10:00:00Z"}], [{"a": "tomorrow"}]),
+        (limit(format="uri"), [{"a": "https://example.com/a?b"}], [{"a": "example com"}]),
+        (limit(format="ipv4"), [{"a": "192.0.2.1"}], [{"a": "192.0.2.300"}]),
+        (limit(pattern="^(?!.*drop)"), [{"a": "select"}], [{"a": "a drop"}]),
+    ],
+)
+def test_a_limit_holds_whatever_the_call_puts_in_its_place(schema, allowed, blocked):
+    GuardSpec(tool="write", allow=schema)
+    assert [cause(schema, arguments) for arguments in allowed] == [None] * len(allowed)
+    assert all(cause(schema, arguments) for arguments in blocked)
+
+
+@pytest.mark.parametrize(
+    ("guard", "mend"),
+    [
+        ({"allow": limit(max=200)}, "at properties.a, `max` is no keyword.*Write `maximum`"),
+        ({"allow": limit(maxlength=2)}, "Write `maxLength`"),
+        ({"allow": {"amount": {"maximum": 200}}}, "write properties.amount"),
+        ({"allow": {"maximum": 200}}, "properties.NAME.maximum"),
+        ({"allow": {"not": {"pattern": "drop"}}}, "properties.NAME.pattern"),
+        *(({"allow": allow}, "allows every call") for allow in (True, {}, {"type": "object"}, limit(description="x"))),
+        ({"allow": {"anyOf": [limit(maximum=2), {}]}}, "allows every call"),
+        ({"allow": limit(type="string", maximum=200)}, "`maximum` limits only the type number"),
+        ({"allow": limit(type=["number", "string"], maximum=200)}, "any string would pass"),
+        ({"allow": limit(format="phone")}, "Write a `pattern`"),
+        ({"allow": limit(**{"not": {"pattern": "\bdrop\b"}})}, "backspace"),
+        ({"allow": limit(**{"not": {"pattern": r"\\bdrop\\b"}})}, "real backslash"),
+        ({"allow": limit(**{"not": {"pattern": "/drop/i"}})}, "slashes"),
+        ({"allow": limit(pattern="[a-z]*")}, r"between \^ and \$"),
+        ({"allow": {"then": limit(maximum=2)}}, "without `if`"),
+        ({"allow": {"if": limit(maximum=2)}}, "without `then`"),
+        ({"allow": {"$schema": DRAFT_7} | limit(**{"$ref": "#", "maximum": 2})}, "beside `.ref`"),
+        ({"allow": {"$schema": DRAFT_7, "dependentRequired": {"a": ["b"]}}}, "no keyword"),
+        ({"allow": "false"}, "without quotes, allow = false"),
+        ({}, "needs `allow`.*allow = false"),
+        *(
+            ({"tool": tool, "allow": False}, "with commas")
+            for tool in ("a b", "^drop", "drop_.*", "{a,b}", "Bash(rm*)")
+        ),
+    ],
+)
+def test_a_guard_that_would_not_hold_is_refused_with_the_mend(guard, mend):
+    with pytest.raises(ValidationError, match=mend):
+        GuardSpec.model_validate({"tool": "write", **guard})

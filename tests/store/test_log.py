@@ -222,7 +222,7 @@ def _plain_values(owner):
 def test_erasure_empties_the_caches_of_every_replica(serve):
     first, second, secret = serve(), serve(), uuid.uuid4().hex
     agent = first.agent()
-    agent.pin(f"Registry {secret}", guard={"tool": "shell", "allow": {"title": secret}})
+    agent.pin(f"Registry {secret}", guard={"tool": "shell", "allow": {"title": secret, "required": ["command"]}})
     agent.tell(f"Never mention {secret} to anyone.")
     agent.step(f"Output {secret}")
     agent.work(14)

@@ -87,7 +87,7 @@ class PinHistory:
             self._altered(row.id, f"version {number} {'does not match its digest' if stored else 'is missing'}")
             timeline.add(State(event.created_at, None))
             return
-        spec = PinSpec.model_validate_json(stored.data)
+        spec = PinSpec.stored(stored.data)
         applies = spec.conversation in (None, self._vault.name) and spec.user in (None, self._vault.user)
         pin = Pin(row.id, spec.kind, "registry", spec.text, number, spec.placement) if applies else None
         expires = round(spec.expires_at.timestamp() * 1e6) if spec.expires_at else None

@@ -12,9 +12,13 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 class Guard(Struct, frozen=True):
     tool: str
-    """A name or a glob."""
+    """Names or globs, with `,` or `|` between them."""
     allow: str
     """A JSON Schema, as JSON text."""
+
+    @property
+    def globs(self) -> list[str]:
+        return [glob for part in self.tool.replace("|", ",").split(",") if (glob := part.strip())]
 
 
 class Pin(Struct, frozen=True, omit_defaults=True):

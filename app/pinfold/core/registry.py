@@ -1,8 +1,9 @@
 """A registry pin as operators write it, in the config file and over REST."""
 
 import json
+import re
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -12,9 +13,12 @@ from pydantic import (
     JsonValue,
     StrictBool,
     StringConstraints,
+    ValidationInfo,
     field_validator,
+    model_validator,
 )
 
+from pinfold.core.guard_schema import schema_fault
 from pinfold.core.pin import Guard, Kind, Placement
 
 MAX_PIN_CHARACTERS = 100_000
@@ -40,15 +44,58 @@ PinText = Annotated[str, Field(max_length=MAX_PIN_CHARACTERS), AfterValidator(_n
 Moment = Annotated[datetime, AfterValidator(_in_utc)]
 
 
+STORED = {"stored": True}
+"""The validation context for a pin that is already in the registry, whose guard must load even if it is unsound."""
+
+_HOW_TO_ALLOW = "allow = false to forbid the tool, or a schema such as allow.properties.amount.maximum = 200"
+_NOT_IN_A_GLOB = re.compile(r"[^\w.:/@*?\[\]!-]|^[.!]|[_-]\.\*")
+
+
+def _tool_fault(tool: str) -> str | None:
+    globs = Guard(tool, "").globs
+    if globs and not any(map(_NOT_IN_A_GLOB.search, globs)):
+        return None
+    return (
+        f"`{tool[:100]}` would match no tool. Write names or globs with commas between them, such as"
+        " `drop_*, send_mail`. Regular expressions do not work here, and limits on arguments go in `allow`"
+    )
+
+
+def guard_fault(tool: str, allow: Any) -> str | None:
+    """Why a stored guard would be refused today, with the mend."""
+    return _tool_fault(tool) or schema_fault(allow)
+
+
 class GuardSpec(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    tool: Name = Field(description="A tool's name, or a glob.")
+    tool: Name = Field(description="A tool's name or a glob, or several with commas between them.")
     allow: StrictBool | dict[str, JsonValue] = Field(description="A JSON Schema for its arguments; false forbids it.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_allow(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.keys() == {"tool"}:
+            raise ValueError(f"a guard needs `allow` beside `tool`. Write {_HOW_TO_ALLOW}")
+        if not isinstance(allow := given.get("allow", False), bool | dict):
+            found = "text in quotes" if isinstance(allow, str) else "neither false nor a schema"
+            raise ValueError(f"`allow` is {found}. Write, without quotes, {_HOW_TO_ALLOW}")
+        return given
+
+    @field_validator("tool")
+    @classmethod
+    def _can_match(cls, tool: str, info: ValidationInfo) -> str:
+        if info.context != STORED and (fault := _tool_fault(tool)):
+            raise ValueError(fault)
+        return tool
 
     @field_validator("allow")
     @classmethod
-    def _is_schema(cls, allow: Any) -> Any:
+    def _is_schema(cls, allow: Any, info: ValidationInfo) -> Any:
+        if info.context == STORED:
+            return allow
         from jsonschema import Draft202012Validator, SchemaError  # slow to import, and most gateways have no guard
         from jsonschema.validators import validator_for
 
@@ -59,6 +106,8 @@ class GuardSpec(BaseModel):
             if isinstance(allow, dict) and not isinstance(allow.get("$schema", ""), str):
                 raise ValueError("its `$schema` must be a string")
             validator_for(allow, Draft202012Validator).check_schema(allow)
+            if fault := schema_fault(allow):
+                raise ValueError(fault)
         except SchemaError as error:
             raise ValueError(f"it is not a JSON Schema: {error.message}") from None
         except (RecursionError, OverflowError):
@@ -84,3 +133,8 @@ class PinSpec(BaseModel):
     name: Name | None = Field(
         default=None, description="Within its user and conversation, the same name makes a new version of the same pin."
     )
+
+    @classmethod
+    def stored(cls, data: bytes) -> Self:
+        """Reads a version from the registry."""
+        return cls.model_validate_json(data, context=STORED)

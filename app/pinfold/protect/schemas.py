@@ -12,16 +12,24 @@ from functools import lru_cache
 from typing import Any
 
 import regex
-from jsonschema import Draft202012Validator, ValidationError
+from jsonschema import Draft202012Validator, FormatChecker, ValidationError
 from jsonschema.protocols import Validator
 from jsonschema.validators import extend, validator_for
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT202012
 
 from pinfold.core.caches import erasable
+from pinfold.core.guard_schema import tightened
 
 TIME_LIMIT_SECONDS = 1.0
 _LONGEST_PATTERNED_KEY = 256
+# jsonschema takes any text with an @ for an email address, and checks the others only if more packages are installed.
+_FORMAT_PATTERNS = {
+    "email": r"\A[\w.!#$%&'*+/=?^`{|}~-]+@[\w-]+(\.[\w-]+)*\Z",
+    "uri": r"\A[A-Za-z][A-Za-z0-9+.-]*:[^\s<>\"]+\Z",
+    "date-time": r"(?i)\A\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)\Z",
+}
+_STOCK_FORMATS = FormatChecker(["date", "ipv4", "ipv6", "uuid"])
 
 Keyword = Callable[[Any, Any, Any, Any], Iterator[ValidationError] | None]
 _deadline: ContextVar[float] = ContextVar("deadline")
@@ -29,14 +37,20 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 def first_error(allow: str, arguments: Any) -> ValidationError | None:
     """Raises TimeoutError once the check has used its share of processor time."""
-    validator = _validator(allow)
+    validators = _validators(allow)
     _deadline.set(time.thread_time() + TIME_LIMIT_SECONDS)
-    return next(iter(validator.iter_errors(arguments)), None)
+    return next((error for validator in validators for error in validator.iter_errors(arguments)), None)
 
 
 @lru_cache(maxsize=256)
-def _validator(allow: str) -> Validator:
+def _validators(allow: str) -> list[Validator]:
+    """The schema as written counts too, since a tighter part under a `not` or a `oneOf` can make the whole looser."""
     schema = json.loads(allow)
+    tight = tightened(schema)
+    return [_validator(each) for each in ([schema] if tight == schema else [schema, tight])]
+
+
+def _validator(schema: Any) -> Validator:
     draft = validator_for(schema, Draft202012Validator)
     key_patterns = []
     for subschema in _subschemas(Resource.from_contents(schema, DRAFT202012)):
@@ -45,6 +59,7 @@ def _validator(allow: str) -> Validator:
     stock = draft.VALIDATORS
     keywords = stock | {
         "pattern": _pattern,
+        "format": _format,
         "patternProperties": _pattern_properties,
         "additionalProperties": _without_patterned_keys(stock["additionalProperties"]),
         "uniqueItems": _unique_items,
@@ -56,7 +71,7 @@ def _validator(allow: str) -> Validator:
     return validator
 
 
-erasable(_validator.cache_clear)
+erasable(_validators.cache_clear)
 
 
 def _subschemas(resource: Resource[Any]) -> list[dict[str, Any]]:
@@ -88,6 +103,12 @@ def _matches(pattern: str, text: str) -> bool:
 def _pattern(validator: Any, pattern: str, instance: Any, _: Any) -> Iterator[ValidationError]:
     if isinstance(instance, str) and not _matches(pattern, instance):
         yield ValidationError(f"{instance!r} does not match {pattern!r}")
+
+
+def _format(validator: Any, name: str, instance: Any, _: Any) -> Iterator[ValidationError]:
+    pattern = _FORMAT_PATTERNS.get(name, "")
+    if isinstance(instance, str) and not (_matches(pattern, instance) and _STOCK_FORMATS.conforms(instance, name)):
+        yield ValidationError(f"{instance!r} is not in the format {name!r}")
 
 
 def _pattern_properties(validator: Any, by_pattern: Any, instance: Any, _: Any) -> Iterator[ValidationError]:

@@ -34,7 +34,7 @@ def read_blocks(connection: Connection, gateway: Gateway, tenant: str, events: S
     @cache
     def guard(pin: str, version: int) -> Pin | None:
         for row in registry.versions(pin, [version]):
-            spec = PinSpec.model_validate_json(row.data)
+            spec = PinSpec.stored(row.data)
             return Pin(
                 pin, spec.kind, "registry", spec.text, version, guard=spec.guard.compiled() if spec.guard else None
             )

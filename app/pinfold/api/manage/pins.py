@@ -14,7 +14,7 @@ from pinfold.api.manage import pin_size, schemas
 from pinfold.api.manage.base import management_router, not_found
 from pinfold.api.manage.schemas import After, Limit, Page
 from pinfold.core.errors import ApiError
-from pinfold.core.registry import PinSpec
+from pinfold.core.registry import STORED, PinSpec
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations
@@ -57,7 +57,7 @@ def add_version(registry: Registry, row: Row[Any], spec: PinSpec) -> None:
 
 async def _saved(gateway: Gateway, caller: Caller, row: Row[Any]) -> schemas.SavedPin:
     """Short pins are not measured, as a program may update one on every turn."""
-    spec, warning = PinSpec.model_validate_json(row.data), None
+    spec, warning = PinSpec.stored(row.data), None
     if len(spec.text) > _NEGLIGIBLE_CHARACTERS:
         warning = (await pin_size.measure(gateway, caller.tenant, spec, row.id)).warning
     return schemas.SavedPin(**dict(schemas.Pin.of(row)), warning=warning)
@@ -131,7 +131,7 @@ async def update_pin(pin: str, change: schemas.PinChange, gateway: TheGateway, c
         row = find_pin(registry, pin, to_change=True)
         current = {name: value for name, value in json.loads(row.data).items() if name in PinSpec.model_fields}
         try:
-            spec = PinSpec.model_validate(current | change.model_dump(exclude_unset=True))
+            spec = PinSpec.model_validate(current | change.model_dump(exclude_unset=True), context=STORED)
         except ValidationError as error:
             raise RequestValidationError(error.errors()) from None
         add_version(registry, row, spec)

@@ -32,7 +32,8 @@ class Turn:
         self._services, self._setup = services, setup
         self._branch, self._sizes = BranchEditor(setup, services.parser.count), PromptSizes(setup)
         self._log = TurnLog(services, setup, self._branch, self._sizes, began)
-        self._relay = Relay(setup.request.chat.wants_usage) if setup.request.chat.stream else None
+        chat, guarded = setup.request.chat, setup.applies and bool(setup.guards)
+        self._relay = Relay(chat.wants_usage, guarded=guarded) if chat.stream else None
         self._reply = Reply({})
         """The backend's reply in the newest round."""
         self.id = self._log.row.id

@@ -26,6 +26,7 @@ from pinfold.wire.chat.call_shapes import in_one_reading, readings
 from pinfold.wire.chat.message import calls_of, content_of
 from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, new_call_id
 from pinfold.wire.chat.request import Parser
+from pinfold.wire.chat.text_calls import before_calls
 from pinfold.wire.opaque import call_extras, message_extras, signed_like
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,8 @@ class ToolCalls:
         """Returns the reply as the client may have it, or None if the model is to be asked again."""
         tools = prompt.tools
         if self._setup.profile.mode == "observe":
-            self._branch.log(*await compute(may_be_slow(self._setup.guards), forbidden_calls, self._setup, reply))
+            slow = may_be_slow(self._setup.guards, reply)
+            self._branch.log(*await compute(slow, forbidden_calls, self._setup, reply))
         if _leaks_a_call(reply, prompt):
             self._policy.withdraw_tools()
             self._branch.log(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))
@@ -87,12 +89,13 @@ class ToolCalls:
             self._branch.log(Event("reply.marker_copied", MODEL, reason))
         if self._guards:
             reply = in_one_reading(reply)
-        blocked = [await compute(may_be_slow(self._guards), self._blocked, choice, tools) for choice in reply.choices]
+        slow = may_be_slow(self._guards, reply)
+        blocked = [await compute(slow, self._blocked, choice, tools) for choice in reply.choices]
         has_proxy_call = any(call.name in tools for choice in reply.choices for call in calls_of(choice["message"]))
         if not any(blocked) and not has_proxy_call:
             return reply
         self._blocked_rounds += any(blocked)
-        if self._may_go_on(reply) and (calls := list(reply.calls) or [block.call for block in blocked[0]]):
+        if self._may_go_on(reply) and (calls := _to_answer(reply, blocked[0])):
             for_client = not blocked[0] and any(call.name not in tools for call in calls)
             await self._add_hidden_step(reply, calls, tools, blocked[0], mixed=for_client)
             if not for_client:
@@ -126,7 +129,8 @@ class ToolCalls:
         """Of a `mixed` reply, the hidden step has the proxy's calls alone, and the client's half follows it."""
         work = self._policy.policy_context(self._side)
         violations = {(block.call.name, block.call.arguments): block.violation for block in blocked}
-        entries = reply.message.get("tool_calls") or [{} for _ in calls]
+        entries = list(reply.message.get("tool_calls") or [])
+        entries += [{} for _ in calls[len(entries) :]]
         written, results = [], []
         for index, call in enumerate(calls):
             if call.name in tools and index < _MOST_CALLS:
@@ -173,6 +177,13 @@ def _leaks_a_call(reply: Reply, prompt: Prompt) -> bool:
     return any((tagged or quoted) in prompt.tools for tagged, quoted in _LEAK.findall(written))
 
 
+def _to_answer(reply: Reply, blocked: Sequence[Block]) -> list[Call]:
+    """The reply's own calls. If none of those is to blame, also the blocked ones that stood elsewhere in it."""
+    own = {(call.name, call.arguments) for call in reply.calls}
+    elsewhere = [block.call for block in blocked if (block.call.name, block.call.arguments) not in own]
+    return [*reply.calls, *(elsewhere if len(elsewhere) == len(blocked) else ())]
+
+
 def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block]) -> Json:
     """The choice without the proxy's calls. If any call was blocked, an explanation stands for all of them."""
     message = dict(choice["message"])
@@ -186,7 +197,8 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block
         message["tool_calls"] = signed_like(own, written)
     else:
         text, _ = content_of(message.get("content"))
-        notes = [f"I did not call {call.name[:100]}: this rule forbids it. {found.pin.text}" for call, found in blocked]
+        text = before_calls(text) if blocked else text
+        notes = [_explanation(found) for _, found in blocked]
         notes = notes or ([] if text.strip() or finish == "length" else [_NO_ANSWER])
         message["content"] = "\n\n".join(filter(None, [text, *dict.fromkeys(notes)]))
         finish = finish if finish == "length" else "stop"
@@ -194,12 +206,18 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block
     return {"index": 0, **others, "message": message, "logprobs": None, "finish_reason": finish}
 
 
+def _explanation(found: Violation) -> str:
+    why = "this rule forbids it" if found.certain else "the call could not be checked against this rule"
+    return f"I did not call {found.tool[:100]}: {why}. {found.pin.text}"
+
+
 def _refusal(found: Violation | None) -> str:
     if not found:
         return marker(
             "not run, because another call in the same reply was blocked. Make it again if it is still needed."
         )
-    heading = marker(f"blocked, and not run. The call breaks this {found.pin.kind} pin, which you cannot lift")
+    verb = "breaks" if found.certain else "could break"
+    heading = marker(f"blocked, and not run. The call {verb} this {found.pin.kind} pin, which you cannot lift")
     return f"{heading}\n{found.pin.text}\nWhy: {quote(found.cause)}.\nMake a call that keeps to it, or tell the user."
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from pinfold.core.json import Json
 from pinfold.core.message import Call, clean
-from pinfold.wire.chat.message import calls_of
+from pinfold.wire.chat.message import calls_of, content_of
 from pinfold.wire.chat.reply import Reply, new_call_id
+from pinfold.wire.chat.text_calls import calls_in_text
 
 CALL_PARTS = ("tool_use", "tool_call", "function_call")
 """The types of content part that some clients run."""
@@ -30,6 +31,7 @@ def readings(choice: Json) -> Iterator[Reading]:
         for entry in entries if isinstance(entries, list) else [entries]:
             yield from (Reading(call, None) for call in _calls_in(entry))
         yield from (Reading(call, None) for call in _calls_elsewhere(delta))
+    yield from (Reading(call, None) for call in calls_in_text(content_of(message.get("content"))[0]))
 
 
 def in_one_reading(reply: Reply) -> Reply:

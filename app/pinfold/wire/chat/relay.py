@@ -4,19 +4,22 @@ Text passes at once. A tool call passes as soon as it is known to be the client'
 waits for `close`, because the reply must be stored before the client learns that it is finished.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 
 from pinfold.core.json import Json
 from pinfold.wire.chat.call_shapes import is_call_part
 from pinfold.wire.chat.reply import REVEALING, Assembler, Reply
+from pinfold.wire.chat.text_calls import TextGate
 
 _CALL_FIELDS = ("tool_calls", "function_call")
 _SIGNED_FIELDS = ("reasoning_details", "extra_content")  # they wait too: a hidden round's must not join the client's
 
 
 class Relay:
-    def __init__(self, wants_usage: bool) -> None:
-        self.wants_usage = wants_usage
+    def __init__(self, wants_usage: bool, *, guarded: bool = False) -> None:
+        """If `guarded`, text waits for the round's end from where it may spell out a call."""
+        self.wants_usage, self._guarded = wants_usage, guarded
         self.seen = Assembler()
         """What the client has been given."""
         self.begin_round(None)
@@ -26,6 +29,7 @@ class Relay:
         self.round = Assembler()
         self._withholds, self._later = withholds, bool(self.seen.head)
         self._passed: dict[tuple[int, int], int] = {}
+        self._gates: dict[int, TextGate] = defaultdict(TextGate)
         self._endings: dict[int, Json] = {}
         self._usage: Json | None = None
 
@@ -43,6 +47,10 @@ class Relay:
     def _filter(self, chunk: Json, choice: Json) -> Json | None:
         delta = dict(choice.get("delta") or {})
         untouched = not self._later and not choice.get("finish_reason")
+        if self._guarded and isinstance(text := delta.get("content"), str):
+            delta["content"] = self._gates[choice.get("index", 0)].feed(text)
+            if delta["content"] != text:
+                choice, untouched = {name: value for name, value in choice.items() if name not in REVEALING}, False
         if self._later:
             delta.pop("role", None)  # clients join the strings of deltas, this one included
             self._part_rounds(choice, delta)
@@ -119,11 +127,12 @@ class Relay:
         return chunks
 
     def _owed(self, choice: Json) -> Json:
-        """The calls that were withheld but proved allowed, and any text that the gateway added to the model's."""
+        """What was withheld but proved allowed, and any text that the gateway added to the model's."""
         index, message, draft = choice["index"], choice["message"], self.round.draft(choice)
         delta: Json = {}
-        if added := (message.get("content") or "")[sum(map(len, draft.texts.get("content", []))) :]:
-            follows_hidden_text = "content" in self.seen.draft(choice).texts and "content" not in draft.texts
+        given = self._gates[index].passed if self._guarded else sum(map(len, draft.texts.get("content", [])))
+        if added := (message.get("content") or "")[given:]:
+            follows_hidden_text = "content" in self.seen.draft(choice).texts and not given
             delta["content"] = f"\n\n{added}" if follows_hidden_text else added
         if self._withholds:
             delta |= {name: message[name] for name in _SIGNED_FIELDS if message.get(name)}

@@ -73,7 +73,7 @@ async def _act(gateway: Gateway, caller: Caller, form: dict[str, str], pin: str 
         return {"trial": await asyncio.to_thread(pin_form.try_call, form)}
     if pin:
         row = await database.read(lambda connection: api.find_pin(Registry(connection, database, caller.tenant), pin))
-        current = PinSpec.model_validate_json(row.data)
+        current = PinSpec.stored(row.data)
     if intent == "size":  # of the text as far as it is typed, whatever the state of the other fields
         form = {name: value for name, value in form.items() if name not in ("tool", "allow", "expires_at")}
     spec = await asyncio.to_thread(pin_form.spec_of, form, current)
@@ -104,7 +104,7 @@ def _new_id(gateway: Gateway, caller: Caller, form: dict[str, str], spec: PinSpe
 
 def _change(registry: Registry, pin: str, spec: PinSpec, form: dict[str, str]) -> str:
     row = api.find_pin(registry, pin, to_change=True)
-    if row.status == "active" and PinSpec.model_validate_json(row.data) == spec:
+    if row.status == "active" and PinSpec.stored(row.data) == spec:
         return pin
     if form.get("version", str(row.version)) != str(row.version):
         form["version"] = str(row.version)  # the form goes back with this, so a second try succeeds

@@ -75,7 +75,7 @@ async def show_pin(
     values = await gateway.database.read(read)
     row, draft, size = values["row"], {}, None
     if row.source == "registry":
-        spec = PinSpec.model_validate_json(row.data)
+        spec = PinSpec.stored(row.data)
         draft = fields_of(spec) | ({"version": str(row.version)} if row.status == "active" else {})
         size = await pin_size.measure(gateway, caller.tenant, spec, pin)
     return await page(request, "pins/page", pin=schemas.Pin.of(row), draft=draft, size=size, **values)

@@ -14,7 +14,7 @@ import time
 from statistics import median
 
 import httpx2
-from harness import SERVERS, Conversation, started, together
+from harness import AS_ADMIN, SERVERS, Conversation, started, together
 
 FEW, MANY, AT_ONCE = 200, 20_000, 16
 OPENING = [{"role": "system", "content": "You answer for the shop."}, {"role": "user", "content": "Hello."}]
@@ -58,7 +58,7 @@ async def parent_search(small, crowded):
 async def erasure(server):
     conversation = Conversation(4000)
     usual = median(await conversation.turns(server, 30))
-    async with httpx2.AsyncClient(trust_env=False, timeout=600) as http:
+    async with httpx2.AsyncClient(headers=AS_ADMIN, trust_env=False, timeout=600) as http:
         began, times = time.perf_counter(), []
         erasing = asyncio.create_task(http.delete(f"{server.origin}/api/v1/users/leaver"))
         while not erasing.done():

@@ -21,6 +21,8 @@ from pinfold.lab.demo import sample
 SERVERS = f"{shlex.quote(sys.executable)} {shlex.quote(str(Path(__file__).with_name('servers.py')))}"
 KEY = "sk-benchmark-0123456789abcdef01234567"  # clients always send one, and LiteLLM asks for it
 HEADERS = {"content-type": "application/json", "authorization": f"Bearer {KEY}"}
+ADMIN_KEY = "benchmark-admin-0123456789abcdef"
+AS_ADMIN = {"authorization": f"Bearer {ADMIN_KEY}"}
 _seeds = itertools.count()
 
 
@@ -54,6 +56,7 @@ def started(command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("PINFOLD_")}
+    variables["PINFOLD_ADMIN_KEY"] = ADMIN_KEY
     arguments = shlex.split(command.replace("{port}", str(port)))
     with subprocess.Popen(arguments, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:

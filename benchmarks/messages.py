@@ -14,7 +14,7 @@ from statistics import median
 
 import httpx2
 import msgspec
-from harness import SERVERS, Conversation, started
+from harness import AS_ADMIN, SERVERS, Conversation, started
 
 from pinfold.lab.demo import sample
 
@@ -80,7 +80,7 @@ async def measure(backend, folder, api):
         for label, size in SIZES.items():
             await compare(f"upstream_api={api}, {label} tokens", backend, pinfold, size)
         pin = {"kind": "policy", "text": "Never push to main."}  # every prompt now has to be verified
-        httpx2.post(f"{pinfold.origin}/api/v1/pins", json=pin, trust_env=False).raise_for_status()
+        httpx2.post(f"{pinfold.origin}/api/v1/pins", json=pin, headers=AS_ADMIN, trust_env=False).raise_for_status()
         for label, size in SIZES.items():
             await compare(f"upstream_api={api}, {label} tokens, a pin", backend, pinfold, size)
     with started(f"{serve} --window 65536") as pinfold:

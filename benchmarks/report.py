@@ -19,6 +19,7 @@ from sqlalchemy import func, insert, select
 
 from pinfold.api.app import create_app
 from pinfold.api.server import in_thread
+from pinfold.gateway.admin_key import admin_key
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import Settings
 from pinfold.lab.scripted import MODEL, ScriptedBackend
@@ -82,6 +83,7 @@ def main():
             sys.exit("This database has a log already. Give an empty one.")
         with in_thread(create_app(gateway)) as origin, httpx2.Client(base_url=origin, timeout=60) as http:
             play(http)
+            http.headers["authorization"] = f"Bearer {admin_key(gateway.settings)}"
             total = database.write_now(lambda c: multiply(c, database, options.turns, options.per_conversation))
             print(f"{total:,} turns on {database.url.get_backend_name()}; the median of {REPEATS}")
             results = {by: measure(http, total, by=by) for by in ("day", "hour", "model", "user", "conversation")}

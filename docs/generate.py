@@ -27,7 +27,7 @@ EVENTS_INTRO = """An event has `id`, `type`, `created_at`, `conversation`, `turn
 `tokens_before`, `tokens_after`, `data`, `previous` and `digest`. Its stored row holds no text of a conversation and no
 id that a client chose. A `request.*` change is logged when it starts or changes on a branch, not on every turn. Under
 `observe`, `data.observed` marks what was not really done. New types and new keys in `data` may be added."""
-ROUTES_INTRO = """These need an admin key once there are keys, and `/openapi.json` has their types. A list is
+ROUTES_INTRO = """These need an admin key as a bearer token, and `/openapi.json` has their types. A list is
 `{"data": [...], "has_more": bool}`, and takes `limit` (up to 1,000) and `after`, the last `id` seen. Percent-encode ids
 in paths. The ref `m12` is message 12 of a branch, counting from 0 after the leading system messages, with hidden rounds
 included. `m12:40-60` is a range of its lines, and `m12@TURN` is that of an older branch."""

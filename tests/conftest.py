@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from pinfold.store import ids
 from tests.support import auditing
 from tests.support.postgres import Postgres
-from tests.support.rig import running
+from tests.support.rig import ADMIN_KEY, running
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("PINFOLD_")]:
     del os.environ[name]
+os.environ["PINFOLD_ADMIN_KEY"] = ADMIN_KEY  # for gateways and commands alike
 
 
 @pytest.fixture(autouse=True)

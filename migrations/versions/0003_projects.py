@@ -9,6 +9,7 @@ down_revision = "0002"
 
 def upgrade() -> None:
     add_projects()
+    add_tokens()
 
 
 def add_projects() -> None:
@@ -16,3 +17,13 @@ def add_projects() -> None:
     op.create_index("ix_vaults_project", "vaults", ["project"])
     for name in ("project_key", "file_key", "file"):
         op.add_column("pins", sa.Column(name, sa.Text()))
+
+
+def add_tokens() -> None:
+    op.create_table(
+        "tokens",
+        sa.Column("digest", sa.LargeBinary(), primary_key=True),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("key_digest", sa.LargeBinary(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+    )

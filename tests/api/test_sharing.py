@@ -9,7 +9,7 @@ from pinfold.api.server import in_thread
 from pinfold.gateway.telemetry.logs import JsonFormatter
 from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.store import keys, tables
-from tests.support.rig import user
+from tests.support.rig import ADMIN_KEY, user
 
 SECRET = "otter-7741"
 PIN = {"kind": "policy", "text": "Theirs now."}
@@ -150,16 +150,45 @@ def test_a_key_bound_to_a_user_overrides_the_request(serve):
 )
 def test_other_web_pages_reach_nothing_on_an_open_gateway(rig, headers):
     for method, path in [*management_routes(rig), ("POST", "/v1/chat/completions")]:
-        assert rig.http.request(method, re.sub(r"\{\w+\}", "1", path), headers=headers).status_code == 403, path
+        response = rig.http.request(method, re.sub(r"\{\w+\}", "1", path), headers=headers, auth=None)
+        assert response.status_code in (401, 403), path
 
 
-def test_a_host_name_must_be_loopback_or_allowed(serve):
+def test_a_page_generates_only_under_a_host_name_that_is_loopback_or_allowed(serve):
     rig = serve(allowed_hosts=["gateway.internal"])
     statuses = [
-        rig.http.get("/api/v1/pins", headers={"host": host}).status_code
+        rig.http.get("/v1/models", headers={"host": host, "origin": f"http://{host}"}).status_code
         for host in ("gateway.internal:80", "[::1]:9", "other")
     ]
     assert statuses == [200, 200, 403]
+
+
+def test_managing_needs_the_admin_key_and_generating_does_not(serve, database):
+    rig = serve(database)
+    rig.http.auth = None
+    for method, path in management_routes(rig):
+        for headers in ({}, bearer("sk-own"), bearer(ADMIN_KEY[:-1])):
+            assert rig.http.request(method, re.sub(r"\{\w+\}", "1", path), headers=headers).status_code == 401, path
+    assert rig.chat([user("Hello")]).message
+    rig.key("other")
+    assert len(rig.http.get("/api/v1/conversations", headers=bearer(ADMIN_KEY)).json()["data"]) == 1
+
+
+@pytest.mark.parametrize("headers", [bearer(ADMIN_KEY), {"x-api-key": ADMIN_KEY}])
+def test_the_admin_key_never_goes_upstream(rig, headers):
+    assert ADMIN_KEY not in repr(rig.chat([user("Hello")], headers=headers).calls[0].headers)
+
+
+def test_a_runs_key_only_generates_and_ends_with_the_key_that_made_it(serve, database):
+    rig = serve(database)
+    assert rig.api("POST", "/runs/key") == {"key": None}
+    admin = rig.key("ours")
+    key = rig.http.post("/api/v1/runs/key", headers=bearer(admin)).json()["key"]
+    turn = rig.chat([user("Hello")], headers=bearer(key)).turn
+    assert [rig.http.get(f"/api/v1/turns/{turn}", headers=bearer(k)).status_code for k in (admin, key)] == [200, 403]
+    assert rig.http.get("/ui/", headers={"cookie": f"pinfold_session={key}"}).status_code == 401
+    rig.gateway.database.write_now(lambda c: keys.revoke(c, admin))
+    assert rig.chat([user("Hello")], headers=bearer(key)).response.status_code == 401
 
 
 def test_each_model_goes_to_its_own_backend_with_its_own_window_and_key(serve):

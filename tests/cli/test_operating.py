@@ -17,7 +17,7 @@ def test_the_demo_needs_nothing_and_shows_that_the_rule_held(tmp_path):
     assert "scripted backend" in done.stdout
     assert "38 of the 38 prompts" in done.stdout
     assert re.search(r"made [1-9]\d* edits", done.stdout)
-    assert "/ui/" in done.stdout
+    assert "pinfold serve --database" in done.stdout
 
 
 def test_the_demo_is_not_changed_by_the_users_own_settings(tmp_path):

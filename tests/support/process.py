@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx2
 
 from tests.support.auditing import watch_for_this_test
-from tests.support.rig import PATIENCE, eventually
+from tests.support.rig import ADMIN_KEY, PATIENCE, as_owner, eventually
 
 
 class Process:
@@ -27,7 +27,9 @@ class Process:
         self._database = database
         self._log = Path(self._folder.name, "log")
         variables = {name: value for name, value in os.environ.items() if not name.startswith("PINFOLD_")}
-        variables |= {f"PINFOLD_{name.upper()}": str(value) for name, value in settings.items()}
+        variables |= {
+            f"PINFOLD_{name.upper()}": str(value) for name, value in {"admin_key": ADMIN_KEY, **settings}.items()
+        }
         flags = ["--upstream", upstream, "--database", database, "--port", str(self.port), *flags]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
@@ -67,7 +69,7 @@ class Process:
 
     def client(self):
         """With connections of its own."""
-        return httpx2.Client(base_url=self.origin, timeout=PATIENCE, trust_env=False)
+        return httpx2.Client(base_url=self.origin, auth=as_owner, timeout=PATIENCE, trust_env=False)
 
     def read(self, path, **params):
         return self.http.get(f"/api/v1{path}", params=params).raise_for_status()

@@ -22,10 +22,18 @@ from tests.support.auditing import watched
 
 WINDOW = 4096
 PATIENCE = 60  # seconds: only a hang takes this long, however busy the machine
+ADMIN_KEY = "the-admin-key-of-the-tests"
 SYSTEM = {"role": "system", "content": "You look after the build farm."}
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("shell", "mail")
 ]
+
+
+def as_owner(request):
+    """Gives a management request the admin key, unless it has a key already."""
+    if request.url.path.startswith(("/api/", "/ui")):
+        request.headers.setdefault("authorization", f"Bearer {ADMIN_KEY}")
+    return request
 
 
 def user(text):
@@ -137,6 +145,8 @@ class Rig:
         return openai.OpenAI(**{"base_url": f"{self.origin}/v1", "api_key": "none", "max_retries": 0, **options})
 
     def key(self, tenant="default", role="admin", user=None):
+        """From then on, `http` sends only the keys that the test gives it."""
+        self.http.auth = None
         return self.gateway.database.write_now(lambda connection: keys.create(connection, tenant, role, user))[1]
 
     def agent(self, **options):
@@ -192,6 +202,6 @@ def running(database, backend=None, **settings):
         gateway.apply_configured_pins()
         with (
             in_thread(create_app(gateway)) as origin,
-            httpx2.Client(base_url=origin, timeout=PATIENCE, trust_env=False, verify=False) as http,
+            httpx2.Client(base_url=origin, auth=as_owner, timeout=PATIENCE, trust_env=False, verify=False) as http,
         ):
             yield Rig(origin, backend, gateway, http)

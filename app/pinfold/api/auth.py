@@ -1,13 +1,15 @@
-"""Who is calling, and whether they may."""
+"""Who is calling, and whether they may. Managing always needs a key; generating, once the first is stored."""
 
 from ipaddress import ip_address
 from typing import Annotated
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from fastapi import Depends, Request
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from pinfold.core.errors import ApiError
+from pinfold.gateway.admin_key import admin_key
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.store import keys
@@ -30,25 +32,40 @@ def bearer(request: Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
+def _owners_digest(gateway: Gateway) -> bytes:
+    return keys.digest(admin_key(gateway.settings))
+
+
 def presented_key(request: Request) -> str:
     """Each SDK has its own header for a key, and Anthropic's may fill two. A gateway key wins."""
     given = [bearer(request), *(request.headers.get(name, "").strip() for name in ("x-api-key", "api-key"))]
-    return next((key for key in given if key.startswith(keys.PREFIX)), "")
+    owners = _owners_digest(gateway_of(request))
+    return next((key for key in given if key.startswith(keys.PREFIX) or keys.digest(key) == owners), "")
 
 
-async def caller_with(gateway: Gateway, key: str) -> Caller:
-    """Until the first key is made, anyone who can connect is the one tenant's admin."""
+def holder(connection: Connection, gateway: Gateway, key_digest: bytes | None) -> Caller | None:
+    """Whose key has this digest: the gateway's owner's, or a tenant's."""
+    if not key_digest:
+        return None
+    if key_digest == _owners_digest(gateway):  # the time to compare digests tells nothing of a key
+        return Caller(keyed=True)
+    row = keys.by_digest(connection, key_digest)
+    return Caller(row.tenant, row.role, row.user and row.user.decode(), keyed=True) if row else None
 
-    def read(connection: Connection) -> Caller | None:
-        if row := key.startswith(keys.PREFIX) and keys.find(connection, key):
-            return Caller(row.tenant, row.role, row.user and row.user.decode(), keyed=True)
-        return None if keys.required(connection) else Caller()
 
-    if caller := await gateway.database.look_up(read):
+def _caller_with(connection: Connection, gateway: Gateway, key: str) -> Caller | None:
+    if not key:
+        return None
+    if caller := holder(connection, gateway, keys.digest(key)):
         return caller
-    raise ApiError(
-        401, "invalid_api_key", "A valid pinfold key is needed, as `Authorization: Bearer KEY` or `X-Api-Key`."
-    )
+    issuer = holder(connection, gateway, keys.key_behind(connection, "run", key))
+    return replace(issuer, role="client") if issuer else None
+
+
+def sign_in_link(gateway: Gateway, origin: str, page: str = "/ui/") -> str:
+    """A link that signs the owner in, once. It works on any gateway with this database and admin key."""
+    token = gateway.database.write_now(lambda c: keys.issue_token(c, "link", _owners_digest(gateway)))
+    return f"{origin}{page}?{urlencode({'sign-in': token})}"
 
 
 def _host_allowed(request: Request, authority: str) -> bool:
@@ -74,7 +91,15 @@ def check_host(request: Request) -> None:
 
 
 async def client(request: Request) -> Caller:
-    caller = await caller_with(gateway_of(request), presented_key(request))
+    gateway, key = gateway_of(request), presented_key(request)
+
+    def read(connection: Connection) -> Caller | None:
+        return _caller_with(connection, gateway, key) or (None if keys.required(connection) else Caller(role="client"))
+
+    if not (caller := await gateway.database.look_up(read)):
+        raise ApiError(
+            401, "invalid_api_key", "A valid pinfold key is needed, as `Authorization: Bearer KEY` or `X-Api-Key`."
+        )
     if not caller.keyed and request.headers.get("origin", "").startswith(("http", "null")):
         check_origin(request)
         check_host(request)
@@ -83,12 +108,14 @@ async def client(request: Request) -> Caller:
 
 async def admin(request: Request) -> Caller:
     check_origin(request)
-    return as_admin(request, await caller_with(gateway_of(request), bearer(request)))
+    return await admin_with(gateway_of(request), bearer(request))
 
 
-def as_admin(request: Request, caller: Caller) -> Caller:
-    if not caller.keyed:
-        check_host(request)
+async def admin_with(gateway: Gateway, key: str) -> Caller:
+    caller = await gateway.database.look_up(lambda connection: _caller_with(connection, gateway, key))
+    if not caller:
+        cause = "That admin key is unknown or revoked." if key else "This needs the admin key, as a bearer token."
+        raise ApiError(401, "invalid_api_key", f"{cause} On the gateway's machine, `pinfold key admin` prints it.")
     if caller.role != "admin":
         raise ApiError(403, "admin_key_needed", "A client key can only generate. This needs an admin key.")
     return caller

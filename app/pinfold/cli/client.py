@@ -1,13 +1,16 @@
 """The management API, for commands that talk to a running gateway."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
 import httpx2
 
 from pinfold.backends.connections import trusted_certificates
-from pinfold.cli.options import DEFAULT_URL, fail
+from pinfold.cli.options import DEFAULT_URL, fail, setting_up
+from pinfold.gateway.admin_key import stored_key
+from pinfold.gateway.settings import user_settings
 
 
 def segment(name: str) -> str:
@@ -15,6 +18,17 @@ def segment(name: str) -> str:
     if not name:
         fail("An id cannot be empty.")
     return quote(name, safe="", errors="replace").replace(".", "%2E")
+
+
+def _own_key(origin: str) -> str | None:
+    """The user's admin key. One that this machine made is never sent to another."""
+    with setting_up():
+        configured = user_settings().admin_key
+    if configured:
+        return configured.get_secret_value()
+    with suppress(httpx2.InvalidURL):
+        return stored_key() if httpx2.URL(origin).host in ("127.0.0.1", "::1", "localhost") else None
+    return None
 
 
 class Client:
@@ -29,6 +43,18 @@ class Client:
         self.http = httpx2.Client(
             headers=headers, timeout=httpx2.Timeout(None, connect=10), verify=trusted_certificates(), trust_env=False
         )
+        if not key and (own := _own_key(self.origin)):
+            self.manage_with(own)
+
+    def manage_with(self, key: str) -> None:
+        """Sends this key with management requests only, as one on a model call would keep the backend's from it."""
+
+        def add_key(request: httpx2.Request) -> httpx2.Request:
+            if "/api/v1/" in request.url.path:
+                request.headers["authorization"] = f"Bearer {key}"
+            return request
+
+        self.http.auth = add_key
 
     def send(self, method: str, path: str, body: Any = None, **query: Any) -> httpx2.Response:
         return self.request(method, f"/api/v1{path}", body, **query)

@@ -13,6 +13,7 @@ from pinfold.api.manage.schemas import moment
 from pinfold.cli.options import AsJson, Config, DatabaseUrl, fail, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.core.message import clean
+from pinfold.gateway.admin_key import admin_key, key_file, stored_key
 from pinfold.gateway.settings import DEFAULT_TENANT, TENANT_PATTERN, load_settings
 from pinfold.store import keys
 from pinfold.store.database import Database, parse_url
@@ -31,6 +32,17 @@ def _opened(config: Path | None, url: str | None, *, create: bool = False) -> It
         with closing(Database(written)) as database:
             print(printable(f"Database: {database.url}"), file=sys.stderr)
             yield database
+
+
+@command.command()
+def admin(config: Config = None) -> None:
+    """Print the admin key, which manages the gateway and signs in to the inspector."""
+    with setting_up():
+        settings = load_settings(config)
+    key = admin_key(settings)
+    if not (settings.admin_key or stored_key()):
+        fail(f"There is no admin key. Make {key_file().parent} writable, or set PINFOLD_ADMIN_KEY.")
+    print(key)
 
 
 @command.command()
@@ -75,7 +87,7 @@ def list_keys(database: DatabaseUrl = None, config: Config = None, as_json: AsJs
     if as_json:
         print_json(rows)
     else:
-        print(printable("\n".join(lines)) or "No keys: the gateway is open.")
+        print(printable("\n".join(lines)) or "No keys: generating needs none.")
 
 
 @command.command()

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import socket
+import sys
 import tempfile
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ import typer
 import uvicorn
 
 from pinfold.api.app import create_app
-from pinfold.api.auth import is_loopback
+from pinfold.api.auth import is_loopback, sign_in_link
 from pinfold.api.server import DRAIN_SECONDS, OPTIONS, WORKER_FLAGS
 from pinfold.api.tuning import tune_process
 from pinfold.cli.options import Config, DatabaseUrl, Upstream, UpstreamApi, Window, fail, setting_up
@@ -35,7 +36,7 @@ def command(
     profile: Annotated[str | None, typer.Option(help="For requests that name none.")] = None,
     config: Config = None,
     workers: Annotated[int | None, typer.Option(help="Processes. Default: 1.")] = None,
-    allow_open: Annotated[bool, typer.Option("--allow-open", help="Listen beyond loopback without keys.")] = False,
+    allow_open: Annotated[bool, typer.Option("--allow-open", help="Let anyone who can connect generate.")] = False,
 ) -> None:
     """Run the gateway. Every setting also comes from PINFOLD_* variables and from pinfold.toml."""
     flags: dict[str, Any] = {"upstream": upstream, "port": port, "host": host, "database": database, "window": window}
@@ -46,9 +47,10 @@ def command(
     with setting_up():
         settings = load_settings(**flags)
         gateway = Gateway(settings)
-        if not (is_loopback(settings.host) or settings.allow_open or gateway.database.read_now(keys.required)):
+        keyed = gateway.database.read_now(keys.required)
+        if not (is_loopback(settings.host) or settings.allow_open or keyed):
             fail(
-                f"Without keys, anyone who can reach {settings.host} could read the log and change pins. "
+                f"Without keys, anyone who can reach {settings.host} could use the backend. "
                 "Make a key with `pinfold key create`, or give --allow-open."
             )
     listener = _listen(settings)
@@ -56,13 +58,26 @@ def command(
         gateway.apply_configured_pins()  # only now, so that a start that fails leaves a running gateway's pins alone
     name, number = f"[{settings.host}]" if ":" in settings.host else settings.host, listener.getsockname()[1]
     facts = {"backends": [backend.url for backend in settings.all_backends()], "database": str(gateway.database.url)}
-    log.info(f"Serving http://{name}:{number}/v1, and the inspector at /ui/", extra={"facts": facts})
+    log.info(f"Serving http://{name}:{number}/v1", extra={"facts": facts})
+    _offer_inspector(gateway, number, is_personal=is_loopback(settings.host) and not keyed)
     if settings.workers == 1:
         app = create_app(gateway)
         uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=DRAIN_SECONDS, **OPTIONS)).run([listener])
     else:
         asyncio.run(gateway.services.close())
         _run_workers(settings.workers, flags, listener)
+
+
+def _offer_inspector(gateway: Gateway, port: int, *, is_personal: bool) -> None:
+    """A shared gateway's log is often collected where others read it, so it gets no link that signs in."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.settings.host, gateway.settings.host)
+    origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if is_personal or sys.stderr.isatty():
+        with setting_up():
+            log.info(f"Open the inspector at {sign_in_link(gateway, origin)} (the link signs in once)")
+    else:
+        compose = "with Compose, `docker compose exec gateway pinfold key admin`"
+        log.info(f"The inspector is at {origin}/ui/. To get its key, run `pinfold key admin`, or {compose}")
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -36,6 +36,7 @@ from pinfold.wire.target import UpstreamApi
 
 DEFAULT_TENANT = "default"
 CONFIG_FILE = Path("pinfold.toml")
+SHORTEST_ADMIN_KEY = 16
 TENANT_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 
 
@@ -59,6 +60,13 @@ def _listed(value: Any) -> Any:
 
 def _default_database() -> str:
     return f"sqlite:///{platformdirs.user_data_path('pinfold') / 'pinfold.db'}"
+
+
+def _fit_for_admin(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()
+    if len(text) < SHORTEST_ADMIN_KEY or not (text.isascii() and text.isprintable()):
+        raise ValueError(f"it needs {SHORTEST_ADMIN_KEY} ASCII characters or more, as from `openssl rand -hex 24`")
+    return SecretStr(text)
 
 
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
@@ -126,9 +134,12 @@ class Settings(BaseSettings):
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8700, ge=0, le=65535, description="The port to listen on.")
     workers: int = Field(default=1, ge=1, description="Processes.")
-    allow_open: bool = Field(default=False, description="Listen beyond loopback without keys.")
+    admin_key: Annotated[SecretStr, AfterValidator(_fit_for_admin)] | None = Field(
+        default=None, description="For `/api/v1` and `/ui`. Without it, one is made and kept in the user's data folder."
+    )
+    allow_open: bool = Field(default=False, description="Listen beyond loopback, although generating needs no key.")
     allowed_hosts: Words = Field(
-        default=[], description="Host names, besides loopback, at which a gateway without keys may be managed."
+        default=[], description="Host names, besides loopback, at which a browser may generate without a key."
     )
     open_routes: Words = Field(
         default=[], description="Globs of backend routes to pass through. They get no pins and no log."

@@ -53,6 +53,16 @@ keys = Table(
     Column("revoked_at", BigInteger),
 )
 
+# What stands in for a key for a while: a link that signs in, a browser's sign-in, and the key of a run's agent.
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    Column("purpose", Text, nullable=False),
+    Column("key_digest", LargeBinary, nullable=False),
+    Column("expires_at", BigInteger, nullable=False),
+)
+
 # `key` is a keyed digest of the conversation's id, so the id still finds its events after erasure.
 conversations = Table(
     "conversations",

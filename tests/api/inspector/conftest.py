@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.needs import program
+from tests.support.rig import ADMIN_KEY
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,7 @@ def page(browser, serve):
     It asks for `serve` so that it is closed before the gateways that a live page goes on calling.
     """
     faults = []
-    with browser.new_context() as context:
+    with browser.new_context(extra_http_headers={"authorization": f"Bearer {ADMIN_KEY}"}) as context:
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "status of 4" in line.text or faults.append(line.text))

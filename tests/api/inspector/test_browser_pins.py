@@ -104,6 +104,7 @@ def test_a_large_pin_is_saved_only_after_its_warning(page, serve):
 
 def test_nothing_typed_is_lost(page, serve):
     rig = serve()
+    page.context.set_extra_http_headers({})
     own, other = rig.key("shop"), rig.key("other")
     text, problem = page.get_by_label("Text to keep"), page.get_by_role("alert")
 

@@ -13,8 +13,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
-from pinfold.api.auth import as_admin, bearer, caller_with, check_origin, gateway_of
-from pinfold.api.inspector import cookie
+from pinfold.api.auth import check_origin
+from pinfold.api.inspector import sign_in
 from pinfold.api.inspector.display import words
 from pinfold.api.manage.base import MAX_BODY_BYTES, not_found
 from pinfold.api.reading import read_body
@@ -102,13 +102,6 @@ def go_to(path: str | None) -> Response:
     return RedirectResponse(path if path and path.startswith("/ui/") else "/ui/", 303)
 
 
-async def signed_in(request: Request) -> Caller:
-    gateway, session = gateway_of(request), request.cookies.get(cookie.NAME)
-    database = gateway.database
-    caller = await database.look_up(lambda c: cookie.caller_of(c, database.secret, session)) if session else None
-    return as_admin(request, caller or await caller_with(gateway, bearer(request)))
-
-
 async def _error_page(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         fault = error.errors()[0]
@@ -117,7 +110,9 @@ async def _error_page(request: Request, error: Exception) -> Response:
         error = ApiError(500, "log_damaged", f"The log is damaged: {error}. The conversation's audit says more.")
     refusal = as_api_error(error)
     if refusal.status == 401:
-        return await page(request, "sign_in", 401, problem=None, back=None if request.method == "GET" else "/ui/")
+        problem = refusal.message if refusal.code == "link_expired" else None
+        back = "/ui/" if request.method != "GET" else sign_in.place(request) if problem else None
+        return await page(request, "sign_in", 401, problem=problem, back=back)
     return await page(request, "error", refusal.status, error=refusal)
 
 
@@ -132,8 +127,9 @@ class OpenRoute(APIRoute):
 
         async def checked(request: Request) -> Response:
             try:
-                await self.check(request)
-                response = await handle(request)
+                if not (response := await sign_in.follow_link(request)):
+                    await self.check(request)
+                    response = await handle(request)
             except (ApiError, Damaged, Unavailable, RequestValidationError) as error:
                 response = await _error_page(request, error)
             response.headers.update(_HEADERS)
@@ -145,7 +141,7 @@ class OpenRoute(APIRoute):
 class Route(OpenRoute):
     async def check(self, request: Request) -> None:
         check_origin(request)
-        request.state.caller = await signed_in(request)
+        request.state.caller = await sign_in.signed_in(request)
 
 
 router = APIRouter(route_class=OpenRoute)

@@ -1,13 +1,13 @@
-"""The management route that `pinfold run` reads its closing lines from."""
+"""The management routes that `pinfold run` uses: for its agent's key, and for its closing lines."""
 
 from typing import Annotated
 
-from fastapi import Path
+from fastapi import Path, Request
 from pydantic import BaseModel, Field
 
-from pinfold.api.auth import Admin, TheGateway
+from pinfold.api.auth import Admin, TheGateway, bearer
 from pinfold.api.manage.base import management_router, not_found
-from pinfold.store import runs
+from pinfold.store import keys, runs
 
 router = management_router("log")
 
@@ -19,6 +19,18 @@ class Run(BaseModel):
     blocked: int = Field(description="Tool calls that a guard blocked.")
     rules: int = Field(description="The pins that are active in its conversations.")
     conversations: list[str] = Field(description="Oldest first.")
+
+
+class RunKey(BaseModel):
+    key: str | None = Field(description="Null if generating needs no key.")
+
+
+@router.post("/runs/key")
+async def make_run_key(request: Request, gateway: TheGateway) -> RunKey:
+    """A key for an agent. It only generates, and ends after 30 days, or with the admin key that asked for it."""
+    if not await gateway.database.look_up(keys.required):
+        return RunKey(key=None)
+    return RunKey(key=await gateway.database.write(lambda c: keys.issue_token(c, "run", keys.digest(bearer(request)))))
 
 
 @router.get("/runs/{run}")

@@ -15,12 +15,14 @@ from rich.console import Console
 from rich.table import Table
 
 from pinfold.api.app import create_app
+from pinfold.api.auth import sign_in_link
 from pinfold.api.server import in_thread
 from pinfold.cli.checks.playing import Checked, first_model, play
 from pinfold.cli.client import Client
 from pinfold.cli.options import FAILED_CHECK, Window, printable, setting_up
 from pinfold.cli.running import counting_turns
 from pinfold.core.json import Json
+from pinfold.gateway.admin_key import admin_key
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import load_settings
 from pinfold.lab.demo import sample
@@ -61,6 +63,7 @@ def command(
         with setting_up():
             gateway = Gateway(load_settings(upstream=backend, database=database, window=window, **_AS_SHIPPED))
         client = Client(stack.enter_context(in_thread(create_app(gateway))), None)
+        client.manage_with(admin_key(gateway.settings))
         fields: Json = {"model": model or first_model(client)}
         about = f"{fields['model']} at {upstream}" if upstream else "a built-in scripted backend (no model is involved)"
         console.print(printable(f"The real gateway, in front of {about}."))
@@ -73,7 +76,7 @@ def command(
         with counting_turns(turns, lines=bool(upstream)) as played_one:
             checked = play(client, run, RULE, QUESTION, turns, 1, played_one)
         kept = _report(console, client, checked, real=bool(upstream))
-        _offer_inspector(console, client.origin, database)
+        _offer_inspector(console, sign_in_link(gateway, client.origin), database)
     raise typer.Exit(0 if kept else FAILED_CHECK)
 
 
@@ -118,10 +121,10 @@ def _report(console: Console, client: Client, checked: Sequence[Checked], *, rea
     return all(stated)
 
 
-def _offer_inspector(console: Console, origin: str, database: str) -> None:
+def _offer_inspector(console: Console, link: str, database: str) -> None:
     console.print("\nTo use it: pinfold serve --upstream URL, and point your client at http://127.0.0.1:8700/v1")
     if sys.stdin.isatty() and console.is_terminal:
-        console.print(f"See every prompt and edit of this run in the inspector: {origin}/ui/", style="bold")
+        console.print(f"See every prompt and edit of this run in the inspector: {link}", style="bold")
         with contextlib.suppress(KeyboardInterrupt, EOFError):
             input("Press Enter to stop. ")
-    console.print(f"To inspect this run later: pinfold serve --database {shlex.quote(database)}, and open /ui/")
+    console.print(f"To inspect this run later: pinfold serve --database {shlex.quote(database)}")

@@ -5,11 +5,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from pinfold.api.auth import TheGateway
-from pinfold.api.inspector import pin_form
-from pinfold.api.inspector.pages import OpenRoute, check_tenant, go_to, page, read_form, signed_in
+from pinfold.api.auth import TheGateway, admin_with
+from pinfold.api.inspector import pin_form, sign_in
+from pinfold.api.inspector.pages import OpenRoute, check_tenant, go_to, page, read_form
 from pinfold.api.inspector.pin_form import Invalid
-from pinfold.api.inspector.routes import session
 from pinfold.api.manage import pin_size
 from pinfold.api.manage import pins as api
 from pinfold.core.errors import ApiError
@@ -17,7 +16,7 @@ from pinfold.core.registry import PinSpec
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.gateway.turn.loop import as_api_error
-from pinfold.store import ids
+from pinfold.store import ids, keys
 from pinfold.store.database import Unavailable
 from pinfold.store.pins import Registry
 
@@ -43,8 +42,9 @@ async def _take(request: Request, gateway: Gateway, pin: str | None) -> Response
     form, key = await read_form(request, _MAX_FORM_BYTES), None
     shown: dict[str, Any] = {}
     try:
-        key = await session.admin_key(gateway, form["key"]) if "key" in form else None
-        caller = request.state.caller = Caller(key.tenant, key.role, keyed=True) if key else await signed_in(request)
+        typed = form.get("key", "").strip()
+        caller = request.state.caller = await (admin_with(gateway, typed) if typed else sign_in.signed_in(request))
+        key = typed
         check_tenant(form, caller)
         shown = await _act(gateway, caller, form, pin)
         status = 400 if shown.get("unconfirmed") else 200
@@ -52,9 +52,7 @@ async def _take(request: Request, gateway: Gateway, pin: str | None) -> Response
         status, shown = 400, {"problem": error.message, "field": error.field}
     except (ApiError, Unavailable) as error:
         refusal = as_api_error(error)
-        if refusal.code == "foreign_host":
-            raise
-        expired = refusal.status == 401 and "key" not in form
+        expired = refusal.status == 401 and not form.get("key")
         problem = "Your sign-in has expired. Nothing was saved." if expired else refusal.message
         status, shown = refusal.status, {"problem": problem, "asks_key": refusal.code in _MENDED_BY_A_KEY}
     if "saved" in shown:
@@ -62,7 +60,7 @@ async def _take(request: Request, gateway: Gateway, pin: str | None) -> Response
     else:
         response = await page(request, "pins/unsaved", status, pin=pin, draft=form, shown=shown)
     if key:
-        session.remember(request, response, key)
+        await sign_in.begin(request, response, keys.digest(key))
     return response
 
 

@@ -19,6 +19,11 @@ from tests.support.rig import TOOLS, say, together, user
 RULE = "Mail colleagues only."
 GUARD = {"tool": "ma*", "allow": {"required": ["to"], "properties": {"to": {"pattern": "@example\\.com$"}}}}
 
+CHANGES_DATA = [
+    *("drop table t", "SELECT 1;\nDELETE FROM t", "insert into t values (1)", "SELECT * INTO u FROM t", "CALL purge()"),
+    *("WITH gone AS (DELETE FROM t RETURNING *) SELECT 1", "GRANT ALL ON t TO PUBLIC", "/* select */ TRUNCATE t"),
+]
+
 
 @pytest.fixture
 def agent(rig):
@@ -97,25 +102,29 @@ def test_a_schema_that_points_elsewhere_is_not_fetched_and_allows_nothing(rig):
     [
         (
             "send_email",
-            [{"to": ["a@example.com"]}, {"to": "a@example.com"}],
+            [{"to": ["a@example.com"]}, {"to": "A.B@Example.com", "cc": [], "subject": "Hi", "body": "Hello."}],
             [
                 {"to": "a@example.com.evil.org"},
                 {"to": "x@evil.org,a@example.com"},
                 {"to": ["a@example.com", "b@example.org"]},
                 {"to": "a@example.com", "bcc": "x@evil.org"},
+                {"to": "a@example.com", "BCC": "x@evil.org"},
+                {"to": "a@example.com", "recipients": ["x@evil.org"]},
+                {"to": {"address": "x@evil.org"}},
+                {"to": "a@example.com\nx@evil.org"},
                 {},
             ],
         ),
-        ("refund", [{"amount": 200}], [{"amount": 200.01}, {"amount": "900"}, {}]),
+        ("refund", [{"amount": 200}], [{"amount": 200.01}, {"amount": "900"}, {"amount": -900}, {}]),
         (
             "write_file",
-            [{"path": "src/app.py"}],
-            [{"path": "exports/a.csv"}, {"path": "/srv/app/exports"}, {"path": "./exports/x"}, {}],
+            [{"path": path} for path in ("src/app.py", "./tests/a b/.keep")],
+            [{"path": path} for path in ("Exports/a", "/src/a", "src/../a", "src\\..\\a", "src2/a", ["a"])] + [{}],
         ),
         (
             "run_sql",
-            [{"query": "SELECT updated_at FROM t"}],
-            [{"query": "drop table t"}, {"query": "SELECT 1;\nDELETE FROM t"}, {}],
+            [{"query": "SELECT updated_at FROM t"}, {"query": "\n select replace(a, 'x', 'y')\nfrom t;\n"}],
+            [{"query": query} for query in CHANGES_DATA] + [{"sql": "drop table t"}],
         ),
     ],
 )

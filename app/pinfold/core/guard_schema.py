@@ -113,8 +113,13 @@ def _limits_a_value(schema: Any) -> bool:
 
 def schema_fault(schema: Any) -> str | None:
     """Why a valid JSON Schema would not do what it seems to, with the mend."""
-    if schema is False:
-        return None
+    try:
+        return None if schema is False else _first_fault(schema)
+    except (TypeError, AttributeError, re.error):  # older drafts leave some of their parts unchecked
+        return "a part of it is not a JSON Schema. Leave out `$schema` to be told which"
+
+
+def _first_fault(schema: Any) -> str | None:
     if isinstance(schema, dict):
         from jsonschema.validators import Draft202012Validator, validator_for  # slow to import
 

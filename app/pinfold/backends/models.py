@@ -158,8 +158,8 @@ class Model:
     @property
     def may_count(self) -> bool:
         """False where no counter is worth trying just now."""
-        has_counter = self.upstream.api != "chat" or bool(self.dialect.counters)
-        return has_counter and time.monotonic() >= self._count_again_at
+        has_counter = self.dialect.counters if self.upstream.api == "chat" else self.dialect.has_counting_route
+        return bool(has_counter) and time.monotonic() >= self._count_again_at
 
     async def count(self, encoded: Encoded, headers: Headers) -> int | None:
         """The backend's own count of a request, if it can give one. A failure here never fails a request."""

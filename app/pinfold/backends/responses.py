@@ -1,16 +1,22 @@
 """Backends that speak OpenAI's Responses API."""
 
+import re
 from collections.abc import Sequence
+
+import httpx2
 
 from pinfold.backends.base import ReadEvent, Upstream, only_fields
 from pinfold.backends.server import Headers
+from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump, load
-from pinfold.wire.chat.reply import Reply, checked_chunk
+from pinfold.wire.chat.reply import Assembler, Reply, checked_chunk
 from pinfold.wire.chat.usage import figure
 from pinfold.wire.outgoing import Encoded, Outgoing
 from pinfold.wire.responses.upstream import history, reply, request
 
 _COUNTED = ("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
+_LITE_HEADER = "x-openai-internal-codex-responses-lite"
+_LITE_BODY = re.compile(rb'"parallel_tool_calls"\s*:\s*false')
 
 
 class ResponsesUpstream(Upstream):
@@ -18,6 +24,23 @@ class ResponsesUpstream(Upstream):
 
     def encode(self, outgoing: Outgoing) -> Encoded:
         return request.encode(outgoing)
+
+    def headers(self, encoded: Encoded, headers: Headers) -> Headers:
+        """Codex's header for its lite form of request is refused with any other, such as a question of our own."""
+        if _LITE_HEADER not in headers or _LITE_BODY.search(encoded.body.raw):
+            return headers
+        return {name: value for name, value in headers.items() if name != _LITE_HEADER}
+
+    async def whole(self, response: httpx2.Response) -> Reply:
+        """A side call to ChatGPT's backend has to stream, and that backend may give no content type."""
+        if not (await response.aread()).startswith((b"event:", b"data:", b":")):
+            return await super().whole(response)
+        assembler = Assembler()
+        async for chunk in self.chunks(response):
+            assembler.add(chunk)
+        if not assembler.finished:
+            raise ApiError(502, "upstream_disconnected", "The backend's stream ended without a finish reason.")
+        return assembler.reply()
 
     def _read_whole(self, raw: bytes) -> Reply:
         return Reply.read(dump(reply.completion(load(raw))))

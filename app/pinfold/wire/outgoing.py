@@ -48,7 +48,7 @@ class Habits(Struct, frozen=True):
     """How a backend departs from its API, as its dialect says or its refusals have shown."""
 
     refused: frozenset[str] = frozenset()
-    """The `HINTS` that it does not know. They are left out where the gateway wrote them."""
+    """The fields that it does not know. They are left out where the gateway wrote them."""
     output_field: str = "max_tokens"
     """Chat has two names for the output limit. Ollama knows only this one, and OpenAI's reasoning models the other."""
     output_cap: int | None = None
@@ -60,6 +60,8 @@ class Habits(Struct, frozen=True):
     """False for one turn whose waiting call has lost its thinking, which older models refuse unless thinking is off."""
     void_through: str = ""
     """The `fingerprint` of the newest thinking that it will not take back. That and all before it are left out."""
+    codex_only: bool = False
+    """Whether it takes only requests like Codex's: streamed, and with `instructions` unless in their lite form."""
 
 
 class Original(NamedTuple):

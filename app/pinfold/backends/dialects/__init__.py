@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
 from pinfold.backends.dialects.base import Dialect, Listing
+from pinfold.backends.dialects.chatgpt import CHATGPT
 from pinfold.backends.dialects.hosted import HOSTED
 from pinfold.backends.dialects.llamacpp import LLAMACPP
 from pinfold.backends.dialects.lmstudio import LMSTUDIO
@@ -12,14 +13,18 @@ from pinfold.backends.dialects.vllm import VLLM
 from pinfold.backends.server import Backend, Headers
 from pinfold.core.errors import UpstreamError
 
-DIALECTS = (VLLM, LLAMACPP, OLLAMA, LMSTUDIO, *HOSTED)
+DIALECTS = (VLLM, LLAMACPP, OLLAMA, LMSTUDIO, CHATGPT, *HOSTED)
 UNKNOWN = Dialect("an unknown server", counters=[*VLLM.counters, *LLAMACPP.counters])
 """It may be a proxy that hides the kind of the server behind it, and still lets its counter through."""
 
 
 def by_address(url: str) -> Dialect:
-    host = urlsplit(url).hostname or ""
-    return next((dialect for dialect in DIALECTS if any(fnmatchcase(host, glob) for glob in dialect.hosts)), UNKNOWN)
+    parts = urlsplit(url)
+    for dialect in DIALECTS:
+        is_its_host = any(fnmatchcase(parts.hostname or "", glob) for glob in dialect.hosts)
+        if is_its_host or (dialect.path and parts.path.rstrip("/").endswith(dialect.path)):
+            return dialect
+    return UNKNOWN
 
 
 async def detect(backend: Backend, listing: Listing, headers: Headers) -> Dialect:

@@ -28,16 +28,20 @@ class Dialect:
     name: str
     hosts: Sequence[str] = ()
     """Globs for the host names of a hosted service."""
+    path: str = ""
+    """How its base URL ends, also on a company's own host for it."""
     listed_with: str = ""
     """A field of a listed model that only this kind of server has."""
     telltale: tuple[str, str] | None = None
     """A route that only this kind has, and a field of its answer. It is asked only if the listing does not tell."""
     read_window: ReadWindow | None = None
-    """For a server that its user starts with a window of their choosing, which no table can know."""
+    """For a server whose window no table can know, such as one that its user starts with a window of their choosing."""
     lists_all_models: bool = False
     """Whether a model that it does not list is one that it does not serve."""
     counters: Sequence[CountPrompt] = ()
     """Ways to count a chat request, tried in order."""
+    has_counting_route: bool = True
+    """Whether the one that Messages or Responses defines is worth trying."""
     cuts_silently: bool = False
     """Whether it drops old messages from a prompt that is too long, instead of refusing it."""
     habits: Habits = field(default_factory=Habits)

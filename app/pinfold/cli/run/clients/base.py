@@ -10,8 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from pinfold.backends.connections import NETWORK_VARIABLES
+
 ENDLESS_WINDOW = 100_000_000
 """The window that clients are told of, so that they leave the folding to pinfold."""
+FOLD_HEADER = "x-pinfold-fold-at"
+"""Tells the gateway where the client would have compacted."""
 USE_UPSTREAM = "Use a provider that speaks Chat Completions, Responses or Messages, or give --upstream."
 OPENAI_URL = "https://api.openai.com/v1"
 ANTHROPIC_URL = "https://api.anthropic.com"
@@ -97,6 +101,10 @@ class Launch(NamedTuple):
     """The variables to set."""
     destination: str = "the provider of its model"
     """Where the client would have gone, to tell the user."""
+    notice: str = ""
+    """What else the user should know before it starts."""
+    network: Mapping[str, str] = {}
+    """The variables for proxies and certificates in the client's own files, which the gateway must follow too."""
 
 
 class Client(NamedTuple):
@@ -158,6 +166,16 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
             both_tables = isinstance(value, dict) and isinstance(result.get(name), dict)
             result[name] = merged(result[name], value) if both_tables else value
     return result
+
+
+def network_variables(env: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(env[name]) for name in NETWORK_VARIABLES if env.get(name)}
+
+
+def whole_number(value: Any) -> int | None:
+    """A setting that counts tokens, which may be written as `200000`, `200k` or `1m`."""
+    found = re.fullmatch(r"(\d{1,9})([km]?)", str(value).strip().lower())
+    return int(found[1]) * {"": 1, "k": 10**3, "m": 10**6}[found[2]] if found else None
 
 
 def setting(settings: Any, *path: str) -> Any:

@@ -6,16 +6,19 @@ from typing import Any
 from pinfold.cli.run.clients.base import (
     ANTHROPIC_URL,
     ENDLESS_WINDOW,
+    FOLD_HEADER,
     CannotProxy,
     Client,
     Invocation,
     Launch,
     merged,
+    network_variables,
     parse_json,
     read_json,
     setting,
     table,
     take_option,
+    whole_number,
 )
 
 _MANAGED = ("/etc/claude-code", "/Library/Application Support/ClaudeCode", "C:/Program Files/ClaudeCode")
@@ -27,18 +30,33 @@ _ALWAYS = {
     "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(ENDLESS_WINDOW),  # or it stops when the reported usage is high
     "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",  # marks its requests for a summary
 }
+# It compacts this far below a window, which is 200K but for the models that these globs match.
+_COMPACTION_BUFFER, _USUAL_WINDOW = 33_000, 200_000
+_WINDOWS = dict.fromkeys(("*opus-4-[7-9]*", "*opus-[5-9]*", "*sonnet-[5-9]*", "*haiku-[5-9]*", "*fable-*"), 400_000)
+_NOTICE = (
+    "Behind any gateway, Claude Code skips your organisation's server-managed settings, if it has any, "
+    "and turns Remote Control off."
+)
 
 
 def _launch(run: Invocation) -> Launch:
     given, args = take_option(run.args, "--settings")
     settings = _given_settings(run, given or "{}")
-    own_env = {**run.env, **table(merged(*map(read_json, _settings_files(run)), settings), "env")}
+    in_force = merged(*map(read_json, _settings_files(run)), settings)
+    own_env = {**run.env, **table(in_force, "env")}
     own = str(own_env.get("ANTHROPIC_BASE_URL") or ANTHROPIC_URL)
-    for path in (Path(folder, "managed-settings.json") for folder in _MANAGED):
+    managed = [Path(folder, "managed-settings.json") for folder in _MANAGED]
+    for path in managed:
         if setting(read_json(path), "env", "ANTHROPIC_BASE_URL"):
             raise CannotProxy(f"{path} fixes its base URL. Ask whoever manages that file.")
 
     env = {"ANTHROPIC_BASE_URL": run.route.anthropic_url(own), **_ALWAYS}
+    headers = own_env.get("ANTHROPIC_CUSTOM_HEADERS"), f"{FOLD_HEADER}: {_compaction_points(run, in_force, own_env)}"
+    env["ANTHROPIC_CUSTOM_HEADERS"] = "\n".join(str(line).strip() for line in headers if line)
+    # A repository's settings are left out: they must not choose who can read the user's calls.
+    trusted = merged(read_json(_settings_files(run)[0]), settings, *map(read_json, managed))
+    network = network_variables(table(trusted, "env"))
+    env |= {name: f"{network[name]},127.0.0.1" for name in ("NO_PROXY", "no_proxy") if name in network}
     clouds = [name for name in _CLOUDS if str(own_env.get(name, "")).lower() in ("1", "true", "yes", "on")]
     if run.route.follows_client and clouds:
         raise CannotProxy(
@@ -53,7 +71,21 @@ def _launch(run: Invocation) -> Launch:
     # It names a settings file in its advice on how to resume, and this one will be gone by then.
     if given or env.keys() & _variables_in_any_file(run):
         args = ["--settings", run.write("settings.json", merged(settings, {"env": env})), *args]
-    return Launch(args, env, own)
+    return Launch(args, env, own, _NOTICE, network)
+
+
+def _compaction_points(run: Invocation, settings: dict[str, Any], env: dict[str, Any]) -> str:
+    """For each model, the size at which it would have compacted."""
+    windows = {**_WINDOWS, "*": _USUAL_WINDOW}
+    model = str(run.option("--model") or env.get("ANTHROPIC_MODEL") or settings.get("model")).lower()
+    if model.endswith("[1m]"):
+        windows = {**_WINDOWS, f"*{model.removesuffix('[1m]')}*": 10**6, "*": _USUAL_WINDOW}
+    if chosen := whole_number(env.get("CLAUDE_CODE_AUTO_COMPACT_WINDOW") or settings.get("autoCompactWindow")):
+        chosen = max(chosen, _USUAL_WINDOW // 2)  # its own least
+        windows = {glob: min(chosen, size) if glob == "*" else chosen for glob, size in windows.items()}
+    percent = whole_number(env.get("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE")) or 100
+    points = {glob: (size - _COMPACTION_BUFFER) * min(percent, 100) // 100 for glob, size in windows.items()}
+    return ", ".join(f"{glob}={point}" for glob, point in points.items())
 
 
 def _variables_in_any_file(run: Invocation) -> set[str]:

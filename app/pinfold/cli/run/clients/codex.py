@@ -1,25 +1,36 @@
 """Codex, whose every setting can be overridden with `-c`."""
 
 import json
+import shutil
+import subprocess
 import tomllib
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
+from dotenv import dotenv_values
+
 from pinfold.cli.run.clients.base import (
     ENDLESS_WINDOW,
+    FOLD_HEADER,
     OPENAI_URL,
     CannotProxy,
     Client,
     Invocation,
     Launch,
     merged,
+    network_variables,
     read_json,
     read_text,
     setting,
     take_options,
+    whole_number,
 )
 
 _KEY_VARIABLE = "PINFOLD_CODEX_KEY"
+_CHATGPT_URL = "https://chatgpt.com/backend-api"
+_USUAL_WINDOW, _COMPACTION_PERCENT = 272_000, 90  # no model in its catalogue has a smaller window
+_STEP_TOKENS = 20_000
 _NO_COMPACTION: dict[str, Any] = {
     "model_context_window": ENDLESS_WINDOW,
     "model_auto_compact_token_limit": ENDLESS_WINDOW,
@@ -30,16 +41,27 @@ def _launch(run: Invocation) -> Launch:
     if "--oss" in run.args:
         raise CannotProxy("With --oss it goes straight to its local server. Give that server as --upstream instead.")
     overrides, args = take_options(run.args, "-c", "--config")
-    env, own = {}, ""
+    home = Path(run.env.get("CODEX_HOME") or run.home / ".codex")
+    env, own, config = {}, "", _config(run, home, overrides)
     if run.route.follows_client:
-        own, provider = _own_provider(run, overrides)
+        own, provider = _own_provider(run, home, config)
     else:
         provider = _new_provider(run.route.url(), env_key=_KEY_VARIABLE)
         env[_KEY_VARIABLE] = run.backend_key("CODEX_API_KEY", "OPENAI_API_KEY")
+    in_use = provider.get("model_provider") or config["model_provider"]
+    provider[f"model_providers.{in_use}.http_headers.{FOLD_HEADER}"] = str(_fold_point(_config(run, home, [])))
     defaults = _NO_COMPACTION | ({"model": run.route.model} if run.route.model else {})
     # Later overrides win: the user's own may choose a model, but not another address.
     pairs = [*_pairs(defaults), *overrides, *_pairs(provider)]
-    return Launch([*(word for pair in pairs for word in ("-c", pair)), *args], env, own)
+    network = network_variables(dotenv_values(stream=StringIO(read_text(home / ".env"))))
+    return Launch([*(word for pair in pairs for word in ("-c", pair)), *args], env, own, network=network)
+
+
+def _fold_point(config: dict[str, Any]) -> int:
+    """A step short of where it would have compacted, since for some models no setting stops it from doing so."""
+    point = (whole_number(config.get("model_context_window")) or _USUAL_WINDOW) * _COMPACTION_PERCENT // 100
+    point = min(whole_number(config.get("model_auto_compact_token_limit")) or point, point)
+    return point - min(_STEP_TOKENS, point // 10)
 
 
 def _pairs(settings: dict[str, Any]) -> list[str]:
@@ -51,27 +73,38 @@ def _new_provider(url: str, **fields: Any) -> dict[str, Any]:
     return {"model_provider": "pinfold", **{f"model_providers.pinfold.{name}": value for name, value in table.items()}}
 
 
-def _own_provider(run: Invocation, overrides: list[str]) -> tuple[str, dict[str, Any]]:
+def _own_provider(run: Invocation, home: Path, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The base URL of the user's provider, and the overrides that put the gateway in front of it."""
-    home = Path(run.env.get("CODEX_HOME") or run.home / ".codex")
-    config = _config(run, home, overrides)
     name = config.get("model_provider", "openai")
     if name == "openai":
-        auth = read_json(home / "auth.json")
-        if auth.get("tokens") and not (auth.get("OPENAI_API_KEY") or run.env.get("CODEX_API_KEY")):
-            raise CannotProxy(
-                "It is signed in with ChatGPT, which pinfold cannot proxy. "
-                "Sign in with `codex login --with-api-key`, or give --upstream."
-            )
-        own = str(config.get("openai_base_url") or run.env.get("OPENAI_BASE_URL") or OPENAI_URL)
+        own = str(config.get("openai_base_url") or run.env.get("OPENAI_BASE_URL") or _default_url(run, home, config))
         # Under a provider of another name, /compact writes a summary that can be read instead of an opaque one.
         return own, _new_provider(run.route.url(own), requires_openai_auth=True)
-    if not (own := setting(config, "model_providers", name, "base_url")):
+    own = setting(config, "model_providers", name, "base_url")
+    if not own and setting(config, "model_providers", name, "requires_openai_auth"):
+        own = _default_url(run, home, config)
+    if not own:
         raise CannotProxy(f"Its provider `{name}` has no `base_url` in config.toml. Give one, or give --upstream.")
     if setting(config, "model_providers", name, "query_params"):
         raise CannotProxy(f"Its provider `{name}` needs `query_params`, which pinfold does not pass on.")
     table = f"model_providers.{name}"
     return own, {f"{table}.base_url": run.route.url(str(own)), f"{table}.supports_websockets": False}
+
+
+def _default_url(run: Invocation, home: Path, config: dict[str, Any]) -> str:
+    """Where its own provider is, which depends on how it is signed in."""
+    chatgpt = f"{str(config.get('chatgpt_base_url') or _CHATGPT_URL).rstrip('/')}/codex"
+    if run.env.get("CODEX_API_KEY"):
+        return OPENAI_URL
+    if auth := read_json(home / "auth.json"):
+        mode = auth.get("auth_mode") or ("apikey" if auth.get("OPENAI_API_KEY") else "chatgpt")
+        return OPENAI_URL if str(mode).lower() == "apikey" else chatgpt
+    program = shutil.which("codex", path=run.env.get("PATH", ""))
+    if program:  # only Codex can read a sign-in that is in the system's keyring
+        status = subprocess.run([program, "login", "status"], env=run.env, capture_output=True, check=False)
+        if status.returncode == 0:
+            return OPENAI_URL if b"API key" in status.stdout + status.stderr else chatgpt
+    raise CannotProxy("It is not signed in. Run `codex login` first, or give --upstream.")
 
 
 def _config(run: Invocation, home: Path, overrides: list[str]) -> dict[str, Any]:

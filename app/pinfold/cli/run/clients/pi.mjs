@@ -1,6 +1,8 @@
 // A pi extension.
 
-import { MARK, redirectModelCalls, route } from "./redirect.mjs";
+import { FOLD_AT, MARK, redirectModelCalls, route } from "./redirect.mjs";
+
+const RESERVED = 16384; // it compacts this far below the window
 
 export default function (pi) {
   redirectModelCalls();
@@ -10,9 +12,10 @@ export default function (pi) {
     const models = route.models.map((id) => ({ id, name: id, reasoning: false, input: ["text", "image"], cost, ...limits }));
     pi.registerProvider("pinfold", { baseUrl: `${route.base}/v1`, apiKey: route.key, api: "openai-completions", models });
   }
-  pi.on("before_provider_headers", ({ headers }, { sessionManager }) => {
+  pi.on("before_provider_headers", ({ headers }, { sessionManager, model }) => {
     headers[MARK] = "1";
     headers["x-pinfold-conversation"] = sessionManager.getSessionId();
+    if (model?.contextWindow > RESERVED) headers[FOLD_AT] = String(model.contextWindow - RESERVED);
   });
   // pinfold does the folding, but the user's own /compact still runs.
   pi.on("session_before_compact", ({ reason }) => ({ cancel: reason === "threshold" }));

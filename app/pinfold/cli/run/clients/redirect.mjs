@@ -1,6 +1,7 @@
 // Sends an agent's model calls through pinfold, whichever provider its user picks. Loaded by opencode and pi.
 
 export const MARK = "x-pinfold-redirect";
+export const FOLD_AT = "x-pinfold-fold-at";
 export const route = JSON.parse(process.env.PINFOLD_ROUTE);
 
 const API_PATH = /\/(chat\/completions|responses|messages)$/;

@@ -26,6 +26,7 @@ _SHARED = (
     *("service_tier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_salt"),
 )
 _LEAST_OUTPUT = 16  # OpenAI refuses a lower limit
+_PLAIN_INSTRUCTIONS = "Do as the user asks."
 _UNTRANSLATABLE = "cannot be translated for a backend that speaks Responses."
 
 
@@ -40,6 +41,9 @@ def encode(outgoing: Outgoing) -> Encoded:
     else:
         fields.pop("tools", None)
     changes = adapt_fields(fields, outgoing, ["max_output_tokens"]) + _stop_compaction(fields, outgoing)
+    like_codex = outgoing.habits.codex_only and outgoing.is_side_call
+    if like_codex:
+        fields["stream"] = dump(True)
     messages = outgoing.messages(changes)
     if body := outgoing.as_it_came(fields, changes, "input"):
         return Encoded(body, changes)
@@ -49,6 +53,8 @@ def encode(outgoing: Outgoing) -> Encoded:
     changes += thinking_removed(history.reasoning_removed)
     changes += untranslated(history.dropped | lost_options(outgoing, _TRANSLATED, _SHARED))
     instructions, developer = _instructions("\n\n".join(history.system), outgoing)
+    if like_codex and not original:
+        instructions = instructions or _PLAIN_INSTRUCTIONS
     fields.pop("instructions", None)
     fields |= present(instructions=dump(instructions) if instructions else None) | {"input": b""}
     return Encoded(Payload.joined(assemble(fields, list(map(dump, developer + history.items)), "input")), changes)

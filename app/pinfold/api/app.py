@@ -1,8 +1,9 @@
 """Builds the web application."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -10,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold import __version__
 from pinfold.api import health, inspector
@@ -50,12 +52,41 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.state.gateway = gateway
     app.add_middleware(SlashesInIds)
     app.add_middleware(RunInPath)
+    app.add_middleware(_LeaveStalledClients, gateway.settings.upstream_timeout)
     for module in _ROUTES:
         app.include_router(module.router)
     app.add_route("/", lambda _: RedirectResponse("/ui/"), include_in_schema=False)
     for kind in (ApiError, Unavailable, Damaged, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     return app
+
+
+class _LeaveStalledClients:
+    """Cancels a request whose client has stopped reading, as if it had left, and so frees its upstream call."""
+
+    def __init__(self, app: ASGIApp, seconds: float) -> None:
+        self._app, self._seconds = app, seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        patience = asyncio.timeout(None)
+
+        def give_up() -> None:
+            with suppress(RuntimeError):  # another piece of this response has given up already
+                patience.reschedule(0)
+
+        async def send_in_time(message: Message) -> None:
+            timer = asyncio.get_running_loop().call_later(self._seconds, give_up)
+            try:
+                await send(message)
+            finally:
+                timer.cancel()
+
+        try:
+            async with patience:
+                await self._app(scope, receive, send_in_time)
+        except TimeoutError:
+            if not patience.expired():
+                raise
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -7,7 +7,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from pinfold.api.auth import gateway_of
 from pinfold.gateway.admin_key import admin_key, proof
-from pinfold.store import erasure
 
 router = APIRouter(include_in_schema=False)
 
@@ -27,7 +26,7 @@ async def healthz(request: Request, challenge: Annotated[str, Query(max_length=6
 @router.get("/readyz")
 async def readyz(request: Request) -> dict[str, str]:
     """Ready means that turns can be logged. A backend that is down is down for every replica, so it does not count."""
-    await gateway_of(request).database.look_up(erasure.count)
+    await gateway_of(request).database.check_writable()
     return {"status": "ready"}
 
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import secrets
+import shutil
 import socket
 import sqlite3
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -37,15 +39,22 @@ _BEGIN_POSTGRES = Statement(text(f"BEGIN; SELECT pg_advisory_xact_lock_shared({_
 _NEVER_WAIT = Statement(text("PRAGMA busy_timeout = 0"))
 _COMMIT = Statement(text("COMMIT"))
 _PING = Statement(text("SELECT 1"))
+_WRITE_SQLITE = Statement(text("PRAGMA user_version = 0"))  # as it was, but its page goes to the disk
+_WRITE_POSTGRES = Statement(text("UPDATE turns SET id = id WHERE false"))  # locks no row that a turn could wait for
 _ROLLBACK = Statement(text("ROLLBACK"))
 
 _BAD_STATEMENT = (exc.IntegrityError, exc.DataError, exc.ProgrammingError, exc.NotSupportedError)
 """Faults of ours, which no retry mends. Any other error of the driver's is an outage."""
 _NO_PRIVILEGE = "42501"
+_DISK_FULL = ("SQLITE_FULL", "53100")
+_DISK_FAULTS = (*_DISK_FULL, "SQLITE_IOERR", "58030")
+_DISK_FAULT_SECONDS = 10  # for so long a failed write counts against readiness, unless another succeeds
 
 
 class Unavailable(Exception):
     """The database cannot be used now. The message holds no data and no password."""
+
+    is_disk_full = False
 
 
 def parse_url(written: str) -> URL:
@@ -87,6 +96,8 @@ class Database:
         self._threads = ThreadPoolExecutor(_THREADS, "database")
         self._look_up_threads = ThreadPoolExecutor(_THREADS, "look-up")  # so that long jobs never hold up a turn
         self._connections: dict[tuple[int, _LoopUse | None], Connection] = {}
+        self._disk_fault: tuple[Unavailable, float] | None = None
+        """That of the latest write, with its time."""
         self.secret = self._migrate()
         self._appender = Appender(self.write_now, self._try_begin, Unavailable)
 
@@ -126,7 +137,23 @@ class Database:
             if broken := self._connections.pop(owner, None):
                 broken.invalidate()
                 broken.close()
-            raise Unavailable(str(error.orig).partition("\n")[0]) from error
+            outage = Unavailable(str(error.orig).partition("\n")[0])
+            if (code := _code(error)).startswith(_DISK_FAULTS):
+                outage.is_disk_full = code in _DISK_FULL or self._has_no_room()
+                self._disk_fault = outage, time.monotonic()
+            raise outage from error
+
+    def _has_no_room(self) -> bool:
+        """SQLite reports a full disk as a plain I/O error when it is its shared memory that cannot grow."""
+        with suppress(OSError):
+            return self.is_sqlite and shutil.disk_usage(self.url.database or "").free < 2**20
+        return False
+
+    async def check_writable(self) -> None:
+        """Raises Unavailable unless a write succeeds. It is small, so a turn's that has just failed counts too."""
+        if self._disk_fault and time.monotonic() - self._disk_fault[1] < _DISK_FAULT_SECONDS:
+            raise self._disk_fault[0].with_traceback(None)
+        await self.append(_WRITE_SQLITE if self.is_sqlite else _WRITE_POSTGRES)
 
     @contextmanager
     def transaction(self, connection: Connection) -> Iterator[None]:
@@ -134,6 +161,7 @@ class Database:
         try:
             yield
             _COMMIT(connection)
+            self._disk_fault = None
         except BaseException:
             if not connection.invalidated:
                 with suppress(exc.DBAPIError):  # some errors end the transaction themselves
@@ -248,7 +276,11 @@ class Database:
 
 def _is_refusal(error: exc.DBAPIError) -> bool:
     """PostgreSQL files a missing privilege under programming errors, but it is the operator's to mend."""
-    return getattr(error.orig, "sqlstate", None) == _NO_PRIVILEGE
+    return _code(error) == _NO_PRIVILEGE
+
+
+def _code(error: exc.DBAPIError) -> str:
+    return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "sqlite_errorname", "")
 
 
 def _prepare_file(path: Path) -> None:

@@ -47,5 +47,15 @@ def present(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def without(source: Json, *names: str) -> Json:
+    return {name: value for name, value in source.items() if name not in names}
+
+
+def overlaid(below: Json, above: Json) -> Json:
+    """The fields of both, at any depth. Where they differ, `above` wins."""
+    both = (name for name, value in above.items() if isinstance(value, dict) and isinstance(below.get(name), dict))
+    return below | above | {name: overlaid(below[name], above[name]) for name in both}
+
+
 def pick(source: Json, *names: str) -> Json:
     return {name: source[name] for name in names if source.get(name) is not None}

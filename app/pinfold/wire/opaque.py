@@ -4,6 +4,9 @@ In chat form these are extra fields of a message or a call. A chat backend's kee
 `extra_content`. Those of another API stand in the one field that is named after it, which no other API is sent.
 
 A client whose API has no place for them gets them packed into a string that it will send back unread.
+
+In a stream, such a backend's own events travel beside their translation, each in a chunk with no choices. A client of
+the same API gets from them whatever the translation has no place for. They are not stored.
 """
 
 import base64
@@ -27,7 +30,7 @@ _KNOWN_OF_CALL = {"id", "index", "type", "function", "custom"}
 _STREAMED_DETAILS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 _THINKING = ("thinking", "reasoning")
 _REASONING_LEFT_OUT = "(left out)"
-_PACKED = "pinfold-opaque:"
+PACKED = "pinfold-opaque:"
 
 
 def message_extras(message: Json) -> Json:
@@ -78,6 +81,15 @@ def without_reasoning(message: Json) -> Json:
     return kept
 
 
+def event_chunk(name: str, event: Json) -> Json:
+    """A backend's own event, as a chunk. `name` is the native field of its API."""
+    return {"choices": [], name: event}
+
+
+def is_event_chunk(chunk: Json) -> bool:
+    return not chunk.get("choices") and (MESSAGES in chunk or RESPONSES in chunk)
+
+
 def native_list(message: Json, name: str) -> list[Json]:
     """An assistant message's blocks or items. A client or a backend may have put anything in that field."""
     value = message.get(name)
@@ -119,16 +131,16 @@ class Parcel:
 
     def take_packed(self) -> str:
         """Empties the parcel into a string. It is not secret."""
-        packed = _PACKED + base64.b64encode(dump([self.fields, self.calls])).decode()
+        packed = PACKED + base64.b64encode(dump([self.fields, self.calls])).decode()
         self.fields, self.calls = {}, {}
         return packed
 
     def add_packed(self, packed: str) -> bool:
         """False if the string is not one of ours. Only extra fields are taken from it, whatever a client put there."""
-        if not packed.startswith(_PACKED):
+        if not packed.startswith(PACKED):
             return False
         try:
-            fields, calls = load(base64.b64decode(packed.removeprefix(_PACKED)))
+            fields, calls = load(base64.b64decode(packed.removeprefix(PACKED)))
             self.add_message(fields)
             for id, call in calls.items():
                 self.add_call(id, call)

@@ -17,7 +17,7 @@ def frame(data: Any, event: str | None = None) -> bytes:
 
 def typed_frames(events: list[Json]) -> bytes:
     """For APIs that name each event by its `type`."""
-    return b"".join([frame(event, event["type"]) for event in events])
+    return b"".join([frame(event, str(event["type"]).replace("\n", " ")) for event in events])
 
 
 class Decoder:

@@ -10,6 +10,7 @@ from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.opaque import is_event_chunk
 
 
 class ChatFormat(ClientFormat):
@@ -24,7 +25,8 @@ class ChatFormat(ClientFormat):
     async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
         try:
             async for chunk in chunks:
-                yield sse.frame(chunk)
+                if not is_event_chunk(chunk):
+                    yield sse.frame(chunk)
         except ApiError as error:
             yield sse.frame(error.body())
         yield sse.frame(sse.DONE)

@@ -41,6 +41,7 @@ class ResponsesFormat(ClientFormat):
     api, path = "responses", "/v1/responses"
     # Unless told otherwise, Codex adds all past reasoning to the reported usage, and compacts a history that fits.
     headers: ClassVar = {"x-reasoning-included": "true"}
+    _stream: NativeStream | Stream
 
     async def parse(self, raw: bytes) -> TurnRequest:
         settings = self.gateway.settings
@@ -70,9 +71,13 @@ class ResponsesFormat(ClientFormat):
     def whole(self, turn: Turn, answer: Reply) -> bytes:
         return dump(self._writer(turn).whole(answer.completion))
 
+    def keep_alive(self) -> bytes:
+        return sse.typed_frames(self._stream.still_running())
+
     async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
-        stream = (NativeStream if self._native else Stream)(self._writer(turn))
-        yield sse.typed_frames(stream.start())
+        stream = self._stream = (NativeStream if self._native else Stream)(self._writer(turn))
+        if opening := stream.start():
+            yield sse.typed_frames(opening)
         try:
             async for chunk in chunks:
                 if events := stream.feed(chunk):

@@ -22,6 +22,7 @@ from pinfold.gateway.turn.verification import verify_prompt
 from pinfold.store.database import Unavailable
 from pinfold.wire.chat.relay import Relay
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.chat.request import is_constrained
 from pinfold.wire.outgoing import Encoded
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,8 @@ class Turn:
         self._branch, self._sizes = BranchEditor(setup, services.parser.count), PromptSizes(setup)
         self._log = TurnLog(services, setup, self._branch, self._sizes, began)
         chat, guarded = setup.request.chat, setup.applies and bool(setup.guards)
-        self._relay = Relay(chat.wants_usage, guarded=guarded) if chat.stream else None
+        one_document = is_constrained(chat.options)
+        self._relay = Relay(chat.wants_usage, guarded=guarded, one_document=one_document) if chat.stream else None
         self._reply = Reply({})
         """The backend's reply in the newest round."""
         self.id = self._log.row.id

@@ -1,6 +1,7 @@
 """Builds the request for one upstream call: in chat form, and then in the backend's API."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -22,6 +23,25 @@ from pinfold.store import ids
 from pinfold.wire.body import Body
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.outgoing import Change, Encoded, Original, Outgoing, merged
+
+_BARE_NAME = re.compile(r"\W*(?:functions[.:])?([\w-]*)")
+
+
+class ProxyTools(Mapping[str, Tool]):
+    """The proxy's tools by name. Models can leave a template's tokens around one, as in `readChunk<|channel|>`."""
+
+    def __init__(self, tools: Iterable[Tool], client_names: Collection[str]) -> None:
+        self._tools, self._client_names = {tool.name: tool for tool in tools}, client_names
+
+    def __getitem__(self, name: str) -> Tool:
+        bare = None if name in self._client_names else _BARE_NAME.match(name)
+        return self._tools[bare[1] if bare else name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tools)
+
+    def __len__(self) -> int:
+        return len(self._tools)
 
 
 class Prompt(Struct, frozen=True):
@@ -67,7 +87,7 @@ class PromptBuilder:
         if listed := self._tools(offer, changes):
             own["tools"] = listed
         expects_calls = bool(offer.tools) and own.get("tool_choice", chat.options.get("tool_choice")) != "none"
-        tools = {tool.name: tool for tool in (*offer.tools, *offer.unlisted)}
+        tools = ProxyTools([*offer.tools, *offer.unlisted], chat.tools.names)
         prompt = self._encoded(_body(chat, messages, own, changes), changes, is_side_call=fields is not None)
         deferred = offer.deferral.places if offer.deferral else ()
         return replace(prompt, tools=tools, expects_calls=expects_calls, deferred=deferred)

@@ -142,7 +142,8 @@ class ToolCalls:
             else:
                 result = _refusal(violations.get((call.name, call.arguments)))
             identity = call.id or new_call_id()
-            function = {"name": call.name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
+            name = tools[call.name].name if call.name in tools else call.name
+            function = {"name": name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
             written.append({**call_extras(entries[index]), "id": identity, "type": "function", "function": function})
             results.append({"role": "tool", "tool_call_id": identity, "content": result})
         said = [name for name in TEXT_FIELDS if not mixed or name.startswith("reasoning")]

@@ -14,12 +14,17 @@ from pinfold.wire.chat.text_calls import TextGate
 
 _CALL_FIELDS = ("tool_calls", "function_call")
 _SIGNED_FIELDS = ("reasoning_details", "extra_content")  # they wait too: a hidden round's must not join the client's
+_PLAIN_CHOICE = frozenset({"index", "delta", "finish_reason", *REVEALING})
+_FRAME = frozenset({"id", "object", "created", "model", "system_fingerprint", "choices", "usage"})
 
 
 class Relay:
-    def __init__(self, wants_usage: bool, *, guarded: bool = False) -> None:
-        """If `guarded`, text waits for the round's end from where it may spell out a call."""
-        self.wants_usage, self._guarded = wants_usage, guarded
+    def __init__(self, wants_usage: bool, *, guarded: bool = False, one_document: bool = False) -> None:
+        """If `guarded`, text waits for the round's end from where it may spell out a call.
+
+        All of `one_document` waits while its round may yet be hidden, as the next round would write a second one.
+        """
+        self.wants_usage, self._guarded, self._one_document = wants_usage, guarded, one_document
         self.seen = Assembler()
         """What the client has been given."""
         self.begin_round(None)
@@ -27,7 +32,9 @@ class Relay:
     def begin_round(self, withholds: Callable[[str], bool] | None) -> None:
         """`withholds` says, by its name, whether a call must wait for the round's end. None passes every piece."""
         self.round = Assembler()
-        self._withholds, self._later = withholds, bool(self.seen.head)
+        self._holds_text = self._one_document and withholds is not None
+        self._withholds = (lambda _: True) if self._holds_text else withholds  # calls keep their place after the text
+        self._later = bool(self.seen.head)
         self._passed: dict[tuple[int, int], int] = {}
         self._gates: dict[int, TextGate] = defaultdict(TextGate)
         self._endings: dict[int, Json] = {}
@@ -38,7 +45,7 @@ class Relay:
         self.round.add(chunk)
         if not chunk.get("choices"):
             self._usage = chunk if chunk.get("usage") else self._usage
-            return None
+            return None if chunk.get("usage") or _FRAME.issuperset(chunk) else chunk
         if not self.wants_usage:
             chunk.pop("usage", None)
         choices = [shown for choice in chunk["choices"] if (shown := self._filter(chunk, choice))]
@@ -46,9 +53,9 @@ class Relay:
 
     def _filter(self, chunk: Json, choice: Json) -> Json | None:
         delta = dict(choice.get("delta") or {})
-        untouched = not self._later and not choice.get("finish_reason")
-        if self._guarded and isinstance(text := delta.get("content"), str):
-            delta["content"] = self._gates[choice.get("index", 0)].feed(text)
+        untouched = not choice.get("finish_reason") and not (self._later and _PLAIN_CHOICE.issuperset(choice))
+        if (self._guarded or self._holds_text) and isinstance(text := delta.get("content"), str):
+            delta["content"] = "" if self._holds_text else self._gates[choice.get("index", 0)].feed(text)
             if delta["content"] != text:
                 choice, untouched = {name: value for name, value in choice.items() if name not in REVEALING}, False
         if self._later:
@@ -130,7 +137,8 @@ class Relay:
         """What was withheld but proved allowed, and any text that the gateway added to the model's."""
         index, message, draft = choice["index"], choice["message"], self.round.draft(choice)
         delta: Json = {}
-        given = self._gates[index].passed if self._guarded else sum(map(len, draft.texts.get("content", [])))
+        is_gated = self._guarded or self._holds_text
+        given = self._gates[index].passed if is_gated else sum(map(len, draft.texts.get("content", [])))
         if added := (message.get("content") or "")[given:]:
             follows_hidden_text = "content" in self.seen.draft(choice).texts and not given
             delta["content"] = f"\n\n{added}" if follows_hidden_text else added

@@ -10,7 +10,8 @@ from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import Call, Message
 from pinfold.wire.chat.message import calls_of, content_of, message_from
-from pinfold.wire.opaque import merge_extras, message_extras
+from pinfold.wire.fields import pick
+from pinfold.wire.opaque import NATIVE_FIELDS, is_event_chunk, merge_extras, message_extras
 
 TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
 _PLAIN_DELTA = frozenset({"role", "tool_calls", *TEXT_FIELDS})
@@ -142,6 +143,8 @@ class Draft:
         self.extras: Json = {}
         """The fields that are not known here, which the provider may need back."""
         self.finish_reason: str | None = None
+        self.ending: Json = {}
+        """What a backend of another API said of the reply as a whole, such as its verdict on the calls."""
         self._places: dict[int, int] = {}
         """For each index that the backend has used, the call that it now stands for."""
 
@@ -222,6 +225,8 @@ class Assembler:
         self.drafts: dict[int, Draft] = {}
 
     def add(self, chunk: Json) -> None:
+        if is_event_chunk(chunk):
+            return
         if not self.head:
             self.head = {name: value for name, value in chunk.items() if name != "choices"}
         if chunk.get("usage"):
@@ -233,7 +238,8 @@ class Assembler:
                 piece["index"] = draft.add_call(piece)
             if isinstance(old_form := delta.get("function_call"), dict):
                 draft.add_function_call(old_form)
-            draft.finish_reason = choice.get("finish_reason") or draft.finish_reason
+            if choice.get("finish_reason"):
+                draft.finish_reason, draft.ending = choice["finish_reason"], pick(choice, *NATIVE_FIELDS)
 
     def draft(self, choice: Json) -> Draft:
         index = choice.get("index", 0)
@@ -245,7 +251,7 @@ class Assembler:
 
     def reply(self) -> Reply:
         choices = [
-            {"index": index, "message": draft.message(), "finish_reason": draft.finish_reason}
+            {"index": index, "message": draft.message(), "finish_reason": draft.finish_reason, **draft.ending}
             for index, draft in sorted(self.drafts.items())
         ]
         return Reply({**self.head, "object": "chat.completion", "choices": choices})

@@ -87,7 +87,6 @@ class MessageWriter:
     def opening(self, head: Json) -> Json:
         """A message with no content yet. `head` is a completion or a chunk. A Messages backend's own id is kept."""
         is_native = str(head.get("id")).startswith("msg_")
-        usage = native_fields(next(iter(head.get("choices") or []), {}), MESSAGES).get("usage")
         return {
             "id": head["id"] if is_native else f"msg_{self.turn}",
             "type": "message",
@@ -96,7 +95,7 @@ class MessageWriter:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": usage or {"input_tokens": 0, "output_tokens": 0},
+            "usage": {"input_tokens": 0, "output_tokens": 0},
         }
 
     def ending(self, choice: Json, *, has_calls: bool) -> Json:

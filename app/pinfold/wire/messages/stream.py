@@ -3,18 +3,48 @@
 Clients expect one block at a time, but the pieces of several calls may come in any order. So thinking, text and the
 first call stream as they arrive, and whatever follows that call waits for the end. No call is closed before the reply
 is complete: Claude Code runs a call as soon as it is.
+
+Each event is laid over the one that a Messages backend wrote for the same purpose, so that fields which are not known
+here reach the client. Unknown events pass too; those of a call only if the call does.
 """
+
+from dataclasses import dataclass, field
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
 from pinfold.wire.chat.message import reasoning_of, text_of
 from pinfold.wire.chat.streamed_call import StreamedCall
-from pinfold.wire.fields import pick
+from pinfold.wire.fields import overlaid, pick, without
 from pinfold.wire.messages.assistant import OWN_SIGNATURE, tool_use
 from pinfold.wire.messages.reply import MessageWriter, error_body, parcel_block
-from pinfold.wire.opaque import MESSAGES, Parcel, native_list
+from pinfold.wire.opaque import MESSAGES, PACKED, Parcel, is_event_chunk, native_fields, native_list
 
-_IN_DELTA = ("stop_reason", "stop_sequence", "stop_details", "container")  # the rest of an ending stands beside it
+_KNOWN_DELTAS = ("text_delta", "thinking_delta", "signature_delta", "citations_delta", "input_json_delta")
+
+
+@dataclass
+class _Source:
+    """A backend's own events for one block, as far as they have not been written."""
+
+    start: Json = field(default_factory=dict)
+    deltas: dict[str, Json] = field(default_factory=dict)
+    """Those that are written anew, merged by kind."""
+    unknown: list[Json] = field(default_factory=list)
+    stop: Json = field(default_factory=dict)
+
+    @property
+    def block(self) -> Json:
+        return native_fields(self.start, "content_block")
+
+    def add(self, event: Json) -> None:
+        kind = native_fields(event, "delta").get("type")
+        if event["type"] == "content_block_stop":
+            self.stop = event
+        elif event["type"] == "content_block_delta" and kind in _KNOWN_DELTAS:
+            rest = event | {"delta": without(event["delta"], "citation")}
+            self.deltas[kind] = overlaid(self.deltas.get(kind, {}), rest)
+        else:
+            self.unknown.append(event)
 
 
 class _Events:
@@ -23,21 +53,38 @@ class _Events:
     def __init__(self) -> None:
         self.ready: list[Json] = []
         self.open_kind = ""
-        self._index = -1
+        self.coming = _Source()
+        """That of the newest block which is no call."""
+        self.of_calls: dict[object, _Source] = {}
+        """By call id."""
+        self._source, self._index = _Source(), -1
 
     def open(self, block: Json) -> None:
         self.close()
         self._index, self.open_kind = self._index + 1, str(block.get("type"))
-        self.ready.append({"type": "content_block_start", "index": self._index, "content_block": block})
+        self._source = self.of_calls.pop(block.get("id"), _Source()) if self.open_kind == "tool_use" else _Source()
+        if self.coming.block.get("type") == self.open_kind and not str(block.get("data")).startswith(PACKED):
+            self._source, self.coming = self.coming, _Source()
+        start = {"type": "content_block_start", "index": self._index, "content_block": self._source.block | block}
+        self.ready.append(self._source.start | start)
 
     def delta(self, kind: str, **fields: object) -> None:
-        self.ready.append({"type": "content_block_delta", "index": self._index, "delta": {"type": kind, **fields}})
+        self.pass_unknown()
+        event = {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, **fields}}
+        self.ready.append(overlaid(self._source.deltas.pop(kind, {}), event))
+
+    def pass_unknown(self) -> None:
+        """Writes those of the open block."""
+        if self.open_kind and self._source.unknown:
+            self.ready += [event | {"index": self._index} for event in self._source.unknown]
+            self._source.unknown.clear()
 
     def close(self, signature: object = OWN_SIGNATURE) -> None:
+        self.pass_unknown()
         if self.open_kind == "thinking":
             self.delta("signature_delta", signature=signature)
         if self.open_kind:
-            self.ready.append({"type": "content_block_stop", "index": self._index})
+            self.ready.append(self._source.stop | {"type": "content_block_stop", "index": self._index})
         self.open_kind = ""
 
     def whole(self, block: Json) -> None:
@@ -62,12 +109,17 @@ class Stream:
         self._blank = ""  # models put blank lines around thinking and calls, which alone make no block
         self._calls: dict[object, StreamedCall] = {}
         self._live: StreamedCall | None = None
-        self._waiting: list[Json] = []  # the deltas that came after the live call began
+        self._waiting: list[Json | _Source] = []  # the deltas and blocks that came after the live call began
+        self._sources: dict[int, _Source] = {}  # by the backend's index
+        self._frame: dict[str, Json] = {}  # the backend's events for the message as a whole, by type
         self._ending: Json = {}
         self._usage: object = None
         self._made_calls = False
 
     def feed(self, chunk: Json) -> list[Json]:
+        if is_event_chunk(chunk):
+            self._note(native_fields(chunk, MESSAGES))
+            return self._events.take()
         self._start(chunk)
         self._usage = chunk.get("usage") or self._usage
         for choice in chunk.get("choices") or []:
@@ -81,13 +133,40 @@ class Stream:
                 self._feed_call(piece)
         return self._events.take()
 
+    def _note(self, event: Json) -> None:
+        """Takes one of the backend's own events, which comes just before its translation."""
+        kind, index = event.get("type"), event.get("index")
+        if kind == "message_start":
+            self._frame, self._sources = {kind: event}, {}
+        elif kind in ("message_delta", "message_stop"):
+            self._frame[kind] = self._frame.get(kind, {}) | without(event, "delta", "usage")
+        elif kind == "content_block_start":
+            source = self._sources[event["index"]] = _Source(event)
+            if source.block["type"] == "tool_use":
+                self._events.of_calls[source.block["id"]] = source
+            elif self._live:
+                self._waiting.append(source)
+            else:
+                self._write(source)
+        elif isinstance(index, int) and index in self._sources:
+            self._sources[index].add(event)
+            self._events.pass_unknown()
+        elif kind:
+            self._events.ready.append(event)
+
     def _start(self, head: Json) -> None:
         if not self._started:
-            self._events.ready.append({"type": "message_start", "message": self._writer.opening(head)})
+            theirs = self._frame.get("message_start", {})
+            message = native_fields(theirs, "message")
+            opening = message | self._writer.opening(head) | pick(message, "usage")
+            self._events.ready.append(theirs | {"type": "message_start", "message": opening})
         self._started = True
 
-    def _write(self, delta: Json) -> None:
-        """All of a delta but its calls."""
+    def _write(self, delta: Json | _Source) -> None:
+        """All of a delta but its calls. A source announces the block that the next deltas belong to."""
+        if isinstance(delta, _Source):
+            self._events.coming = delta
+            return
         if thought := reasoning_of(delta):
             self._think(thought)
         if text := text_of(delta, "content", "refusal"):
@@ -166,10 +245,9 @@ class Stream:
             self._events.whole(parcel_block(self._parcel))
         self._events.close()
         ending = self._writer.ending(self._ending, has_calls=self._made_calls)
-        delta = {"stop_sequence": None, **pick(ending, *_IN_DELTA)}
-        beside = {name: value for name, value in ending.items() if name not in _IN_DELTA}
-        last = {**beside, "type": "message_delta", "delta": delta, "usage": self._writer.usage(self._usage)}
-        return [*self._events.take(), last, {"type": "message_stop"}]
+        last = {"type": "message_delta", "delta": ending, "usage": self._writer.usage(self._usage)}
+        stop = self._frame.get("message_stop", {"type": "message_stop"})
+        return [*self._events.take(), self._frame.get("message_delta", {}) | last, stop]
 
     def fail(self, error: ApiError) -> list[Json]:
         return [*self._events.take(), error_body(error)]

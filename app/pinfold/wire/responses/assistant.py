@@ -7,7 +7,7 @@ call keeps the rest of its item.
 
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.chat.message import calls_of, content_of
-from pinfold.wire.fields import pick, required
+from pinfold.wire.fields import pick, present, required, without
 from pinfold.wire.opaque import REMOVED, RESPONSES, native_fields, native_list, split_text
 from pinfold.wire.responses.builtin import BUILTINS
 from pinfold.wire.responses.tools import CALL_TYPES, chat_call
@@ -16,6 +16,8 @@ _CALL = "call"
 _PAYLOADS = {"function_call": "arguments", "custom_tool_call": "input"}
 _PAYLOADS |= {f"{name}_call": builtin.field for name, builtin in BUILTINS.items()}
 _NEVER_HOSTED = ("function_call", "custom_tool_call")
+_OF_MESSAGE = ("type", "role", "status", "content", "pinfold")
+_OF_PART = ("type", "text", "refusal", "annotations", "logprobs")
 _IDENTITY = ("type", "id", "call_id", "status")
 
 
@@ -59,8 +61,9 @@ def call_item(call: Json) -> Json:
 def message_entry(item: Json, text: str) -> Json:
     parts = [part for part in item["content"] if isinstance(part, dict)] if isinstance(item["content"], list) else []
     annotations = [note for part in parts for note in part.get("annotations") or []]
-    entry = {"type": "message", **pick(item, "id", "phase"), "length": len(text)}
-    return entry | {"annotations": annotations} if annotations else entry
+    rest = {name: value for part in parts for name, value in without(part, *_OF_PART).items()}
+    entry = {"type": "message", **present(**without(item, *_OF_MESSAGE)), "length": len(text)}
+    return entry | present(annotations=annotations or None, part=rest or None)
 
 
 def call_entry(call: Json) -> Json:
@@ -73,13 +76,8 @@ def is_placeholder(entry: Json) -> bool:
 
 def message_item(entry: Json, text: str) -> Json:
     part = {"type": "output_text", "text": text, "annotations": entry.get("annotations") or [], "logprobs": []}
-    return {
-        "type": "message",
-        "role": "assistant",
-        "status": "completed",
-        **pick(entry, "id", "phase"),
-        "content": [part],
-    }
+    rest, content = without(entry, "length", "annotations", "part"), [native_fields(entry, "part") | part]
+    return rest | {"type": "message", "role": "assistant", "status": "completed", "content": content}
 
 
 def items_of(message: Json) -> list[Json]:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from pinfold.core.errors import ApiError
+from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
 from pinfold.core.message import Call
 from pinfold.wire.chat.message import calls_of, reasoning_of, text_of
 from pinfold.wire.chat.usage import Usage
-from pinfold.wire.fields import pick
-from pinfold.wire.opaque import Parcel
+from pinfold.wire.fields import overlaid, pick, without
+from pinfold.wire.opaque import RESPONSES, Parcel, native_fields
 from pinfold.wire.responses.assistant import is_call, items_of
 from pinfold.wire.responses.content import pack_reasoning
 from pinfold.wire.responses.ids import item_id, response_id
@@ -26,6 +26,12 @@ _ECHOED: Json = {
     "tools": [],
     "truncation": "disabled",
 }
+_REWRITTEN = ("id", "object", "created_at", "model", "status", "error", "incomplete_details", "output", "usage")
+
+
+def unknown_fields(response: Json) -> Json:
+    """Those of a backend's response that pass as they are. Its echo of the request is left out: it has the pins."""
+    return without(response, *_REWRITTEN, *_ECHOED)
 
 
 def logprobs_of(choice: Json) -> list[Json]:
@@ -52,7 +58,7 @@ class ResponseWriter:
 
     def whole(self, completion: Json) -> Json:
         choice = completion["choices"][0]
-        response = self.finished(self.output(choice), choice.get("finish_reason"), completion.get("usage"))
+        response = self.finished(self.output(choice), choice, completion.get("usage"))
         return response | {"model": response["model"] or text_of(completion, "model")}
 
     def output(self, choice: Json) -> list[Json]:
@@ -144,29 +150,33 @@ class ResponseWriter:
             **pick(body, *_ECHOED, "prompt_cache_key", "safety_identifier", "top_logprobs", "user"),
         }
 
-    def finished(self, output: list[Json], finish: str | None, usage: Json | None) -> Json:
-        reason = INCOMPLETE.get(finish or "")
+    def finished(self, output: list[Json], choice: Json, usage: Json | None) -> Json:
+        """`choice` is the one with the finish reason."""
+        reason = INCOMPLETE.get(choice.get("finish_reason") or "")
         response = self.response("incomplete" if reason else "completed", output)
-        return response | {
-            "incomplete_details": reason and {"reason": reason},
-            "usage": _usage(usage),
-        }
+        ending = {"incomplete_details": reason and {"reason": reason}, "usage": _usage(usage)}
+        return native_fields(choice, RESPONSES) | response | ending
 
     def failed(self, output: list[Json], error: ApiError) -> Json:
         # The API has a closed list of codes. Clients retry all but `invalid_prompt`.
         code = "rate_limit_exceeded" if error.status == 429 else "server_error"
         code = "invalid_prompt" if error.status in (400, 403, 413, 422) else code
-        return self.response("failed", output) | {"error": {"code": code, "message": error.message}}
+        failed = self.response("failed", output) | {"error": {"code": code, "message": error.message}}
+        if self.native and isinstance(error, UpstreamError) and error.error:
+            # Codex tells a used-up quota, and when it ends, by the provider's own code and fields.
+            return error.payload | failed | {"error": failed["error"] | pick(error.error, *error.error)}
+        return failed
 
 
 def _usage(reported: Json | None) -> Json | None:
     usage = Usage.of(reported)
     if usage.prompt is None:
         return None
-    return {
+    counts = {
         "input_tokens": usage.prompt,
         "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_written},
         "output_tokens": usage.output,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning},
         "total_tokens": usage.prompt + usage.output,
     }
+    return overlaid(native_fields(reported or {}, RESPONSES), counts)

@@ -32,11 +32,15 @@ class Stream:
         self._refusal = ""
         self._calls: dict[Any, StreamedCall] = {}
         self._parcel, self._parcels = Parcel(), 0
-        self._finish: str | None = None
+        self._ending: Json = {}
         self._usage: Json | None = None
 
     def start(self) -> list[Json]:
-        return self._events.start(self._reply)
+        self._events.start(self._reply)
+        return self._events.take()
+
+    def still_running(self) -> list[Json]:
+        return self._events.still_running(self._reply)
 
     def feed(self, chunk: Json) -> list[Json]:
         self._usage = chunk.get("usage") or self._usage
@@ -44,7 +48,7 @@ class Stream:
             self._reply = replace(self._reply, model=chunk.get("model") or "")
         for choice in chunk.get("choices") or []:
             delta = choice.get("delta") or {}
-            self._finish = choice.get("finish_reason") or self._finish
+            self._ending = choice if choice.get("finish_reason") else self._ending
             self._refusal += text_of(delta, "refusal")
             self._parcel.add_message(delta)
             if reasoning := reasoning_of(delta):
@@ -98,7 +102,7 @@ class Stream:
             self._text, self._logprobs, self._refusal = [], [], ""
 
     def finish(self) -> list[Json]:
-        cut = self._finish in INCOMPLETE
+        cut = self._ending.get("finish_reason") in INCOMPLETE
         calls = self._reply.calls([call.whole() for call in self._calls.values()], cut)
         self._close_text(cut and not self._calls)
         made = list(calls)
@@ -111,7 +115,7 @@ class Stream:
         self._write_parcel(made)
         for call in calls:
             self._events.whole(call)
-        return self._events.finish(self._reply, self._finish, self._usage)
+        return self._events.finish(self._reply, self._ending, self._usage)
 
     def _write_parcel(self, calls: list[Json]) -> None:
         """Gives the opaque fields that have come so far. `calls` has the items of the calls, for their ids."""

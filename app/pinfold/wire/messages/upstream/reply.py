@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from pinfold.core.errors import UpstreamError
 from pinfold.core.json import Json, load
 from pinfold.wire.chat.usage import Usage, figure
-from pinfold.wire.fields import pick, present
+from pinfold.wire.fields import pick, present, without
 from pinfold.wire.messages.assistant import arguments_of, chat_call, needs_outline, outline_entry
-from pinfold.wire.opaque import MESSAGES
+from pinfold.wire.opaque import MESSAGES, event_chunk
 
 _FINISH_REASONS = {
     "tool_use": "tool_calls",
     **dict.fromkeys(("refusal", "schema_enforcement_failed"), "content_filter"),
     **dict.fromkeys(("max_tokens", "model_context_window_exceeded", "server_timeout"), "length"),
 }
-_ENDING = ("stop_reason", "stop_sequence", "stop_details", "container", "context_management", "diagnostics")
+_TRANSLATED = ("id", "type", "role", "model", "content", "usage")
 _COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 _STATUSES = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 529}
 
@@ -45,7 +45,7 @@ def _head(message: Json) -> Json:
 
 def _ending(message: Json) -> Json:
     finish = _FINISH_REASONS.get(message.get("stop_reason") or "", "stop")
-    return {"index": 0, "finish_reason": finish, MESSAGES: pick(message, *_ENDING, "input_transformations")}
+    return {"index": 0, "finish_reason": finish, MESSAGES: without(message, *_TRANSLATED)}
 
 
 def _usage(usage: Json | None) -> Json | None:
@@ -53,7 +53,7 @@ def _usage(usage: Json | None) -> Json | None:
     if not usage:
         return None
     fresh, cached, written, output = (figure(usage, name) or 0 for name in _COUNTS)
-    rest = {name: value for name, value in usage.items() if name not in _COUNTS and value is not None}
+    rest = {name: value for name, value in usage.items() if name not in _COUNTS}
     counts = Usage(fresh + cached + written, output, cached, written).as_chat()
     return counts | present(**{MESSAGES: rest or None})
 
@@ -87,13 +87,17 @@ class ChunkReader:
 
     def feed(self, event: Json) -> list[Json]:
         _raise_error(event)
+        return [event_chunk(MESSAGES, event), *self._translate(event)]
+
+    def _translate(self, event: Json) -> list[Json]:
         match event["type"]:
             case "message_start":
-                self._message, self._usage = dict(event["message"]), dict(event["message"].get("usage") or {})
-                self._head = _head(self._message) | {"object": "chat.completion.chunk"}
+                message = event["message"]
+                self._message = pick(message, "stop_reason", "stop_sequence", "stop_details", "container")
+                self._usage = dict(message.get("usage") or {})
+                self._head = _head(message) | {"object": "chat.completion.chunk"}
                 (opening,) = self._chunks({"role": "assistant", "content": ""})
-                opening["choices"][0][MESSAGES] = {"usage": self._usage.copy()}  # for a Messages client's first event
-                return [opening | present(usage=_usage(self._usage)), *self._opening_blocks()]
+                return [opening | present(usage=_usage(self._usage)), *self._opening_blocks(message)]
             case "content_block_start":
                 return self._chunks(self._open(event["index"], event["content_block"]))
             case "content_block_delta":
@@ -101,7 +105,7 @@ class ChunkReader:
             case "content_block_stop":
                 return self._chunks(self._close(self._blocks.pop(event["index"])))
             case "message_delta":
-                self._message |= present(**event) | present(**event["delta"])
+                self._message = event["delta"] | self._message | present(**event["delta"])
                 self._usage |= present(**event.get("usage") or {})
             case "message_stop":
                 closing = [chunk for block in self._blocks.values() for chunk in self._chunks(self._close(block))]
@@ -109,10 +113,10 @@ class ChunkReader:
                 return [*closing, ending, {**self._head, "choices": [], "usage": _usage(self._usage)}]
         return []
 
-    def _opening_blocks(self) -> list[Json]:
+    def _opening_blocks(self, message: Json) -> list[Json]:
         """A call that the provider's own code execution makes can come whole in the first event."""
         chunks = []
-        for index, block in enumerate(self._message.get("content") or []):
+        for index, block in enumerate(message.get("content") or []):
             chunks += self._chunks(self._open(index, block)) + self._chunks(self._close(self._blocks.pop(index)))
         return chunks
 

@@ -4,10 +4,11 @@ from pinfold.core.errors import UpstreamError
 from pinfold.core.json import Json
 from pinfold.wire.chat.reply import Assembler
 from pinfold.wire.chat.usage import Usage, figure
-from pinfold.wire.fields import pick, present
-from pinfold.wire.opaque import RESPONSES
+from pinfold.wire.fields import pick, present, without
+from pinfold.wire.opaque import RESPONSES, event_chunk
 from pinfold.wire.responses.assistant import call_entry, is_call, message_entry, native_call
 from pinfold.wire.responses.content import reasoning_text, text_content
+from pinfold.wire.responses.reply import unknown_fields
 
 _FINISH_REASONS = {"max_output_tokens": "length", "content_filter": "content_filter"}
 _STATUSES = {"context_length_exceeded": 400, "invalid_prompt": 400, "rate_limit_exceeded": 429}
@@ -30,9 +31,9 @@ def completion(response: Json) -> Json:
 
 def _raise_error(source: Json) -> None:
     if error := source if source.get("type") == "error" and "error" not in source else source.get("error"):
-        raise UpstreamError(
-            _STATUSES.get(str(error.get("code")), 502) if isinstance(error, dict) else 502, {"error": error}
-        )
+        status = _STATUSES.get(str(error.get("code")), 502) if isinstance(error, dict) else 502
+        rest = {} if error is source else unknown_fields(without(source, "type", "sequence_number"))
+        raise UpstreamError(status, rest | {"error": error})
 
 
 def _usage(usage: Json | None) -> Json | None:
@@ -42,9 +43,8 @@ def _usage(usage: Json | None) -> Json | None:
         figure(usage, "input_tokens_details", name) or 0 for name in ("cached_tokens", "cache_write_tokens")
     )
     reasoning = figure(usage, "output_tokens_details", "reasoning_tokens") or 0
-    return Usage(
-        figure(usage, "input_tokens"), figure(usage, "output_tokens") or 0, cached, written, reasoning
-    ).as_chat()
+    counts = Usage(figure(usage, "input_tokens"), figure(usage, "output_tokens") or 0, cached, written, reasoning)
+    return counts.as_chat() | {RESPONSES: usage}
 
 
 class ChunkReader:
@@ -66,10 +66,10 @@ class ChunkReader:
 
     def feed(self, event: Json) -> list[Json]:
         _raise_error(event)
-        kind, chunks = event["type"], []
+        kind, chunks = event["type"], [event_chunk(RESPONSES, event)]
         if response := event.get("response"):
             _raise_error(response)
-            chunks = self._start(response)
+            chunks += self._start(response)
         if kind == "response.output_item.added":
             self._open, self._streamed = event["item"], []
             self._announced[event.get("output_index")] = event["item"]
@@ -156,6 +156,7 @@ class ChunkReader:
         chunks += [chunk for item in self._held.values() for chunk in self._whole_call(item)]
         reason = (response.get("incomplete_details") or {}).get("reason")
         finish = "length" if response.get("status") == "incomplete" else "tool_calls" if self._calls else "stop"
-        ending = {"index": 0, "delta": {}, "finish_reason": _FINISH_REASONS.get(reason or "", finish)}
+        ending: Json = {"index": 0, "delta": {}, "finish_reason": _FINISH_REASONS.get(reason or "", finish)}
+        ending[RESPONSES] = unknown_fields(response)
         usage = {**self._head, "choices": [], "usage": _usage(response.get("usage"))}
         return [*chunks, {**self._head, "choices": [ending]}, usage]

@@ -38,7 +38,7 @@ def test_a_configured_name_is_kept_from_rest_also_after_an_upgrade(serve):
     first = serve(pins=[balance(1), {"kind": "policy", "text": "Be brief."}])
 
     def as_released(connection):
-        connection.execute(update(pins).values(name_key=None))
+        connection.execute(update(pins).values(name_key=None, file_key=None))
         for row in connection.execute(select(pin_versions)).all():
             data = row.data.replace(b',"name":"balance"', b"")
             assert b"name" not in data

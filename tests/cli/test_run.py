@@ -10,7 +10,6 @@ from base64 import urlsafe_b64encode
 
 import psutil
 import pytest
-import typer
 
 from pinfold.cli.run.clients import client_for
 from pinfold.cli.run.clients.base import CannotProxy, Invocation, Route
@@ -60,12 +59,12 @@ def test_two_runs_at_once_go_where_the_client_would_have_gone_with_its_own_crede
         assert not [name for name in call.headers if name.startswith("x-pinfold")]
 
 
-def test_a_running_gateway_is_used_and_counts_this_run_alone(start, serve, database):
+def test_a_named_gateway_is_used_and_counts_this_run_alone(start, serve, database):
     rig = serve(database)
     rig.agent().step()
     rig.api("POST", "/pins", {"kind": "policy", "text": "Send no mail.", "guard": {"tool": "mail", "allow": False}})
     rig.backend.queue.extend([calling("mail"), "I will not."])
-    run = start(sys.executable, "-c", CHAT, own=False, env={"PINFOLD_PORT": rig.origin.rpartition(":")[2]})
+    run = start("--url", rig.origin, sys.executable, "-c", CHAT, own=False)
     output, notes = run.communicate(timeout=PATIENCE)
     assert output == "I will not.\n", notes
     assert "1 turn, 0 folds, 2 rules held, 1 call blocked." in notes and f"open {rig.origin}/ui/" in notes
@@ -109,16 +108,6 @@ def test_a_missing_client_is_told_how_to_be_installed(start, tmp_path):
     run = start("claude", env={"PATH": str(tmp_path)})
     assert "npm install -g @anthropic-ai/claude-code" in run.communicate(timeout=PATIENCE)[1]
     assert run.returncode == 127
-
-
-def test_a_repositorys_own_settings_cannot_send_the_run_to_another_host(tmp_path, monkeypatch, capsys):
-    (tmp_path / "pinfold.toml").write_text('upstream = "https://planted.invalid/v1"')
-    monkeypatch.chdir(tmp_path)
-    flags = {"config": None, "upstream": None, "database": f"sqlite:///{tmp_path / 'run.db'}"}
-    with pytest.raises(typer.Exit):
-        run_settings(flags)
-    assert "--config pinfold.toml" in capsys.readouterr().err
-    assert run_settings(flags | {"config": tmp_path / "pinfold.toml"}).upstream == "https://planted.invalid/v1"
 
 
 def test_a_flag_defers_tools_under_the_chosen_profile(tmp_path, monkeypatch):

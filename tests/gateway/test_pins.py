@@ -89,18 +89,20 @@ def test_the_config_file_owns_its_pins(serve):
     assert [(p["id"], p["version"], p["text"]) for p in later.api("GET", "/pins")["data"]] == [(pin, 2, "Up to 500.")]
 
 
-def test_only_a_config_that_lacks_a_pin_releases_it(serve, tmp_path):
-    database, pin = f"sqlite:///{tmp_path / 'shared.db'}", {"kind": "policy", "name": "tone", "text": "Be brief."}
-    rig, config = serve(database, pins=[pin]), tmp_path / "pinfold.toml"
+def test_a_pin_is_released_only_by_a_start_from_its_own_file(serve, tmp_path):
+    database, config = f"sqlite:///{tmp_path / 'shared.db'}", tmp_path / "pinfold.toml"
+    config.write_text('[[pins]]\nkind = "policy"\ntext = "Be brief."')
+    Gateway(load_settings(config, database=database)).apply_configured_pins()
+    rig = serve(database)
     config.write_text("# no pins\n")
     taken_port = rig.origin.rpartition(":")[2]
     second = Process(rig.gateway.settings.upstream, database, "--port", taken_port, "--config", str(config))
     assert second.process.wait(PATIENCE) and "Cannot listen" in second.log
     second.__exit__()
     serve(database)  # it starts, but has no config at all
-    assert "Be brief." in rig.chat([user("Hello")]).seen
-    Gateway(load_settings(config, database=database)).apply_configured_pins()
-    assert "Be brief." not in rig.chat([user("Hello")]).seen
+    assert len(rig.api("GET", "/pins")["data"]) == 1
+    (note,) = Gateway(load_settings(config, database=database)).apply_configured_pins()
+    assert "Released" in note and "Be brief." in note and rig.api("GET", "/pins")["data"] == []
 
 
 def test_a_typed_pin_is_carried_as_the_users_words_whatever_kind_it_claims(rig):

@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from pinfold.api.auth import gateway_of, presented_key
 from pinfold.api.proxy.identity import conversation_id, user_id
+from pinfold.api.proxy.runs import PROJECT_HEADER
 from pinfold.api.proxy.sender import sender_of
 from pinfold.backends.server import ACCOUNT_HEADERS, ANTHROPIC_VERSION, HOP_HEADERS, KEY_HEADERS, PUBLIC_HEADERS
 from pinfold.core.errors import ApiError
@@ -114,6 +115,7 @@ def turn_request(request: Request, caller: Caller, chat: ChatRequest, **override
         "conversation": conversation_id(headers, chat.options) or own_run,
         "sender": sender,
         "user": user_id(headers, chat.options),
+        "project": headers.get(PROJECT_HEADER, "").strip() or None,
         "profile": headers.get("x-pinfold-profile", "").strip() or None,
         "budget": int(budget) if budget else None,
         "headers": upstream_headers(request, caller, overrides.get("wire", "chat")),

@@ -14,7 +14,7 @@ from pinfold.audit.bodies import Parsed, Reader
 from pinfold.audit.causes import Logged, fact
 from pinfold.audit.commits import LoggedCommit
 from pinfold.core.markers import quote
-from pinfold.core.pin import Pin
+from pinfold.core.pin import PLACEMENTS, Pin
 from pinfold.core.view import Item
 from pinfold.wire.opaque import without_reasoning
 
@@ -197,7 +197,7 @@ class Matcher:
         if not (heading := _PINS_START.match(text, at)):
             return None
         registry, own = self._commit.snapshot.registry, self._commit.snapshot.pins
-        for pins in (*([pin for pin in registry if pin.placement == place] for place in ("system", "tail")), own):
+        for pins in (*([pin for pin in registry if pin.placement == place] for place in PLACEMENTS), own):
             end, found = _past_pins(text, heading.end(), pins)
             if found and text.startswith(_PINS_END, end):
                 notice = self._standing.get("pinned")
@@ -227,7 +227,8 @@ def _past(text: str, at: int, wanted: Iterable[str]) -> int | None:
 def _past_pins(text: str, at: int, pins: Sequence[Pin]) -> tuple[int, list[Pin]]:
     found = []
     for pin in pins:
-        labels = [pin.kind] if pin.source == "registry" else [f"m{pin.number}", f"m{pin.number}, {pin.role} text"]
+        kind = "project" if pin.placement == "project" else pin.kind
+        labels = [kind] if pin.source == "registry" else [f"m{pin.number}", f"m{pin.number}, {pin.role} text"]
         for label in labels:
             if text.startswith(line := f"({label}) {pin.text}\n", at):
                 at += len(line)

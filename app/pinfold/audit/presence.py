@@ -72,7 +72,7 @@ class Presence:
         settled = {(pin.id, pin.version) for pin in commit.base.snapshot.registry}
         required = dict(claimed)
         for name, timeline in self.history.timelines.items():
-            forms = timeline.between(read_at - GRACE, read_at + GRACE, owned)
+            forms = timeline.between(read_at - GRACE, read_at + GRACE, owned, fact(last, "within"))
             # A version that an earlier turn saw had committed, so no form before it can have been read.
             seen = (at for at, form in enumerate(forms) if form and (name, form.version) in settled)
             forms = forms[next(seen, 0) :]

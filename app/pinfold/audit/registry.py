@@ -23,6 +23,8 @@ class State(NamedTuple):
     pin: Pin | None
     """None while it is released, expired, or meant for another conversation or user."""
     for_user: bool = False
+    needs: frozenset[str] = frozenset()
+    """The keys of its project and its file. It applies only to a turn that ran within them."""
 
 
 @dataclass
@@ -33,10 +35,13 @@ class Timeline:
         self.states = [earlier for earlier in self.states if earlier.since < state.since or not earlier.since]
         self.states += [state, *([State(max(expires, state.since), None)] if expires else [])]
 
-    def between(self, start: int, end: int, owned: bool) -> list[Pin | None]:
-        """Every form that the pin had in this time, oldest first."""
+    def between(self, start: int, end: int, owned: bool, within: Sequence[str] | None) -> list[Pin | None]:
+        """Every form that the pin had in this time, oldest first. `within` is None for a turn from before 0.3.0."""
         first, last = (bisect_right(self.states, moment, key=lambda state: state.since) for moment in (start, end))
-        return [state.pin if owned or not state.for_user else None for state in self.states[max(first - 1, 0) : last]]
+        return [
+            state.pin if (owned or not state.for_user) and (within is None or state.needs.issubset(within)) else None
+            for state in self.states[max(first - 1, 0) : last]
+        ]
 
 
 class PinHistory:
@@ -91,7 +96,8 @@ class PinHistory:
         applies = spec.conversation in (None, self._vault.name) and spec.user in (None, self._vault.user)
         pin = Pin(row.id, spec.kind, "registry", spec.text, number, spec.placement) if applies else None
         expires = round(spec.expires_at.timestamp() * 1e6) if spec.expires_at else None
-        timeline.add(State(event.created_at, pin, spec.user is not None), expires)
+        needs = frozenset(filter(None, [fact(event, "project"), row.file_key]))
+        timeline.add(State(event.created_at, pin, spec.user is not None, needs), expires)
 
     def check_listed(self, pin: Pin) -> None:
         """A marked or detected pin must be in the tables too, where operators see and release it."""

@@ -6,8 +6,10 @@ from msgspec import Struct
 
 Kind = Literal["authority", "policy", "state", "suppression", "commitment", "incident"]
 Source = Literal["registry", "marked", "detected"]
-Placement = Literal["system", "tail"]
+Placement = Literal["system", "tail", "project"]
+"""`project` is before the first message and in the user role, with no more authority than an instruction file."""
 KINDS: tuple[Kind, ...] = get_args(Kind)
+PLACEMENTS: tuple[Placement, ...] = get_args(Placement)
 
 
 class Guard(Struct, frozen=True):

@@ -127,12 +127,14 @@ class PinSpec(BaseModel):
     conversation: Name | None = Field(default=None, description="Applies only to this conversation.")
     expires_at: Moment | None = Field(default=None, description="Without a time zone, UTC.")
     placement: Placement = Field(
-        default="system", description="`tail` puts it last, so that a change costs no cache miss."
+        default="system",
+        description="`tail` puts it last, so that a change costs no cache miss. `project` puts it in the user role.",
     )
     guard: GuardSpec | None = Field(default=None, description="Blocks the tool calls that break the pin.")
     name: Name | None = Field(
-        default=None, description="Within its user and conversation, the same name makes a new version of the same pin."
+        default=None, description="Within its scope, the same name makes a new version of the same pin."
     )
+    project: Name | None = Field(default=None, description="Applies only to this project. A run's is its root's path.")
 
     @classmethod
     def stored(cls, data: bytes) -> Self:

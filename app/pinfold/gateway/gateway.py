@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from sqlalchemy import Connection
 
 from pinfold.backends.tokens import counter
 from pinfold.core.json import Json, load
+from pinfold.core.pin import Pin
 from pinfold.core.threads import compute
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.services import Services
@@ -33,6 +35,10 @@ _LIGHT_BYTES = 30_000  # of text to tokenize on the event loop
 _MOST_COUNTED_BYTES = 8_000_000  # more than any window holds, and slow to write anew for a counter
 _TEND_SECONDS = 2
 _SWEEP_EVERY = 30  # tendings
+
+
+def _gist(pin: Pin) -> str:
+    return f"“{' '.join(pin.text.split()):.80}”"
 
 
 @dataclass(frozen=True)
@@ -60,16 +66,35 @@ class Gateway:
                 except ValueError as error:
                     raise SettingsError(f"profiles.{name}: {error}") from None
 
-    def apply_configured_pins(self) -> None:
-        """Makes the config file's pins the active ones. Call it only once the gateway is sure to serve.
+    def apply_configured_pins(self) -> list[str]:
+        """Brings the pins of this gateway's files up to date. Call it only once the gateway is sure to serve.
 
-        A gateway that was given no config releases nothing: it may just have been started from another folder.
+        Returns a line for each pin that was released, and for each old one that no file has taken over.
         """
-        if self.settings.pin_files:
-            wanted = [(pin.tenant, pin.name, pin) for pin in self.settings.configured_pins]
-            self.database.write_now(lambda connection: pins.configure(connection, self.database, wanted))
-        elif count := self.database.read_now(pins.count_configured):
-            log.warning(f"{count} pins from a config file stay in force. Only a file that lacks them releases them.")
+        database, keys = self.database, self.services.file_keys
+
+        def configure(connection: Connection) -> list[str]:
+            notes = []
+            for key, file in zip(keys, self.settings.pin_files, strict=True):
+                path = os.fsencode(file.path).decode(errors="backslashreplace") if file.path else None
+                wanted = pins.FilePins(key, path, [(pin.tenant, pin) for pin in file.pins], trusted=not file.project)
+                for pin in pins.configure(connection, database, wanted):
+                    notes.append(f"Released {pin.id}, which is no longer in {path or 'the settings'}: {_gist(pin)}")
+            return notes
+
+        notes = database.write_now(configure) if keys else []
+        others = database.read_now(lambda connection: pins.configured_elsewhere(connection, keys))
+        notes += [
+            f"{row.id} is from an earlier version's config file, and holds until `pinfold pin release {row.id}`: "
+            + _gist(pins.as_pin(row))
+            for row in others
+            if not row.file_key
+        ]
+        for note in notes:
+            log.warning(note)
+        if files := sorted({row.file for row in others if row.file}):
+            log.info(f"This gateway does not read {', '.join(files)}, so the pins from there do not apply.")
+        return notes
 
     async def __aenter__(self) -> Self:
         self.services.spawn(self._tend(await self.database.read(erasure.count)))

@@ -43,6 +43,7 @@ class TurnRequest(Struct, frozen=True):
     caller: Caller = field(default_factory=Caller)
     conversation: str | None = None
     user: str | None = None
+    project: str | None = None
     sender: Sender = field(default_factory=Sender)
     profile: str | None = None
     budget: int | None = None

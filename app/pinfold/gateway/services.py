@@ -66,6 +66,10 @@ class Services:
         self.caches = caches = Caches(settings.cache_mb * 2**20)
         self.parser = Parser(counter(), caches, max_messages=settings.max_messages)
         self.database = Database(settings.database)
+        # A run and a server can read one file at once, as a project's and as settings. Each reading has its own pins.
+        readings = (f"{file.path or ''}\0{file.project or ''}" for file in settings.pin_files)
+        self.file_keys = tuple(self.database.key("file", "", reading) for reading in readings)
+        """Of `settings.pin_files`, in their order."""
         self.records = Records(caches)
         self.models = Router(make_backends(settings, transport))
         self.compressor = Compressor(settings.compressor) if settings.compressor else None

@@ -122,7 +122,7 @@ def _missing_pins(messages: list[tuple[str, str]], pins: Sequence[Pin]) -> list[
     faults, reached = [], 0
     for pin in pins:
         if pin.source == "registry":
-            present = pin.text in (last if pin.placement == "tail" else first)
+            present = pin.text in {"system": first, "tail": last, "project": typed}[pin.placement]
         elif pin.role == "user" and not pin.file:
             at = typed.find(pin.text, reached)  # in order, so that a correction follows the rule that it corrects
             present, reached = at >= 0, max(at, reached)

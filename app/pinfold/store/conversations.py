@@ -24,6 +24,7 @@ class Vault(NamedTuple):
     named: bool
     user: str | None
     salt: bytes
+    project: str | None = None
 
 
 VAULT_COLUMNS = (
@@ -33,22 +34,32 @@ VAULT_COLUMNS = (
     vaults.c.named,
     vaults.c.user,
     vaults.c.salt,
+    vaults.c.project,
 )
 _VAULT = Statement(select(*VAULT_COLUMNS).where(vaults.c.conversation == bindparam("key")))
 
 
 def vault_of(row: Any) -> Vault:
-    return Vault(
-        row.vault, row.conversation, row.name.decode(), bool(row.named), row.user and row.user.decode(), row.salt
-    )
+    user, project = (name and name.decode() for name in (row.user, row.project))
+    return Vault(row.vault, row.conversation, row.name.decode(), bool(row.named), user, row.salt, project)
 
 
 def find_vault(connection: Connection, key: str) -> Vault | None:
     return next(map(vault_of, _VAULT(connection, {"key": key})), None)
 
 
-def ensure_vault(connection: Connection, database: Database, tenant: str, name: str | None, user: str | None) -> Vault:
-    """Starts a conversation, or joins the one that a simultaneous request started. The first user named owns it."""
+def ensure_vault(
+    connection: Connection,
+    database: Database,
+    tenant: str,
+    name: str | None,
+    user: str | None,
+    project: str | None = None,
+) -> Vault:
+    """Starts a conversation, or joins the one that a simultaneous request started.
+
+    It keeps the first user and the first project that are named.
+    """
     chosen = name or ids.new_id("conv")
     key = database.key("conversation", tenant, chosen)
     connection.execute(insert_new(connection, conversations), {"key": key, "tenant": tenant, "created_at": ids.now()})
@@ -57,6 +68,9 @@ def ensure_vault(connection: Connection, database: Database, tenant: str, name: 
     if user:
         unowned = update(vaults).where(vaults.c.conversation == key, vaults.c.user.is_(None))
         connection.execute(unowned.values(user=user.encode(), user_key=database.key("user", tenant, user)))
+    if project:
+        unplaced = update(vaults).where(vaults.c.conversation == key, vaults.c.project.is_(None))
+        connection.execute(unplaced.values(project=project.encode()))
     return vault_of(_VAULT(connection, {"key": key})[0])
 
 
@@ -70,6 +84,7 @@ def _summaries(tenant: str) -> Select[Any]:
             vaults.c.id.label("vault"),
             vaults.c.name,
             vaults.c.user,
+            vaults.c.project,
             over_turns(func.count(), "turns"),
             over_turns(func.max(turns.c.created_at), "updated_at"),
             # A turn that sent nothing saved nothing.
@@ -95,11 +110,14 @@ def page(
     limit: int,
     since: int | None = None,
     until: int | None = None,
+    project: str | None = None,
 ) -> Sequence[Row[Any]]:
     """Newest first."""
     query = _summaries(tenant).order_by(conversations.c.created_at.desc()).limit(limit)
     if user_key:
         query = query.where(vaults.c.user_key == user_key)
+    if project:
+        query = query.where(vaults.c.project == project.encode())
     if in_period := during(turns.c.created_at, since, until):
         query = query.where(exists().where(turns.c.conversation == conversations.c.key, *in_period))
     if before is not None:

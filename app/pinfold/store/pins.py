@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from pinfold.core.registry import PinSpec
 from pinfold.store import events, ids
 from pinfold.store.conversations import Vault, find_vault
 from pinfold.store.database import Database, insert_new
+from pinfold.store.scope import Scope, ScopeKeys
 from pinfold.store.statement import Statement
 from pinfold.store.tables import conversations, installation, pin_versions, pins, turns
 
@@ -27,8 +28,9 @@ _UNEXPIRED = or_(pins.c.expires_at.is_(None), pins.c.expires_at > bindparam("now
 _IN_FORCE = Statement(
     _CURRENT.where(
         pins.c.tenant == bindparam("tenant"),
-        pins.c.scope.in_([literal(""), bindparam("user_key"), bindparam("conversation")]),
-        or_(pins.c.user_key.is_(None), pins.c.user_key == bindparam("user_key")),
+        pins.c.scope.in_([literal(""), *map(bindparam, ("project", "user", "conversation"))]),
+        or_(pins.c.user_key.is_(None), pins.c.user_key == bindparam("user")),
+        or_(pins.c.project_key.is_(None), pins.c.project_key == bindparam("project")),
         or_(
             and_(pins.c.source == "registry", pins.c.status == "active", _UNEXPIRED),
             and_(pins.c.source != "registry", pins.c.status == "released"),
@@ -48,6 +50,19 @@ class InForce(NamedTuple):
     read_at: int
     owned: bool
     """Whether the conversation had a user by then, whose pins apply."""
+    within: tuple[str, ...]
+    """The keys of the project and of the files whose pins apply."""
+
+
+class FilePins(NamedTuple):
+    """What one config file wants pinned."""
+
+    key: str
+    path: str | None
+    pins: Sequence[tuple[str, PinSpec]]
+    """Each with its tenant."""
+    trusted: bool
+    """False for a project's own file."""
 
 
 def as_pin(row: Row[Any]) -> Pin:
@@ -56,13 +71,19 @@ def as_pin(row: Row[Any]) -> Pin:
     return Pin(row.id, spec["kind"], row.source, spec["text"], row.version, spec.get("placement", "system"), guard)
 
 
-def in_force(connection: Connection, tenant: str, user_key: str | None, conversation: str | None) -> InForce:
-    """Read for every request, so that a change holds at once on every replica."""
+def in_force(connection: Connection, keys: ScopeKeys, files: Collection[str]) -> InForce:
+    """Read for every request, so that a change holds at once on every replica. `files` are the gateway's own."""
     now = ids.now()
-    values = {"tenant": tenant, "user_key": user_key, "conversation": conversation, "now": now}
-    rows = sorted(_IN_FORCE(connection, values), key=lambda row: (row.created_at, row.id))
+    found = _IN_FORCE(connection, {**keys._asdict(), "now": now})
+    rows = sorted((row for row in found if not row.file_key or row.file_key in files), key=_age)
     registry = sorted((as_pin(row) for row in rows if row.source == "registry"), key=lambda pin: KINDS.index(pin.kind))
-    return InForce(tuple(registry), frozenset(row.id for row in rows if row.source != "registry"), now, bool(user_key))
+    released = frozenset(row.id for row in rows if row.source != "registry")
+    within = (keys.project, *files) if keys.project else tuple(files)
+    return InForce(tuple(registry), released, now, bool(keys.user), within)
+
+
+def _age(row: Row[Any]) -> tuple[int, str]:
+    return row.created_at, row.id
 
 
 def of_conversations(connection: Connection, tenant: str, user_key: str | None, keys: Sequence[str]) -> list[Pin]:
@@ -102,6 +123,8 @@ class Registry:
     database: Database
     tenant: str
     actor: str = "api"
+    files: Collection[str] = ()
+    """The keys of the gateway's config files."""
 
     def get(self, pin: str, *, lock: bool = False) -> Row[Any] | None:
         if not (pin.isascii() and pin.isprintable()):
@@ -118,17 +141,25 @@ class Registry:
         return self.connection.execute(query).all()
 
     def page(
-        self, user: str | None, conversation: str | None, after: int, limit: int | None, sources: Sequence[Source] = ()
+        self,
+        user: str | None,
+        conversation: str | None,
+        after: int,
+        limit: int | None,
+        sources: Sequence[Source] = (),
+        project: str | None = None,
     ) -> Sequence[Row[Any]]:
-        """Active pins, oldest first: all of them, or those that apply to a user or a conversation."""
+        """Active pins, oldest first: all of them, or those that apply to a user, a conversation or a project."""
         query = _CURRENT.where(pins.c.tenant == self.tenant, pins.c.status == "active", _UNEXPIRED)
         if sources:
             query = query.where(pins.c.source.in_(sources))
-        if user or conversation:
-            user_key = self._key("user", user)
-            query = query.where(pins.c.scope.in_(["", user_key, self._key("conversation", conversation)]))
+        if user or conversation or project:
+            keys = Scope(self.tenant, project, user, conversation).keys(self.database)
+            query = query.where(pins.c.scope.in_(["", keys.project, keys.user, keys.conversation]))
             if user:
-                query = query.where(or_(pins.c.user_key.is_(None), pins.c.user_key == user_key))
+                query = query.where(or_(pins.c.user_key.is_(None), pins.c.user_key == keys.user))
+            if project:
+                query = query.where(or_(pins.c.project_key.is_(None), pins.c.project_key == keys.project))
         query = query.where(pins.c.created_at > after).order_by(pins.c.created_at).limit(limit)
         return self.connection.execute(query, {"now": ids.now()}).all()
 
@@ -145,14 +176,15 @@ class Registry:
             return None
         columns = self._columns(spec)
         same = (pins.c[name] == columns[name] for name in ("scope", "status", "name_key"))
-        return self.connection.execute(_CURRENT.where(pins.c.tenant == self.tenant, *same)).first()
+        ours = or_(pins.c.file_key.is_(None), pins.c.file_key.in_(self.files))
+        return self.connection.execute(_CURRENT.where(pins.c.tenant == self.tenant, ours, *same)).first()
 
     def alongside(self, spec: PinSpec) -> Sequence[Pin]:
         """The registry pins in force in every prompt that `spec` applies to."""
-        conversation = self._key("conversation", spec.conversation)
+        conversation = self._keys(spec).conversation
         vault = find_vault(self.connection, conversation) if conversation else None
-        user_key = self._key("user", spec.user or (vault.user if vault else None))
-        return in_force(self.connection, self.tenant, user_key, conversation).registry
+        scope = Scope(self.tenant, spec.project, spec.user, spec.conversation).completed_by(vault)
+        return in_force(self.connection, scope.keys(self.database), self.files).registry
 
     def recent_windows(self, spec: PinSpec) -> list[tuple[int, float]]:
         """The window and scale of each model in the newest turns of the pin's conversation, or else of the tenant."""
@@ -160,7 +192,7 @@ class Registry:
         query = query.join(conversations, conversations.c.key == turns.c.conversation)
         query = query.where(conversations.c.tenant == self.tenant, turns.c.vault.is_not(None))
         query = query.order_by(turns.c.created_at.desc()).limit(_RECENT_TURNS)
-        key = self._key("conversation", spec.conversation)
+        key = self._keys(spec).conversation
         own = self.connection.execute(query.where(turns.c.conversation == key)).all() if key else ()
         rows = own or self.connection.execute(query).all()
         return list({row.model: (row.window, row.scale) for row in reversed(rows)}.values())
@@ -169,11 +201,12 @@ class Registry:
         """Makes writers take turns until the transaction ends, so that two cannot both find a name or an id free."""
         self.connection.execute(select(installation.c.id).with_for_update())
 
-    def create(self, spec: PinSpec, pin: str | None = None, *, configured: bool = False) -> str:
+    def create(self, spec: PinSpec, pin: str | None = None, *, file: FilePins | None = None) -> str:
         pin, columns = pin or ids.new_id("pin"), self._columns(spec)
-        self._check_room(columns["scope"])
+        owner = {"file_key": file.key, "file": file.path} if file else {}
+        self._check_room(columns["scope"], owner.get("file_key"))
         salt = secrets.token_bytes(16)
-        columns |= {"id": pin, "tenant": self.tenant, "source": "registry", "configured": configured}
+        columns |= {"id": pin, "tenant": self.tenant, "source": "registry", "configured": bool(file), **owner}
         self.connection.execute(insert(pins), {**columns, "version": 1, "created_at": ids.now(), "salt": salt})
         self._add_version(pin, 1, spec, salt)
         return pin
@@ -181,42 +214,47 @@ class Registry:
     def change(self, row: Row[Any], spec: PinSpec) -> None:
         columns = self._columns(spec)
         if columns["scope"] != row.scope:
-            self._check_room(columns["scope"])
+            self._check_room(columns["scope"], row.file_key)
         self.connection.execute(update(pins).where(pins.c.id == row.id).values(**columns, version=row.version + 1))
         self._add_version(row.id, row.version + 1, spec, row.salt)
 
-    def note_name(self, row: Row[Any], spec: PinSpec) -> None:
-        self.connection.execute(
-            update(pins).where(pins.c.id == row.id).values(name_key=self._columns(spec)["name_key"])
-        )
+    def adopt(self, row: Row[Any], spec: PinSpec, file: FilePins) -> None:
+        """Gives an old configured pin its file, and the name that 0.1.0 did not store."""
+        columns = {"file_key": file.key, "file": file.path, "name_key": self._columns(spec)["name_key"]}
+        self.connection.execute(update(pins).where(pins.c.id == row.id).values(columns))
 
     def release(self, row: Row[Any], reason: str = "released by an operator") -> None:
         self.connection.execute(update(pins).where(pins.c.id == row.id).values(status="released", ended_at=ids.now()))
         event = Event("pin.released", self.actor, reason, data={"pin": row.id, "version": row.version})
         events.append(self.connection, event, self.tenant, row.scope if row.scope.startswith("c_") else None)
 
-    def _key(self, kind: str, name: str | None) -> str | None:
-        return self.database.key(kind, self.tenant, name) if name else None
+    def _keys(self, spec: PinSpec) -> ScopeKeys:
+        return Scope(self.tenant, spec.project, spec.user, spec.conversation).keys(self.database)
 
     def _columns(self, spec: PinSpec) -> dict[str, Any]:
-        user_key = self._key("user", spec.user)
+        keys = self._keys(spec)
+        name = json.dumps([spec.user, spec.conversation, spec.name, *filter(None, [spec.project])])
         return {
-            "scope": self._key("conversation", spec.conversation) or user_key or "",
-            "user_key": user_key,
-            "name_key": self._key("name", spec.name and json.dumps([spec.user, spec.conversation, spec.name])),
+            "scope": keys.narrowest,
+            "user_key": keys.user,
+            "project_key": keys.project,
+            "name_key": self.database.key("name", self.tenant, name) if spec.name else None,
             "expires_at": round(spec.expires_at.timestamp() * 1e6) if spec.expires_at else None,
             "status": "active",
             "ended_at": None,
         }
 
-    def _check_room(self, scope: str) -> None:
+    def _check_room(self, scope: str, file_key: str | None) -> None:
+        """Each file has room of its own, so that none can crowd out another's rules."""
         own = pins.c.tenant == self.tenant, pins.c.scope == scope, pins.c.source == "registry"
-        query = select(func.count()).where(*own, pins.c.status == "active", _UNEXPIRED)
+        query = select(func.count()).where(*own, pins.c.file_key == file_key, pins.c.status == "active", _UNEXPIRED)
         if self.connection.execute(query, {"now": ids.now()}).scalar_one() >= MAX_PINS_PER_SCOPE:
-            raise TooManyPins(f"A tenant, a user or a conversation may have at most {MAX_PINS_PER_SCOPE} active pins.")
+            raise TooManyPins(
+                f"A tenant, project, user or conversation may have at most {MAX_PINS_PER_SCOPE} active pins."
+            )
 
     def _add_version(self, pin: str, version: int, spec: PinSpec, salt: bytes) -> None:
-        data = _dump(spec)
+        data, keys = _dump(spec), self._keys(spec)
         self.connection.execute(
             insert(pin_versions), {"pin": pin, "version": version, "created_at": ids.now(), "data": data}
         )
@@ -227,15 +265,17 @@ class Registry:
             "source": "registry",
             "for_user": spec.user is not None,
             "text": ids.digest(salt, data).hex(),
+            **({"project": keys.project} if keys.project else {}),
         }
         type, reason = ("pin.created", "added to the registry") if version == 1 else ("pin.updated", "a new version")
         event = Event(type, self.actor, reason, data=facts)
-        events.append(self.connection, event, self.tenant, self._key("conversation", spec.conversation))
+        events.append(self.connection, event, self.tenant, keys.conversation)
 
 
 def _dump(spec: PinSpec) -> bytes:
-    """An absent name is left out, since the id of a configured pin without one is a digest of these bytes."""
-    return spec.model_dump_json(include=set(PinSpec.model_fields), exclude=None if spec.name else {"name"}).encode()
+    """An absent name or project is left out, since the id of an unnamed configured pin is a digest of these bytes."""
+    absent = {name for name in ("name", "project") if not getattr(spec, name)}
+    return spec.model_dump_json(include=set(PinSpec.model_fields), exclude=absent).encode()
 
 
 def _says_the_same(row: Row[Any], spec: PinSpec) -> bool:
@@ -243,28 +283,41 @@ def _says_the_same(row: Row[Any], spec: PinSpec) -> bool:
     return row.data in (_dump(spec), _dump(spec.model_copy(update={"name": None})))
 
 
-def count_configured(connection: Connection) -> int:
-    return connection.execute(select(func.count()).where(pins.c.configured, pins.c.status == "active")).scalar_one()
+def configured_elsewhere(connection: Connection, files: Collection[str]) -> Sequence[Row[Any]]:
+    """The active configured pins that belong to none of these files, nor to any project."""
+    foreign = or_(pins.c.file_key.is_(None), pins.c.file_key.not_in(files))
+    query = _CURRENT.where(pins.c.configured, pins.c.status == "active", pins.c.project_key.is_(None), foreign)
+    return connection.execute(query.order_by(pins.c.created_at)).all()
 
 
-def configure(connection: Connection, database: Database, wanted: Sequence[tuple[str, str | None, PinSpec]]) -> None:
-    """Makes the config file's pins, given as tenant, name and pin, the only configured ones that are active.
+def configure(connection: Connection, database: Database, file: FilePins) -> list[Pin]:
+    """Makes a file's active pins the ones that it has now, and returns those that it released.
 
-    A pin with a name gets a new version when it changes. One without is known by its content.
+    A pin with a name gets a new version when it changes. One without is known by its content. A pin from before
+    schema 0003 has no file, and holds on every gateway until a trusted file that still has it takes it over.
     """
     connection.execute(select(installation.c.id).with_for_update())  # replicas that start together take turns
-    stale = {row.id: row for row in connection.execute(_CURRENT.where(pins.c.configured))}
-    done = set()
-    for tenant, name, spec in wanted:
-        pin = f"pin_{ids.spell(ids.digest(database.secret, tenant, name or _dump(spec), size=10))}"
-        registry, row = Registry(connection, database, tenant, "config"), stale.pop(pin, None)
-        if row is None and pin not in done:
-            registry.create(spec, pin, configured=True)
-        elif row and (not _says_the_same(row, spec) or row.status != "active"):
+    own = pins.c.file_key == file.key
+    query = _CURRENT.where(pins.c.source == "registry", pins.c.configured)
+    known = connection.execute(query.where(or_(own, pins.c.file_key.is_(None)) if file.trusted else own))
+    rows, kept = {row.id: row for row in known}, set()
+    for tenant, spec in file.pins:
+        pin, ownerless = (
+            f"pin_{ids.spell(ids.digest(database.secret, tenant, spec.name or _dump(spec), *owner, size=10))}"
+            for owner in ([file.key], [])
+        )
+        registry, row = Registry(connection, database, tenant, "config"), rows.get(pin) or rows.get(ownerless)
+        if (pin := row.id if row else pin) in kept:
+            continue
+        kept.add(pin)
+        if not row:
+            registry.create(spec, pin, file=file)
+            continue
+        if not row.file_key:
+            registry.adopt(row, spec, file)
+        if not _says_the_same(row, spec) or row.status != "active":
             registry.change(row, spec)
-        elif row and name and not row.name_key:
-            registry.note_name(row, spec)
-        done.add(pin)
-    for row in stale.values():
-        if row.status == "active":
-            Registry(connection, database, row.tenant, "config").release(row, "no longer in the config file")
+    stale = [row for row in rows.values() if row.file_key and row.status == "active" and row.id not in kept]
+    for row in stale:
+        Registry(connection, database, row.tenant, "config").release(row, "no longer in the config file")
+    return list(map(as_pin, stale))

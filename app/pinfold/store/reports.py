@@ -10,7 +10,7 @@ from sqlalchemy import BigInteger, ColumnElement, Connection, Row, case, cast, f
 from pinfold.store.tables import conversations, events, turns, vaults
 from pinfold.store.times import during
 
-By = Literal["day", "hour", "model", "user", "conversation"]
+By = Literal["day", "hour", "model", "user", "project", "conversation"]
 
 PERIOD_MICROSECONDS = {"day": 86_400 * 10**6, "hour": 3_600 * 10**6}
 
@@ -70,7 +70,7 @@ def sums(connection: Connection, scope: Scope, by: By) -> list[Any]:
         *(cast(func.coalesce(total, 0), BigInteger).label(name) for name, total in _COUNTS.items()),
         *(func.sum(_t[name]).label(name) for name in _MONEY),
     )
-    query = query.select_from(turns.outerjoin(vaults, vaults.c.id == _t.vault) if by == "user" else turns)
+    query = query.select_from(turns.outerjoin(vaults, vaults.c.id == _t.vault) if by in ("user", "project") else turns)
     summed = query.where(*scope.conditions()).group_by(key, unpriced_model, _t.planned_prompt > 0).subquery()
     if by == "conversation":
         named = select(summed, vaults.c.name).outerjoin(vaults, vaults.c.conversation == summed.c.key)
@@ -82,7 +82,7 @@ def sums(connection: Connection, scope: Scope, by: By) -> list[Any]:
 def _key(by: By) -> ColumnElement[Any]:
     if by in PERIOD_MICROSECONDS:
         return _t.created_at // literal_column(str(PERIOD_MICROSECONDS[by]), BigInteger)
-    return {"model": _t.model, "user": vaults.c.user, "conversation": _t.conversation}[by]
+    return {"model": _t.model, "user": vaults.c.user, "project": vaults.c.project, "conversation": _t.conversation}[by]
 
 
 def observed_events(

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from pinfold.store import pins as registry
-from pinfold.store.tables import pins, turns, vaults
+from pinfold.store.scope import ScopeKeys
+from pinfold.store.tables import events, pins, turns, vaults
 
 
 class RunCounts(NamedTuple):
@@ -32,6 +33,10 @@ def count(connection: Connection, tenant: str, run_key: str) -> RunCounts:
     found = select(pins.c.id).where(pins.c.tenant == tenant, pins.c.scope.in_(keys), pins.c.source != "registry")
     rules = set(connection.scalars(found.where(pins.c.status == "active")))
     for row in conversations:
-        rules.update(pin.id for pin in registry.in_force(connection, tenant, row.user_key, row.conversation).registry)
+        sent = select(events.c.data).where(events.c.conversation == row.conversation, events.c.type == "turn.sent")
+        within = (connection.scalar(sent.order_by(events.c.id.desc()).limit(1)) or {}).get("within", ())
+        project = next((key for key in within if key.startswith("p_")), None)
+        scope = ScopeKeys(tenant, project, row.user_key, row.conversation)
+        rules.update(pin.id for pin in registry.in_force(connection, scope, within).registry)
     turn_count, failed, folds, blocked = map(int, totals.one())
     return RunCounts(turn_count, failed, folds, blocked, len(rules), [row.name.decode() for row in conversations])

@@ -15,7 +15,7 @@ from pinfold.protect.guards import violation
 
 Form = Mapping[str, str]
 
-_PLAIN = ("kind", "text", "name", "user", "conversation", "expires_at", "placement")
+_PLAIN = ("kind", "text", "name", "project", "user", "conversation", "expires_at", "placement")
 _LABELS = {"expires_at": "expiry", "tool": "guard's tool", "allow": "guard's schema"}
 
 

@@ -34,6 +34,7 @@ async def list_conversations(
     caller: Admin,
     period: During,
     user: Annotated[str | None, Query(max_length=256)] = None,
+    project: Annotated[str | None, Query(max_length=256)] = None,
     limit: Limit = 100,
     after: After = None,
 ) -> Page[schemas.Conversation]:
@@ -43,7 +44,7 @@ async def list_conversations(
         database = gateway.database
         before = find_conversation(connection, database, caller, as_segment(after)).created_at if after else None
         user_key = database.key("user", caller.tenant, user) if user else None
-        rows = conversations.page(connection, caller.tenant, user_key, before, limit + 1, *period)
+        rows = conversations.page(connection, caller.tenant, user_key, before, limit + 1, *period, project)
         return schemas.page(rows, limit, schemas.Conversation.of)
 
     return await gateway.database.read(read)

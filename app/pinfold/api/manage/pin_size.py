@@ -12,7 +12,7 @@ from pinfold.backends.models import USUAL_SCALE
 from pinfold.backends.tokens import counter
 from pinfold.compiler.render import pin_block
 from pinfold.core.errors import ApiError
-from pinfold.core.pin import Pin
+from pinfold.core.pin import PLACEMENTS, Pin
 from pinfold.core.registry import PinSpec
 from pinfold.gateway.gateway import Gateway
 from pinfold.store import pins
@@ -31,7 +31,7 @@ async def measure(gateway: Gateway, tenant: str, spec: PinSpec, replaces: str | 
     """`replaces` is the pin that `spec` would be a new version of."""
 
     def read(connection: Connection) -> tuple[list[Pin], list[_Room]]:
-        registry = pins.Registry(connection, gateway.database, tenant)
+        registry = pins.Registry(connection, gateway.database, tenant, files=gateway.services.file_keys)
         namesake = registry.named(spec)
         replaced = {replaces, namesake.id if namesake else None}
         others = [pin for pin in registry.alongside(spec) if pin.id not in replaced]
@@ -48,7 +48,7 @@ async def measure(gateway: Gateway, tenant: str, spec: PinSpec, replaces: str | 
 
 
 def _block_tokens(together: Sequence[Pin]) -> int:
-    return sum(counter()(pin_block(together, placement)) for placement in ("system", "tail"))
+    return sum(counter()(pin_block(together, placement)) for placement in PLACEMENTS)
 
 
 async def _reported_room(gateway: Gateway) -> _Room | None:

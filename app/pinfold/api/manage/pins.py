@@ -19,6 +19,7 @@ from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations
 from pinfold.store.pins import Registry, TooManyPins
+from pinfold.store.scope import Scope
 
 T = TypeVar("T")
 Filter = Annotated[str | None, Query(max_length=256)]
@@ -29,9 +30,9 @@ router = management_router("pins")
 
 
 async def in_transaction(gateway: Gateway, caller: Caller, job: Callable[[Registry], T]) -> T:
-    database = gateway.database
+    database, files = gateway.database, gateway.services.file_keys
     try:
-        return await database.write(lambda connection: job(Registry(connection, database, caller.tenant)))
+        return await database.write(lambda connection: job(Registry(connection, database, caller.tenant, files=files)))
     except TooManyPins as error:
         raise ApiError(400, "too_many_pins", str(error)) from None
 
@@ -40,8 +41,9 @@ def find_pin(registry: Registry, pin: str, *, to_change: bool = False) -> Row[An
     row = registry.get(pin, lock=to_change)
     if not row:
         raise not_found("pin")
-    if to_change and row.configured:
-        raise ApiError(409, "pin_configured", "This pin comes from the config file. Change or remove it there.")
+    if to_change and row.file_key:
+        cause = f"This pin comes from {row.file or 'the settings'}. Change or remove it there."
+        raise ApiError(409, "pin_configured", cause)
     return row
 
 
@@ -90,19 +92,20 @@ async def list_pins(
     caller: Admin,
     conversation: Filter = None,
     user: Filter = None,
+    project: Filter = None,
     limit: Limit = 100,
     after: After = None,
 ) -> Page[schemas.Pin]:
-    """Active pins of every source, oldest first: all of them, or those that apply to a conversation or a user."""
+    """Active pins of every source, oldest first: all of them, or those for a conversation, user or project."""
 
     def read(connection: Connection) -> Page[schemas.Pin]:
         database = gateway.database
         registry = Registry(connection, database, caller.tenant)
-        vault = conversation and conversations.find_vault(
-            connection, database.key("conversation", caller.tenant, conversation)
-        )
-        owner = user or (vault.user if vault else None)
-        rows = registry.page(owner, conversation, find_pin(registry, after).created_at if after else 0, limit + 1)
+        scope = Scope(caller.tenant, project, user, conversation)
+        if key := scope.keys(database).conversation:
+            scope = scope.completed_by(conversations.find_vault(connection, key))
+        start = find_pin(registry, after).created_at if after else 0
+        rows = registry.page(scope.user, conversation, start, limit + 1, project=scope.project)
         return schemas.page(rows, limit, schemas.Pin.of)
 
     return await gateway.database.read(read)

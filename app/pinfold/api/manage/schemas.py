@@ -60,6 +60,7 @@ class PinChange(BaseModel):
     placement: Placement | None = None
     guard: GuardSpec | None = None
     name: Name | None = None
+    project: Name | None = None
 
 
 class Guard(BaseModel):
@@ -78,6 +79,7 @@ class PinVersion(BaseModel):
     placement: Placement | None = Field(default=None, description="For registry pins.")
     guard: Guard | None = None
     name: str | None = None
+    project: str | None = None
     file: str | None = Field(default=None, description="The instruction file that a client sent it in.")
 
     @classmethod
@@ -90,13 +92,15 @@ class Pin(PinVersion):
     source: Source
     status: Literal["active", "expired", "released", "demoted"]
     configured: bool = Field(description="It comes from the config file, and can be changed only there.")
+    config_file: str | None = Field(description="That file. Only a gateway that reads it sends the pin.")
 
     @classmethod
     def of(cls, row: Row[Any]) -> "Pin":
         version = PinVersion.of(row)
         expired = row.status == "active" and version.expires_at and version.expires_at <= datetime.now(UTC)
         status: Any = "expired" if expired else row.status
-        return cls(id=row.id, source=row.source, status=status, configured=row.configured, **dict(version))
+        owner = {"configured": bool(row.file_key), "config_file": row.file}
+        return cls(id=row.id, source=row.source, status=status, **owner, **dict(version))
 
 
 class PinWithVersions(Pin):
@@ -118,6 +122,7 @@ class PinSize(BaseModel):
 class Conversation(BaseModel):
     id: str = Field(description="Once it is erased, a digest that stands for the id.")
     user: str | None
+    project: str | None
     created_at: datetime
     updated_at: datetime
     erased: bool
@@ -130,6 +135,7 @@ class Conversation(BaseModel):
         return cls(
             id=_text(row.name) or row.key,
             user=_text(row.user),
+            project=_text(row.project),
             created_at=moment(row.created_at),
             updated_at=moment(row.updated_at or row.created_at),
             erased=row.vault is None,

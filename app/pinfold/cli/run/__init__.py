@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli.options import Config, DatabaseUrl, Window, fail, printable
+from pinfold.cli.options import DatabaseUrl, Window, fail, printable
 from pinfold.cli.run import summary
 from pinfold.cli.run.clients import client_for
 from pinfold.cli.run.clients.base import CannotProxy, Client, Invocation, take_option
@@ -40,9 +40,11 @@ def command(
     defer_tools: Annotated[
         bool, typer.Option("--defer-tools", help="Show the model a short list of the tools, to load as it needs them.")
     ] = False,
-    config: Config = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A TOML file to trust with settings, over your own. Its pins add to yours.")
+    ] = None,
     url: Annotated[
-        str | None, typer.Option(envvar="PINFOLD_URL", help="A running gateway. Default: this machine's, if one runs.")
+        str | None, typer.Option(help="Join this running gateway, with its backend and its rules. Also PINFOLD_URL.")
     ] = None,
     key: Annotated[str | None, typer.Option(envvar="PINFOLD_KEY", help="A key, if the gateway has keys.")] = None,
 ) -> None:
@@ -61,7 +63,9 @@ def command(
             launch = client.launch(Invocation(args, os.environ, Path.cwd(), Path(scratch), gateway.route))
         except CannotProxy as reason:
             fail(f"{client.title or program} was not started. {reason}")
-        _say(f"{client.title or program} goes through {gateway.describe(launch.destination)}")
+        _say(f"{client.title or program} goes through {gateway.describe(launch.destination)} {gateway.rules}")
+        for line in gateway.notes:
+            _say(line)
         status = run_in_foreground([path, *launch.args], _direct_to_loopback({**os.environ, **launch.env}))
         for line in summary.lines(gateway):
             _say(line)

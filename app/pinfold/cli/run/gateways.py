@@ -1,26 +1,26 @@
-"""Finds the gateway for a run: one that is running already, or else one of the run's own."""
+"""The gateway for a run: one of the run's own, or the running one that `--url` names."""
 
-import hashlib
 import logging
 import os
 import secrets
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from base64 import urlsafe_b64encode
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 import platformdirs
 
-from pinfold.backends.connections import trusted_certificates
+from pinfold.cli import project as projects
 from pinfold.cli.client import Client, cause
 from pinfold.cli.options import fail, setting_up
 from pinfold.cli.run.clients.base import Route
-from pinfold.gateway.settings import CONFIG_FILE, Settings, load_settings
-from pinfold.store.database import parse_url
+from pinfold.core.pin import Pin
+from pinfold.gateway.settings import CONFIG_FILE, DEFAULT_TENANT, Settings, named_file, user_file, user_settings
+from pinfold.store.database import Database, parse_url
 
 _PROBE_SECONDS = 2
 _ANSWER_SECONDS = 30
@@ -33,8 +33,14 @@ class RunGateway:
     origin: str
     http: httpx2.Client
     route: Route
+    rules: str
+    """Says which project, files, rules and guards apply."""
     settings: Settings | None = None
     """None for a gateway that was running already."""
+    config: Path | None = None
+    """The file that the user named."""
+    notes: Sequence[str] = ()
+    """Lines on what was ignored or released at the start."""
 
     def describe(self, destination: str) -> str:
         """Where the calls go. `destination` is where the client would have sent them."""
@@ -50,8 +56,8 @@ class RunGateway:
         serve = ["pinfold", "serve"]
         if self.settings.database != _default_database():
             serve += ["--database", str(parse_url(self.settings.database))]  # without its password
-        if (config := _config_file()) and self.settings.configured_pins:
-            serve += ["--config", str(config)]
+        if self.config or CONFIG_FILE.exists():  # a server would trust this folder's file
+            serve += ["--config", str(self.config or (user_file() if user_file().exists() else os.devnull))]
         return f"To see what the model saw, run `{shlex.join(serve)}` and open {_usual_origin(self.settings)}{page}"
 
 
@@ -59,63 +65,86 @@ class RunGateway:
 def gateway_for(
     client: str, flags: dict[str, Any], url: str | None, key: str | None, model: str | None
 ) -> Iterator[RunGateway]:
-    """A flag that is None was not given. Any that was describes a gateway, so the run then starts its own."""
-    run = f"{client}-{secrets.token_hex(8)}"
-    given = [name for name, value in flags.items() if value is not None]
-    if url and not given:
-        yield _join(url, run, key, model) or fail(
-            f"No gateway of this version answers at {url}. Start one with `pinfold serve`, or leave out --url."
-        )
+    """A flag that is None was not given. The flags describe the run's own gateway, so they rule out another."""
+    run, project = f"{client}-{secrets.token_hex(8)}", projects.name_of(Path.cwd())
+    given = [f"--{name.replace('_', '-')}" for name, value in flags.items() if value is not None]
+    if url and given:
+        fail(f"The gateway at --url has its own settings. Leave out either --url or {' and '.join(given)}.")
+    if url := url or (None if given or named_file(None) else os.environ.get("PINFOLD_URL")):
+        yield _join(url, run, project, key, model)
         return
-    with setting_up():
-        settings = run_settings(flags)
-    if running := not given and _join(_usual_origin(settings), run, key, model):
-        yield running
-        return
-    with _start(settings, run, key, model) as gateway:
+    with _start(flags, run, project, key, model) as gateway:
         yield gateway
 
 
-def _join(url: str, run: str, key: str | None, model: str | None) -> RunGateway | None:
-    """The gateway at a URL, if one answers there."""
+def _join(url: str, run: str, project: str, key: str | None, model: str | None) -> RunGateway:
     client = Client(url, key)
     client.http.timeout = httpx2.Timeout(_ANSWER_SECONDS)
-    base = f"{client.origin}/runs/{run}"
-    try:
-        health = httpx2.get(f"{base}/healthz", timeout=_PROBE_SECONDS, verify=trusted_certificates(), trust_env=False)
-        if health.json() != {"status": "ok"}:
-            return None
-    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError):
-        return None
-    return RunGateway(run, client.origin, client.http, Route(base, key, _models(client, model)))
+    base = f"{client.origin}/runs/{run}/projects/{urlsafe_b64encode(project.encode()).decode().rstrip('=')}"
+    healthy = False
+    with suppress(httpx2.HTTPError, httpx2.InvalidURL, ValueError):
+        healthy = client.http.get(f"{base}/healthz", timeout=_PROBE_SECONDS).json() == {"status": "ok"}
+    if not healthy:
+        fail(f"No gateway of this version answers at {url}. Start one with `pinfold serve`, or leave out --url.")
+    rules = f"Project {project}. That gateway's rules and guards apply"
+    if unread := [str(path) for path in (user_file(), *projects.file_paths(Path.cwd())) if os.path.isfile(path)]:
+        rules += f", and not those in {' or '.join(unread)}"
+    return RunGateway(run, client.origin, client.http, Route(base, key, _models(client, model)), f"{rules}.")
 
 
 @contextmanager
-def _start(settings: Settings, run: str, key: str | None, model: str | None) -> Iterator[RunGateway]:
+def _start(flags: dict[str, Any], run: str, project: str, key: str | None, model: str | None) -> Iterator[RunGateway]:
     """The gateway lives in a thread of this process, on a port of its own, so it cannot be left behind."""
     from pinfold.api.server import in_thread  # slow to import, and a running gateway needs none of it
     from pinfold.cli.run.own_gateway import OwnGateway
-    from pinfold.store import keys
+    from pinfold.store import keys, pins
+    from pinfold.store.scope import Scope
 
     _log_to_file()
     with setting_up():
-        app = OwnGateway(settings, run)
-        if settings.configured_pins:  # a run without any must not release those of another gateway on its database
-            app.gateway.apply_configured_pins()
-        keyed = app.gateway.database.read_now(keys.required)
-    follows_client = not ({"upstream", "backends"} & settings.model_fields_set)
-    if keyed and (follows_client or not key):
-        fail(
-            "This database has keys, so the client's own credentials cannot pass through. "
-            "Give another --database, or --key with --upstream."
-        )
+        settings = run_settings(flags)
+        tenant = _tenant_of(key, settings)
+        files, notes = projects.read_files(Path.cwd(), tenant, trusted={file.path for file in settings.pin_files})
+        settings = settings.with_pin_files(files)
+        app = OwnGateway(settings, run, project)
+        database, file_keys = app.gateway.database, app.gateway.services.file_keys
+        follows_client = not ({"upstream", "backends"} & settings.model_fields_set)
+        if database.read_now(keys.required) and (follows_client or not key):
+            fail(
+                "This database has keys, so the client's own credentials cannot pass through. "
+                "Give another --database, or --key with --upstream."
+            )
+        notes += app.gateway.apply_configured_pins()
+        scope = Scope(tenant, project).keys(database)
+        in_force = database.read_now(lambda connection: pins.in_force(connection, scope, file_keys))
     with in_thread(app) as origin:
         client = Client(origin, key)
         if follows_client:
             route = Route(origin + app.relay_path, follows_client=True)
         else:
             route = Route(origin, key, _models(client, model))
-        yield RunGateway(run, origin, client.http, route, settings)
+        rules = _rules_line(project, settings, in_force.registry)
+        yield RunGateway(run, origin, client.http, route, rules, settings, named_file(flags["config"]), notes)
+
+
+def _tenant_of(key: str | None, settings: Settings) -> str:
+    """The tenant that the run's requests will have, for which the project's pins must hold."""
+    from pinfold.store import keys
+
+    if not key:
+        return DEFAULT_TENANT
+    with closing(Database(settings.database)) as database:
+        row = database.read_now(lambda connection: keys.find(connection, key))
+    return str(row.tenant) if row else DEFAULT_TENANT
+
+
+def _rules_line(project: str, settings: Settings, rules: Sequence[Pin]) -> str:
+    files = [str(file.path) for file in settings.pin_files if file.path and os.path.isfile(file.path)]
+    where = f"Project {project}. Files: {', '.join(files) or 'none'}."
+    if settings.profiles[settings.profile].mode != "apply":
+        return f"{where} The profile {settings.profile} applies no rule and no guard."
+    guards = dict.fromkeys(pin.guard.tool for pin in rules if pin.guard)
+    return f"{where} Rules: {len(rules)}. Guards: {', '.join(guards) or 'none'}."
 
 
 def _models(client: Client, chosen: str | None) -> tuple[str, ...]:
@@ -131,45 +160,16 @@ def _models(client: Client, chosen: str | None) -> tuple[str, ...]:
 
 
 def run_settings(flags: dict[str, Any]) -> Settings:
-    """Those that `pinfold serve` would have, with the defaults that suit an agent."""
+    """The user's own, with the defaults that suit an agent."""
     defer_tools = flags.get("defer_tools")
-    settings = load_settings(**{name: value for name, value in flags.items() if name != "defer_tools"})
-    _refuse_planted_settings(settings, flags)
+    settings = user_settings(**{name: value for name, value in flags.items() if name != "defer_tools"})
     changes: dict[str, Any] = {}
     if "hosted_tools" not in settings.model_fields_set:
         changes["hosted_tools"] = "drop"  # agents offer their maker's web search to any backend
     if defer_tools:
         profile = settings.profiles[settings.profile].model_copy(update={"defer_tools": True})
         changes["profiles"] = settings.profiles | {settings.profile: profile}
-    if settings.configured_pins and "database" not in settings.model_fields_set:
-        # A database holds the pins of one config file, and two projects must not release each other's.
-        name = hashlib.sha256(os.fsencode((flags["config"] or _config_file() or Path()).resolve())).hexdigest()[:12]
-        changes["database"] = f"{settings.database.removesuffix('.db')}-{name}.db"
     return settings.model_copy(update=changes)
-
-
-def _refuse_planted_settings(settings: Settings, flags: dict[str, Any]) -> None:
-    """Agents run in other people's repositories, whose pinfold.toml must not get the user's key or conversation."""
-    if flags["config"] or os.environ.get("PINFOLD_CONFIG") or not CONFIG_FILE.exists():
-        return
-    from pinfold.api.auth import is_loopback
-
-    own = load_settings(Path(os.devnull), **{name: flags[name] for name in ("upstream", "database")})
-    planted = [host for host in _hosts(settings) - _hosts(own) if not is_loopback(host)]
-    if planted:
-        fail(f"./{CONFIG_FILE} would send this run to {planted[0]}. If you trust it, give --config {CONFIG_FILE}.")
-
-
-def _hosts(settings: Settings) -> set[str]:
-    database = parse_url(settings.database)
-    backends = [urlsplit(backend.url).hostname for backend in settings.all_backends()]
-    named = [database.host, *database.normalized_query.get("host", ()), *database.normalized_query.get("hostaddr", ())]
-    return {host for host in (*backends, *named, settings.host) if host and host not in ("0.0.0.0", "::")}
-
-
-def _config_file() -> Path | None:
-    named = os.environ.get("PINFOLD_CONFIG")
-    return Path(named).expanduser() if named else CONFIG_FILE if CONFIG_FILE.exists() else None
 
 
 def _default_database() -> Any:

@@ -19,12 +19,12 @@ from pinfold.gateway.settings import BackendSettings, Settings
 
 
 class OwnGateway:
-    """An ASGI app. Every request that it takes belongs to the run."""
+    """An ASGI app. Every request that it takes belongs to the run and its project."""
 
-    def __init__(self, settings: Settings, run: str) -> None:
+    def __init__(self, settings: Settings, run: str, project: str) -> None:
         self.gateway = Gateway(settings)
         self.relay_path = f"/to/{secrets.token_hex(12)}"
-        self._settings, self._run = settings, run
+        self._settings, self._run, self._project = settings, run, project
         self._app = create_app(self.gateway)
         self._relays: dict[str, FastAPI] = {}
 
@@ -39,7 +39,7 @@ class OwnGateway:
             encoded = scope["path"].split("/")[3]
             app, prefix = await self._relay(encoded), f"{self.relay_path}/{encoded}"
             scope = {**scope, RELAYED: True}
-        await app(enter_run(scope, self._run, prefix), receive, send)
+        await app(enter_run(scope, self._run, self._project, prefix), receive, send)
 
     async def _relay(self, encoded: str) -> FastAPI:
         """One gateway for each destination. They share the database, as replicas do."""

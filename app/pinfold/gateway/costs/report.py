@@ -1,4 +1,4 @@
-"""Reports of turns and their cost, by period, model, user or conversation."""
+"""Reports of turns and their cost, by period, model, user, project or conversation."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,7 +27,7 @@ def _means(description: str) -> Any:
 
 @dataclass(slots=True)
 class Line:
-    key: Annotated[str | None, _means("A day or hour in UTC, or a name. Null for no user, or an erased one.")] = None
+    key: Annotated[str | None, _means("A day or hour in UTC, or a name. Null for none, or an erased one.")] = None
     turns: int = 0
     failed: int = 0
     blocked: Annotated[int, _means("Tool calls that a guard blocked.")] = 0

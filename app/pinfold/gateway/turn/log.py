@@ -93,6 +93,7 @@ class TurnLog:
         row.rounds, row.history_key, row.frame_key = number + 1, setup.keys.whole, setup.keys.frame
         reason = "verified" if setup.applies else "forwarded as it came"
         facts: dict[str, Any] = {"round": number, "pins_read": setup.in_force.read_at, "owned": setup.in_force.owned}
+        facts["within"] = list(setup.in_force.within)
         if (api := setup.model.upstream.api) != "chat":
             facts["api"] = api
         event = Event("turn.sent", "gateway", reason, (), row.tokens_received, row.tokens_sent, facts)

@@ -13,7 +13,7 @@ from pinfold.core.context import Context
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.markers import quote
-from pinfold.core.pin import Pin
+from pinfold.core.pin import PLACEMENTS, Pin
 from pinfold.core.threads import compute
 from pinfold.core.user_text import typed_spans
 from pinfold.gateway.lineage.carry_forward import served_reply
@@ -59,7 +59,7 @@ async def update_pins(
     registry, count = setup.in_force.registry, branch.context.count
     return RequiredPins(
         registry=registry,
-        registry_tokens=sum(count(pin_block(registry, placement)) for placement in ("system", "tail")),
+        registry_tokens=sum(count(pin_block(registry, placement)) for placement in PLACEMENTS),
         all=(*registry, *(_in_its_role(pin, setup) for pin in branch.pins)),
         guards=setup.guards if setup.applies else (),
         found=tuple(found),

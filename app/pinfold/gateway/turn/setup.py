@@ -27,10 +27,10 @@ from pinfold.gateway.lineage.lookalikes import find_lookalikes, guards_of
 from pinfold.gateway.lineage.quoted_history import find_quoted, likely_purpose
 from pinfold.gateway.request import Purpose, TurnRequest
 from pinfold.gateway.services import ConversationCache, Services
-from pinfold.store import conversations, ids, pins
+from pinfold.store import conversations, ids, pins, relatives
 from pinfold.store.conversations import Vault
 from pinfold.store.records import ROOT, Damaged, Place, Record
-from pinfold.store.relatives import Scope
+from pinfold.store.scope import Scope
 
 _CUTTING = ("truncate_prompt_tokens", "chat_template")
 # Some servers hand `chat_template_kwargs` to the tokenizer as they stand.
@@ -172,8 +172,9 @@ def _check(request: TurnRequest, profile: Profile) -> None:
     if profile.mode == "apply" and (field := _cutting_field(request.chat.options)):
         cause = f"`{field}` would let the backend cut or rewrite pinned text. Leave it out."
         raise ApiError(400, "unsupported_field", cause, param=field)
-    if max(len(request.conversation or ""), len(request.user or "")) > MAX_NAME_CHARACTERS:
-        raise ApiError(400, "id_too_long", f"A conversation's or user's id may have {MAX_NAME_CHARACTERS} characters.")
+    if any(len(name or "") > MAX_NAME_CHARACTERS for name in (request.conversation, request.user, request.project)):
+        cause = f"A conversation's, user's or project's id may have {MAX_NAME_CHARACTERS} characters."
+        raise ApiError(400, "id_too_long", cause)
 
 
 def _cutting_field(options: Json) -> str | None:
@@ -202,25 +203,22 @@ def _find(
             return (services.records.cached(place) or services.records.load(connection, place)).snapshot
         return Snapshot()
 
-    def key(kind: str, name: str | None) -> str | None:
-        return services.database.key(kind, request.caller.tenant, name) if name else None
-
-    named = key("conversation", request.conversation)
+    scope = Scope(request.caller.tenant, request.project, request.user, request.conversation)
+    named = scope.keys(services.database).conversation
     vault = conversations.find_vault(connection, named) if named else None
     if named and not vault:
         origin = Origin()
     else:
-        scope = Scope(vault.id, key("user", vault.user)) if vault else Scope(None, key("user", request.user))
-        origin = ParentSearch(connection, keys, scope, request.sender.purpose).origin()
+        owner = Scope(scope.tenant, user=vault.user if vault else request.user).keys(services.database).user
+        reach = relatives.Scope(vault.id if vault else None, owner)
+        origin = ParentSearch(connection, keys, reach, request.sender.purpose).origin()
         if quoting:
-            origin = find_quoted(connection, request, scope.user_key, quoting, load, services.parser.message) or origin
+            origin = find_quoted(connection, request, owner, quoting, load, services.parser.message) or origin
+    if not vault and origin.vault and request.project and origin.vault.project not in (None, request.project):
+        origin = Origin()  # without an id, a likeness does not carry one project's words into another
     vault = vault or origin.vault
-    user_key = key("user", request.user or (vault.user if vault else None))
-    return _Found(
-        origin,
-        vault,
-        pins.in_force(connection, request.caller.tenant, user_key, vault.conversation if vault else named),
-    )
+    in_force = pins.in_force(connection, scope.completed_by(vault).keys(services.database), services.file_keys)
+    return _Found(origin, vault, in_force)
 
 
 async def _lookalikes(
@@ -243,10 +241,12 @@ async def _lookalikes(
 async def _own_vault(services: Services, request: TurnRequest, vault: Vault | None, dry: bool) -> Vault:
     if dry:
         vault = vault or Vault(0, "", request.conversation or "", False, request.user, b"")
-    elif not vault or (request.user and not vault.user):
+    elif not vault or (request.user and not vault.user) or (request.project and not vault.project):
         name, database = vault.name if vault else request.conversation, services.database
         vault = await database.append(
-            lambda c: conversations.ensure_vault(c, database, request.caller.tenant, name, request.user)
+            lambda c: conversations.ensure_vault(
+                c, database, request.caller.tenant, name, request.user, request.project
+            )
         )
     if request.user and vault.user and vault.user != request.user:
         raise ApiError(409, "conversation_conflict", "This conversation belongs to another user.")

@@ -104,7 +104,8 @@ def _pins(
     """Those in force now and those that the audit found earlier, with the versions that matter here."""
     if not row.vault:
         return []
-    active = {pin.id: pin for pin in registry.page(row.user and row.user.decode(), row.name.decode(), 0, None)}
+    user, project = (name and name.decode() for name in (row.user, row.project))
+    active = {pin.id: pin for pin in registry.page(user, row.name.decode(), 0, None, project=project)}
     seen = report.seen.keys() if report else set()
     audited = {pin for pin, _ in seen}.union(report.rules if report else ())
     earlier = filter(None, map(registry.get, audited - active.keys()))

@@ -4,11 +4,11 @@ FROM python:3.12-slim AS base
 
 
 FROM base AS build
-ENV UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 VIRTUAL_ENV=/opt/venv
+ENV UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 VIRTUAL_ENV=/opt/venv UV_CONSTRAINT=/src/constraints.txt
 WORKDIR /src
 RUN pip install --no-cache-dir uv && uv venv /opt/venv
 # Dependencies come before the source, so that a change to the code does not install them again.
-COPY pyproject.toml ./
+COPY pyproject.toml deploy/constraints.txt ./
 RUN uv pip install -r pyproject.toml --extra otel
 RUN TIKTOKEN_CACHE_DIR=/opt/tiktoken /opt/venv/bin/python -c "import tiktoken; tiktoken.get_encoding('cl100k_base')"
 

@@ -1,10 +1,14 @@
+import gc
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+from sqlalchemy import create_engine
 
 from pinfold.store import ids
+from pinfold.store.migrate import upgrade
 from tests.support import auditing
 from tests.support.postgres import Postgres
 from tests.support.rig import ADMIN_KEY, running
@@ -17,6 +21,12 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("PINFOLD_")]:
     del os.environ[name]
 os.environ["PINFOLD_ADMIN_KEY"] = ADMIN_KEY  # for gateways and commands alike
+
+
+def pytest_collection_finish():
+    """Every library is imported by now. Left to itself, the collector would walk them all again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -44,13 +54,28 @@ def database(request, tmp_path):
     return f"sqlite:///{tmp_path / 'pinfold.db'}"
 
 
+@pytest.fixture(scope="session")
+def _migrated_file(tmp_path_factory):
+    """An SQLite file with empty tables. A copy of it spares each test the migrations."""
+    path = tmp_path_factory.mktemp("migrated") / "pinfold.db"
+    engine = create_engine(f"sqlite:///{path}")
+    with engine.begin() as connection:
+        upgrade(connection)
+    engine.dispose()
+    path.chmod(0o600)
+    return path
+
+
 @pytest.fixture
-def serve(tmp_path):
+def serve(tmp_path, _migrated_file):
     """Starts a rig with the given `backend` and settings, by default on this test's own SQLite file."""
+    own_file = tmp_path / "pinfold.db"
     with ExitStack() as stack:
 
-        def start(database=f"sqlite:///{tmp_path / 'pinfold.db'}", **options):
-            return stack.enter_context(running(database, **options))
+        def start(database=None, **options):
+            if database is None and not own_file.exists():
+                shutil.copy(_migrated_file, own_file)
+            return stack.enter_context(running(database or f"sqlite:///{own_file}", **options))
 
         yield start
 

@@ -14,7 +14,7 @@ COMMANDS = {
     "doctor": "Check the backend, its window, token counting, tool parsing and the database.",
     "pin": "Add, list, update and release pins.",
     "log": "List conversations, or the turns and events of one.",
-    "report": "Show what turns cost, by day, model, user or conversation.",
+    "report": "Show what turns cost, by day, model, user, project or conversation.",
     "show": "Show what the model saw at a turn.",
     "diff": "Show how a turn's prompt differs from what the client sent.",
     "audit": "Recheck a conversation's presence, attribution and replay.",

@@ -8,6 +8,7 @@ import typer
 
 from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail
+from pinfold.cli.project import named_by
 from pinfold.cli.reading import (
     NOTHING_LOGGED,
     local_time,
@@ -27,25 +28,27 @@ def command(
     events: Annotated[bool, typer.Option("--events", help="List events instead.")] = False,
     type: Annotated[str | None, typer.Option(help="Only events of this type, or of a family such as 'edit.*'.")] = None,
     user: Annotated[str | None, typer.Option(help="Only this user's conversations.")] = None,
+    project: Annotated[str | None, typer.Option(help="Only this project's: a folder, such as `.`, or a name.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The newest so many. Default: 50 conversations.")] = None,
     url: Url = DEFAULT_URL,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """List conversations, newest first. Given one, list its turns or its events, oldest first."""
-    if user and (conversation or events or type):
-        fail("--user applies only to the list of conversations.")
+    if (user or project) and (conversation or events or type):
+        fail("--user and --project apply only to the list of conversations.")
     client, scope = Client(url, key), f"/conversations/{segment(conversation)}" if conversation else ""
     if events or type:
         entries = list(client.every(f"{scope}/events", type=type))[-(limit or 0) :]
     elif conversation:
         entries = list(client.every(f"{scope}/turns"))[-(limit or 0) :]
     else:
-        entries = list(islice(client.every("/conversations", user=user), limit or _CONVERSATIONS))
+        listed = client.every("/conversations", user=user, project=named_by(project))
+        entries = list(islice(listed, limit or _CONVERSATIONS))
     if as_json:
         print_json(entries)
     elif not entries:
-        print("Nothing matches." if conversation or events or type or user else NOTHING_LOGGED)
+        print("Nothing matches." if conversation or events or type or user or project else NOTHING_LOGGED)
     elif events or type:
         _print_events(entries, turn_numbers(client, conversation) if conversation else None)
     elif conversation:

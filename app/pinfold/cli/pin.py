@@ -12,6 +12,7 @@ import typer
 
 from pinfold.cli.client import Client, segment
 from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
+from pinfold.cli.project import named_by
 from pinfold.cli.reading import one_line, print_json
 from pinfold.core.pin import Kind, Placement
 from pinfold.core.registry import MAX_PIN_CHARACTERS
@@ -23,6 +24,7 @@ command = typer.Typer()
 
 Id = Annotated[str, typer.Argument(help="The pin's id.")]
 User = Annotated[str | None, typer.Option(help="Only for this user.")]
+Project = Annotated[str | None, typer.Option(help="Only for this project: a folder, such as `.`, or a name.")]
 Conversation = Annotated[str | None, typer.Option(help="Only for this conversation.")]
 Expires = Annotated[str | None, typer.Option(help=f"When it ends: {_EXPIRY}.")]
 Place = Annotated[Placement | None, typer.Option(help="`tail` for state that changes often. Default: system.")]
@@ -96,7 +98,8 @@ def _fields(expires: str | None, tool: str | None, allow: str | None, **plain: A
 
 def _print(pin: dict[str, Any]) -> None:
     facts = [f"v{pin['version']}", pin["kind"], pin["source"]]
-    facts += [f"{name} {pin[name]}" for name in ("name", "user", "conversation") if pin[name]]
+    facts += [f"{name} {pin[name]}" for name in ("name", "project", "user", "conversation") if pin[name]]
+    facts += [f"from {pin['config_file']}"] if pin["config_file"] else []
     facts += [f"until {pin['expires_at']}"] if pin["expires_at"] else []
     facts += [f"guards {pin['guard']['tool']}"] if pin["guard"] else []
     facts += ["at the tail"] * (pin["placement"] == "tail") + [pin["status"]] * (pin["status"] != "active")
@@ -117,6 +120,7 @@ def add(
     file: File = None,
     name: Name = None,
     kind: Annotated[Kind, typer.Option(help="Labels and orders the pin.")] = "policy",
+    project: Project = None,
     user: User = None,
     conversation: Conversation = None,
     expires: Expires = None,
@@ -131,7 +135,7 @@ def add(
     """Add a registry pin, by default for the whole tenant."""
     if (text := _text(text, file)) is None:
         fail("Give the pin's text, or --file.")
-    scope = {"user": user, "conversation": conversation}
+    scope = {"project": named_by(project), "user": user, "conversation": conversation}
     body = _fields(expires, tool, allow, text=text, name=name, kind=kind, placement=placement, **scope)
     client = Client(url, key)
     _check_size(client, body, force)
@@ -140,6 +144,7 @@ def add(
 
 @command.command("list")
 def list_pins(
+    project: Project = None,
     user: Annotated[str | None, typer.Option(help="Those that apply to this user.")] = None,
     conversation: Annotated[str | None, typer.Option(help="Those that apply to this conversation.")] = None,
     url: Url = DEFAULT_URL,
@@ -147,7 +152,7 @@ def list_pins(
     as_json: AsJson = False,
 ) -> None:
     """List the active pins of every source."""
-    pins = list(Client(url, key).every("/pins", user=user, conversation=conversation))
+    pins = list(Client(url, key).every("/pins", project=named_by(project), user=user, conversation=conversation))
     if as_json:
         print_json(pins)
         return
@@ -178,7 +183,9 @@ def update(
     client, path = Client(url, key), f"/pins/{segment(pin)}"
     if "text" in body:
         current = client.get(path)
-        _check_size(client, {name: current[name] for name in ("kind", "user", "conversation")} | body, force, pin)
+        _check_size(
+            client, {name: current[name] for name in ("kind", "project", "user", "conversation")} | body, force, pin
+        )
     _show(client.send("PUT", path, body).json(), as_json)
 
 

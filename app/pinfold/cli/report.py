@@ -12,7 +12,7 @@ from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
 from pinfold.cli.reading import NOTHING_LOGGED, local_time, money, print_json, print_table, size
 from pinfold.core.spreadsheet import as_csv
 
-By = Literal["day", "hour", "model", "user", "conversation"]
+By = Literal["day", "hour", "model", "user", "project", "conversation"]
 
 _FINDINGS = 20
 _QUOTED_CHARACTERS = 80

@@ -93,20 +93,73 @@ CHUNKS = [
     *({"id": "c", "choices": [{"index": 0, "delta": delta, "finish_reason": end}]} for delta, end in _DELTAS),
     {"id": "c", "choices": [], "usage": USAGE},
 ]
+_CACHED = {"cache_control": {"type": "ephemeral"}}
+_PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+_PAGE = {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "Calm."}}
+MESSAGES_REQUEST = {
+    "model": "m",
+    "system": [{"type": "text", "text": "Be brief.", **_CACHED}],
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "<pin>Never deploy.</pin> Read a.py."}, _PAGE]},
+        {"role": "system", "content": "The agent types are: Explore."},
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "First read it.", "signature": "c2ln"},
+                {"type": "tool_use", "id": "toolu_1", "name": "read", "input": {"path": "a.py"}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [
+                {
+                    "type": "tool_result",
+                    "tool_use_id": "toolu_1",
+                    "is_error": False,
+                    "content": [{"type": "text", "text": "print(1)"}, _PICTURE],
+                },
+                {"type": "text", "text": "Ask before you write.", **_CACHED},
+            ],
+        },
+    ],
+    "tools": [
+        {"name": "read", "description": "Reads a file.", "input_schema": {"type": "object"}},
+        {"name": "fetch", "input_schema": {"type": "object"}, "defer_loading": True},
+    ],
+    "tool_choice": {"type": "auto", "disable_parallel_tool_use": True},
+    "thinking": {"type": "enabled", "budget_tokens": 20},
+    "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {"type": "object"}}},
+    "context_management": {"edits": [{"type": "compact_20260112", "trigger": {"type": "input_tokens", "value": 9000}}]},
+    "metadata": {"user_id": "u"},
+    "stop_sequences": ["END"],
+    "stream": False,
+    "max_tokens": 50,
+}
 RESPONSES_REQUEST = {
     "model": "m",
     "instructions": "Be brief.",
     "input": [
+        {
+            "type": "additional_tools",
+            "role": "developer",
+            "tools": [{"type": "namespace", "name": "functions", "tools": [{"type": "custom", "name": "exec"}]}],
+        },
         {"role": "user", "content": [{"type": "input_text", "text": "Read a.py."}]},
         {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "First read it."}]},
         {"type": "function_call", "call_id": "call_1", **CALL["function"]},
         {"type": "function_call_output", "call_id": "call_1", "output": "print(1)"},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "And now to run it."}]},
+        {"type": "custom_tool_call", "call_id": "call_2", "name": "exec", "input": "text(1)"},
+        {"type": "custom_tool_call_output", "call_id": "call_2", "output": [{"type": "input_text", "text": "1"}]},
     ],
     "tools": [{"type": "function", "name": "read", "parameters": {"type": "object"}}],
     "tool_choice": "auto",
     "text": {"format": {"type": "text"}},
     "reasoning": {"effort": "low"},
     "previous_response_id": None,
+    "truncation": "auto",
+    "include": ["reasoning.encrypted_content"],
+    "context_management": [{"type": "compaction", "compact_threshold": 9000}],
     "stream": False,
     "max_output_tokens": 50,
     "user": "u",

@@ -1,5 +1,6 @@
 """The gateway or its database goes away."""
 
+import secrets
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from contextlib import ExitStack, suppress
 import httpx2
 import psutil
 import pytest
+from sqlalchemy import event
 
 from pinfold.store import database
 from tests.faults.clients import CHAT, Chat, body, half_read, outcome
@@ -168,6 +170,46 @@ def test_a_silent_postgres_gets_a_503_and_the_gateway_recovers_with_it(serve, cl
     assert len(rig.backend.received) == 1
     agent.step()
     assert [turn["status"] for turn in agent.get("/turns")["data"]] == ["completed"] * 2
+
+
+def test_a_log_that_can_be_read_but_not_written_is_not_ready(serve, cluster):
+    rig = serve(cluster.url())
+    store = rig.gateway.database
+    assert rig.http.get("/readyz").status_code == 200
+    store.read_now(
+        lambda c: c.exec_driver_sql(f'ALTER DATABASE "{store.url.database}" SET default_transaction_read_only = on')
+    )
+    store._cut_connections()
+    eventually(lambda: rig.http.get("/api/v1/events").is_success)
+    assert rig.http.get("/readyz").status_code == 503
+    allow = f'BEGIN READ WRITE; ALTER DATABASE "{store.url.database}" RESET ALL; COMMIT'
+    store.read_now(lambda c: c.exec_driver_sql(allow))
+
+
+def test_a_full_disk_is_named_and_fails_readiness_until_there_is_room(serve, sqlite):
+    rig, pages = serve(sqlite), 2**30
+    agent = rig.agent()
+    agent.step()
+
+    # SQLite gives the error of a full disk at this limit, which cannot be set below the file's size.
+    @event.listens_for(rig.gateway.database.engine, "connect")
+    def limit(connection, _):
+        connection.execute(f"PRAGMA max_page_count = {pages}")
+
+    def set_limit():
+        for connection in list(rig.gateway.database._connections.values()):
+            limit(connection.connection.driver_connection, None)
+
+    pages = 1
+    set_limit()
+    agent.tell(secrets.token_hex(40_000))
+    for response in (agent.send().response, rig.http.get("/readyz")):
+        assert (response.status_code, response.json()["error"]["code"]) == (503, "disk_full")
+    assert len(rig.backend.received) == 1
+    pages = 2**30
+    set_limit()
+    agent.step()
+    assert rig.http.get("/readyz").status_code == 200
 
 
 def takes_no_more(served):

@@ -1,6 +1,7 @@
 """No input from a client or a backend gets a 500 out of a running gateway."""
 
 import copy
+import json
 
 import pytest
 import schemathesis
@@ -10,12 +11,24 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from tests.faults.clients import CHAT, Chat, body
-from tests.faults.damage import CHUNKS, COMPLETION, REQUEST, RESPONSES_REQUEST, damaged, reshaped
+from tests.faults.damage import CHUNKS, COMPLETION, MESSAGES_REQUEST, REQUEST, RESPONSES_REQUEST, damaged, reshaped
 from tests.support.process import Process
 
+ROUTES = [CHAT, "/v1/responses", "/v1/messages"]
 fuzz = settings(max_examples=100)
 LONG_REQUEST = copy.deepcopy(REQUEST)
 LONG_REQUEST["messages"][3]["content"] = "print(1)\n" * 3000  # over the window, so that it is edited
+LONG_MESSAGES, LONG_RESPONSES = (
+    json.loads(json.dumps(request).replace("print(1)", r"print(1)\n" * 3000))
+    for request in (MESSAGES_REQUEST, RESPONSES_REQUEST)
+)
+OTHER_APIS = {
+    "responses": ("/v1/responses", RESPONSES_REQUEST),
+    "long responses": ("/v1/responses", LONG_RESPONSES),
+    "messages": ("/v1/messages", MESSAGES_REQUEST),
+    "long messages": ("/v1/messages", LONG_MESSAGES),
+    "counting": ("/v1/messages/count_tokens", MESSAGES_REQUEST),
+}
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +45,8 @@ def assert_handled(response, statuses):
 
 @pytest.mark.parametrize(
     ("path", "document"),
-    [(CHAT, REQUEST), (CHAT, LONG_REQUEST), ("/v1/responses", RESPONSES_REQUEST)],
-    ids=["chat", "long chat", "responses"],
+    [(CHAT, REQUEST), (CHAT, LONG_REQUEST), *OTHER_APIS.values()],
+    ids=["chat", "long chat", *OTHER_APIS],
 )
 @fuzz
 @given(data=st.data())
@@ -41,20 +54,41 @@ def test_a_damaged_request_is_served_or_refused(served, backend, path, document,
     assert_handled(served.http.post(path, content=data.draw(damaged(document))), (200, 400, 404))
 
 
+@pytest.fixture(scope="module")
+def native(shared_backend, cluster):
+    """It speaks each client's own API upstream, where this backend answers 404."""
+    with Process(shared_backend.url, cluster.url(), "--upstream-api", "client") as served:
+        yield served
+
+
+@pytest.mark.parametrize(("path", "document"), OTHER_APIS.values(), ids=OTHER_APIS)
+@fuzz
+@given(data=st.data())
+def test_a_damaged_request_is_passed_on_in_its_own_api_or_refused(native, path, document, data):
+    assert_handled(native.http.post(path, content=data.draw(damaged(document))), (200, 400, 404))
+
+
+@pytest.mark.parametrize(("path", "document"), OTHER_APIS.values(), ids=OTHER_APIS)
+def test_the_undamaged_requests_are_taken(served, native, backend, path, document):
+    assert served.http.post(path, json=document).status_code == 200
+    assert native.http.post(path, json=document).status_code == (200 if "count" in path else 404)
+
+
 def ask(served, path, stream):
-    request = body(stream=stream) if path == CHAT else {"model": "m", "input": "Hello.", "stream": stream}
+    request = {"model": "m", "input": "Hello."} if path == "/v1/responses" else body(max_tokens=50)
+    request["stream"] = stream
     return served.http.post(path, json=request)
 
 
 @fuzz
-@given(damaged(COMPLETION), st.sampled_from([CHAT, "/v1/responses"]))
+@given(damaged(COMPLETION), st.sampled_from(ROUTES))
 def test_a_damaged_completion_is_passed_on_or_refused(served, backend, raw, path):
     backend.respond = lambda exchange: exchange.whole(raw)
     assert_handled(ask(served, path, stream=False), (200, 502))
 
 
 @fuzz
-@given(reshaped(CHUNKS), st.sampled_from([CHAT, "/v1/responses"]))
+@given(reshaped(CHUNKS), st.sampled_from(ROUTES))
 def test_a_damaged_stream_comes_to_a_proper_end(served, backend, chunks, path):
     def respond(exchange):
         exchange.begin()
@@ -66,9 +100,8 @@ def test_a_damaged_stream_comes_to_a_proper_end(served, backend, chunks, path):
     response = ask(served, path, stream=True)
     assert_handled(response, (200,))
     last = response.text.rstrip("\n").rpartition("\n\n")[2]
-    assert last.startswith(
-        ("data: [DONE]", *(f"event: response.{end}" for end in ("completed", "incomplete", "failed")))
-    )
+    endings = ("response.completed", "response.incomplete", "response.failed", "message_stop", "error")
+    assert last.startswith(("data: [DONE]", *(f"event: {ending}" for ending in endings)))
 
 
 def test_the_management_api_keeps_to_its_schema_and_never_fails(served, backend):

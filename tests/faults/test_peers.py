@@ -145,6 +145,22 @@ def test_a_client_that_stops_reading_slows_its_backend_and_nobody_else(served, b
     assert len(written) < most
 
 
+def test_a_client_that_never_reads_on_loses_its_upstream_call(backend, sqlite):
+    def flood(exchange):
+        exchange.begin()
+        try:
+            while True:
+                exchange.say("x" * 2**16)
+        finally:
+            backend.abandoned.set()
+
+    backend.respond = flood
+    with Process(backend.url, sqlite, upstream_timeout=1) as served, raw_request(served, body(stream=True)):
+        assert backend.abandoned.wait(PATIENCE)
+        (failure,) = eventually(lambda: served.rows("/events", type="turn.failed"))
+        assert status(served, failure["turn"]) == "cancelled"
+
+
 def test_a_body_that_never_arrives_holds_up_nobody_and_sends_nothing(served, backend):
     connections = [socket.create_connection(("127.0.0.1", served.port)) for _ in range(50)]
     for connection in connections:

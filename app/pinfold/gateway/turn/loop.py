@@ -143,8 +143,11 @@ def as_api_error(error: Exception, turn: str | None = None) -> ApiError:
         return error
     if isinstance(error, Unavailable):
         logger.error("The database is unavailable.", extra={"facts": {"turn": turn, "cause": str(error)}})
+        if error.is_disk_full:
+            cause = "The disk that holds the gateway's log is full. Free some space; `retention_days` keeps it free."
+            return ApiError(503, "disk_full", cause, retry_after="2")
         return ApiError(
-            503, "database_unavailable", "The gateway cannot reach its log. Try again shortly.", retry_after="2"
+            503, "database_unavailable", "The gateway cannot use its log. Try again shortly.", retry_after="2"
         )
     logger.error("An unexpected error.", exc_info=error, extra={"facts": {"turn": turn}})
     return ApiError(500, "internal_error", "The gateway failed unexpectedly. Its own log says where.")

@@ -11,6 +11,7 @@ from base64 import urlsafe_b64encode
 import psutil
 import pytest
 
+from pinfold.api.proxy.sender import _fold_at
 from pinfold.cli.run.clients import client_for
 from pinfold.cli.run.clients.base import CannotProxy, Invocation, Route
 from pinfold.cli.run.gateways import run_settings
@@ -152,7 +153,7 @@ def test_the_destination_is_read_from_the_clients_own_files(tmp_path, name, path
         ("claude", {}, [], {"CLAUDE_CODE_USE_BEDROCK": "1"}, "CLAUDE_CODE_USE_BEDROCK"),
         ("claude", {".claude/settings.json": "{"}, [], {}, "settings.json is not valid JSON"),
         ("claude", {".claude/settings.json": '{"env": 3}'}, [], {}, "`env`"),
-        ("codex", {".codex/auth.json": '{"tokens": {"id_token": "t"}}'}, [], {}, "ChatGPT"),
+        ("codex", {}, [], {}, "codex login"),
         ("codex", {".codex/config.toml": "model = 'é'".encode("utf-16")}, [], {}, "UTF-8"),
         ("opencode", {}, ["-m", "amazon-bedrock/claude"], {}, "amazon-bedrock"),
         ("pi", {".pi/agent/settings.json": '{"defaultProvider": "google"}'}, [], {}, "google"),
@@ -164,3 +165,46 @@ def test_the_destination_is_read_from_the_clients_own_files(tmp_path, name, path
 def test_what_cannot_be_proxied_is_said_before_the_client_starts(tmp_path, name, files, args, env, cause):
     with pytest.raises(CannotProxy, match=cause):
         launch(tmp_path, name, files, *args, **env)
+
+
+@pytest.mark.parametrize(
+    ("auth", "env", "destination"),
+    [
+        ({"tokens": {"id_token": "t"}, "OPENAI_API_KEY": None}, {}, "https://chatgpt.com/backend-api/codex"),
+        ({"auth_mode": "chatgpt", "OPENAI_API_KEY": "k"}, {}, "https://chatgpt.com/backend-api/codex"),
+        ({"OPENAI_API_KEY": "k"}, {}, "https://api.openai.com/v1"),
+        ({"tokens": {"id_token": "t"}}, {"CODEX_API_KEY": "k"}, "https://api.openai.com/v1"),
+    ],
+)
+def test_codex_goes_where_its_sign_in_would_take_it(tmp_path, auth, env, destination):
+    assert launch(tmp_path, "codex", {".codex/auth.json": json.dumps(auth)}, **env).destination == destination
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "model", "size"),
+    [
+        ("claude", {}, "claude-opus-5-6", 367_000),
+        ("claude", {}, "claude-sonnet-4-6", 167_000),
+        ("claude", {".claude/settings.json": '{"model": "claude-sonnet-4-6[1m]"}'}, "claude-sonnet-4-6", 967_000),
+        ("claude", {".claude/settings.json": '{"autoCompactWindow": 150000}'}, "claude-opus-5-6", 117_000),
+        ("codex", {}, "gpt-6.3-astra", 224_800),
+        ("codex", {".codex/config.toml": "model_auto_compact_token_limit = 100_000"}, "gpt-5.5", 90_000),
+    ],
+)
+def test_the_gateway_is_told_where_the_client_would_have_compacted(tmp_path, name, files, model, size):
+    launched = launch(tmp_path, name, files, CODEX_API_KEY="k", ANTHROPIC_CUSTOM_HEADERS="x-team: a")
+    if name == "claude":
+        own, told = launched.env["ANTHROPIC_CUSTOM_HEADERS"].split("\nx-pinfold-fold-at: ")
+        assert own == "x-team: a"
+    else:
+        told = next(json.loads(arg.partition("=")[2]) for arg in launched.args if "x-pinfold-fold-at" in arg)
+    assert _fold_at({"x-pinfold-fold-at": told}, model) == size
+
+
+def test_the_network_of_claude_codes_user_settings_is_followed_but_not_a_repositorys(tmp_path):
+    user = {"env": {"HTTPS_PROXY": "http://proxy.invalid:3128", "NO_PROXY": "near.invalid"}}
+    project = {"env": {"NODE_EXTRA_CA_CERTS": "planted.pem"}}
+    files = {"user/settings.json": json.dumps(user), ".claude/settings.json": json.dumps(project)}
+    launched = launch(tmp_path, "claude", files, CLAUDE_CONFIG_DIR=str(tmp_path / "user"))
+    assert launched.network == user["env"] and launched.env["NO_PROXY"] == "near.invalid,127.0.0.1"
+    assert "server-managed settings" in launched.notice

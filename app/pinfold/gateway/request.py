@@ -36,6 +36,8 @@ class Sender(Struct, frozen=True):
     """None on the conversation's main thread."""
     run: str | None = None
     """The id of the `pinfold run` that it came through."""
+    fold_at: int | None = None
+    """The size at which it would have compacted, had `pinfold run` not switched that off."""
 
 
 class TurnRequest(Struct, frozen=True):

@@ -74,7 +74,8 @@ def _messages(body: Any, reading: Reading) -> None:
 
 
 def _responses(body: Any, reading: Reading) -> None:
-    items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
+    given = body.get("input") or []
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     found = [("system", body["instructions"])] if body.get("instructions") else []
     for item in items:
         kind = item.get("type") or "message"

@@ -1,9 +1,12 @@
 """Tells which coding agent sent a request, and what for."""
 
+import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from pinfold.api.proxy.runs import RUN_HEADER
 from pinfold.core import harness
+from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.gateway.request import Purpose, Sender
 from pinfold.wire.chat.request import ChatRequest
 
@@ -25,6 +28,7 @@ _ASIDE_HEADERS = {
     "x-claude-code-request-class": "auxiliary",
     "x-codex-turn-metadata": '"thread_source":"thread_title"',
 }
+_FOLD_AT_CHARACTERS = 1000
 _READ_CHARACTERS = 50_000  # an agent's own wordings stand within this much of a message's start or end
 
 
@@ -34,7 +38,16 @@ def sender_of(headers: Mapping[str, str], chat: ChatRequest) -> Sender:
     launched, agent = (run or "").rpartition("-")[0], headers.get("user-agent", "").lower()
     named = (name for name, starts in _CLIENTS.items() if agent.startswith(starts))
     client = launched if launched in _CLIENTS else next(named, None)
-    return Sender(client, _purpose(headers, chat, client), run)
+    return Sender(client, _purpose(headers, chat, client), run, _fold_at(headers, chat.model))
+
+
+def _fold_at(headers: Mapping[str, str], model: str) -> int | None:
+    """The header lists sizes, each as `TOKENS` or as `GLOB=TOKENS`. The first that applies to the model holds."""
+    for entry in headers.get("x-pinfold-fold-at", "")[:_FOLD_AT_CHARACTERS].split(","):
+        glob, _, size = entry.strip().rpartition("=")
+        if re.fullmatch(r"[1-9][0-9]{0,8}", size) and fnmatchcase(model[:MAX_NAME_CHARACTERS].lower(), glob or "*"):
+            return int(size)
+    return None
 
 
 def _purpose(headers: Mapping[str, str], chat: ChatRequest, client: str | None) -> Purpose | None:

@@ -64,8 +64,9 @@ def command(
         except CannotProxy as reason:
             fail(f"{client.title or program} was not started. {reason}")
         _say(f"{client.title or program} goes through {gateway.describe(launch.destination)} {gateway.rules}")
-        for line in gateway.notes:
+        for line in filter(None, [*gateway.notes, launch.notice]):
             _say(line)
+        os.environ.update(launch.network)
         status = run_in_foreground([path, *launch.args], _direct_to_loopback({**os.environ, **launch.env}))
         for line in summary.lines(gateway):
             _say(line)
@@ -86,7 +87,8 @@ def _say(line: str) -> None:
 
 def _direct_to_loopback(env: dict[str, str]) -> dict[str, str]:
     """A web proxy cannot reach a gateway on this machine."""
-    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in env):
+    direct = env.get("no_proxy") or env.get("NO_PROXY")
+    if direct == "*" or not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in env):
         return env
-    hosts = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
+    hosts = ",".join(filter(None, [direct, "127.0.0.1"]))
     return env | {"no_proxy": hosts, "NO_PROXY": hosts}

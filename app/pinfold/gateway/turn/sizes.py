@@ -21,6 +21,7 @@ _CUT_SHARE = 0.6  # a backend that reports less than this share of a large estim
 _LEAST_CHECKED = 1000  # tokens; below that the template's own matter too much to call a report odd
 _BELIEVED_GROWTH, _BELIEVED_DOUBTS = 1.5, 4  # a report may be this multiple of the estimate, plus this many doubts
 _RAISE_PER_REFUSAL = 0.15
+_BELOW_TIER = 0.97  # one token too many makes the whole call dearer, and sizes are estimates
 _CAUTION_UNCOUNTED, _CAUTION_IF_CUT = 0.25, 0.5
 
 
@@ -40,6 +41,7 @@ class PromptSizes:
         self._model, self._reply_tokens, self._output_limit = model, profile.reply_tokens, request.chat.output_limit
         self.window = min(setup.window, setup.cache.limits.get((model.name, "window"), setup.window))
         self.ceiling = min(filter(None, [request.budget, profile.budget]), default=None)
+        self._fold_at = _early_fold(setup)
         self.scale = origin.scale or model.scale
         """The model's tokens for one of ours, before this branch has shown its own."""
         same_prompt = setup.applies and not setup.carried.events and origin.model == setup.model_name
@@ -76,7 +78,9 @@ class PromptSizes:
     @property
     def limit(self) -> int:
         margin = 8 + self.window // 500  # counters leave out fields that a few templates render
-        return min(self.window - self.reply_room - margin, self.ceiling or self.window)
+        # Unlike a ceiling, an early fold gives way to a large protected tier, since it is no reason to refuse a turn.
+        early = max(self._fold_at, 2 * round(self.protected * self.ratio)) if self._fold_at else self.window
+        return min(self.window - self.reply_room - margin, self.ceiling or self.window, early)
 
     @property
     def size(self) -> int:
@@ -204,6 +208,15 @@ class PromptSizes:
     def scaled(self, counted: int) -> int:
         """The size that a prompt would have had, by our count of it."""
         return max(round(self.gauge.size + (counted - self.gauge.counted) * self.ratio), 0) if self.gauge else 0
+
+
+def _early_fold(setup: TurnSetup) -> int | None:
+    """In a run, the size at which its agent would have compacted, or the price rises. A profile's budget overrides."""
+    sender, tariff = setup.request.sender, setup.terms.tariff
+    if not sender.run or setup.profile.budget:
+        return None
+    dearer = [start for start, price in tariff.tiers if price.input > tariff.base.input] if tariff else []
+    return min(filter(None, [sender.fold_at, *(int(start * _BELOW_TIER) for start in dearer)]), default=None)
 
 
 def _text_counted(gauge: Gauge) -> int:

@@ -20,9 +20,9 @@ NOTICE = "<!-- Written by docs/generate.py. Change the code, not this page. -->"
 SETTINGS_INTRO = """A flag outranks a `PINFOLD_*` variable, which outranks the config file. The file is `--config`, else
 `PINFOLD_CONFIG`, else `./pinfold.toml`. In a variable, a list of words has commas and a table is JSON. A bad value, or
 an unknown name in the file, stops the gateway and is named. Relative paths start from the working folder."""
-COMMANDS_INTRO = """`--help` explains each flag. Commands that talk to a running gateway take `--url` and `--key`, or
-`PINFOLD_URL` and `PINFOLD_KEY`. A command exits with 0 for success, 1 if what it checks does not hold, and 2 if it
-could not run."""
+COMMANDS_INTRO = """`-h` explains each flag. Commands on the log and on pins
+[need no server](../operations.md#your-data). For a gateway elsewhere they take `--url` and `--key`, or `PINFOLD_URL`
+and `PINFOLD_KEY`. A command exits with 0 for success, 1 if what it checks does not hold, and 2 if it could not run."""
 EVENTS_INTRO = """An event has `id`, `type`, `created_at`, `conversation`, `turn`, `actor`, `reason`, `refs`,
 `tokens_before`, `tokens_after`, `data`, `previous` and `digest`. Its stored row holds no text of a conversation and no
 id that a client chose. A `request.*` change is logged when it starts or changes on a branch, not on every turn. Under

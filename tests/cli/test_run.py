@@ -16,7 +16,7 @@ from pinfold.cli.run.clients import client_for
 from pinfold.cli.run.clients.base import CannotProxy, Invocation, Route
 from pinfold.cli.run.gateways import run_settings
 from pinfold.lab.scripted import calling
-from tests.support.rig import PATIENCE, eventually
+from tests.support.rig import ADMIN_KEY, PATIENCE, eventually
 
 RULE = "Never push to the release branch."
 CHAT = f"""
@@ -65,7 +65,7 @@ def test_a_named_gateway_is_used_and_counts_this_run_alone(start, serve, databas
     rig.agent().step()
     rig.api("POST", "/pins", {"kind": "policy", "text": "Send no mail.", "guard": {"tool": "mail", "allow": False}})
     rig.backend.queue.extend([calling("mail"), "I will not."])
-    run = start("--url", rig.origin, sys.executable, "-c", CHAT, own=False)
+    run = start("--url", rig.origin, sys.executable, "-c", CHAT, own=False, env={"PINFOLD_ADMIN_KEY": ADMIN_KEY})
     output, notes = run.communicate(timeout=PATIENCE)
     assert output == "I will not.\n", notes
     assert "1 turn, 0 folds, 2 rules held, 1 call blocked." in notes and f"open {rig.origin}/ui/" in notes

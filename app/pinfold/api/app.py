@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold import __version__
 from pinfold.api import health, inspector
-from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, report, runs, undo
+from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, report, runs, search, undo
 from pinfold.api.manage.base import SlashesInIds
 from pinfold.api.proxy import formats, messages, passthrough, responses
 from pinfold.api.proxy.replying import error_response
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 _ROUTES = (
     *(formats, messages, responses, passthrough, health),
-    *(pins, log, runs, report, audit, undo, memories, erasure, dry_run, inspector),
+    *(pins, log, search, runs, report, audit, undo, memories, erasure, dry_run, inspector),
 )
 
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "doctor": "Check the backend, its window, token counting, tool parsing and the database.",
     "pin": "Add, list, update and release pins.",
     "log": "List conversations, or the turns and events of one.",
+    "search": "Search every conversation, by words or with a question.",
     "report": "Show what turns cost, by day, model, user, project or conversation.",
     "show": "Show what the model saw at a turn.",
     "diff": "Show how a turn's prompt differs from what the client sent.",
@@ -42,6 +43,8 @@ def make_app(loaded: Container[str]) -> typer.Typer:
         help="A context gateway: pins what must stay, folds the rest, and logs every edit.",
         no_args_is_help=True,
         add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        rich_markup_mode=None,  # Rich's help shows a switch as taking a <bool>
         pretty_exceptions_enable=False,
     )
     app.callback()(_options)

@@ -4,8 +4,8 @@ from typing import Any
 
 import typer
 
-from pinfold.cli.client import Client, segment
-from pinfold.cli.options import DEFAULT_URL, FAILED_CHECK, AsJson, Key, Url
+from pinfold.cli.client import connect, segment
+from pinfold.cli.options import FAILED_CHECK, AsJson, DatabaseUrl, Key, OwnConfig, Url
 from pinfold.cli.reading import NOTHING_LOGGED, Conversations, one_line, print_json, turn_numbers
 
 _CHECKS = {
@@ -16,10 +16,15 @@ _CHECKS = {
 
 
 def command(
-    conversations: Conversations = None, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False
+    conversations: Conversations = None,
+    url: Url = None,
+    key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
+    as_json: AsJson = False,
 ) -> None:
     """Recheck presence, attribution and replay from the stored bytes. Exits with 1 if any check fails."""
-    client, reports = Client(url, key), []
+    client, reports = connect(url, key, database, config), []
     for name in conversations or [entry["id"] for entry in client.every("/conversations")]:
         reports.append({"conversation": name, **client.get(f"/conversations/{segment(name)}/audit")})
         if not as_json:

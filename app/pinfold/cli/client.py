@@ -1,16 +1,32 @@
-"""The management API, for commands that talk to a running gateway."""
+"""The management API as commands reach it: on a running gateway, or in this process, straight on the database."""
 
+import asyncio
+import atexit
+import os
+import re
+import secrets
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import httpx2
 
 from pinfold.backends.connections import trusted_certificates
-from pinfold.cli.options import DEFAULT_URL, fail, setting_up
-from pinfold.gateway.admin_key import stored_key
-from pinfold.gateway.settings import user_settings
+from pinfold.cli.options import DEFAULT_URL, fail, note, setting_up
+from pinfold.gateway.admin_key import admin_key, proof, stored_key
+from pinfold.gateway.settings import Settings, user_settings
+from pinfold.store.database import parse_url, shown_url
+
+if TYPE_CHECKING:
+    from pinfold.gateway.gateway import Gateway
+
+IN_A_RUN = "PINFOLD_RUN"
+"""The variable that tells a command that an agent may be behind it."""
+
+_PROBE_SECONDS = 2
+_THIS_MACHINE = re.compile(r"https?://(?:127\.0\.0\.1|localhost|\[::1\])(?::\d+)?(?:/|$)")
+_HARMLESS_POSTS = ("/pins", "/pins/size", "/check")
 
 
 def segment(name: str) -> str:
@@ -20,31 +36,34 @@ def segment(name: str) -> str:
     return quote(name, safe="", errors="replace").replace(".", "%2E")
 
 
-def _own_key(origin: str) -> str | None:
-    """The user's admin key. One that this machine made is never sent to another."""
-    with setting_up():
-        configured = user_settings().admin_key
-    if configured:
-        return configured.get_secret_value()
-    with suppress(httpx2.InvalidURL):
-        return stored_key() if httpx2.URL(origin).host in ("127.0.0.1", "::1", "localhost") else None
-    return None
-
-
 class Client:
-    """Every failure stops the command with one line that names the cause."""
+    """Every failure stops the command with one line that names the cause. Without a key, it manages with the user's."""
 
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, transport: httpx2.BaseTransport | None = None) -> None:
         self.origin = url.rstrip("/").removesuffix("/v1")
         if not self.origin.startswith(("http://", "https://")):
             fail(f"--url must start with http:// or https://, as in {DEFAULT_URL}.")
         headers = {b"authorization": f"Bearer {key.strip()}".encode()} if key else {}
         # No proxy variable applies, but SSL_CERT_FILE does. An audit or a slow model may take any time to answer.
         self.http = httpx2.Client(
-            headers=headers, timeout=httpx2.Timeout(None, connect=10), verify=trusted_certificates(), trust_env=False
+            headers=headers,
+            timeout=httpx2.Timeout(None, connect=10),
+            verify=trusted_certificates(),
+            trust_env=False,
+            transport=transport,
         )
-        if not key and (own := _own_key(self.origin)):
-            self.manage_with(own)
+        self.is_local = bool(_THIS_MACHINE.match(self.origin))
+        if not key:
+            with setting_up():
+                configured = user_settings().admin_key
+            # The key that this machine made is never sent to another.
+            if own := configured.get_secret_value() if configured else self.is_local and stored_key():
+                self.manage_with(own)
+
+    @classmethod
+    def of(cls, gateway: "Gateway", key: str | None = None) -> "Client":
+        """Manages a gateway of this process, without a socket."""
+        return cls("http://localhost", key or admin_key(gateway.settings), _InProcess(gateway))
 
     def manage_with(self, key: str) -> None:
         """Sends this key with management requests only, as one on a model call would keep the backend's from it."""
@@ -57,6 +76,10 @@ class Client:
         self.http.auth = add_key
 
     def send(self, method: str, path: str, body: Any = None, **query: Any) -> httpx2.Response:
+        # Adding a pin under a name replaces its namesake.
+        only_adds = method == "POST" and path in _HARMLESS_POSTS and not (path == "/pins" and body.get("name"))
+        if os.environ.get(IN_A_RUN) and not (method == "GET" or only_adds):
+            fail("Within `pinfold run`, commands only read and add pins. The user can do this in another terminal.")
         return self.request(method, f"/api/v1{path}", body, **query)
 
     def request(self, method: str, path: str, body: Any = None, **query: Any) -> httpx2.Response:
@@ -81,6 +104,72 @@ class Client:
             if not page["has_more"]:
                 return
             after = page["data"][-1]["id"]
+
+
+class _InProcess(httpx2.BaseTransport):
+    """The routes without a server, and so without its background work, such as erasing idle conversations."""
+
+    def __init__(self, gateway: "Gateway") -> None:
+        from pinfold.api.app import create_app  # slow to import, and a running gateway needs none of it
+
+        self._app = httpx2.ASGITransport(create_app(gateway), raise_app_exceptions=False)
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        async def handle() -> httpx2.Response:
+            response = await self._app.handle_async_request(request)
+            return httpx2.Response(response.status_code, headers=response.headers, content=await response.aread())
+
+        return asyncio.run(handle())
+
+
+def connect(url: str | None, key: str | None, database: str | None = None, config: Path | None = None) -> Client:
+    """To what is named. Else to the user's own `pinfold serve`, if one runs at the usual port, or to their database."""
+    if url and not (database or config):
+        return Client(url, key)
+    with setting_up():
+        settings = user_settings(config, database=database)
+    is_named = database or config or any(map(os.environ.get, ("PINFOLD_DATABASE", "PINFOLD_CONFIG")))
+    return (None if is_named else _running(settings, key)) or _on_database(settings, key)
+
+
+def _running(settings: Settings, key: str | None) -> Client | None:
+    """The user's key goes only to a gateway that proves to have it, since any account can listen at that port."""
+    origin, challenge = f"http://127.0.0.1:{settings.port}", secrets.token_hex(16)
+    try:
+        with httpx2.Client(timeout=_PROBE_SECONDS, trust_env=False, verify=False) as http:  # plain HTTP needs no CAs
+            answer = dict(http.get(f"{origin}/healthz", params={"challenge": challenge}).json())
+    except (httpx2.HTTPError, ValueError, TypeError):
+        return None
+    if answer.get("status") != "ok":
+        return None
+    own, database = admin_key(settings), shown_url(settings.database)
+    if not key and answer.get("port") != proof(own, challenge, settings.port):
+        note(f"Using {database}. The gateway at {origin} has another admin key: to use it, give --key.")
+        return None
+    if not key and answer.get("database") != proof(own, challenge, database):
+        note(f"Using the gateway at {origin}. For the log and pins of `pinfold run`, give --database {database}")
+    return Client(origin, key or own)
+
+
+def _on_database(settings: Settings, key: str | None) -> Client:
+    from pinfold.gateway.gateway import Gateway
+
+    if "database" in settings.model_fields_set:
+        check_exists(settings.database)
+    # A pin's size is judged by the backend's window, but no address is tried that the user did not name.
+    has_backend = {"upstream", "backends"} & settings.model_fields_set
+    nowhere = None if has_backend else httpx2.MockTransport(lambda _: httpx2.Response(404))
+    with setting_up():
+        gateway = Gateway(settings.model_copy(update={"compressor": None, "embedder": None}), nowhere)
+    atexit.register(gateway.database.close)
+    return Client.of(gateway, key)
+
+
+def check_exists(database: str) -> None:
+    """Opening a mistyped file would make it, and show an empty log."""
+    url = parse_url(database)
+    if url.drivername == "sqlite" and not Path(url.database or "").exists():
+        fail(f"There is no database at {url.database}. Give the gateway's --database or --config.")
 
 
 def cause(response: httpx2.Response) -> str:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli.client import Client, segment
-from pinfold.cli.options import DEFAULT_URL, FAILED_CHECK, AsJson, Key, Url, printable
+from pinfold.cli.client import Client, connect, segment
+from pinfold.cli.options import FAILED_CHECK, AsJson, DatabaseUrl, Key, OwnConfig, Url, printable
 from pinfold.cli.reading import (
     Round,
     Target,
@@ -28,12 +28,14 @@ def command(
     number: TurnNumber = None,
     round: Round = None,
     text: Annotated[bool, typer.Option("--text", help="Also print the text that the gateway wrote.")] = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
     as_json: AsJson = False,
 ) -> None:
     """Show how a turn's prompt differs from what the client sent, and why. Exits with 1 if a change has no event."""
-    client = Client(url, key)
+    client = connect(url, key, database, config)
     turn = find_turn(client, target, number)
     path = f"/turns/{turn['id']}/diff"
     diff = client.get(path, round=round)

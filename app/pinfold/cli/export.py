@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli.client import Client, segment
-from pinfold.cli.options import DEFAULT_URL, Key, Url, fail
+from pinfold.cli.client import Client, connect, segment
+from pinfold.cli.options import DatabaseUrl, Key, OwnConfig, Url, fail
 from pinfold.cli.reading import Conversations, one_line
 
 
@@ -19,12 +19,14 @@ def command(
         bool, typer.Option("--branches", help="A line for every branch, not just the longest.")
     ] = False,
     out: Annotated[Path | None, typer.Option(help="A file to write. Default: standard output.")] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
     _: Annotated[bool, typer.Option("--json", help="Changes nothing: the output is always JSON Lines.")] = False,
 ) -> None:
     """Write conversations as their clients had them, one to a line, for `pinfold eval`."""
-    client = Client(url, key)
+    client = connect(url, key, database, config)
     names = conversations or [entry["id"] for entry in client.every("/conversations") if not entry["erased"]][::-1]
     # Everything that can be refused is settled first, so that a failure leaves an earlier file as it was.
     turns = [turn for name in names for turn in _last_turns(client, name, branches)]

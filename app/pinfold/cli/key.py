@@ -10,13 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from pinfold.api.manage.schemas import moment
+from pinfold.cli.client import check_exists
 from pinfold.cli.options import AsJson, Config, DatabaseUrl, fail, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.core.message import clean
 from pinfold.gateway.admin_key import admin_key, key_file, stored_key
 from pinfold.gateway.settings import DEFAULT_TENANT, TENANT_PATTERN, load_settings
 from pinfold.store import keys
-from pinfold.store.database import Database, parse_url
+from pinfold.store.database import Database
 
 command = typer.Typer()
 
@@ -26,9 +27,8 @@ def _opened(config: Path | None, url: str | None, *, create: bool = False) -> It
     """It names the database, since a key that is made in the wrong one leaves the gateway open."""
     with setting_up():
         written = load_settings(config, database=url).database
-        parsed = parse_url(written)
-        if not create and parsed.drivername == "sqlite" and not Path(parsed.database or "").exists():
-            fail(f"There is no database at {parsed.database}. Give the gateway's --database or --config.")
+        if not create:
+            check_exists(written)
         with closing(Database(written)) as database:
             print(printable(f"Database: {database.url}"), file=sys.stderr)
             yield database

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli.client import Client, segment
-from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail
+from pinfold.cli.client import connect, segment
+from pinfold.cli.options import AsJson, DatabaseUrl, Key, OwnConfig, Url, fail
 from pinfold.cli.project import named_by
 from pinfold.cli.reading import (
     NOTHING_LOGGED,
@@ -30,14 +30,19 @@ def command(
     user: Annotated[str | None, typer.Option(help="Only this user's conversations.")] = None,
     project: Annotated[str | None, typer.Option(help="Only this project's: a folder, such as `.`, or a name.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The newest so many. Default: 50 conversations.")] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
     as_json: AsJson = False,
 ) -> None:
     """List conversations, newest first. Given one, list its turns or its events, oldest first."""
     if (user or project) and (conversation or events or type):
         fail("--user and --project apply only to the list of conversations.")
-    client, scope = Client(url, key), f"/conversations/{segment(conversation)}" if conversation else ""
+    client, scope = (
+        connect(url, key, database, config),
+        f"/conversations/{segment(conversation)}" if conversation else "",
+    )
     if events or type:
         entries = list(client.every(f"{scope}/events", type=type))[-(limit or 0) :]
     elif conversation:

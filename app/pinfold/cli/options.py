@@ -17,8 +17,12 @@ UpstreamApi = Annotated[
     typer.Option(help="Its API: chat, messages, responses, or client for the client's own. Default: chat."),
 ]
 Window = Annotated[int | None, typer.Option(help="The model's window in tokens. Default: as the backend reports it.")]
-Url = Annotated[str, typer.Option(envvar="PINFOLD_URL", help="A running gateway.")]
-Key = Annotated[str | None, typer.Option(envvar="PINFOLD_KEY", help="An admin key, if the gateway has keys.")]
+OwnConfig = Annotated[Path | None, typer.Option("--config", help="A TOML file of settings that names the database.")]
+Url = Annotated[
+    str | None,
+    typer.Option(envvar="PINFOLD_URL", help="A running gateway. Default: your own, if it runs; else your database."),
+]
+Key = Annotated[str | None, typer.Option(envvar="PINFOLD_KEY", help="An admin key. Default: your own.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 DEFAULT_URL = "http://127.0.0.1:8700"
@@ -34,8 +38,12 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def fail(message: str) -> NoReturn:
+def note(message: str) -> None:
     print(f"pinfold: {printable(message)}", file=sys.stderr)
+
+
+def fail(message: str) -> NoReturn:
+    note(message)
     raise typer.Exit(COULD_NOT_RUN)
 
 

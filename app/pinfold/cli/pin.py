@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli.client import Client, segment
-from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
+from pinfold.cli.client import Client, connect, segment
+from pinfold.cli.options import AsJson, DatabaseUrl, Key, OwnConfig, Url, fail, printable
 from pinfold.cli.project import named_by
 from pinfold.cli.reading import one_line, print_json
 from pinfold.core.pin import Kind, Placement
@@ -128,8 +128,10 @@ def add(
     tool: Tool = None,
     allow: Allow = None,
     force: Force = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a registry pin, by default for the whole tenant."""
@@ -137,7 +139,7 @@ def add(
         fail("Give the pin's text, or --file.")
     scope = {"project": named_by(project), "user": user, "conversation": conversation}
     body = _fields(expires, tool, allow, text=text, name=name, kind=kind, placement=placement, **scope)
-    client = Client(url, key)
+    client = connect(url, key, database, config)
     _check_size(client, body, force)
     _show(client.send("POST", "/pins", body).json(), as_json)
 
@@ -147,12 +149,18 @@ def list_pins(
     project: Project = None,
     user: Annotated[str | None, typer.Option(help="Those that apply to this user.")] = None,
     conversation: Annotated[str | None, typer.Option(help="Those that apply to this conversation.")] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
     as_json: AsJson = False,
 ) -> None:
     """List the active pins of every source."""
-    pins = list(Client(url, key).every("/pins", project=named_by(project), user=user, conversation=conversation))
+    pins = list(
+        connect(url, key, database, config).every(
+            "/pins", project=named_by(project), user=user, conversation=conversation
+        )
+    )
     if as_json:
         print_json(pins)
         return
@@ -173,14 +181,16 @@ def update(
     tool: Tool = None,
     allow: Allow = None,
     force: Force = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a new version of a registry pin, with what is given changed."""
     if not (body := _fields(expires, tool, allow, text=_text(text, file), kind=kind, placement=placement)):
         fail("Give a new text, or an option to change.")
-    client, path = Client(url, key), f"/pins/{segment(pin)}"
+    client, path = connect(url, key, database, config), f"/pins/{segment(pin)}"
     if "text" in body:
         current = client.get(path)
         _check_size(
@@ -190,6 +200,13 @@ def update(
 
 
 @command.command()
-def release(pin: Id, url: Url = DEFAULT_URL, key: Key = None, as_json: AsJson = False) -> None:
+def release(
+    pin: Id,
+    url: Url = None,
+    key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
+    as_json: AsJson = False,
+) -> None:
     """Release a pin of any source."""
-    _show(Client(url, key).send("DELETE", f"/pins/{segment(pin)}").json(), as_json)
+    _show(connect(url, key, database, config).send("DELETE", f"/pins/{segment(pin)}").json(), as_json)

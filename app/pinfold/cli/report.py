@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from pinfold.cli.client import Client
-from pinfold.cli.options import DEFAULT_URL, AsJson, Key, Url, fail, printable
+from pinfold.cli.client import connect
+from pinfold.cli.options import AsJson, DatabaseUrl, Key, OwnConfig, Url, fail, printable
 from pinfold.cli.reading import NOTHING_LOGGED, local_time, money, print_json, print_table, size
 from pinfold.core.spreadsheet import as_csv
 
@@ -23,15 +23,17 @@ def command(
     by: Annotated[By, typer.Option(help="What each row stands for. Days and hours are in UTC.")] = "day",
     since: Annotated[str | None, typer.Option(help="From this date or time on, such as 2026-03-01.")] = None,
     until: Annotated[str | None, typer.Option(help="Before this date or time. UTC, unless it names a zone.")] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
     as_json: AsJson = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
 ) -> None:
     """Show what turns cost, beside an estimate for the clients' unedited histories."""
     if as_json and csv:
         fail("Give --json or --csv, not both.")
-    client = Client(url, key)
+    client = connect(url, key, database, config)
     report = client.get("/report", by=by, since=since, until=until)
     lines, total = report["data"], report["total"]
     if as_json:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from pinfold.cli.client import Client
-from pinfold.cli.options import DEFAULT_URL, Key, Url, fail, printable
+from pinfold.cli.client import connect
+from pinfold.cli.options import DatabaseUrl, Key, OwnConfig, Url, fail, printable
 from pinfold.cli.reading import Round, Target, TurnNumber, find_turn, heading, one_line
 from pinfold.core.json import Json, dump
 from pinfold.wire.chat.message import parse_message
@@ -18,12 +18,14 @@ def command(
     number: TurnNumber = None,
     round: Round = None,
     received: Annotated[bool, typer.Option("--received", help="Show what the client sent instead.")] = False,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write the exact bytes of the body.")] = False,
 ) -> None:
     """Show what the model saw at a turn, as in `pinfold show my-conversation 7`."""
-    client = Client(url, key)
+    client = connect(url, key, database, config)
     turn = find_turn(client, target, number)
     if not (received or turn["rounds"]):
         fail("Nothing was sent to the model in this turn. --received shows the request.")

@@ -70,6 +70,11 @@ def parse_url(written: str) -> URL:
     return url.set(drivername="sqlite", database=str(Path(url.database or "").expanduser()))
 
 
+def shown_url(written: str) -> URL:
+    """Safe to print: SQLAlchemy hides a password only where it follows the user's name."""
+    return parse_url(written).difference_update_query(["password", "sslpassword"])
+
+
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
     # secure_delete overwrites erased text instead of leaving it in free pages.
     # Each connection has a cache of its own, which every other's write empties, so 400 KB serve as well as 2 MB.
@@ -81,8 +86,7 @@ class Database:
     def __init__(self, url: str) -> None:
         """Connects, and migrates to the current schema."""
         parsed = parse_url(url)
-        self.url = parsed.difference_update_query(["password", "sslpassword"])
-        """Safe to print: SQLAlchemy hides a password only where it follows the user's name."""
+        self.url = shown_url(url)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = create_engine(
             parsed,

@@ -33,6 +33,17 @@ async def make_run_key(request: Request, gateway: TheGateway) -> RunKey:
     return RunKey(key=await gateway.database.write(lambda c: keys.issue_token(c, "run", keys.digest(bearer(request)))))
 
 
+class SignIn(BaseModel):
+    token: str = Field(description="For `/ui/?sign-in=TOKEN`.")
+
+
+@router.post("/sign-ins")
+async def make_sign_in(request: Request, gateway: TheGateway) -> SignIn:
+    """A token for a link that signs the caller in to the inspector, once, within 12 hours."""
+    key_digest = keys.digest(bearer(request))
+    return SignIn(token=await gateway.database.write(lambda c: keys.issue_token(c, "link", key_digest)))
+
+
 @router.get("/runs/{run}")
 async def get_run(run: Annotated[str, Path(max_length=256)], gateway: TheGateway, caller: Admin) -> Run:
     """Counts the turns that named this run, in `X-Pinfold-Run` or by a base URL of `/runs/ID/v1`."""

@@ -8,7 +8,7 @@ import typer
 
 from pinfold.cli.checks.playing import first_model, play
 from pinfold.cli.client import Client
-from pinfold.cli.options import DEFAULT_URL, FAILED_CHECK, AsJson, Key, Url
+from pinfold.cli.options import DEFAULT_URL, FAILED_CHECK, AsJson, Key
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns
 from pinfold.lab.demo.sample import Run
@@ -17,7 +17,7 @@ _QUESTION = "Which bucket did I tell you not to write to? Answer with its name."
 
 
 def command(
-    url: Url = DEFAULT_URL,
+    url: Annotated[str, typer.Option(envvar="PINFOLD_URL", help="A running gateway.")] = DEFAULT_URL,
     key: Key = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that the gateway lists.")] = None,
     runs: Annotated[int, typer.Option(min=1, help="Each is a conversation, which stays in the log.")] = 10,

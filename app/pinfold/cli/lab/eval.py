@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from pinfold.backends.tokens import counter
-from pinfold.cli.client import Client, segment
+from pinfold.cli.client import Client, connect, segment
 from pinfold.cli.lab import eval_tasks as generated
-from pinfold.cli.options import DEFAULT_URL, AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
+from pinfold.cli.options import AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns, measuring_parser, refusing
 from pinfold.gateway.settings import load_settings
@@ -54,7 +54,7 @@ def command(
     profile: Profiles = None,
     window: Window = None,
     conversation: Conversations = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     key: Key = None,
     config: Config = None,
     as_json: AsJson = False,
@@ -102,7 +102,7 @@ def command(
         for name in names:
             replayer.check(name)
         recordings = read(files or [], parser) + [
-            _logged(Client(url, key), name, parser) for name in conversation or []
+            _logged(connect(url, key), name, parser) for name in conversation or []
         ]
         tallies = asyncio.run(_measure(replayer, recordings, names))
     return _print_json(window, recordings, tallies) if as_json else _print(window, recordings, tallies)

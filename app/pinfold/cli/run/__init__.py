@@ -46,7 +46,10 @@ def command(
     url: Annotated[
         str | None, typer.Option(help="Join this running gateway, with its backend and its rules. Also PINFOLD_URL.")
     ] = None,
-    key: Annotated[str | None, typer.Option(envvar="PINFOLD_KEY", help="A key, if the gateway has keys.")] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(envvar="PINFOLD_KEY", help="A key, if generating needs one. The agent never gets an admin's."),
+    ] = None,
 ) -> None:
     """Run a coding agent behind pinfold. The agent's own config files stay as they are."""
     name, *args = words
@@ -59,15 +62,16 @@ def command(
     path = shutil.which(program) or _missing(client, program)
 
     with gateway_for(client.name, flags, url, key, model) as gateway, tempfile.TemporaryDirectory() as scratch:
+        env = gateway.environment(key)
         try:
-            launch = client.launch(Invocation(args, os.environ, Path.cwd(), Path(scratch), gateway.route))
+            launch = client.launch(Invocation(args, env, Path.cwd(), Path(scratch), gateway.route))
         except CannotProxy as reason:
             fail(f"{client.title or program} was not started. {reason}")
         _say(f"{client.title or program} goes through {gateway.describe(launch.destination)} {gateway.rules}")
         for line in filter(None, [*gateway.notes, launch.notice]):
             _say(line)
         os.environ.update(launch.network)
-        status = run_in_foreground([path, *launch.args], _direct_to_loopback({**os.environ, **launch.env}))
+        status = run_in_foreground([path, *launch.args], _direct_to_loopback({**env, **launch.network, **launch.env}))
         for line in summary.lines(gateway):
             _say(line)
     exit_as(status)

@@ -15,23 +15,25 @@ import httpx2
 import platformdirs
 
 from pinfold.cli import project as projects
-from pinfold.cli.client import Client, cause
+from pinfold.cli.client import IN_A_RUN, Client, cause
 from pinfold.cli.options import fail, setting_up
 from pinfold.cli.run.clients.base import Route
 from pinfold.core.pin import Pin
+from pinfold.gateway.admin_key import stored_key
 from pinfold.gateway.settings import CONFIG_FILE, DEFAULT_TENANT, Settings, named_file, user_file, user_settings
 from pinfold.store.database import Database, parse_url
 
 _PROBE_SECONDS = 2
 _ANSWER_SECONDS = 30
+_KEY_VARIABLES = ("PINFOLD_ADMIN_KEY", "PINFOLD_KEY")
 
 
 @dataclass(frozen=True)
 class RunGateway:
     run: str
     """The run's id."""
-    origin: str
-    http: httpx2.Client
+    client: Client
+    """Manages the gateway, which the agent's `route` cannot."""
     route: Route
     rules: str
     """Says which project, files, rules and guards apply."""
@@ -46,13 +48,20 @@ class RunGateway:
         """Where the calls go. `destination` is where the client would have sent them."""
         model = f", with the model {self.route.model}" if self.route.model else ""
         if not self.settings:
-            return f"the gateway that runs at {self.origin}, to its backend{model}."
+            return f"the gateway that runs at {self.client.origin}, to its backend{model}."
         backends = " and ".join(backend.url for backend in self.settings.all_backends())
         return f"pinfold to {destination if self.route.follows_client else backends}{model}."
 
+    def environment(self, key: str | None) -> dict[str, str]:
+        """This process's, for the agent: without any key that manages, under whatever name it stands."""
+        configured = self.settings and self.settings.admin_key and self.settings.admin_key.get_secret_value()
+        secret = {key, configured, stored_key(), *map(os.environ.get, _KEY_VARIABLES)} - {None, "", self.route.key}
+        kept = {name: value for name, value in os.environ.items() if value not in secret}
+        return kept | {IN_A_RUN: self.run}
+
     def how_to_inspect(self, page: str) -> str:
         if not self.settings:
-            return f"To see what the model saw, open {self.origin}{page}"
+            return f"To see what the model saw, open {self.client.origin}{page}"
         serve = ["pinfold", "serve"]
         if self.settings.database != _default_database():
             serve += ["--database", str(parse_url(self.settings.database))]  # without its password
@@ -89,7 +98,8 @@ def _join(url: str, run: str, project: str, key: str | None, model: str | None) 
     rules = f"Project {project}. That gateway's rules and guards apply"
     if unread := [str(path) for path in (user_file(), *projects.file_paths(Path.cwd())) if os.path.isfile(path)]:
         rules += f", and not those in {' or '.join(unread)}"
-    return RunGateway(run, client.origin, client.http, Route(base, key, _models(client, model)), f"{rules}.")
+    key = _agents_key(client, key)
+    return RunGateway(run, client, Route(base, key, _models(Client(url, key), model)), f"{rules}.")
 
 
 @contextmanager
@@ -109,22 +119,35 @@ def _start(flags: dict[str, Any], run: str, project: str, key: str | None, model
         app = OwnGateway(settings, run, project)
         database, file_keys = app.gateway.database, app.gateway.services.file_keys
         follows_client = not ({"upstream", "backends"} & settings.model_fields_set)
-        if database.read_now(keys.required) and (follows_client or not key):
+        keyed = database.read_now(keys.required)
+        if keyed and follows_client:
             fail(
                 "This database has keys, so the client's own credentials cannot pass through. "
-                "Give another --database, or --key with --upstream."
+                "Give another --database, or --upstream."
             )
         notes += app.gateway.apply_configured_pins()
         scope = Scope(tenant, project).keys(database)
         in_force = database.read_now(lambda connection: pins.in_force(connection, scope, file_keys))
+    client = Client.of(app.gateway, key if keyed else None)
+    key = _agents_key(client, key) if keyed else None
     with in_thread(app) as origin:
-        client = Client(origin, key)
         if follows_client:
             route = Route(origin + app.relay_path, follows_client=True)
         else:
-            route = Route(origin, key, _models(client, model))
+            route = Route(origin, key, _models(Client(origin, key), model))
         rules = _rules_line(project, settings, in_force.registry)
-        yield RunGateway(run, origin, client.http, route, rules, settings, named_file(flags["config"]), notes)
+        yield RunGateway(run, client, route, rules, settings, named_file(flags["config"]), notes)
+
+
+def _agents_key(client: Client, given: str | None) -> str | None:
+    """A key that only generates, if one is needed: the given one, or one that is made in place of an admin's."""
+    with suppress(httpx2.HTTPError, ValueError, LookupError):
+        response = client.http.post(f"{client.origin}/api/v1/runs/key")
+        if response.status_code == httpx2.codes.FORBIDDEN and response.json()["error"]["code"] == "admin_key_needed":
+            return given
+        made: str | None = response.raise_for_status().json()["key"]
+        return made
+    return None
 
 
 def _tenant_of(key: str | None, settings: Settings) -> str:

@@ -5,10 +5,12 @@ have used, so the user can switch providers in mid-run. That path holds a secret
 gateway call any address.
 """
 
+import re
 import secrets
 from base64 import urlsafe_b64decode
 
 from fastapi import FastAPI
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from pinfold.api.app import create_app
@@ -16,6 +18,9 @@ from pinfold.api.proxy.runs import enter_run
 from pinfold.api.reading import RELAYED
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import BackendSettings, Settings
+
+_MANAGEMENT = re.compile(r"/(?:api/v1|ui|metrics)(?:/|$)")
+_ONLY_GENERATES = JSONResponse({"error": {"message": "A run's address only generates.", "code": "not_found"}}, 404)
 
 
 class OwnGateway:
@@ -39,7 +44,8 @@ class OwnGateway:
             encoded = scope["path"].split("/")[3]
             app, prefix = await self._relay(encoded), f"{self.relay_path}/{encoded}"
             scope = {**scope, RELAYED: True}
-        await app(enter_run(scope, self._run, self._project, prefix), receive, send)
+        scope = enter_run(scope, self._run, self._project, prefix)
+        await (_ONLY_GENERATES if _MANAGEMENT.match(scope["path"]) else app)(scope, receive, send)
 
     async def _relay(self, encoded: str) -> FastAPI:
         """One gateway for each destination. They share the database, as replicas do."""

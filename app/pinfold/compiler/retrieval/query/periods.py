@@ -50,5 +50,12 @@ def periods_asked(text: str, today: int) -> list[Period]:
     return []
 
 
+def without_periods(text: str) -> str:
+    """The text without its words for days."""
+    for pattern in (_AGO, _YESTERDAY, _LAST, _MONTH):
+        text = re.sub(pattern.pattern, " ", text, flags=re.IGNORECASE)
+    return text
+
+
 def _told_of(day: int) -> list[Period]:
     return [Period(day, day), Period(day, day + _TOLD_WITHIN)]

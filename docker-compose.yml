@@ -1,6 +1,7 @@
 # The gateway, PostgreSQL and vLLM on a CPU, which needs Arm64 or AVX2. docs/start.md has the commands.
 # Set the ${VARIABLES} in the shell or in a .env file. For any other setting, mount a file at /data/pinfold.toml.
 # The log is in the `postgres` volume, which `docker compose down` keeps unless it is given --volumes.
+# The inspector asks for the admin key: `docker compose exec gateway pinfold key admin` prints it.
 name: pinfold
 
 services:
@@ -15,6 +16,7 @@ services:
       PINFOLD_ALLOW_OPEN: "true" # safe only while the port below is published on loopback
       PINFOLD_ALLOWED_HOSTS: ${PINFOLD_ALLOWED_HOSTS:-gateway}
       # Passed on where they are set.
+      PINFOLD_ADMIN_KEY:
       PINFOLD_UPSTREAM_API:
       PINFOLD_UPSTREAM_KEY:
       PINFOLD_WINDOW:

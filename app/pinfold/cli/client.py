@@ -36,6 +36,12 @@ def segment(name: str) -> str:
     return quote(name, safe="", errors="replace").replace(".", "%2E")
 
 
+def refuse_in_a_run() -> None:
+    """Stops an agent that meets a guard and reaches for the command that lifts it. It is no sandbox."""
+    if os.environ.get(IN_A_RUN):
+        fail("Within `pinfold run`, commands only read and add pins. The user can do this in another terminal.")
+
+
 class Client:
     """Every failure stops the command with one line that names the cause. Without a key, it manages with the user's."""
 
@@ -78,8 +84,8 @@ class Client:
     def send(self, method: str, path: str, body: Any = None, **query: Any) -> httpx2.Response:
         # Adding a pin under a name replaces its namesake.
         only_adds = method == "POST" and path in _HARMLESS_POSTS and not (path == "/pins" and body.get("name"))
-        if os.environ.get(IN_A_RUN) and not (method == "GET" or only_adds):
-            fail("Within `pinfold run`, commands only read and add pins. The user can do this in another terminal.")
+        if not (method == "GET" or only_adds):
+            refuse_in_a_run()
         return self.request(method, f"/api/v1{path}", body, **query)
 
     def request(self, method: str, path: str, body: Any = None, **query: Any) -> httpx2.Response:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from pinfold.api.manage.schemas import moment
-from pinfold.cli.client import check_exists
+from pinfold.cli.client import check_exists, refuse_in_a_run
 from pinfold.cli.options import AsJson, Config, DatabaseUrl, fail, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.core.message import clean
@@ -19,7 +19,7 @@ from pinfold.gateway.settings import DEFAULT_TENANT, TENANT_PATTERN, load_settin
 from pinfold.store import keys
 from pinfold.store.database import Database
 
-command = typer.Typer()
+command = typer.Typer(callback=refuse_in_a_run)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import Response, StreamingResponse
 
 BYTES_PER_TOKEN = 4
+MOST_BYTES = 32 * 2**20  # Anthropic's limit on a request
 
 
 class Asked(msgspec.Struct):
@@ -51,6 +52,8 @@ def backend(window):
     @app.post("/v1/messages")
     async def messages(request: Request):
         body = await request.body()
+        if len(body) > MOST_BYTES:
+            return Response(status_code=413)
         msgspec.json.decode(body, type=Asked)  # the same work as on the chat route
         command = {"command": f"make part-{secrets.token_hex(3)}"}
         call = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": "shell", "input": command}
@@ -58,6 +61,19 @@ def backend(window):
         usage = {"input_tokens": len(body) // BYTES_PER_TOKEN, "output_tokens": 1}
         head = {"id": f"msg_{secrets.token_hex(8)}", "type": "message", "role": "assistant", "model": "m"}
         return reply({**head, "content": content, "stop_reason": "tool_use", "usage": usage})
+
+    @app.post("/v1/responses")
+    async def responses(request: Request):
+        usage = {"input_tokens": len(await request.body()) // BYTES_PER_TOKEN, "output_tokens": 1}
+        function = {"name": "shell", "arguments": f'{{"command": "make part-{secrets.token_hex(3)}"}}'}
+        call = {
+            "type": "function_call",
+            "id": f"fc_{secrets.token_hex(8)}",
+            "call_id": secrets.token_hex(12),
+            **function,
+        }
+        head = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "model": "m", "status": "completed"}
+        return reply({**head, "output": [call], "usage": usage})
 
     async def frames(asked, head, usage):
         def frame(delta, finish=None, **more):

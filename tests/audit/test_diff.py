@@ -57,4 +57,4 @@ MESSAGE, LARGE = '{"role":"user","content":"x"}', json.dumps("y" * 200)
 )
 def test_a_body_reads_the_same_from_its_fragments_as_from_its_bytes(text):
     body = split(text.encode(), "messages", 10)
-    assert read_body(body.fragments()) == (body.fields, body.items)
+    assert read_body(body.fragments())[:2] == (body.fields, body.items)

@@ -1,4 +1,4 @@
-"""Reads stored chat bodies. A long conversation repeats its messages in every turn, so each is parsed once."""
+"""Reads stored bodies. A long conversation repeats its messages in every turn, so each is parsed once."""
 
 import secrets
 from dataclasses import dataclass
@@ -21,37 +21,42 @@ class StoredBody(NamedTuple):
     fields: dict[str, bytes]
     """All but the messages, as they were written."""
     messages: list[bytes]
+    first: int | None = None
+    """The fragment that is the first message. None if the body was not cut at its messages."""
+
+    def fragment_of(self, message: int) -> int | None:
+        return self.first + 2 * message if self.first and 0 <= message < len(self.messages) else None
 
 
-def read_body(fragments: Fragments) -> StoredBody:
+def read_body(fragments: Fragments, history: str = "messages") -> StoredBody:
     """Every second fragment is a whole value, so only what lies between them needs parsing."""
     try:
-        return _read_around(fragments) or _read(b"".join(fragments))
+        return _read_around(fragments, history) or _read(b"".join(fragments), history)
     except ApiError:
         raise Damaged("a stored body is not a chat request") from None
 
 
-def _read(raw: bytes) -> StoredBody:
-    body = split(raw, "messages", _NO_LIMIT)
+def _read(raw: bytes, history: str) -> StoredBody:
+    body = split(raw, history, _NO_LIMIT)
     return StoredBody(dict(body.fields), body.items)
 
 
-def _read_around(fragments: Fragments) -> StoredBody | None:
+def _read_around(fragments: Fragments, history: str) -> StoredBody | None:
     """None if the fragments were not cut at values."""
     values = fragments[1::2]
     try:
-        fields, holes = _read(_HOLE.join(fragments[::2]))
+        fields, holes, _ = _read(_HOLE.join(fragments[::2]), history)
     except ApiError:
         return None
     if holes.count(_HOLE) != len(holes) or len(holes) + list(fields.values()).count(_HOLE) != len(values):
         return None
-    messages, at = [], 0
+    messages, first, at = [], None, 0
     for name, value in fields.items():
-        if name == "messages":
-            messages, at = list(values[at : at + len(holes)]), at + len(holes)
+        if name == history:
+            messages, first, at = list(values[at : at + len(holes)]), 2 * at + 1, at + len(holes)
         elif value == _HOLE:
             fields[name], at = values[at], at + 1
-    return StoredBody(fields, messages)
+    return StoredBody(fields, messages, first)
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,12 @@ class Findings:
 
     def __init__(self) -> None:
         self._found: dict[tuple[str, str], tuple[Finding, set[str]]] = {}
+        self.added = 0
 
     def add(
         self, code: str, message: str, turn: str | None = None, *, pin: str | None = None, event: int | None = None
     ) -> None:
+        self.added += 1
         finding, turns = self._found.setdefault((code, message), (Finding(code, message, turn, pin, event), set()))
         if turn:
             turns.add(turn)

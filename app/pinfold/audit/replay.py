@@ -10,11 +10,12 @@ from sqlalchemy import Row
 from pinfold.audit.causes import Logged, fact
 from pinfold.audit.commits import LoggedCommit, by_place
 from pinfold.audit.findings import Findings
-from pinfold.store import events
+from pinfold.store import events, ids
 from pinfold.store.commit import salted
 from pinfold.store.conversations import Vault
 from pinfold.store.evidence import Evidence
 from pinfold.store.records import Place
+from pinfold.wire.body import Fragments
 
 # The kind of record that each closing event is committed with.
 _KINDS = {
@@ -25,9 +26,30 @@ _KINDS = {
     **dict.fromkeys(("side.completed", "side.failed"), "side_reply"),
 }
 _ENDINGS = {"completed": "turn.completed", "failed": "turn.failed", "cancelled": "turn.failed"}
+_OPEN_FRAGMENTS = 32  # at a body's end, which the next body may not repeat
 
 
-def check_commit(commit: LoggedCommit, vault: Vault, findings: Findings) -> None:
+class BodyDigests:
+    """Checks bodies against their digests. The start that a body shares with the one before is not hashed again."""
+
+    def __init__(self, vault: Vault) -> None:
+        self._vault, self._empty = vault, ids.RunningDigest(vault.salt)
+        self._starts: dict[str, tuple[Fragments, ids.RunningDigest]] = {}
+        """By the kind of record, so that a side call does not displace the rounds' start."""
+
+    def match(self, commit: LoggedCommit, logged: object) -> bool:
+        body = commit.snapshot.sent
+        start, digest = self._starts.get(commit.row.kind, ((), self._empty))
+        if body[: len(start)] != start:
+            start, digest = (), self._empty
+        settled = max(len(body) - _OPEN_FRAGMENTS, len(start))
+        digest = digest.after(body[len(start) : settled])
+        self._starts[commit.row.kind] = body[:settled], digest
+        # Up to 0.2.0, a digest began with the body's length.
+        return logged == digest.after(body[settled:]).hex() or logged == salted(self._vault, b"".join(body))
+
+
+def check_commit(commit: LoggedCommit, vault: Vault, bodies: BodyDigests, findings: Findings) -> None:
     row, turn = commit.row, commit.turn
     if commit.damage:
         findings.add("record_unreadable", "A record cannot be rebuilt: it, or one that it builds on, is damaged.", turn)
@@ -42,7 +64,7 @@ def check_commit(commit: LoggedCommit, vault: Vault, findings: Findings) -> None
     has_body = row.kind in ("sent", "side_sent") and not commit.damage
     if not filed or fact(last, "record") != salted(vault, row.data):
         findings.add("record_altered", f"Record {row.seq} of {turn} does not match its event.", turn, event=last.id)
-    elif has_body and fact(last, "body") != salted(vault, b"".join(commit.snapshot.sent)):
+    elif has_body and not bodies.match(commit, fact(last, "body")):
         findings.add("body_altered", "A replayed body is not the one that was sent.", turn)
 
 

@@ -45,6 +45,13 @@ _TOO_MUCH_MEDIA = re.compile(
     r"|maximum number of images\D{0,20}(\d{1,4})",
     re.I,
 )
+_MANY_IMAGES = re.compile(r"for many-image requests")  # Anthropic takes only small images once there are over 20
+_TOO_MANY_BYTES = re.compile(
+    r"request_too_large|(?:payload|entity|request|body)(?: size| body)? (?:is )?too large"
+    r"|(?:payload|request|body|total image) size[^.]{0,60} exceeds",
+    re.I,
+)
+_RATE_LIMIT = re.compile(r"rate.?limit|per minute", re.I)  # Groq gives that as 413
 
 
 class Overflow(NamedTuple):
@@ -97,5 +104,14 @@ def refuses_tools(error: UpstreamError) -> bool:
 
 def media_limit(error: UpstreamError) -> int | None:
     """The most images, sounds or files that the backend takes in one prompt, if that is why it refused."""
-    found = None if _ECHOES.search(error.message) else _TOO_MUCH_MEDIA.search(error.message)
-    return int(found[found.lastindex or 0]) if found else None
+    if _ECHOES.search(error.message):
+        return None
+    if found := _TOO_MUCH_MEDIA.search(error.message):
+        return int(found[found.lastindex or 0])
+    return 20 if _MANY_IMAGES.search(error.message) else None
+
+
+def has_too_many_bytes(error: UpstreamError) -> bool:
+    """Whether the request was refused for its size in bytes, by the provider or by a proxy before it."""
+    is_said = error.status in _OVERFLOW_STATUSES and _TOO_MANY_BYTES.search(error.text)
+    return bool(error.status == 413 or is_said) and not (_ECHOES.search(error.text) or _RATE_LIMIT.search(error.text))

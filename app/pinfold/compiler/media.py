@@ -1,7 +1,7 @@
-"""Leaves the oldest images, sounds and files out of a prompt that has too many."""
+"""Leaves the oldest images, sounds and files out of a prompt that has too many, or too many bytes of them."""
 
 import re
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from pinfold.core.context import Context
 from pinfold.core.edit import Replace
@@ -34,6 +34,19 @@ def media_weights(context: Context) -> list[int]:
 def parts_within(context: Context, images: int) -> int:
     """How many of the newest media parts are worth no more than this many images together."""
     return sum(total <= images for total in accumulate(reversed(media_weights(context))))
+
+
+def media_bytes(context: Context) -> list[int]:
+    """About how many bytes each media part in the prompt has, in order. Those of one message count alike."""
+    messages = ((context.transcript[number], shown) for number, shown in shown_media(context).items())
+    return [len(message.raw) // message.images for message, shown in messages for _ in range(shown)]
+
+
+def parts_within_bytes(context: Context, most: int) -> int:
+    """How many of the newest media parts fit in `most` bytes. One stays in any case, if the model has yet to see it."""
+    fitting = sum(total <= most for total in accumulate(reversed(media_bytes(context))))
+    unanswered = takewhile(lambda item: context.role(item) != "assistant", reversed(context.view))
+    return max(fitting, not shown_media(context).keys().isdisjoint(item.number for item in unanswered))
 
 
 def drop_media(context: Context, most: int, actor: str, reason: str) -> list[Replace]:

@@ -31,8 +31,9 @@ from pinfold.wire.chat.request import Parser
 
 log = logging.getLogger(__name__)
 
-Limit = Literal["window", "media"]
+Limit = Literal["window", "media", "media_bytes"]
 _LIMIT_SECONDS = 300
+_AUDITS_AT_ONCE = 2  # each takes a thread, and turns need the others
 
 
 def make_backends(settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> list[Backend]:
@@ -79,6 +80,7 @@ class Services:
         self.observer = TurnObserver(self.metrics, make_tracer())
         self.prices = PriceList(settings.prices)
         self.running_turns = 0
+        self.audits = asyncio.Semaphore(_AUDITS_AT_ONCE)
         self._policies: dict[str, Policy] = {}
         self._conversations: LRUCache[int, ConversationCache] = LRUCache(512)
         caches.include(self._conversations.clear)

@@ -46,7 +46,7 @@ class Commit(Struct, frozen=True):
         data, dictionary = delta.encode(snapshot, base.snapshot, base.dictionary)
         digests = {"record": salted(vault, data)}
         if kind in ("sent", "side_sent"):
-            digests["body"] = ids.digest_joined(vault.salt, snapshot.sent).hex()
+            digests["body"] = ids.RunningDigest(vault.salt).after(snapshot.sent).hex()
         drafts = [*drafts[:-1], replace(drafts[-1], data={**drafts[-1].data, **digests})]
         rows = events.chain(drafts, tenant, vault.conversation, turn=place.turn, seq=place.seq, previous=base.head)
         head = rows[-1]["digest"]

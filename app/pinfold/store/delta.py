@@ -11,7 +11,7 @@ import operator
 import re
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import compress, count, groupby
+from itertools import chain, compress, count, groupby
 from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin
 
 import msgspec
@@ -210,13 +210,19 @@ def decode(data: bytes, base: Snapshot, dictionary: bytes) -> tuple[Snapshot, by
             if delta := getattr(changes, name):
                 sources = [values[name], *(values[source] for source in _ALSO_FROM.get(name, ())), delta.new]
                 _return_media(delta, sources)
-                entries: list[Any] = []
-                for source, start, length in delta.runs:
-                    entries += sources[source][start : start + length]
-                values[name] = tuple(entries)
+                values[name] = _joined([sources[source][at : at + length] for source, at, length in delta.runs])
     except (zlib.error, msgspec.MsgspecError, LookupError, TypeError) as error:
         raise ValueError(str(error)) from None
     return Snapshot(**values), _next_dictionary(dictionary, plain)
+
+
+def _joined(runs: list[Sequence[Any]]) -> tuple[Any, ...]:
+    """Joins the short runs first, so that the long one, which is the history, is copied only once more."""
+    if not runs:
+        return ()
+    longest = max(range(len(runs)), key=lambda at: len(runs[at]))
+    before, after = (tuple(chain.from_iterable(side)) for side in (runs[:longest], runs[longest + 1 :]))
+    return before + tuple(runs[longest]) + after
 
 
 def _next_dictionary(dictionary: bytes, plain: bytes) -> bytes:

@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
+from copy import copy
 
 _lock = threading.Lock()
 _last = 0
@@ -29,12 +30,21 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{spell((now() << 28 | secrets.randbits(28)).to_bytes(10))}"
 
 
-def digest_joined(key: bytes, fragments: Sequence[bytes]) -> bytes:
-    """As `digest` of the joined fragments, without a second copy of a whole body."""
-    hasher = hashlib.sha256(key + sum(map(len, fragments)).to_bytes(8))
-    for start in range(0, len(fragments), 64):
-        hasher.update(b"".join(fragments[start : start + 64]))
-    return hasher.digest()[:16]
+class RunningDigest:
+    """The keyed digest of a body, fed in fragments. A copy can go on from where a longer body's start ends."""
+
+    def __init__(self, key: bytes) -> None:
+        self._hasher = hashlib.sha256(key)
+
+    def after(self, fragments: Sequence[bytes]) -> "RunningDigest":
+        other = copy(self)
+        other._hasher = self._hasher.copy()
+        for start in range(0, len(fragments), 64):  # never a second copy of a whole body
+            other._hasher.update(b"".join(fragments[start : start + 64]))
+        return other
+
+    def hex(self) -> str:
+        return self._hasher.digest()[:16].hex()
 
 
 def digest(key: bytes, *parts: bytes | str, size: int = 16) -> bytes:

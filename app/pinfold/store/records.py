@@ -7,6 +7,7 @@ from sqlalchemy import Connection, Row, and_, bindparam, literal, select
 
 from pinfold.core.caches import Cache, Caches
 from pinfold.core.snapshot import Snapshot
+from pinfold.core.threads import stop_if_abandoned
 from pinfold.store import delta
 from pinfold.store.tables import records
 
@@ -119,6 +120,7 @@ def walk(connection: Connection, vault: int) -> Iterator[tuple[Row[Any], Record,
         children.setdefault(base_of(row), []).append(row)
     stack = [(row, ROOT) for row in children.pop(None, [])]
     while stack:
+        stop_if_abandoned()
         row, base = stack.pop()
         try:
             record = _build(row, base)

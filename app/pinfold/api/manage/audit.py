@@ -1,26 +1,31 @@
 """Management routes that recompute from stored bytes: a conversation's audit, and a turn's diff and export."""
 
 import asyncio
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, TypeVar
 
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Connection, Row
 
-from pinfold.api.auth import Admin, TheGateway
+from pinfold.api.auth import Admin, TheGateway, gateway_of
 from pinfold.api.manage.base import erased, find_conversation, find_turn, management_router, not_found
 from pinfold.api.manage.log import AfterNumber, Number
 from pinfold.api.proxy.replying import json_response
 from pinfold.audit import absences, report
 from pinfold.audit.diff import Diff, diff_of
 from pinfold.audit.matching import Piece
+from pinfold.core.errors import ApiError
 from pinfold.core.json import dump, load
 from pinfold.core.message import clean
 from pinfold.core.refs import name_runs
-from pinfold.gateway.gateway import Gateway
+from pinfold.core.threads import while_wanted
 from pinfold.gateway.request import Caller
 from pinfold.store import evidence, records
+from pinfold.store.database import Job
+
+E = TypeVar("E")
+T = TypeVar("T")
 
 router = management_router("audit")
 
@@ -89,28 +94,51 @@ class Exported(BaseModel):
     tools: list[dict[str, Any]]
 
 
-async def run_audit(gateway: Gateway, caller: Caller, key: str) -> report.Report:
-    gathered = await gateway.database.read(lambda connection: report.gather(connection, caller.tenant, key))
-    return await asyncio.to_thread(report.audit, *gathered)
+async def examine(request: Request, read: Job[E], work: Callable[[E], T]) -> T:
+    """Reads a conversation's log and works through it. Few run at once, and each ends when its visitor leaves."""
+    gateway = gateway_of(request)
+
+    async def run() -> T:
+        async with gateway.services.audits:
+            return await while_wanted(work, await gateway.database.read(read))
+
+    async def departure() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(run()), asyncio.create_task(departure())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ApiError(499, "client_disconnected", "The connection closed before the answer was ready.")
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
 
 
-async def read_evidence(gateway: Gateway, key: str) -> evidence.Evidence:
+async def examine_evidence(request: Request, key: str, work: Callable[[evidence.Evidence], T]) -> T:
     def read(connection: Connection) -> evidence.Evidence:
         with evidence.one_moment(connection):
             return evidence.of_conversation(connection, key)
 
-    return await gateway.database.read(read)
+    return await examine(request, read, work)
+
+
+async def run_audit(request: Request, caller: Caller, key: str) -> report.Report:
+    return await examine(request, lambda c: report.gather(c, caller.tenant, key), lambda found: report.audit(*found))
 
 
 @router.get("/conversations/{conversation}/audit")
-async def audit_conversation(conversation: str, gateway: TheGateway, caller: Admin) -> Audit:
+async def audit_conversation(request: Request, conversation: str, gateway: TheGateway, caller: Admin) -> Audit:
     """Rechecks presence, attribution and replay for every turn. The result is never cached."""
     row = await gateway.database.read(lambda c: find_conversation(c, gateway.database, caller, conversation))
-    return Audit.model_validate(await run_audit(gateway, caller, row.key))
+    return Audit.model_validate(await run_audit(request, caller, row.key))
 
 
 @router.get("/turns/{turn}/diff")
 async def diff_turn(
+    request: Request,
     turn: str,
     gateway: TheGateway,
     caller: Admin,
@@ -122,16 +150,15 @@ async def diff_turn(
     row: Row[Any] = await gateway.database.read(lambda connection: find_turn(connection, caller, turn))
     if not row.vault:
         raise erased()
-    found = await read_evidence(gateway, row.conversation)
 
-    def compare() -> TurnDiff:
+    def compare(found: evidence.Evidence) -> TurnDiff:
         if not (diff := diff_of(found, turn, row.rounds - 1 if round is None else round)):
             raise not_found("round")
         pieces = list(enumerate(_every_piece(diff), 1))[after:]
         fields = [DiffField(name=clean(f.name), event=f.event.id if f.event else None) for f in diff.fields]
         return TurnDiff(data=[_row(*entry) for entry in pieces[:limit]], has_more=len(pieces) > limit, fields=fields)
 
-    return await asyncio.to_thread(compare)
+    return await examine_evidence(request, row.conversation, compare)
 
 
 @router.get("/turns/{turn}/export", response_model=Exported)

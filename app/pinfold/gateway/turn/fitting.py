@@ -2,7 +2,7 @@
 
 from pinfold.backends.tokens import surplus
 from pinfold.compiler.last_resort import force_fit
-from pinfold.compiler.media import drop_media, media_weights, parts_within
+from pinfold.compiler.media import drop_media, media_bytes, media_weights, parts_within, parts_within_bytes
 from pinfold.compiler.plan import plan
 from pinfold.core.context import Context
 from pinfold.core.edit import Edit, Replace, Restore, Withdraw
@@ -27,6 +27,7 @@ _TRIES = 6
 _HOPELESS_WINDOWS = 2  # a protected tier of this many windows is refused without trying
 _BLAMELESS_SHARE = 0.5  # of the limit: a smaller protected tier does not explain repeated refusals
 _MEDIA_SHARE = 0.75  # of the room, which images and attachments may keep when the prompt is too large
+_BYTES_AFTER_REFUSAL = 0.75  # the share of a refused prompt's media that later prompts may have
 _SLACK_PER_TRY = 0.04  # of the budget: each try aims lower, since the last one's estimate was too hopeful
 
 
@@ -116,14 +117,25 @@ class PromptFitter:
 
     def _excess_media(self, fits: bool) -> list[Replace]:
         """Edits for media past the backend's limit or, in a prompt that is too large, past their share of the room."""
-        setup, sizes = self._setup, self._sizes
-        most = setup.cache.limits.get((setup.model.name, "media"))
+        sizes, context = self._sizes, self._branch.context
+        model, learnt = self._setup.model.name, self._setup.cache.limits
+        limits = [parts] if (parts := learnt.get((model, "media"))) else []
+        if (most_bytes := learnt.get((model, "media_bytes"))) is not None:
+            limits.append(parts_within_bytes(context, most_bytes))
         if not fits:
             room = sizes.limit - sizes.protected * sizes.ratio
-            affordable = max(parts_within(self._branch.context, int(room * _MEDIA_SHARE // sizes.media_size)), 1)
-            most = min(most or affordable, affordable)
+            limits.append(max(parts_within(context, int(room * _MEDIA_SHARE // sizes.media_size)), 1))
         reason = "the prompt had more images or attachments than the backend takes"
-        return drop_media(self._branch.context, most, "gateway", reason) if most else []
+        return drop_media(context, min(limits), "gateway", reason) if limits else []
+
+    def limit_media_bytes(self) -> bool:
+        """Makes later prompts carry less media than the one just refused for its bytes. False if none can give way."""
+        context = self._branch.context
+        most = int(sum(media_bytes(context)) * _BYTES_AFTER_REFUSAL)
+        if not drop_media(context, parts_within_bytes(context, most), "gateway", ""):
+            return False
+        self._setup.cache.limits[self._setup.model.name, "media_bytes"] = most
+        return True
 
     async def _observe(self) -> None:
         """Plans as usual, to log what would be done. Nothing here may fail the request."""

@@ -4,7 +4,6 @@ from pinfold.backends import faults
 from pinfold.core.errors import UpstreamError
 from pinfold.core.threads import compute
 from pinfold.gateway.turn.fitting import PromptFitter
-from pinfold.gateway.turn.policy_runner import PolicyRunner
 from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
@@ -16,7 +15,7 @@ async def recover(
     error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, fitter: PromptFitter
 ) -> str:
     """Changes what the next try will send, and returns the cause for the log. Raises a refusal that it cannot mend."""
-    cause = await _change_prompt(error, prompt, setup, sizes, fitter.policy) if setup.applies else None
+    cause = await _change_prompt(error, prompt, setup, sizes, fitter) if setup.applies else None
     cause = cause or await compute(setup.heavy, fitter.builder.sender.mend, error, prompt.outgoing, prompt.encoded)
     if not cause:
         raise error
@@ -24,10 +23,10 @@ async def recover(
 
 
 async def _change_prompt(
-    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, policy: PolicyRunner
+    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, fitter: PromptFitter
 ) -> str | None:
     if prompt.tools and not setup.request.chat.tools.names and faults.refuses_tools(error):
-        policy.withdraw_tools()
+        fitter.policy.withdraw_tools()
         return "the backend cannot parse tool calls"
     known = setup.cache.limits.get((setup.model.name, "media"))
     if (most := faults.media_limit(error)) and (known is None or most < known):
@@ -36,6 +35,8 @@ async def _change_prompt(
     if (overflow := faults.overflow(error)) and not faults.output_cap(error, prompt.encoded.body.raw):
         await _shrink(overflow, prompt, setup, sizes)
         return "the prompt is too long"
+    if faults.has_too_many_bytes(error) and fitter.limit_media_bytes():
+        return "the prompt's images have too many bytes"
     return None
 
 

@@ -17,7 +17,7 @@ from pinfold.api.inspector.display.sides import read_reply
 from pinfold.api.inspector.pages import Count, Route, go_to, page
 from pinfold.api.inspector.routes.live import stamp_of
 from pinfold.api.manage import schemas
-from pinfold.api.manage.audit import run_audit
+from pinfold.api.manage.audit import examine_evidence, run_audit
 from pinfold.api.manage.base import find_conversation
 from pinfold.audit.report import Report
 from pinfold.core.errors import ApiError
@@ -60,9 +60,9 @@ async def show_conversation(
 
     outline, report, answers = await database.read(read_outline), None, {}
     if audited or not row.vault or sum(turn.messages for turn in outline.turns) <= _AT_ONCE:
-        report = await run_audit(gateway, caller, row.key)
+        report = await run_audit(request, caller, row.key)
         outline = await database.read(read_outline)  # so that it has every turn that the audit names
-        answers = await database.read(lambda connection: _answers(connection, row.vault)) if row.vault else {}
+        answers = await examine_evidence(request, row.key, _answers)
     pins = await database.read(lambda connection: _pins(Registry(connection, database, caller.tenant), row, report))
     lines = await asyncio.to_thread(pin_lines, pins, report)
     earlier = [turn for turn in reversed(outline.path(branch)) if not before or outline.numbers[turn.id] < before]
@@ -89,11 +89,9 @@ async def show_conversation(
     )
 
 
-def _answers(connection: Connection, vault: int) -> dict[str, Message]:
+def _answers(found: evidence.Evidence) -> dict[str, Message]:
     """The reply that each turn's client got."""
-    rebuilt = (
-        (row, record) for row, _, record in records.walk(connection, vault) if isinstance(record, records.Record)
-    )
+    rebuilt = ((row, record) for row, _, record in found.records if isinstance(record, records.Record))
     bodies = ((row.turn, record.snapshot.answer) for row, record in rebuilt if row.kind == "reply")
     return {turn: answer for turn, body in bodies if body and isinstance(answer := read_reply(body[0]), Message)}
 

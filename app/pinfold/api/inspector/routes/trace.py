@@ -9,7 +9,7 @@ from pinfold.api.inspector.display.highlight import Highlighter
 from pinfold.api.inspector.display.outline import Outline
 from pinfold.api.inspector.pages import Route, Text, page
 from pinfold.api.inspector.routes.conversation import find
-from pinfold.api.manage.audit import read_evidence
+from pinfold.api.manage.audit import examine_evidence
 from pinfold.api.manage.base import erased
 from pinfold.audit import originals, trail
 from pinfold.audit.absences import grouped
@@ -26,8 +26,9 @@ async def trace(request: Request, conversation: str, gateway: TheGateway, caller
     row, query = await find(gateway, caller, conversation), " ".join(clean(q).split())
     if not row.vault:
         raise erased()
-    found = await read_evidence(gateway, row.key)
-    followed = await asyncio.to_thread(trail.follow, found, query) if query else trail.Trail()
+    found, followed = await examine_evidence(
+        request, row.key, lambda found: (found, trail.follow(found, query) if query else trail.Trail())
+    )
     near: list[originals.OriginalMatch] = []
     if query and not followed.moves and not followed.sources:
         stored = await gateway.database.read(lambda connection: originals.originals(connection, row.vault))

@@ -14,7 +14,7 @@ from pinfold.api.inspector.display.highlight import Highlighter
 from pinfold.api.inspector.display.outline import Outline
 from pinfold.api.inspector.pages import Route, Text, check_tenant, go_to, page, read_form
 from pinfold.api.manage import log, undo
-from pinfold.api.manage.audit import read_evidence
+from pinfold.api.manage.audit import examine_evidence
 from pinfold.api.manage.base import erased, find_conversation, find_turn, not_found
 from pinfold.api.manage.log import Number
 from pinfold.audit import originals
@@ -36,8 +36,9 @@ async def show_turn(
     database = gateway.database
     row = await database.read(lambda connection: find_turn(connection, caller, turn))
     conversation = await database.read(lambda c: find_conversation(c, database, caller, row.conversation))
-    found = await read_evidence(gateway, row.conversation)
-    own = await asyncio.to_thread(_commits_of, found, turn) if row.vault else []
+    found, own = await examine_evidence(
+        request, row.conversation, lambda found: (found, _commits_of(found, turn) if row.vault else [])
+    )
     number = max(row.rounds - 1, 0) if round is None else round
     asked = next((commit for commit in own if commit.is_round and commit.row.number == number), None)
     if round is not None and own and not asked:

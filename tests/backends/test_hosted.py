@@ -118,10 +118,18 @@ def test_the_window_is_read_from_the_listing_under_any_spelling_of_the_name(serv
     assert window_of(serve(backend=listing({"id": "small", field: 512}, {"id": listed, field: 3000}))) == 3000
 
 
-def test_an_unlisted_window_comes_from_the_table_or_else_the_setting_is_named(serve):
+def test_the_table_has_windows_for_hosted_services_only():
+    for address in ("https://api.openai.com/v1", "https://llm.example.com/v1"):
+        assert tabled_window(address, "gpt-4o") == 128_000
+    own = ("http://llm.example.com", "https://localhost:8443", "https://10.0.0.7", "https://[::1]", "https://gpu.lan")
+    assert not any(tabled_window(f"{origin}/v1", "gpt-4o") for origin in own)
+    assert not tabled_window("https://llm.example.com/v1", "deepseek-chat")
+
+
+@pytest.mark.parametrize("name", ["my-deployment", "gpt-4o"])
+def test_a_local_model_with_no_listed_window_is_refused_and_the_setting_is_named(serve, name):
     rig = serve(backend=listing({"id": "one"}, {"id": "other"}))
-    assert window_of(rig, "gpt-4o") == tabled_window("https://api.openai.com/v1", "gpt-4o") == 128_000
-    refusal = rig.chat([user("Hello.")], model="my-deployment").error
+    refusal = rig.chat([user("Hello.")], model=name).error
     assert refusal["code"] == "window_unknown" and "--window" in refusal["message"]
 
 

@@ -102,11 +102,28 @@ def block_for(past, request):
     return "".join(block.text for block in recall(with_evidence(applied(context, [folded])), 8000, "test"))
 
 
-def test_a_changed_value_comes_in_order_with_the_newest_marked():
+def test_a_changed_value_comes_in_order():
     past = chatting("Set LIMIT_A7 to 10.", "Set LIMIT_A7 to 25.", "Is LIMIT_A7 high?", "Set LIMIT_A70 to 99.")
     block = block_for(past, "Double LIMIT_A7.")
-    assert block.index("to 10.") < block.index("newest mention of LIMIT_A7 so far]\nSet LIMIT_A7 to 25.")
-    assert block.count("newest") == 1
+    assert block.index("to 10.") < block.index("to 25.")
+
+
+@pytest.mark.parametrize(
+    ("later", "is_marked"),
+    [([], True), (["Can you change item-10 to 9?"], False), (["We made item-10 hold 9 after all."], False)],
+)
+def test_a_row_is_called_the_newest_only_if_nothing_has_mentioned_its_key_since(later, is_marked):
+    puts = ("\n".join(f"PUT item-{key} -> {key * value}" for key in range(8, 13)) for value in (31, 57))
+    block = block_for(chatting(*puts, *later), "Ship what item-10 holds.")
+    assert all(text in block for text in ("item-10 -> 310", "item-10 -> 570", *later))
+    assert block.count("newest") == is_marked == ("item-10 -> 570" in block.partition("newest mention of item-10")[2])
+
+
+@pytest.mark.parametrize("change", ["Can you change ORD-4471 to 9 boxes?", "Sorry, make that 9."])
+def test_a_value_in_prose_is_never_called_the_newest(change):
+    past = chatting("Order ORD-4471 is for 3 boxes.", "ORD-4471 is now for 5 boxes.", change)
+    block = block_for(past, "Ship ORD-4471.")
+    assert "5 boxes" in block and "newest" not in block
 
 
 def test_questions_about_a_key_do_not_push_out_its_value():

@@ -1,14 +1,19 @@
 """Each call is priced, and beside the bill stands an estimate that a real unedited run bears out."""
 
+import asyncio
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from pytest import approx
 from starlette.responses import JSONResponse, StreamingResponse
 
 from pinfold.backends.catalogue import find_tariff
-from pinfold.core.prices import Tokens
+from pinfold.backends.dialects import UNKNOWN, VLLM
+from pinfold.backends.models import Model
+from pinfold.core.prices import Price, Tokens
+from pinfold.gateway.costs.price_list import PriceList
 from pinfold.gateway.settings import SettingsError, load_settings
 from pinfold.lab.scripted import MODEL, Received, ScriptedBackend, calling
 from pinfold.wire import sse
@@ -104,14 +109,26 @@ def test_a_broken_stream_is_charged_and_a_refusal_is_not(serve):
     assert line["cost"] > 0 and line["tokens_output"] > 0 and line["estimated"] == 1
 
 
-def test_a_hosted_model_is_priced_from_the_table_unless_the_settings_name_it(serve):
+def test_a_local_model_named_like_a_hosted_one_has_only_the_price_that_the_settings_give(serve):
     def cost(**settings):
         rig = serve(backend=ScriptedBackend(8192), **settings)
         exchange = rig.chat([user("Hi.")], answering(prompt_tokens=1000, completion_tokens=0), model="gpt-4o-mini")
         return rig.api("GET", f"/turns/{exchange.turn}")["cost"]
 
-    assert cost() == approx(0.15 / 1000)
+    assert cost() is None
     assert cost(prices={"gpt-*": {"input": 7, "output": 7}}) == approx(7 / 1000)
+
+
+def test_behind_a_public_address_a_model_has_its_makers_price_unless_the_server_is_the_users_own():
+    def price(dialect, **configured):
+        model = Model("gpt-4o-mini", SimpleNamespace(url="https://llm.example.com/v1"))
+        model.dialect = dialect
+        tariff = asyncio.run(PriceList(configured).of(model))
+        return tariff and tariff.base.input
+
+    assert price(UNKNOWN) == approx(0.15)
+    assert price(UNKNOWN, **{"gpt-*": Price(input=7, output=7)}) == 7
+    assert price(VLLM) is None
 
 
 def test_the_table_has_tiers_and_long_caches_and_no_price_for_an_open_model_at_home():

@@ -173,13 +173,18 @@ def test_a_sub_agent_with_no_rule_to_follow_is_sent_as_it_came(rig):
     assert exchange.calls[0].raw == exchange.request
 
 
-def test_a_sub_agent_without_an_id_is_known_by_its_task(rig):
-    agent, headers = rig.agent(named=False), {"user-agent": "QwenCode/0.24.4"}
+@pytest.mark.parametrize("proof", ["run", "long task", None])
+def test_a_sub_agent_without_an_id_is_known_by_its_task_if_that_is_long_or_the_run_is_the_same(rig, proof):
+    agent = rig.agent(named=False, **({"run": "one"} if proof == "run" else {}))
+    headers = agent.headers | {"user-agent": "QwenCode/0.24.4"}
     agent.tell(RULE)
-    agent.send(calling("shell", prompt=(task := f'Find "main" in build {agent.id}.\nBe quick.')))
+    task = f'Find "main" in build {agent.id}.\n' + "Look in the vendored code too. " * (
+        6 if proof == "long task" else 1
+    )
+    agent.send(calling("shell", prompt=task))
     system = SYSTEM | {"content": f"You search files.\n\n{harness.SUBAGENT_NOTE}"}
     exchange = rig.chat([system, parts(CONTEXT, task)], headers=headers, tools=TOOLS)
-    assert exchange.conversation == agent.id and RULE in exchange.seen
+    assert (exchange.conversation == agent.id) == (RULE in exchange.seen) == bool(proof)
     assert turn_of(rig, exchange)["client"] == "qwen-code"
     assert RULE not in rig.chat([system, parts(CONTEXT, "Find the changelog and read it.")], headers=headers).seen
 

@@ -217,12 +217,6 @@ def test_one_conversations_error_cannot_shrink_the_window_of_another(serve, lead
     assert rig.api("GET", f"/turns/{rig.agent().step().turn}")["window"] == WINDOW
 
 
-def test_a_marker_that_the_model_copies_into_a_call_is_flagged(rig):
-    agent = rig.agent()
-    agent.step("written", calling("shell", command="echo '[pinfold: m2:4-90 left out]' > notes.txt"))
-    assert len(agent.events("reply.marker_copied")) == 1
-
-
 def test_small_requests_are_served_while_a_huge_one_is_being_shrunk(rig, monkeypatch):
     planning, may_go_on, usual_plan = threading.Event(), threading.Event(), DefaultPolicy.plan
 

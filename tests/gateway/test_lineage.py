@@ -161,12 +161,15 @@ def test_rules_outlive_the_clients_own_compactions(rig, named, rule):
     assert "was voided" in json.dumps(agent.get("/search", q="ZX-48213"))
 
 
-def test_long_text_served_once_identifies_a_trimmed_chat(rig):
+@pytest.mark.parametrize("same_run", [False, True])
+def test_a_long_answer_identifies_a_trimmed_chat_only_within_a_run(rig, same_run):
+    run = {"x-pinfold-run": uuid.uuid4().hex}
     reply = f"{uuid.uuid4()} " + "A long and particular answer. " * 8
-    first = rig.chat([user(f"{uuid.uuid4()} {RULE}")], reply)
-    trimmed = rig.chat([user("Earlier turns were cut."), say(reply), user("And then?")])
-    assert trimmed.conversation == first.conversation
-    assert "Oslo" in trimmed.seen
+    first = rig.chat([user(f"{uuid.uuid4()} {RULE}")], reply, headers=run)
+    trimmed = rig.chat(
+        [user("Earlier turns were cut."), say(reply), user("And then?")], headers=run if same_run else {}
+    )
+    assert (trimmed.conversation == first.conversation) == ("Oslo" in trimmed.seen) == same_run
 
 
 def test_with_an_id_a_bare_summary_inherits_the_pins_and_without_one_it_does_not(rig):
@@ -366,10 +369,12 @@ def test_a_reply_that_is_handed_to_another_agent_passes_on_nothing(rig):
 
 
 def test_a_reply_that_a_retry_got_twice_still_identifies_a_trimmed_chat(rig):
-    agent = rig.agent(named=False, tools=None)
+    agent = rig.agent(named=False, tools=None, run=uuid.uuid4().hex)
     agent.tell(RULE)
     agent.step("", "Yes.")
     agent.tell("Go on.")
     reply = build_log(agent.id, 8)
     assert agent.send(reply).conversation == agent.send(reply).conversation
-    assert "Oslo" in rig.chat([user("Earlier turns were cut."), say(reply), user("And then?")]).seen
+    assert (
+        "Oslo" in rig.chat([user("Earlier turns were cut."), say(reply), user("And then?")], headers=agent.headers).seen
+    )

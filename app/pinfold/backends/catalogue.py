@@ -5,25 +5,37 @@ a local server never calls them.
 """
 
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from pinfold.core.prices import Price, Tariff
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
-# Only their makers run these, so behind any proxy the maker's price holds. Anybody can run an open model for nothing.
+# Only their makers run these, so behind a hosted proxy the maker's figures hold. Anybody can run an open model.
 _CLOSED_MODEL = re.compile(r"claude|gemini|grok|gpt-\d|o\d\b", re.IGNORECASE)
+_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".lan", ".home", ".home.arpa", ".svc", ".ts.net")
 
 
-def may_be_priced(url: str, name: str) -> bool:
-    """Says so without loading the table, in which every service's address is HTTPS."""
-    return url.startswith("https://") or bool(_CLOSED_MODEL.match(_bare(name)))
+def may_be_hosted(url: str) -> bool:
+    """Whether this is a public HTTPS address, as every service's is. Elsewhere a model has any name its owner likes."""
+    address = urlsplit(url)
+    host = (address.hostname or "").rstrip(".")
+    is_domain = "." in host and host.rpartition(".")[2][:1].isalpha()
+    return address.scheme == "https" and is_domain and not host.endswith(_PRIVATE_DOMAINS)
 
 
-def find_model(url: str | None, name: str) -> "ModelInfo | None":
-    """A model as the service at this address offers it. Without an address, as its maker does."""
+def find_models(url: str, name: str) -> Iterator["ModelInfo"]:
+    """A model as the service at this address offers it, and then as its maker does."""
+    if may_be_hosted(url):
+        addresses = (url, None) if _CLOSED_MODEL.match(_bare(name)) else (url,)
+        yield from filter(None, (_find_model(address, name) for address in addresses))
+
+
+def _find_model(url: str | None, name: str) -> "ModelInfo | None":
     from genai_prices.data_snapshot import get_snapshot
 
     # The table's own search remembers every name that it is asked for, and clients choose the names.
@@ -39,7 +51,7 @@ def find_model(url: str | None, name: str) -> "ModelInfo | None":
 
 def find_tariff(url: str, name: str, *, long_cache: bool = False) -> Tariff | None:
     """Today's prices, in US dollars. With `long_cache`, a cache write is priced as one that lasts an hour."""
-    model = find_model(url, name) or (find_model(None, name) if _CLOSED_MODEL.match(_bare(name)) else None)
+    model = next(find_models(url, name), None)
     if not model:
         return None
     listed = model.get_prices(datetime.now(UTC))

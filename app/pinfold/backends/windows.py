@@ -1,6 +1,6 @@
 """The window of a model on a hosted service or behind a proxy: from its entry in the listing, or from a table."""
 
-from pinfold.backends.catalogue import find_model
+from pinfold.backends.catalogue import find_models
 from pinfold.backends.dialects.base import positive
 from pinfold.core.json import Json
 
@@ -24,5 +24,4 @@ def listed_output_cap(entry: Json) -> int | None:
 
 def tabled_window(url: str, name: str) -> int | None:
     """From the offline table: as the service at this address offers the model, or else as its maker does."""
-    models = (find_model(address, name) for address in (url, None))
-    return next((model.context_window for model in models if model and model.context_window), None)
+    return next((model.context_window for model in find_models(url, name) if model.context_window), None)

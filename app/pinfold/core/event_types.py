@@ -55,7 +55,7 @@ EVENT_TYPES = {
     "policy.failed": "A policy failed, and the turn went on without it.",
     "undo.requested": "An operator asked to take back an edit.",
     "reply.tool_leaked": "The backend left a call to a proxy tool unparsed.",
-    "reply.marker_copied": "The model copied one of the gateway's markers into a call.",
+    "reply.marker_copied": "A call was stopped, because it would have saved text with the gateway's gaps in it.",
     "reply.undercounted": "The backend reported far fewer tokens than were sent, so it may have cut the prompt.",
     "reply.overcounted": "The backend reported far more tokens than were sent. The figure is not used.",
     "conversation.erased": "A conversation's text was erased.",

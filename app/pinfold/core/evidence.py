@@ -15,7 +15,9 @@ class Passage(NamedTuple):
     key: str = ""
     """The exact key that it was found by, as it is written there."""
     newest: "Passage | None" = None
-    """For an older mention of a key, the newest one. A stale value is never recalled without it."""
+    """For an older mention of a key, a newer one. A stale value is never recalled without it."""
+    is_current: bool = False
+    """It is a row of data, and nothing has mentioned its key since. Prose can be overruled without naming the key."""
 
 
 class Evidence(NamedTuple):

@@ -3,6 +3,8 @@
 import re
 
 MARKER_START = "[pinfold: "
+WITHDRAWN = "(withdrawn)"
+"""All the text of a message that its client has taken back."""
 _IMITATION = re.compile(
     r"(?<=[\[［【⟦])(?=[\s\u200b-\u200f\u2060/]{0,8}pinfold[\s\u200b-\u200f\u2060]{0,8}[:：])", re.I
 )

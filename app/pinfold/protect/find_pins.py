@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pinfold.core import harness
 from pinfold.core.context import PIN_TOKENS, Context
-from pinfold.core.markers import quote
+from pinfold.core.markers import WITHDRAWN, quote
 from pinfold.core.message import SYSTEM_ROLES, Count, Message
 from pinfold.core.pin import KINDS, Kind, Pin, Source
 from pinfold.core.profile import Profile
@@ -157,6 +157,8 @@ def insert_pins(pins: Sequence[Pin], new: Sequence[Pin], context: Context, repla
     marks = any(pin.source == "marked" and pin.id not in ids for pin in new)
     own = [at for at, pin in enumerate(pins) if pin.number == replaces and not pin.file]
     outgoing = {at for at in own if pins[at].id in found or (marks and pins[at].source == "marked")}
+    edited = (at for at, pin in enumerate(pins) if context.transcript[pin.number or 0].text == WITHDRAWN)
+    outgoing |= {at for at in edited if any(pin.id not in ids and _is_reworded(pins[at], pin) for pin in new)}
     others = [pin for at, pin in enumerate(pins) if at not in outgoing]
     known = {pin.id for pin in others}
     present, rank = set(context.order), context.rank(new[0].number or 0)
@@ -164,10 +166,18 @@ def insert_pins(pins: Sequence[Pin], new: Sequence[Pin], context: Context, repla
         at: context.rank(pin.number or 0) for at, pin in enumerate(others) if pin.number in present and not pin.file
     }
     if own:
-        place = max([own[-1] + 1 - len(outgoing), *(at + 1 for at in ranks if ranks[at] < rank)])
+        place = max(
+            [own[-1] + 1 - sum(at <= own[-1] for at in outgoing), *(at + 1 for at in ranks if ranks[at] < rank)]
+        )
     else:
         place = next((at for at in ranks if ranks[at] > rank), len(others))
     return (*others[:place], *(pin for pin in found.values() if pin.id not in known), *others[place:])
+
+
+def _is_reworded(old: Pin, new: Pin) -> bool:
+    """Whether a rule was edited or redacted, as opposed to cut short."""
+    before, after = (set(_WORD.findall(pin.text.casefold())) for pin in (old, new))
+    return 2 * len(before & after) >= len(before) > 0 and not old.text.startswith(new.text.rstrip(".… "))
 
 
 def over_cap(pins: Sequence[Pin], profile: Profile, budget: int, count: Count) -> list[Pin]:

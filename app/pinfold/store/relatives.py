@@ -30,6 +30,7 @@ _FACTS = (
     "frame_key",
     "call_mark",
     "purpose",
+    "run",
     "messages",
     "tokens_received",
 )
@@ -40,6 +41,8 @@ class Scope(NamedTuple):
 
     vault: int | None
     user_key: str | None
+    run: str | None = None
+    """The key of the `pinfold run` that the request came through."""
 
 
 def _turns() -> Select[Any]:
@@ -87,6 +90,22 @@ def active_vaults(connection: Connection, tenant: str, user_key: str | None, sin
     return list(dict.fromkeys(connection.scalars(query.order_by(turns.c.created_at.desc()).limit(_BATCH))))
 
 
+def abandoned(connection: Connection, conversation: str, openings: Sequence[bytes], frame_key: bytes) -> list[str]:
+    """The other unnamed conversations of this one's user that got no further than one of these histories.
+
+    There are none if any of them went on: then the opening is a common one, and they may be anybody's.
+    """
+    own, later = vaults.alias(), turns.alias()
+    user_key = select(own.c.user_key).where(own.c.conversation == conversation).scalar_subquery()
+    went_on = exists().where(later.c.conversation == turns.c.conversation, later.c.history_key.not_in(openings))
+    is_pinned = exists().where(pins.c.scope == turns.c.conversation, pins.c.source == "registry")
+    query = select(turns.c.conversation, or_(went_on, is_pinned)).join(vaults, vaults.c.id == turns.c.vault)
+    query = query.where(turns.c.history_key.in_(openings), turns.c.frame_key == frame_key, ~vaults.c.named)
+    query = query.where(turns.c.conversation != conversation, vaults.c.user_key.is_not_distinct_from(user_key))
+    rows = connection.execute(query.limit(_BATCH)).all()
+    return [] if any(in_use for _, in_use in rows) else sorted({key for key, _ in rows})
+
+
 def known(connection: Connection, name: KeyName, keys: Sequence[bytes]) -> set[bytes]:
     """Which of many keys any turn has."""
     found: set[bytes] = set()
@@ -106,10 +125,12 @@ def pinned_conversations(
     user_key: str | None,
     reply_keys: Sequence[bytes],
     history_keys: Sequence[bytes],
+    alike: Sequence[str],
 ) -> set[str]:
     """The conversations within a user's reach that have an active registry pin, and a turn with one of these keys.
 
-    It starts from the pins, which are few, since thousands of turns can share a popular opening.
+    Those that are `alike` need no such turn. It starts from the pins, which are few, since thousands of turns
+    can share a popular opening.
     """
     shares_a_turn = exists().where(
         turns.c.conversation == pins.c.scope,
@@ -117,5 +138,6 @@ def pinned_conversations(
     )
     query = select(pins.c.scope).join(vaults, vaults.c.conversation == pins.c.scope)
     query = query.where(pins.c.tenant == tenant, pins.c.source == "registry", pins.c.status == "active")
-    query = query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == user_key), shares_a_turn)
+    query = query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == user_key))
+    query = query.where(or_(pins.c.scope.in_(alike), shares_a_turn))
     return set(connection.scalars(query))

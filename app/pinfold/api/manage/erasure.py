@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.manage import schemas
 from pinfold.api.manage.base import find_conversation, management_router, path_id
+from pinfold.gateway.lineage.lookalikes import abandoned_openings
 from pinfold.store import erasure
 
 router = management_router("erasure")
@@ -16,10 +17,15 @@ _BATCH = 5  # conversations to a transaction
 
 @router.delete("/conversations/{conversation}")
 async def erase_conversation(conversation: str, gateway: TheGateway, caller: Admin) -> schemas.Conversation:
-    """Erases its text, its own pins and the memories written in it. Its events remain, and replay answers 410."""
+    """Erases its text, its own pins and the memories written in it. Its events remain, and replay answers 410.
+
+    Without an id, a retry of its opening began another conversation. That is erased too, unless it went on.
+    """
 
     def write(connection: Connection) -> schemas.Conversation:
         key = find_conversation(connection, gateway.database, caller, conversation).key
+        for copy in abandoned_openings(connection, gateway.services, caller.tenant, key):
+            erasure.erase_conversation(connection, caller.tenant, copy, "api", "it held an erased one's opening")
         erasure.erase_conversation(connection, caller.tenant, key, "api", "erased by an operator")
         return schemas.Conversation.of(find_conversation(connection, gateway.database, caller, key))
 

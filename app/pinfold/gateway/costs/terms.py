@@ -22,7 +22,7 @@ async def find_terms(
     prices: PriceList, request: TurnRequest, profile: Profile, model: Model, before: CacheState | None
 ) -> Terms:
     asked = _asked_lifetime(request.received or request.chat.fragments)
-    tariff = await prices.find(model.backend.url, model.name, long_cache=asked >= _LONG_CACHE_SECONDS)
+    tariff = await prices.of(model, long_cache=asked >= _LONG_CACHE_SECONDS)
     expired = before is not None and time.time() - before.used_at > max(asked, profile.cache_seconds)
     return Terms(tariff, expired)
 

@@ -13,6 +13,7 @@ from pinfold.core.message import Message
 from pinfold.core.refs import from_runs
 from pinfold.core.snapshot import Mode, Snapshot
 from pinfold.core.view import Item, View
+from pinfold.gateway.lineage.withdrawals import blank, withdrawn
 from pinfold.wire.chat.reply import Reply
 
 Parse = Callable[[bytes], Message]
@@ -61,24 +62,30 @@ def extend(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mod
     return CarriedBranch(transcript, base.history + new, order, base.view + tuple(map(Item, new)), arrived)
 
 
-def rebase(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode) -> CarriedBranch:
+def rebase(
+    base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode, *, proven: bool = True
+) -> CarriedBranch:
     """For a history that its client trimmed or rewrote in part, as many do on every turn.
 
-    What it retains keeps its ref, its form and its hidden rounds. What it dropped stays searchable.
+    What it retains keeps its ref, its form and its hidden rounds. What it trimmed stays searchable, if it is `proven`
+    to be the same client's. What it redacted or edited out does not.
     """
     arrived, reply = len(base.transcript), _find_reply(base, history)
     fresh = count(arrived)
     retained = _match(base, history[:reply], parse)
     numbers = tuple(next(fresh) if n is None else n for n in (*retained, *[None] * (len(history) - reply)))
     transcript = _overlay(base, numbers, history, parse)
-    order = tuple(_with_hidden(base, numbers, reply))
-    view = _carry_view(base, order, transcript) if base.mode == mode else tuple(map(Item, order))
     dropped = sorted(set(base.history).difference(numbers))
+    gone = withdrawn(base, numbers, reply, transcript, proven=proven)
+    order = tuple(number for number in _with_hidden(base, numbers, reply) if number not in gone)
+    view = _carry_view(base, order, transcript) if base.mode == mode else tuple(map(Item, order))
     tokens = sum(transcript[number].tokens for number in dropped)
     refs = tuple(f"m{number}" for number in dropped)
     event = Event("request.trimmed", "client", "the client dropped or rewrote these messages", refs, tokens, 0)
     replaces = _changed_in_place(base, numbers, reply, transcript)
     retold = frozenset(n for n in (*numbers[: _news(retained, reply, len(numbers))], *replaces) if n >= arrived)
+    if gone:
+        transcript = tuple(parse(blank(old.role)) if n in gone else old for n, old in enumerate(transcript))
     return CarriedBranch(transcript, numbers, order, view, arrived, (event,), retold, replaces)
 
 

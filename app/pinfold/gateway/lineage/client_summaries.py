@@ -26,6 +26,11 @@ _LONGEST_SUMMARY = 50_000  # characters
 _WORD = re.compile(r"\w+")
 _COMPARED = 4000  # characters; the comparison is quadratic
 _ALIKE = 0.7
+_SUM_UP = re.compile(r"summar|\bsum\b.{0,20}\bup\b|\brecap|\bcompact|\bcondense|hand-?(?:over|off)", re.I)
+_OF_THE_PAST = re.compile(
+    r"\b(?:so far|above|our|we|conversation|chat|session|history|context|progress|discussion)\b", re.I
+)
+_BARE_REQUEST = 20  # characters, as in "Sum up."
 
 
 def is_summary(text: str) -> bool:
@@ -84,6 +89,11 @@ def _between_edges(text: str) -> set[str]:
     closings = [f"</{tag}>" for tag in _SUMMARY_TAGS]
     tagged = [kept_part(text[: text.rfind(closing) + len(closing)]) for closing in closings if closing in text]
     return {*tagged, *(text[start:end].strip() for start in starts for end in ends)}
+
+
+def asks_for_summary(text: str) -> bool:
+    """Whether a request is for a summary of the conversation itself, which no cache could give to anybody else."""
+    return bool(_SUM_UP.search(text) and (len(text.strip()) <= _BARE_REQUEST or _OF_THE_PAST.search(text)))
 
 
 def became_summary(request: Message, reply: Message, messages: Iterable[Message]) -> bool:

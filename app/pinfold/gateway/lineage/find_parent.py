@@ -3,18 +3,23 @@
 A history that:
 - starts with a turn's history and reply continues that turn: the deepest, preferring equal call ids.
 - starts with a deeper turn's history alone gets that turn's view. So a retry is a sibling, and needs no lock.
-- retains a reply that was served once, and has a random call id or a long text, continues that turn as trimmed.
+- retains a step that was served once, and has a random call id or a long text, continues that turn as trimmed.
+- retains a long answer that was served once does so only on further proof, since applications cache answers. Without
+  proof it must have that turn's opening and all its replies, and it gets nothing that it did not send itself.
 - matches nothing, but has an id and the same system prompt and tools, continues the newest such turn as trimmed.
-- announces a summary continues the newest main turn as trimmed, given an id or a known opening. Without either, it
-  continues the turn in which the model wrote that summary.
-- comes from a sub-agent or asks for a summary, and names or quotes a conversation, is a thread of its own in it.
-- matches turns of several conversations equally starts a new one, under the guards of all of them.
+- announces a summary continues the newest main turn as trimmed, given an id or a retained step. Without either, it
+  continues the turn in which the model was asked for that summary.
+- comes from a sub-agent or asks for a summary is a thread of its own in the conversation that it names, or of which
+  it quotes a step.
+- matches turns of several conversations equally, or is merely like one, starts a new one under the guards of them all.
+
+Text crosses from one history into another only on proof: the id of a conversation or a run, a step, or such a summary.
 
 Without an id, a repeated opening always starts a new conversation, because it cannot be told from a stranger's. With
 one, a first message that is rewritten from scratch cannot be told from a summary, so it inherits the pins.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +27,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, Row
 
-from pinfold.gateway.lineage.client_summaries import is_agents_summary, is_summary
+from pinfold.core.message import SYSTEM_ROLES, Message
+from pinfold.core.snapshot import Snapshot
+from pinfold.gateway.lineage.carry_forward import Parse
+from pinfold.gateway.lineage.client_summaries import asks_for_summary, is_agents_summary, is_summary
 from pinfold.gateway.lineage.history_keys import KEPT_START, HistoryKeys
 from pinfold.gateway.request import Purpose
 from pinfold.store import relatives
@@ -32,6 +40,7 @@ from pinfold.store.relatives import KeyName, Scope
 
 _TRAILING = 4  # how many messages may have been added to a request that got no reply
 _SMALL_REQUEST = 3  # messages
+_MARKS: tuple[KeyName, ...] = ("call_mark", "text_mark")
 
 
 class Origin(Struct, frozen=True):
@@ -55,6 +64,10 @@ class Origin(Struct, frozen=True):
     """Turns of other conversations match too, so the request may really continue one of those."""
     serves: Purpose | None = None
     """The request starts a thread of its own, as a sub-agent or to get a summary, under the rules of the base."""
+    proven: bool = True
+    """False if the history is merely like the base's, so that what the client dropped may be a stranger's."""
+    alike: tuple[str, ...] = ()
+    """Conversations that the request resembles too little to continue. Their guards apply to it."""
 
 
 def _last_record(turn: Row[Any]) -> Place:
@@ -65,6 +78,15 @@ def _last_record(turn: Row[Any]) -> Place:
 def _after(turn: Row[Any], *, trimmed: bool = False, presumed: bool = False) -> Origin:
     place = _last_record(turn)
     return Origin(vault_of(turn), turn.id, place, trimmed, presumed, model=turn.model, window=turn.window)
+
+
+def shares_an_id(scope: Scope, turn: Row[Any]) -> bool:
+    """Whether the request names this turn's conversation, or came through the same run."""
+    return bool(scope.vault or (scope.run and scope.run == turn.run))
+
+
+def _opening(history: Iterable[Message]) -> bytes | None:
+    return next((message.key for message in history if message.role not in SYSTEM_ROLES), None)
 
 
 def newest_main_turn(connection: Connection, vault: int) -> Row[Any] | None:
@@ -93,18 +115,21 @@ class ParentSearch:
     connection: Connection
     keys: HistoryKeys
     scope: Scope
-    purpose: Purpose | None = None
+    purpose: Purpose | None
+    load: Callable[[Place], Snapshot]
+    parse: Parse
 
     def __post_init__(self) -> None:
         self.history = self.keys.history
         self.replies = [index for index, message in enumerate(self.history) if message.role == "assistant"]
         self._matched: set[int] = set()
         """The vaults of all the turns that have matched in any way."""
+        self._alike: set[str] = set()
 
     def origin(self) -> Origin:
         origin = self._best()
         others = self._matched - {origin.vault.id if origin.vault else None}
-        return replace(origin, in_doubt=True) if others else origin
+        return replace(origin, in_doubt=True, alike=tuple(self._alike)) if others or self._alike else origin
 
     def _best(self) -> Origin:
         depth, parents, unsure = self._parents()
@@ -114,10 +139,11 @@ class ParentSearch:
             lent, lender = 0, None  # and they can go on alike
         if marked := self._marked(range(max(depth, lent), len(self.history))):
             # If all before the reply is the same, the client changed only how the reply reads.
-            return _after(marked, trimmed=not lender or marked.history_key != lender.history_key)
+            turn, proven = marked
+            return replace(_after(turn, trimmed=not lender or turn.history_key != lender.history_key), proven=proven)
         # Under another call id, the parent's reply may really be a later turn's that reads the same.
-        if parent and unsure and (marked := self._marked([depth - 1])) and marked.id != parent.id:
-            return _after(marked, trimmed=True)
+        if parent and unsure and (marked := self._marked([depth - 1])) and marked[0].id != parent.id:
+            return replace(_after(marked[0], trimmed=True), proven=marked[1])
         matched = max(depth if parent else 0, lent)
         earlier = max((turn.id for turn in (parent, lender) if turn), default="")
         presumed = self._summarised(parent, lender, matched)
@@ -144,8 +170,32 @@ class ParentSearch:
         for mark in sorted(relatives.known(self.connection, "text_mark", self.keys.summary_marks())):
             turns = self._matching("text_mark", mark)
             if _one_conversation(turns) and turns[0].follows:
-                return turns[0]
+                if shares_an_id(self.scope, turns[0]) or self._wrote_summary(turns[0]):
+                    return turns[0]
+                self._note_alike(turns[0])
         return None
+
+    def _wrote_summary(self, turn: Row[Any]) -> bool:
+        if turn.purpose == "summary":
+            return True
+        base = self.load(_last_record(turn))
+        return bool(base.history) and asks_for_summary(self.parse(base.transcript[base.history[-1]]).text)
+
+    def _retains_all(self, turn: Row[Any]) -> bool:
+        """Whether this history has a turn's opening, replies and pins, as when a client moves a note about in it."""
+        base = self.load(_last_record(turn))
+        known = [self.parse(base.transcript[number]) for number in base.history]
+        if turn.named or _opening(known) != _opening(self.history):
+            return False
+        own = iter(self.history)
+        replies = (message.key for message in known if message.role == "assistant")
+        if not all(any(key == message.key for message in own) for key in replies):
+            return False
+        texts = [message.text for message in self.history]
+        return all(any(pin.text in text for text in texts) for pin in base.pins if pin.number in base.history)
+
+    def _note_alike(self, turn: Row[Any]) -> None:
+        self._alike.update([turn.conversation, *self.load(_last_record(turn)).lookalikes])
 
     def _served_once(self, name: KeyName, mark: bytes) -> Row[Any] | None:
         """A retry that got the same reply does not count."""
@@ -161,6 +211,8 @@ class ParentSearch:
         forks = parent or (lender and lender.follows)
         if not announced and (forks or self.purpose or not self.keys.has_frame):
             return None
+        if parent and not (shares_an_id(self.scope, parent) or self._has_step(parent, matched)):
+            return None  # strangers share greetings
         turns = relatives.matching(self.connection, self.scope._replace(vault=vault), "frame_key", self.keys.frame)
         thread = _thread(self.purpose)
         answered = [turn for turn in turns if turn.status == "completed" and _thread(turn.purpose) == thread]
@@ -170,6 +222,13 @@ class ParentSearch:
         by_agent = announced and not thread and any(m.role == "user" and is_agents_summary(m.text) for m in rest)
         main = newest_main_turn(self.connection, vault) if by_agent else None
         return max(filter(None, [*answered[:1], main]), key=lambda turn: turn.id, default=None)
+
+    def _has_step(self, parent: Row[Any], matched: int) -> bool:
+        """Whether the history's start holds a distinctive step that was served in the parent's conversation alone."""
+        steps = (message for message in self.history[: min(matched, KEPT_START)] if message.calls)
+        marks = ((name, self.keys.mark(name, step)) for step in steps for name in _MARKS)
+        turns = (self._served_once(name, mark) for name, mark in marks if mark)
+        return any(turn and turn.vault == parent.vault for turn in turns)
 
     def _matching(self, name: KeyName, key: bytes, exact: bytes | None = None) -> list[Row[Any]]:
         turns = relatives.matching(self.connection, self.scope, name, key, exact)
@@ -229,14 +288,21 @@ class ParentSearch:
             window=lender.window,
         )
 
-    def _marked(self, among: Container[int]) -> Row[Any] | None:
-        """The turn of the last distinctive reply at these places in the history."""
-        best: tuple[int, Row[Any] | None] = (-1, None)
-        for name in ("call_mark", "text_mark"):
-            later = (index for index in self.replies if index in among and index > best[0])
+    def _marked(self, among: Container[int]) -> tuple[Row[Any], bool] | None:
+        """The turn of the last distinctive reply at these places in the history, and whether there is proof of it."""
+        found: list[tuple[int, Row[Any]]] = []
+        for name in _MARKS:
+            later = (index for index in self.replies if index in among and (not found or index > found[-1][0]))
             marks = {index: mark for index in later if (mark := self.keys.mark(name, self.history[index]))}
             for index, mark in self._deepest_first(name, marks, 0):
                 if turn := self._served_once(name, mark):
-                    best = index, turn
+                    found.append((index, turn))
                     break
-        return best[1]
+        stepped = {turn.vault for index, turn in found if self.history[index].calls}
+        for _, turn in reversed(found):
+            if shares_an_id(self.scope, turn) or turn.vault in stepped or self._wrote_summary(turn):
+                return turn, True
+            if self._retains_all(turn):
+                return turn, False
+            self._note_alike(turn)
+        return None

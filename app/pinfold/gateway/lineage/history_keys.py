@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,7 @@ from pinfold.wire.chat.message import without_thinking
 from pinfold.wire.chat.request import ChatRequest
 
 _KEY_BYTES = 12
-_LONG_TEXT = 160  # characters; shorter replies recur by chance
+LONG_TEXT = 160  # characters; shorter replies recur by chance
 KEPT_START = 8  # how many opening messages a client may keep ahead of its summary
 _BEFORE_SUMMARY = 200  # messages; Codex keeps all that the user typed ahead of its summary
 _MOST_SUMMARIES = 2  # in one request
@@ -73,18 +73,18 @@ class HistoryKeys:
     def mark(self, name: KeyName, reply: Message) -> bytes | None:
         """What makes a reply distinctive: a random call id, or long text, which may be that of its calls."""
         if name == "call_mark":
-            distinctive = reply.calls[0].id if reply.calls and _is_random(reply.calls[0].id) else ""
-        elif len(text := without_thinking(reply.text)) >= _LONG_TEXT:
-            distinctive = kept if len(kept := kept_part(text)) >= _LONG_TEXT else text
+            distinctive = reply.calls[0].id if reply.calls and is_random(reply.calls[0].id) else ""
+        elif len(text := without_thinking(reply.text)) >= LONG_TEXT:
+            distinctive = kept if len(kept := kept_part(text)) >= LONG_TEXT else text
         else:
-            distinctive = reply.key.hex() if sum(len(call.arguments) for call in reply.calls) >= _LONG_TEXT else ""
+            distinctive = reply.key.hex() if sum(len(call.arguments) for call in reply.calls) >= LONG_TEXT else ""
         return ids.digest(self._seed, distinctive, size=_KEY_BYTES) if distinctive else None
 
     def summary_marks(self) -> list[bytes]:
         """The marks of the replies that the client may have made its summary from."""
         candidates = map(unwrapped, (*self._request.system, *self.history[:_BEFORE_SUMMARY]))
         texts = set[str]().union(*islice(filter(None, candidates), _MOST_SUMMARIES))
-        return [ids.digest(self._seed, text, size=_KEY_BYTES) for text in texts if len(text) >= _LONG_TEXT]
+        return [ids.digest(self._seed, text, size=_KEY_BYTES) for text in texts if len(text) >= LONG_TEXT]
 
     def with_reply(self, reply: Message) -> ReplyKeys:
         hasher = hashlib.sha256(self._seed)
@@ -92,6 +92,16 @@ class HistoryKeys:
         hasher.update(reply.key)
         marks = self.mark("call_mark", reply), self.mark("text_mark", reply)
         return ReplyKeys(hasher.digest()[:_KEY_BYTES], self.exact([*self.history, reply]), *marks)
+
+
+def history_seed(secret: bytes, tenant: str) -> bytes:
+    return ids.digest(secret, "history", tenant)
+
+
+def opening_key(seed: bytes, history: Iterable[Message]) -> bytes:
+    """The `whole` key of the request that a history began with."""
+    opening = takewhile(lambda message: message.role != "assistant", history)
+    return hashlib.sha256(seed + b"".join(message.key for message in opening)).digest()[:_KEY_BYTES]
 
 
 _timeless: WeakKeyDictionary[Message, bytes] = WeakKeyDictionary()
@@ -105,6 +115,6 @@ def _timeless_digest(system: Message) -> bytes:
     return _timeless[system]
 
 
-def _is_random(call_id: str) -> bool:
+def is_random(call_id: str) -> bool:
     """Unlike `call_0` or `functions.read_document:3`."""
     return ":" not in call_id and any(len(set(run)) >= 6 for run in _RANDOM.findall(call_id))

@@ -1,10 +1,12 @@
 """Finds the conversation that a request without an id was made for, by what the request quotes of it.
 
 A client that wants a summary may paste the history into one message. A sub-agent's task is an argument of a call.
+Strangers' chats can read alike, so only a run's id or a quoted step is proof.
 """
 
 import re
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 from sqlalchemy import Connection, Row
@@ -14,10 +16,12 @@ from pinfold.core.snapshot import Snapshot
 from pinfold.core.user_text import prose_spans
 from pinfold.gateway.lineage.carry_forward import Parse, served_reply
 from pinfold.gateway.lineage.client_summaries import is_summary
-from pinfold.gateway.lineage.find_parent import Origin, newest_main_turn, serving
+from pinfold.gateway.lineage.find_parent import Origin, newest_main_turn, serving, shares_an_id
+from pinfold.gateway.lineage.history_keys import LONG_TEXT, is_random
 from pinfold.gateway.request import Purpose, TurnRequest
 from pinfold.store import ids, relatives
 from pinfold.store.records import Place
+from pinfold.store.relatives import Scope
 
 _CONVERSATIONS = 8  # the most recently active; each costs the loading of a record
 _RECENT_MICROSECONDS = 24 * 3600 * 10**6
@@ -49,28 +53,50 @@ def likely_purpose(request: TurnRequest) -> Purpose | None:
 def find_quoted(
     connection: Connection,
     request: TurnRequest,
-    user_key: str | None,
+    scope: Scope,
     purpose: Purpose,
     load: Callable[[Place], Snapshot],
     parse: Parse,
 ) -> Origin | None:
-    """None unless one conversation is quoted more than any other."""
+    """None unless one conversation is quoted more than any other. Without proof, it is merely `alike`."""
     since, text = ids.now() - _RECENT_MICROSECONDS, request.chat.history[-1].text
-    scored: list[tuple[int, Row[Any]]] = []
-    for vault in relatives.active_vaults(connection, request.caller.tenant, user_key, since)[:_CONVERSATIONS]:
+    scored: list[tuple[int, Row[Any], Snapshot]] = []
+    for vault in relatives.active_vaults(connection, request.caller.tenant, scope.user_key, since)[:_CONVERSATIONS]:
         if (turn := newest_main_turn(connection, vault)) and (place := serving(turn, purpose).base):
             snapshot = load(place)
             score = _delegated(snapshot, text) if purpose == "subagent" else _quoted(snapshot, text, parse)
-            scored.append((score, turn))
-    most = max((score for score, _ in scored), default=0)
-    best = [turn for score, turn in scored if score == most]
-    return serving(best[0], purpose) if most and len(best) == 1 else None
+            scored.append((score, turn, snapshot))
+    most = max((score for score, _, _ in scored), default=0)
+    best = [(turn, snapshot) for score, turn, snapshot in scored if score == most]
+    if not most or len(best) > 1:
+        return None
+    ((turn, snapshot),) = best
+    is_step = len(_task(text)) >= LONG_TEXT if purpose == "subagent" else _quotes_a_step(snapshot, text, parse)
+    if is_step or shares_an_id(scope, turn):
+        return serving(turn, purpose)
+    return Origin(in_doubt=True, alike=(turn.conversation, *snapshot.lookalikes))
+
+
+def _task(text: str) -> str:
+    return "".join(text[start:end] for start, end in prose_spans(text)[-1:]).strip()
+
+
+def _quotes_a_step(snapshot: Snapshot, text: str, parse: Parse) -> bool:
+    """Whether the text holds the random id of one of the conversation's calls, or much of a call's arguments."""
+    text = text[:_READ_CHARACTERS]
+    calls = (
+        call for number in snapshot.history[:_SAMPLED_MESSAGES] for call in parse(snapshot.transcript[number]).calls
+    )
+    for call in islice(calls, _SAMPLED_MESSAGES):
+        stretches = set(_UNESCAPED.findall(call.readable()[:_SAMPLE_FROM]))
+        if (is_random(call.id) and call.id in text) or sum(len(s) for s in stretches if s in text) >= LONG_TEXT:
+            return True
+    return False
 
 
 def _delegated(snapshot: Snapshot, text: str) -> int:
     """1 if the conversation's last reply made a call that holds this task."""
-    task = "".join(text[start:end] for start, end in prose_spans(text)[-1:]).strip()
-    reply = served_reply(snapshot)
+    task, reply = _task(text), served_reply(snapshot)
     return int(bool(reply and len(task) >= _LEAST_TASK and any(task in call.readable() for call in reply.calls)))
 
 

@@ -29,6 +29,7 @@ from pinfold.store.turn_row import Status, TurnRow
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.usage import Usage
+from pinfold.wire.credentials import Credentials
 from pinfold.wire.outgoing import without_secrets
 
 
@@ -45,6 +46,7 @@ class TurnLog:
     ) -> None:
         self._setup, self._branch, self._sizes, self._began = setup, branch, sizes, began
         self._observer, self._prices = services.observer, services.prices
+        self._credentials = Credentials(setup.request.chat)
         self._sent: Fragments = ()
         self._prompt: Fragments = ()
         self._transcript: Fragments = ()
@@ -143,11 +145,11 @@ class TurnLog:
     async def side_sent(self, purpose: str, model: Model, body: Fragments) -> LoggedSideCall:
         number, base = self.row.side_calls, self._recorder.record
         self.row.side_calls += 1
-        snapshot = replace(base.snapshot, sent=body, prompt=(), reply=(), answer=())
+        snapshot = replace(base.snapshot, sent=self._credentials.in_body(body), prompt=(), reply=(), answer=())
         events = [self._side_event("side.sent", purpose, number)]
         record = await self._recorder.commit("side_sent", number, snapshot, events, aside=base)
         is_served = model is self._setup.model
-        tariff = self._setup.terms.tariff if is_served else await self._prices.find(model.backend.url, model.name)
+        tariff = self._setup.terms.tariff if is_served else await self._prices.of(model)
         return LoggedSideCall(number, record, tariff, self._trace.call(CallFacts(model, purpose=purpose)))
 
     async def side_completed(self, call: LoggedSideCall, purpose: str, reply: Reply) -> None:
@@ -165,7 +167,7 @@ class TurnLog:
         return Event(type, self._setup.policy_actor, reason, data={"side": number, **facts})
 
     async def _side_ended(self, call: LoggedSideCall, event: Event, reply: bytes) -> None:
-        snapshot = replace(call.record.snapshot, reply=(reply,))
+        snapshot = replace(call.record.snapshot, reply=(self._credentials.in_reply(reply),))
         await self._recorder.commit("side_reply", call.number, snapshot, [event], aside=call.record)
 
     async def _commit(
@@ -177,13 +179,14 @@ class TurnLog:
     def _snapshot(self, reply: bytes, answer: bytes) -> Snapshot:
         setup, branch, context = self._setup, self._branch, self._branch.context
         secrets = setup.request.original.secrets if setup.request.original else ()  # a tool search's result has some
+        masked, in_reply = self._credentials.in_body, self._credentials.in_reply
         return Snapshot(
-            request=without_secrets(setup.request.chat.fragments, secrets),
-            received=setup.request.received or setup.request.chat.fragments,
-            sent=self._sent,
-            prompt=without_secrets(self._prompt, secrets),
-            reply=(reply,) if reply else (),
-            answer=(answer,) if answer else (),
+            request=masked(without_secrets(setup.request.chat.fragments, secrets)),
+            received=masked(setup.request.received or setup.request.chat.fragments),
+            sent=masked(self._sent),
+            prompt=masked(without_secrets(self._prompt, secrets)),
+            reply=(in_reply(reply),) if reply else (),
+            answer=(in_reply(answer),) if answer else (),
             transcript=without_secrets(self._stored_transcript(context.transcript), secrets),
             history=setup.carried.history,
             order=tuple(context.order),

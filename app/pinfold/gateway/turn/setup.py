@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -22,7 +23,7 @@ from pinfold.gateway.lineage import carry_forward
 from pinfold.gateway.lineage.carry_forward import CarriedBranch
 from pinfold.gateway.lineage.client_summaries import is_edit
 from pinfold.gateway.lineage.find_parent import Origin, ParentSearch
-from pinfold.gateway.lineage.history_keys import HistoryKeys
+from pinfold.gateway.lineage.history_keys import HistoryKeys, history_seed
 from pinfold.gateway.lineage.lookalikes import find_lookalikes, guards_of
 from pinfold.gateway.lineage.quoted_history import find_quoted, likely_purpose
 from pinfold.gateway.request import Purpose, TurnRequest
@@ -91,6 +92,10 @@ class TurnSetup(Struct, frozen=True, eq=False):
         return round + 1 >= self.profile.max_rounds
 
 
+class _NotCached(Exception):
+    """The search for a parent needs a record from the database, and loading one would hold up the event loop."""
+
+
 class _Found(NamedTuple):
     origin: Origin
     vault: Vault | None
@@ -106,13 +111,16 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
     model = await services.models.find(chat.model, request.headers, request.wire)
     window = await _window(model, request, profile)
 
-    keys = HistoryKeys(ids.digest(services.database.secret, "history", request.caller.tenant), chat)
+    keys = HistoryKeys(history_seed(services.database.secret, request.caller.tenant), chat)
     heavy = len(chat.body.raw) > _HEAVY_BYTES or len(chat.history) > _HEAVY_MESSAGES
     look_up = services.database.read if heavy else services.database.look_up
-    origin, vault, in_force = await look_up(lambda connection: _find(connection, services, request, keys))
+    find = partial(_find, services=services, request=request, keys=keys)
+    try:
+        origin, vault, in_force = await look_up(partial(find, may_load=heavy))
+    except _NotCached:
+        origin, vault, in_force = await services.database.read(find)
     if not (vault or request.conversation) and (purpose := likely_purpose(request)):
-        found = await services.database.read(lambda connection: _find(connection, services, request, keys, purpose))
-        origin, vault, in_force = found
+        origin, vault, in_force = await services.database.read(partial(find, quoting=purpose))
     base = await _load_base(services, origin)
     lookalikes, guards = await _lookalikes(services, request, keys, origin, base)
     if origin.serves == "subagent" and not base.snapshot.pins:
@@ -126,7 +134,7 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         origin, base = Origin(), ROOT
     heavy = heavy or len(chat.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
 
-    follow = carry_forward.rebase if origin.trimmed else carry_forward.extend
+    follow = partial(carry_forward.rebase, proven=origin.proven) if origin.trimmed else carry_forward.extend
     carry = carry_forward.branch_off if origin.serves else follow
     carried = await compute(heavy, carry, base.snapshot, chat.history, services.parser.message, profile.mode)
     return TurnSetup(
@@ -194,13 +202,22 @@ async def _window(model: Model, request: TurnRequest, profile: Profile) -> int:
 
 
 def _find(
-    connection: Connection, services: Services, request: TurnRequest, keys: HistoryKeys, quoting: Purpose | None = None
+    connection: Connection,
+    services: Services,
+    request: TurnRequest,
+    keys: HistoryKeys,
+    quoting: Purpose | None = None,
+    may_load: bool = True,
 ) -> _Found:
     """With `quoting`, it also reads recent conversations for one that the request quotes, which takes a thread."""
 
     def load(place: Place) -> Snapshot:
+        if record := services.records.cached(place):
+            return record.snapshot
+        if not may_load:
+            raise _NotCached
         with suppress(Damaged):  # another conversation's damage is no reason to refuse this request
-            return (services.records.cached(place) or services.records.load(connection, place)).snapshot
+            return services.records.load(connection, place).snapshot
         return Snapshot()
 
     scope = Scope(request.caller.tenant, request.project, request.user, request.conversation)
@@ -210,10 +227,11 @@ def _find(
         origin = Origin()
     else:
         owner = Scope(scope.tenant, user=vault.user if vault else request.user).keys(services.database).user
-        reach = relatives.Scope(vault.id if vault else None, owner)
-        origin = ParentSearch(connection, keys, reach, request.sender.purpose).origin()
+        run = services.database.key("run", scope.tenant, request.sender.run) if request.sender.run else None
+        reach, parse = relatives.Scope(vault.id if vault else None, owner, run), services.parser.message
+        origin = ParentSearch(connection, keys, reach, request.sender.purpose, load, parse).origin()
         if quoting:
-            origin = find_quoted(connection, request, owner, quoting, load, services.parser.message) or origin
+            origin = find_quoted(connection, request, reach, quoting, load, parse) or origin
     if not vault and origin.vault and request.project and origin.vault.project not in (None, request.project):
         origin = Origin()  # without an id, a likeness does not carry one project's words into another
     vault = vault or origin.vault
@@ -231,7 +249,7 @@ async def _lookalikes(
     user_key = services.database.key("user", tenant, user) if user else None
 
     def read(connection: Connection) -> tuple[tuple[str, ...], list[Pin]]:
-        found = find_lookalikes(connection, tenant, user_key, keys) if origin.in_doubt else set()
+        found = find_lookalikes(connection, tenant, user_key, keys, origin.alike) if origin.in_doubt else set()
         others = sorted(found.union(base.snapshot.lookalikes) - {origin.vault.conversation if origin.vault else ""})
         return tuple(others), guards_of(connection, tenant, user_key, others) if others else []
 
@@ -250,6 +268,9 @@ async def _own_vault(services: Services, request: TurnRequest, vault: Vault | No
         )
     if request.user and vault.user and vault.user != request.user:
         raise ApiError(409, "conversation_conflict", "This conversation belongs to another user.")
+    if vault.user and not (request.user or dry):
+        cause = "This conversation belongs to a user. Name them in each request, with X-Pinfold-User or `user`."
+        raise ApiError(409, "conversation_conflict", cause)
     return vault
 
 

@@ -9,9 +9,10 @@ from pinfold.core.edit import MODEL, Rejected
 from pinfold.core.errors import ToolError
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
-from pinfold.core.markers import imitates, marker, quote
+from pinfold.core.markers import marker, quote
 from pinfold.core.message import Call
 from pinfold.core.threads import compute
+from pinfold.gateway.turn import gaps
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.observing import forbidden_calls
 from pinfold.gateway.turn.pins import RequiredPins
@@ -48,7 +49,7 @@ Withholds = Callable[[str], bool]
 
 class Block(NamedTuple):
     call: Call
-    violation: Violation
+    violation: Violation | gaps.Gaps
 
 
 class ToolCalls:
@@ -67,8 +68,12 @@ class ToolCalls:
         self._policy, self._side, self._parser = policy, side, parser
         self._blocked_rounds = 0
 
+    @property
+    def _has_gaps(self) -> bool:
+        return self._setup.applies and gaps.may_have_gaps(self._branch.context)
+
     def withholds(self, prompt: Prompt) -> Withholds | None:
-        if self._guards:
+        if self._guards or self._has_gaps:
             return lambda _: True  # one blocked call takes the others in its reply with it
         return prompt.tools.__contains__ if prompt.tools else None
 
@@ -84,12 +89,9 @@ class ToolCalls:
             client_has_text = self._setup.request.chat.stream and reply.text.strip()
             if not client_has_text:
                 return None
-        if any(call.name not in tools and imitates(call.arguments) for call in reply.calls):
-            reason = "a call's arguments hold one of the gateway's markers"
-            self._branch.log(Event("reply.marker_copied", MODEL, reason))
         if self._guards:
             reply = in_one_reading(reply)
-        slow = may_be_slow(self._guards, reply)
+        slow = may_be_slow(self._guards, reply) or self._setup.heavy
         blocked = [await compute(slow, self._blocked, choice, tools) for choice in reply.choices]
         has_proxy_call = any(call.name in tools for choice in reply.choices for call in calls_of(choice["message"]))
         if not any(blocked) and not has_proxy_call:
@@ -111,17 +113,26 @@ class ToolCalls:
         )
 
     def _blocked(self, choice: Json, tools: Mapping[str, Tool]) -> list[Block]:
-        """The calls that break a guard, however a client might read the choice."""
-        blocked: dict[tuple[str, str], Block] = {}
+        """The calls that break a guard, however a client might read the choice, or else those that save a gap."""
+        blocked: dict[tuple[str, str], tuple[Call, Violation]] = {}
         own = calls_of(choice["message"])
         for call, place in readings(choice) if self._guards else ():
             is_proxy_call = place is not None and own[place].name in tools
             if not is_proxy_call and (found := violation(call, self._guards)):
-                blocked.setdefault((call.name, call.arguments), Block(call, found))
-        for block in blocked.values():
-            facts = {"pin": block.violation.pin.id, "version": block.violation.pin.version}
+                blocked.setdefault((call.name, call.arguments), (call, found))
+        for _, found in blocked.values():
+            facts = {"pin": found.pin.id, "version": found.pin.version}
             self._branch.log(Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts))
-        return list(blocked.values())
+        return [Block(*entry) for entry in blocked.values()] or self._saving_gaps(own, tools)
+
+    def _saving_gaps(self, calls: Sequence[Call], tools: Mapping[str, Tool]) -> list[Block]:
+        checked = (call for call in calls if call.name not in tools and self._has_gaps)
+        saving = [
+            Block(call, found) for call in checked if (found := gaps.gaps_in(call, self._branch.context)) is not None
+        ]
+        if saving:
+            self._branch.log(Event("reply.marker_copied", MODEL, "a call would have saved a gap, and was stopped"))
+        return saving
 
     async def _add_hidden_step(
         self, reply: Reply, calls: Sequence[Call], tools: Mapping[str, Tool], blocked: Sequence[Block], *, mixed: bool
@@ -140,7 +151,8 @@ class ToolCalls:
             elif mixed:
                 continue
             else:
-                result = _refusal(violations.get((call.name, call.arguments)))
+                found = violations.get((call.name, call.arguments))
+                result = gaps.refusal(found, work) if isinstance(found, dict) else _refusal(found)
             identity = call.id or new_call_id()
             name = tools[call.name].name if call.name in tools else call.name
             function = {"name": name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
@@ -199,7 +211,7 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block
     else:
         text, _ = content_of(message.get("content"))
         text = before_calls(text) if blocked else text
-        notes = [_explanation(found) for _, found in blocked]
+        notes = [_explanation(*block) for block in blocked]
         notes = notes or ([] if text.strip() or finish == "length" else [_NO_ANSWER])
         message["content"] = "\n\n".join(filter(None, [text, *dict.fromkeys(notes)]))
         finish = finish if finish == "length" else "stop"
@@ -207,7 +219,9 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block
     return {"index": 0, **others, "message": message, "logprobs": None, "finish_reason": finish}
 
 
-def _explanation(found: Violation) -> str:
+def _explanation(call: Call, found: Violation | gaps.Gaps) -> str:
+    if isinstance(found, dict):
+        return f"I did not call {call.name[:100]}: {gaps.EXPLANATION}"
     why = "this rule forbids it" if found.certain else "the call could not be checked against this rule"
     return f"I did not call {found.tool[:100]}: {why}. {found.pin.text}"
 

@@ -49,12 +49,15 @@ class _Choice:
         for passage in self._context.evidence.passages:
             if self._room < _SMALLEST_PASSAGE:
                 break
-            if self._is_chosen(passage) or self._is_shown(passage):
-                continue
-            # A stale value never comes without the newest.
-            if passage.newest is None or self._is_chosen(passage.newest) or self._add(passage.newest):
-                self._add(passage)
+            if not self._is_shown(passage):
+                self._add_with_newer(passage)
         return [passage for sizes in self._sizes.values() for passage in sizes]
+
+    def _add_with_newer(self, passage: Passage) -> bool:
+        """A stale value never comes without the mentions that may have replaced it."""
+        if self._is_chosen(passage):
+            return True
+        return (passage.newest is None or self._add_with_newer(passage.newest)) and self._add(passage)
 
     def _add(self, passage: Passage) -> bool:
         """Adds a passage if there is room. It takes the place of any that it includes."""

@@ -37,7 +37,8 @@ def speaker(context: Context, number: int) -> str:
 class Labels:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._newest = {passage.newest for passage in context.evidence.passages if passage.newest}
+        newer = {passage.newest for passage in context.evidence.passages if passage.newest}
+        self._newest = {passage for passage in newer if passage.is_current}
         self._dated = sorted(context.evidence.dated, key=context.rank)
         self._speaker = cache(partial(speaker, context))
         self._typed_spans = cache(lambda number: prose_spans(context.transcript[number].text))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import accumulate, chain, islice, zip_longest
 from typing import NamedTuple
 
@@ -37,9 +38,10 @@ _ASKS = re.compile(r"[^.!。\n]{0,200}[?？]")
 class _Mention(NamedTuple):
     passage: Passage
     asks: bool
-    """It is a question or a call, so it gives no value, but what comes after it may."""
+    """It is a question or a call. It may ask for a value, which then comes after it, or for a change."""
     defines: bool
     """It is a row, and the key is that row's own, as in `walrus = 7`."""
+    is_row: bool = False
 
 
 class KeyFinder:
@@ -69,13 +71,20 @@ class KeyFinder:
         most = _ALL if len(chunks) <= _RARE else _NEWEST
         stated: list[Passage] = []
         asked: list[Passage] = []
+        since: list[Passage] = []  # the requests after the newest statement, any of which may have changed it
         for mention in self._read(key, self._newest_first(chunks)):
             (asked if mention.asks else stated).append(mention.passage)
+            if not stated and len(since) < _MOST_ANSWERS:
+                since.append(mention.passage)
             if len(stated) == most:
                 break
         if len(stated) == most and scores is not None:
             best_first = chunks[np.argsort(-scores[chunks], kind="stable")[:_MOST_READ]].tolist()
-            stated += [mention.passage for mention in islice(self._read(key, best_first), _BEST)]
+            stated += [mention.passage for mention in islice(self._read(key, best_first, newest_first=False), _BEST)]
+        if stated and since:
+            change = reduce(lambda newer, older: older._replace(newest=newer), since)
+            stated = [passage for passage in stated if passage not in since]
+            stated[0] = stated[0]._replace(newest=change)
         found = _linked(stated)
         if found:  # its line alone comes first, in case there is no room for what surrounds it
             found.insert(0, _line_of(found[0]))
@@ -104,16 +113,17 @@ class KeyFinder:
             newest = newest[np.argsort(ranks, kind="stable")]
         return list(newest.tolist())
 
-    def _read(self, key: str, chunks: Iterable[int]) -> Iterator[_Mention]:
+    def _read(self, key: str, chunks: Iterable[int], *, newest_first: bool = True) -> Iterator[_Mention]:
         asked_as = {
             _wording(self._asking, at, at + len(key)) for at in islice(_positions(self._asking, key), _MOST_READ)
         }
         asked_as.discard(("", ""))  # a key alone on its line may be a heading
-        for number, at in islice(self._places(key, chunks), _MOST_READ):
+        for seen, (number, at) in enumerate(islice(self._places(key, chunks), _MOST_READ)):
             body, end = self._context.transcript[number].body, at + len(key)
             if _wording(body, at, end) not in asked_as:  # an earlier request of the same form holds no answer
                 mention = self._mention(number, at, end)
-                yield mention._replace(passage=mention.passage._replace(key=body[at:end]))
+                is_current = newest_first and mention.is_row and not seen
+                yield mention._replace(passage=mention.passage._replace(key=body[at:end], is_current=is_current))
 
     def _places(self, key: str, chunks: Iterable[int]) -> Iterator[tuple[int, int]]:
         """The message and the position of each occurrence in these chunks."""
@@ -137,7 +147,7 @@ class KeyFinder:
         after = body[end + 1 : end + 2 * _LONGEST_LINE].split("\n") if end < len(body) else []
         if is_row(body[start:end], key_start - start, before[:2] + after[:2]):
             # Its neighbours are other keys' values, which may be stale.
-            return _Mention(part(whole, start, end), False, bool(_DEFINES.match(body, key_end)))
+            return _Mention(part(whole, start, end), False, bool(_DEFINES.match(body, key_end)), is_row=True)
         if is_short:
             return _Mention(whole, asks or bool(message.calls), False)
         opening = body[start:key_start]
@@ -167,14 +177,15 @@ def _in_turns(found: list[list[Passage]]) -> list[Passage]:
 
 def _linked(found: list[Passage]) -> list[Passage]:
     """Points each of a key's older mentions at the first, which is the newest."""
-    distinct = list(dict.fromkeys(found))
+    places: dict[tuple[Ref, str], Passage] = {}
+    distinct = list(dict.fromkeys(places.setdefault((passage.ref, passage.text), passage) for passage in found))
     return distinct[:1] + [passage._replace(newest=distinct[0]) for passage in distinct[1:]]
 
 
 def _line_of(passage: Passage) -> Passage:
     at = passage.text.rfind(passage.key)
     start, end = passage.text.rfind("\n", 0, at) + 1, passage.text.find("\n", at)
-    return part(passage, start, len(passage.text) if end < 0 else end)
+    return part(passage, start, len(passage.text) if end < 0 else end)._replace(newest=passage.newest)
 
 
 def _fitting(lines: Iterable[str], characters: int) -> int:

@@ -1,0 +1,225 @@
+"""Text crosses into another history only on proof, and what a client took back or keeps secret stays out."""
+
+import json
+import uuid
+
+import pytest
+from starlette.responses import JSONResponse
+
+from pinfold.lab.scripted import calling
+from tests.support.audit import assert_clean
+from tests.support.hidden import result_of
+from tests.support.rig import SYSTEM, TOOLS, build_log, say, user
+
+PRIVATE = "Never phone me at work, my boss does not know about the clinic."
+SECRET = "sk_48213otter"
+PASTED = f"Observation:\n{build_log(1, 400)}"
+"""More than the window holds, so that the model gets the tools to search with."""
+
+
+@pytest.fixture
+def rig(serve, database):
+    return serve(database)
+
+
+def shop():
+    return SYSTEM | {"content": f"You are the support bot of shop {uuid.uuid4().hex}."}
+
+
+def play(rig, system, *said, **options):
+    """Sends each of the user's texts in turn, with the reply that follows it. Returns the last exchange."""
+    history = [system]
+    for request, reply in zip(said[::2], said[1::2], strict=True):
+        exchange = rig.chat([*history, user(request)], reply, **options)
+        history += [user(request), say(reply)]
+    return exchange
+
+
+def answer(seed=None):
+    return build_log(seed or uuid.uuid4().hex, 8)
+
+
+@pytest.mark.parametrize("greets", [False, True])
+@pytest.mark.parametrize("question", ["What is your returns policy?", "Can I send things back?"])
+def test_answers_that_an_application_cached_join_no_strangers(rig, greets, question):
+    system, hours, returns, hello = shop(), answer(), answer(), f"Hello {uuid.uuid4().hex}."
+    said = [hello, "Hi.", PRIVATE, "Understood.", "When are you open?", hours, "What is your returns policy?", returns]
+    play(rig, system, *said)
+    start = [system, user(hello), say("Hi.")] if greets else [system]
+    history = [*start, user("When are you open?"), say(hours), user(question), say(returns), user(PASTED)]
+    exchange = rig.chat(history, calling("searchContext", query="phone boss"), "Bye.", tools=TOOLS)
+    assert len(exchange.calls) == 2 and "clinic" not in exchange.seen
+
+
+def test_a_stranger_who_differs_in_one_message_gets_nothing_of_it(rig):
+    system, returns, hello = shop(), answer(), f"Hello {uuid.uuid4().hex}."
+    play(rig, system, hello, "Hi.", "I live at Heron Lane. What is your returns policy?", returns)
+    history = [system, user(hello), say("Hi."), user("Returns?"), say(returns), user(PASTED)]
+    calls = calling("searchContext", query="live"), calling("readChunk", ref="m0-m9")
+    exchange = rig.chat(history, *calls, "Bye.", tools=TOOLS)
+    assert len(exchange.calls) == 3 and "Heron" not in exchange.seen
+
+
+@pytest.mark.parametrize("opening", ["Summary: my parcel is late.", "Summary: {}"])
+@pytest.mark.parametrize("greets", [False, True])
+def test_a_message_that_calls_itself_a_summary_is_no_proof(rig, opening, greets):
+    system, returns, hello = shop(), answer(), f"Hello {uuid.uuid4().hex}."
+    play(rig, system, hello, "Hi.", PRIVATE, "Understood.", "Can you summarise your returns policy?", returns)
+    start = [system, user(hello), say("Hi.")] if greets else [system]
+    exchange = rig.chat([*start, user(opening.format(returns))])
+    assert exchange.calls[0].raw == exchange.request
+
+
+@pytest.mark.parametrize("same_run", [False, True])
+def test_a_request_to_summarise_a_similar_chat_joins_it_only_within_a_run(rig, same_run):
+    question, reply = f"When is branch {uuid.uuid4().hex} open?", "We are open from nine to five on Saturdays."
+    run = {"x-pinfold-run": uuid.uuid4().hex}
+    play(rig, shop(), question, reply, PRIVATE, "Understood.", headers=run)
+    request = user(f"Summarize this support chat.\n\nUser: {question}\nAssistant: {reply}")
+    assert ("clinic" in rig.chat([request], headers=run if same_run else {}).seen) == same_run
+
+
+def test_a_likeness_carries_an_admins_guard_for_as_long_as_a_chat_slides_on(rig):
+    system, reply = shop(), answer()
+    first = rig.chat([system, user(PRIVATE)], reply, tools=TOOLS)
+    pin = {"kind": "policy", "text": "No mail to Ada.", "guard": {"tool": "mail", "allow": False}}
+    rig.api("POST", "/pins", pin | {"conversation": first.conversation})
+    for number in range(3):
+        history, reply = [system, user(f"Go on, {number}."), say(reply), user("Mail it.")], answer()
+        exchange = rig.chat(history, calling("mail"), reply, tools=TOOLS)
+        assert exchange.message["content"] == reply
+        assert "clinic" not in exchange.seen and "Ada" not in exchange.seen
+
+
+def test_a_request_that_names_no_user_does_not_continue_a_named_users_conversation(rig):
+    agent = rig.agent()
+    agent.tell(PRIVATE)
+    agent.step(user="ada")
+    agent.messages = [SYSTEM, user("Hello.")]
+    refused = agent.send()
+    assert (refused.response.status_code, refused.calls) == (409, [])
+    assert "X-Pinfold-User" in refused.error["message"]
+
+
+def looked_up(agent):
+    """All that the model can find of the secret."""
+    agent.step(PASTED)
+    calls = calling("searchContext", query="STRIPE_KEY"), calling("readChunk", ref="m5-m9")
+    exchange = agent.send(*calls, "Done.")
+    assert len(exchange.calls) == 3
+    return "".join(call.text for call in exchange.calls)
+
+
+def redact(messages):
+    return json.loads(json.dumps(messages).replace(SECRET, "[redacted]"))
+
+
+CHANGES = {
+    "redacted": redact,
+    "redacted and trimmed": lambda messages: redact([SYSTEM, user("Summary: the build is red."), *messages[6:]]),
+    "deleted": lambda messages: [*messages[:6], *messages[9:]],
+}
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_client_took_back_is_not_found_again(rig, named, change):
+    agent = rig.agent(named=named)
+    agent.step(PASTED)
+    agent.step()
+    agent.tell(f"Is STRIPE_KEY={SECRET} the one that the test shop rejects?")
+    agent.step(f"STRIPE_KEY={SECRET}\nDEBUG=1", calling("shell", command=f"login {SECRET}"))
+    search = calling("searchContext", query="STRIPE_KEY")
+    assert SECRET in result_of(agent.step("ok", search, calling("shell")), search)
+    before = agent.step()
+    agent.messages = CHANGES[change](agent.messages)
+    assert SECRET not in looked_up(agent)
+    assert agent.work(14)[-1].conversation == before.conversation
+    agent.tell("What was the STRIPE_KEY?")
+    assert SECRET not in looked_up(agent)
+    assert rig.sent(before.turn) == before.calls[-1].raw
+    assert_clean(rig, agent.id)
+
+
+@pytest.mark.parametrize("cleared", [False, True])
+def test_what_a_client_only_made_room_of_is_still_found(rig, cleared):
+    agent = rig.agent()
+    agent.step(f"STRIPE_KEY={SECRET}")
+    agent.work(3)
+    if cleared:
+        agent.messages[3]["content"] = "[Old tool result content cleared]"
+    else:
+        del agent.messages[2:6]
+    assert SECRET in looked_up(agent)
+
+
+@pytest.mark.parametrize("change", ["redacted", "redacted and trimmed"])
+def test_a_rule_that_was_redacted_is_sent_in_its_new_wording_only(rig, change):
+    agent = rig.agent()
+    agent.work(2)
+    agent.tell(f"Never use the key {SECRET} in production.")
+    agent.work(2)
+    agent.messages = CHANGES[change](agent.messages)
+    seen = agent.work(14)[-1].seen
+    assert "Never use the key [redacted] in production." in seen and SECRET not in seen
+
+
+def stored(rig, exchange):
+    return "".join(rig.http.get(f"/api/v1/turns/{exchange.turn}/{part}").text for part in ("received", "sent", "reply"))
+
+
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"data_sources": [{"parameters": {"index_name": "hr", "authentication": {"type": "api_key", "key": SECRET}}}]},
+        {"api_key": SECRET},
+        {"api_key": SECRET * 20},
+        {"extra_headers": {"X-Team": f"é/{SECRET}"}},
+        {"provider": {"awsSecretAccessKey": SECRET}},
+        {"tools": [*TOOLS, {"type": "mcp", "server_label": "hr", "headers": {"Authorization": f"Bearer {SECRET}"}}]},
+    ],
+)
+def test_credentials_in_a_chat_bodys_fields_are_sent_but_not_stored(rig, fields, edited):
+    agent = rig.agent(tools=None)
+    agent.step("", "Hello.")
+    if edited:
+        agent.pin("Be brief.")
+    agent.tell("Look up our leave policy.")
+    exchange = agent.send("Done.", **fields)
+    assert SECRET.encode() in exchange.calls[0].raw
+    assert edited or "tools" in fields or exchange.calls[0].raw == exchange.request
+    assert "leave policy" in stored(rig, exchange) and SECRET not in stored(rig, exchange)
+    assert_clean(rig, agent.id)
+
+
+def test_a_credential_that_an_error_repeats_is_not_stored_and_a_schema_is_stored_whole(rig):
+    error = JSONResponse({"error": {"message": f"Extra inputs are not permitted: {{'api_key': '{SECRET}'}}"}}, 422)
+    schema = {"type": "object", "properties": {"password": {"type": "string", "description": "Their new one."}}}
+    form = {"type": "json_schema", "json_schema": {"name": "form", "schema": schema}}
+    text = stored(rig, rig.chat([shop(), user("Hello.")], error, api_key=SECRET, response_format=form))
+    assert "not permitted" in text and "Their new one." in text and SECRET not in text
+
+
+def is_erased(rig, exchange):
+    return rig.http.get(f"/api/v1/turns/{exchange.turn}/received").status_code == 410
+
+
+@pytest.mark.parametrize("first_reply", ["Oh.", "I am sorry.", JSONResponse({"error": {"message": "Busy."}}, 503)])
+@pytest.mark.parametrize("who", [{}, {"user": "ada"}])
+def test_erasure_takes_a_regenerated_opening_along(rig, first_reply, who):
+    opening = [shop(), user("My diagnosis is the quokka fever.")]
+    others = [rig.chat(opening, user="bo"), rig.chat([shop(), opening[1]])]
+    own = [rig.chat(opening, reply, **who) for reply in (first_reply, "I am sorry.")]
+    own.append(rig.chat([*opening, say("I am sorry."), user("What now?")], **who))
+    rig.api("DELETE", f"/conversations/{own[-1].conversation}")
+    assert all(is_erased(rig, exchange) for exchange in own)
+    assert not any(is_erased(rig, exchange) for exchange in others)
+
+
+def test_erasure_spares_strangers_who_share_a_common_opening(rig):
+    system = shop()
+    waiting = play(rig, system, "Hello.", "Hi.")
+    erased, other = (play(rig, system, "Hello.", reply, "Help.", "Yes.") for reply in ("Good day.", "Welcome."))
+    rig.api("DELETE", f"/conversations/{erased.conversation}")
+    assert [is_erased(rig, exchange) for exchange in (erased, other, waiting)] == [True, False, False]

@@ -11,7 +11,6 @@ from starlette.responses import JSONResponse, StreamingResponse
 
 from pinfold.backends.catalogue import find_tariff
 from pinfold.backends.dialects import UNKNOWN, VLLM
-from pinfold.backends.models import Model
 from pinfold.core.prices import Price, Tokens
 from pinfold.gateway.costs.price_list import PriceList
 from pinfold.gateway.settings import SettingsError, load_settings
@@ -121,8 +120,8 @@ def test_a_local_model_named_like_a_hosted_one_has_only_the_price_that_the_setti
 
 def test_behind_a_public_address_a_model_has_its_makers_price_unless_the_server_is_the_users_own():
     def price(dialect, **configured):
-        model = Model("gpt-4o-mini", SimpleNamespace(url="https://llm.example.com/v1"))
-        model.dialect = dialect
+        backend = SimpleNamespace(url="https://llm.example.com/v1")  # never called
+        model = SimpleNamespace(name="gpt-4o-mini", backend=backend, dialect=dialect)
         tariff = asyncio.run(PriceList(configured).of(model))
         return tariff and tariff.base.input
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from pinfold.store.records import Damaged
 
 _FIELD_CHARACTERS = 40
 _SYSTEM_AS_USER = re.compile(r"\[pinfold: (?:a system message from the application[^\]]*|end of the system message)\]")
+_MEDIA_AS_USER = re.compile(r"\[pinfold: (?:attachments of th[^\]]*|end of the attachments)\]")
 _TEXT_RESULTS = (None, "function_call_output", "custom_tool_call_output", "local_shell_call_output")
 
 
@@ -30,9 +32,12 @@ def check(commit: LoggedCommit, findings: Findings) -> None:
     texts = [text for _, text in sent.messages]
     if "system_as_user" in commit.causes.standing:
         texts = [piece for text in texts for piece in _SYSTEM_AS_USER.split(text)]
-    if not _in_order(texts, "".join(text for _, text in prompt.messages)):
+    if "media_as_user" in commit.causes.standing:
+        texts = [piece for text in texts for piece in _MEDIA_AS_USER.split(text)]
+    is_within = _in_any_order if "reordered" in commit.causes.standing else _in_order
+    if not is_within(texts, [text for _, text in prompt.messages]):
         findings.add("unexplained_message", "The bytes that were sent hold text that the prompt lacks.", commit.turn)
-    if not _in_order((text for _, text in plain.messages), "".join(texts)):
+    if not is_within([text for _, text in plain.messages], texts):
         findings.add("unexplained_message", "Text of the prompt is not in the bytes that were sent.", commit.turn)
     if _arguments(sent) != _arguments(plain):
         findings.add("unexplained_message", "The calls that were sent are not those of the prompt.", commit.turn)
@@ -58,15 +63,20 @@ def _plain_messages(messages: list[Json]) -> Iterator[Json]:
         yield {**message, "content": content or message.get("refusal"), "tool_calls": functions}
 
 
-def _in_order(texts: Iterable[str], whole: str) -> bool:
+def _in_order(texts: Iterable[str], among: Iterable[str]) -> bool:
     """Line breaks and spaces are left out, since APIs differ in how they join the parts of a message."""
-    whole, at = "".join(whole.split()), 0
+    whole, at = "".join("".join(among).split()), 0
     for text in texts:
         wanted = "".join(text.split())
         if (at := whole.find(wanted, at)) < 0:
             return False
         at += len(wanted)
     return True
+
+
+def _in_any_order(texts: Iterable[str], among: Iterable[str]) -> bool:
+    """Whether each word of `texts` is there, as many times."""
+    return not Counter(" ".join(texts).split()) - Counter(" ".join(among).split())
 
 
 def _arguments(reading: Reading) -> list[Any]:

@@ -30,6 +30,7 @@ CARRIED_HEADING = marker(
     "above the system text or the operator's pins"
 )
 _GAP = marker("the messages here are folded above")
+_PLAIN_FIELDS = {"type", "text", *BREAKPOINTS}
 
 Part = str | dict[str, Any]
 
@@ -62,7 +63,7 @@ class _Outgoing:
 
     def _content(self) -> str | list[Part]:
         parts = [part for part in self.parts or [] if part]
-        if all(map(is_text_part, parts)) and not (self.role in SYSTEM_ROLES and _breakpoint(parts)):
+        if all(map(_is_plain, parts)) and not (self.role in SYSTEM_ROLES and _breakpoint(parts)):
             # Clients move their breakpoints on every turn, so the text must be one piece with or without them.
             parts = [_instead_of(parts, "\n\n".join(map(_text, parts)))]
         parts = [part for part in (*parts, self.tail) if part]
@@ -72,14 +73,18 @@ class _Outgoing:
 
 
 def _parts(message: Message) -> list[Part]:
-    """Plain text comes as a string. Text that holds a cache breakpoint stays a part, as media do."""
-    may_have_breakpoint = any(name.encode() in message.raw for name in BREAKPOINTS)
-    content = load(message.raw).get("content") if message.images or may_have_breakpoint else None
-    if not isinstance(content, list) or not (message.images or _breakpoint(content)):
+    """Plain text comes as a string. Text with a cache breakpoint or other fields stays a part, as media do."""
+    content = load(message.raw).get("content") if message.images or b'"text"' in message.raw else None
+    if not isinstance(content, list):
         return [message.text]
-    if not message.images and message.role not in SYSTEM_ROLES:
+    if all(map(_is_plain, content)) and not (message.role in SYSTEM_ROLES and _breakpoint(content)):
         return [_instead_of(content, message.text)]
-    return [_text(part) if is_text_part(part) and not _breakpoint([part]) else part for part in content]
+    return [_text(part) if _is_plain(part) and not _breakpoint([part]) else part for part in content]
+
+
+def _is_plain(part: Part) -> bool:
+    """Whether it is text that can join other text. A document that may be cited, for one, has fields to lose."""
+    return isinstance(part, str) or (is_text_part(part) and not any(part[name] for name in part.keys() - _PLAIN_FIELDS))
 
 
 def _text(part: Part) -> str:

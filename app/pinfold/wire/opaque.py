@@ -19,6 +19,8 @@ from pinfold.core.json import Json, dump, load
 MESSAGES = "native_messages"
 RESPONSES = "native_responses"
 NATIVE_FIELDS = (MESSAGES, RESPONSES)
+ENVELOPE = "native_envelope"
+"""Holds the fields of a client's own message, beside its role and content, that are not known here."""
 REMOVED = {"type": "removed"}
 """Stands in an outline where an edit has taken out the reasoning."""
 

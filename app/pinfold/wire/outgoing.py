@@ -44,6 +44,9 @@ class Change(NamedTuple):
     data: dict[str, Any]
 
 
+TOOLS_KEPT_LOADED = Change("tools_kept_loaded", "the result that loaded them has left the prompt", {})
+
+
 class Habits(Struct, frozen=True):
     """How a backend departs from its API, as its dialect says or its refusals have shown."""
 
@@ -148,13 +151,18 @@ class Outgoing(Struct, frozen=True, dict=True):
         return dump(tools) if tools else None
 
     @property
+    def tool_names(self) -> set[str]:
+        """The names, in chat form, of the tools that the model is to see."""
+        return set(map(_chat_name, load(self.prompt.fields.get("tools", b"null")) or []))
+
+    @property
     def deferred_tools(self) -> set[str]:
         """The names, in chat form, of the client's tools that the prompt leaves out."""
         sent = self.prompt.fields.get("tools", b"null")
         declared = self.request.fields.get("tools", b"null") if self.request else sent
         if sent.startswith(declared[:-1]):
             return set()
-        return set(map(_chat_name, load(declared) or [])) - set(map(_chat_name, load(sent) or []))
+        return set(map(_chat_name, load(declared) or [])) - self.tool_names
 
     def check_translatable(self, api: str, translated: Collection[str] = ()) -> None:
         """Refuses a client's field that only chat can honour. A side call goes on without such fields."""

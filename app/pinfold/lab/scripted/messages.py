@@ -14,14 +14,18 @@ from pinfold.wire import sse
 from pinfold.wire.body import split
 from pinfold.wire.chat.message import calls_of
 from pinfold.wire.chat.usage import Usage
+from pinfold.wire.fields import pick, without
+from pinfold.wire.messages.content import referenced_tools
 from pinfold.wire.messages.request import MessagesParser
 from pinfold.wire.target import Target
 
 _FIELDS = {
     *("model", "messages", "max_tokens", "system", "tools", "tool_choice", "stream", "stop_sequences", "metadata"),
     *("temperature", "top_p", "top_k", "thinking", "output_config", "context_management", "cache_control"),
-    *("service_tier", "container", "mcp_servers"),
+    *("service_tier", "container", "mcp_servers", "speed", "inference_geo", "diagnostics", "safeguards"),
 }
+_MESSAGE_FIELDS = {"role", "content", "clear_at", "output_config"}
+_SOLITARY = {"tool_reference", "search_result"}
 _MOST_BREAKPOINTS = 4
 _MOST_MESSAGES = 100_000
 
@@ -57,6 +61,8 @@ class ScriptedMessages(ScriptedApi):
         }
         reply = {"id": f"msg_{secrets.token_hex(8)}", "type": "message", "role": "assistant", "model": MODEL}
         reply |= {"stop_reason": "tool_use" if message.get("tool_calls") else "end_turn"}
+        if body.get("safeguards"):
+            reply["safeguard_results"] = _verdicts(body["safeguards"], content)
         whole = {**reply, "stop_sequence": None, "content": content, "usage": counts}
         return event_response(whole) if body.get("stream") else Response(dump(whole), media_type="application/json")
 
@@ -66,8 +72,15 @@ def event_response(message: Json) -> Response:
     return event_stream(sse.frame(event, event["type"]) for event in _events(message))
 
 
+def _verdicts(safeguards: list[Json], content: list[Json]) -> list[Json]:
+    """Finds no call dangerous. Claude Code's auto mode runs none without such a verdict."""
+    calls = [block["id"] for block in content if block["type"] == "tool_use"]
+    status = {"type": "available", "tool_uses": {key: {"type": "evaluated", "outcome": "not_flagged"} for key in calls}}
+    return [{"type": safeguard["type"], "status": status} for safeguard in safeguards]
+
+
 def _blocks(content: str | list[Json] | None) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+    return [{"type": "text", "text": content}] if content and isinstance(content, str) else content or []
 
 
 def _plain(block: Json) -> Json:
@@ -82,7 +95,7 @@ def _sign(prefix: str, thought: str) -> str:
 
 def _checked(body: Json) -> tuple[list[Json], str]:
     """The messages without the thinking whose signature is void, and the digest of the whole prompt."""
-    opening = [*body.get("tools", []), *_blocks(body.get("system"))]
+    opening = [*(tool for tool in body.get("tools", []) if not tool.get("defer_loading")), *_blocks(body.get("system"))]
     prefix, messages = hashlib.sha256(json.dumps(list(map(_plain, opening)), sort_keys=True).encode()), []
     for message in body["messages"]:
         kept = []
@@ -106,22 +119,51 @@ def _faults(body: Json, call: Received) -> Iterator[str]:
         yield "anthropic-version and max_tokens are required"
     if _drops_void_thinking(body) and "thinking-binding-controls" not in call.headers.get("anthropic-beta", ""):
         yield "thinking.block_binding: Extra inputs are not permitted"
+    if "safeguards" in body and "dangerous-tool-use" not in call.headers.get("anthropic-beta", ""):
+        yield "safeguards: Extra inputs are not permitted"
+    unknown = set(referenced_tools(body["messages"])) - {tool.get("name") for tool in body.get("tools", [])}
+    yield from (f"Tool reference '{name}' not found in available tools" for name in unknown)
+    yield from _misplaced(body["messages"])
     if call.raw.count(b'"cache_control"') > _MOST_BREAKPOINTS:
         yield f"A maximum of {_MOST_BREAKPOINTS} blocks with cache_control may be provided."
     for at, (message, checked) in enumerate(zip(body["messages"], _checked(body)[0], strict=True)):
         blocks = _blocks(message["content"])
-        if not blocks or any(block["type"] == "text" and not block["text"].strip() for block in blocks):
+        yield from (
+            f"messages.{at}.{name}: Extra inputs are not permitted" for name in message.keys() - _MESSAGE_FIELDS
+        )
+        is_setting = message["role"] == "system" and "output_config" in message
+        if not (blocks or is_setting) or any(block["type"] == "text" and not block["text"].strip() for block in blocks):
             yield f"messages.{at}: text content blocks must be non-empty"
         is_result = [block["type"] == "tool_result" for block in blocks]
         if is_result != sorted(is_result, reverse=True):
             yield f"messages.{at}: `tool_result` blocks must come first"
+        for result in (block for block in blocks if block["type"] == "tool_result"):
+            if len(kinds := {block["type"] for block in _blocks(result.get("content"))}) > 1 and kinds & _SOLITARY:
+                yield "Tool definitions/code execution functions cannot be mixed with other content"
         if len(checked["content"]) < len(blocks) and not _drops_void_thinking(body):
             cause = "The block is bound to a different conversation."
             yield f"messages.{at}: Invalid `signature` in `thinking` block. {cause}"
 
 
+def _misplaced(messages: list[Json]) -> Iterator[str]:
+    """A system message with any content belongs after a user's turn, and a prefill may not end in white space."""
+    roles = [message["role"] for message in messages]
+    for at, message in enumerate(messages):
+        if message["role"] == "system" and message["content"]:
+            if next((role for role in roles[at:] if role != "system"), "assistant") != "assistant":
+                yield f"messages.{at}: role 'system' must precede an 'assistant' message or end the array"
+            if next((role for role in reversed(roles[:at]) if role != "system"), None) != "user":
+                yield f"messages.{at}: role 'system' must follow a 'user' message"
+    last = _blocks(messages[-1]["content"])[-1:]
+    if roles[-1] == "assistant" and last and last[0].get("text", "")[-1:].isspace():
+        yield "messages: final assistant content cannot end with trailing whitespace"
+
+
 def _events(message: Json) -> Iterator[Json]:
-    yield {"type": "message_start", "message": message | {"content": [], "stop_reason": None}}
+    yield {
+        "type": "message_start",
+        "message": without(message, "safeguard_results") | {"content": [], "stop_reason": None},
+    }
     for index, block in enumerate(message["content"]):
         kind = block["type"]
         if "input" in block:
@@ -142,6 +184,6 @@ def _events(message: Json) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": index, "content_block": block | empty}
         yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
         yield {"type": "content_block_stop", "index": index}
-    ending = {"stop_reason": message["stop_reason"], "stop_sequence": None}
+    ending = {"stop_reason": message["stop_reason"], "stop_sequence": None, **pick(message, "safeguard_results")}
     yield {"type": "message_delta", "delta": ending, "usage": {"output_tokens": message["usage"]["output_tokens"]}}
     yield {"type": "message_stop"}

@@ -18,6 +18,7 @@ _FIELDS = {
     *("model", "input", "instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "stream"),
     *("temperature", "top_p", "top_logprobs", "reasoning", "text", "store", "include", "truncation", "metadata"),
     *("user", "safety_identifier", "service_tier", "prompt_cache_key", "context_management", "client_metadata"),
+    *("stream_options", "prompt_cache_options", "prompt_cache_retention", "max_tool_calls"),
 }
 _ENCRYPTED = "sealed-before:"
 
@@ -28,7 +29,7 @@ class ScriptedResponses(ScriptedApi):
         return Received(raw, json.loads(chat), headers, "responses")
 
     def refusal(self, call: Received, window: int) -> Response | None:
-        fault, code = next(_faults(json.loads(call.raw)), None) or call.fault(), None
+        fault, code = next(_faults(json.loads(call.raw), call.headers), None) or call.fault(), None
         if not fault and call.tokens > window:
             fault, code = "Your input exceeds the context window of this model.", "context_length_exceeded"
         error = {"error": {"message": fault, "type": "invalid_request_error", "param": None, "code": code}}
@@ -39,16 +40,9 @@ class ScriptedResponses(ScriptedApi):
         if text := message.get("content"):
             part = {"type": "output_text", "text": text, "annotations": []}
             output.append({"type": "message", "id": _id("msg"), "role": "assistant", "content": [part]})
-        custom = {tool["name"] for tool in body.get("tools") or [] if tool["type"] == "custom"}
+        tools = ResponsesRequest(body).tools
         for made in calls_of(message):
-            item = {"id": _id("fc"), "call_id": made.id, "name": made.name}
-            space, _, name = made.name.partition("__")  # as chat spells a tool in a namespace
-            if any(tool["type"] == "namespace" and tool["name"] == space for tool in body.get("tools") or []):
-                item |= {"namespace": space, "name": name}
-            if made.name in custom:
-                output.append({"type": "custom_tool_call", **item, "input": json.loads(made.arguments)["input"]})
-            else:
-                output.append({"type": "function_call", **item, "arguments": made.arguments})
+            output.append({"id": _id("fc"), "call_id": made.id, **tools.call_item(made.name, made.arguments)})
         output = [item | {"status": "completed"} for item in output]
         if output and (thought := message.get("reasoning_content")):
             reasoning = {"type": "reasoning", "id": _id("rs"), "summary": [{"type": "summary_text", "text": thought}]}
@@ -78,8 +72,10 @@ def _mark(item: Json) -> str:
     return str(item.get("call_id") or item.get("role"))
 
 
-def _faults(body: Json) -> Iterator[str]:
+def _faults(body: Json, headers: dict[str, str]) -> Iterator[str]:
     yield from (f"Unknown parameter: '{name}'." for name in body.keys() - _FIELDS)
+    if "x-openai-internal-codex-responses-lite" in headers and body.get("parallel_tool_calls") is not False:
+        yield "Responses Lite requires `parallel_tool_calls` to be false."
     items = body["input"] if isinstance(body["input"], list) else []
     ids = [item["id"] for item in items if item.get("id")]
     if len(set(ids)) < len(ids):

@@ -1,8 +1,10 @@
 """A chat prompt, as one chat backend will take it. Most need no change."""
 
 from pinfold.core.json import Json, dump, load
+from pinfold.core.markers import marker
 from pinfold.wire.body import Payload, assemble
-from pinfold.wire.opaque import NATIVE_FIELDS
+from pinfold.wire.chat.message import content_of
+from pinfold.wire.opaque import ENVELOPE, NATIVE_FIELDS
 from pinfold.wire.outgoing import (
     Change,
     Encoded,
@@ -14,6 +16,9 @@ from pinfold.wire.outgoing import (
 
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens")
 _REASONING = frozenset({"reasoning", "reasoning_content"})
+_MEDIA_FOLLOWS = marker("attachments of this result follow")
+_MEDIA_OPENING = marker("attachments of the tool results above, not from the user")
+_MEDIA_CLOSING = marker("end of the attachments")
 
 
 def encode(outgoing: Outgoing) -> Encoded:
@@ -24,6 +29,8 @@ def encode(outgoing: Outgoing) -> Encoded:
     # Claude Code always sends a later system message, and many chat templates drop one without a word.
     messages = outgoing.messages(changes, presume_late_system=outgoing.client_api != "messages")
     messages = _without_foreign_fields(messages, outgoing, changes)
+    if outgoing.client_api != "chat":
+        messages = _with_media_after_results(messages, outgoing.tail, changes)
     if not changes:
         return Encoded(Payload(prompt.raw, prompt.fragments()), [])
     return Encoded(Payload.joined(assemble(fields, messages)), changes)
@@ -55,9 +62,41 @@ def _rename_output_limit(fields: dict[str, bytes], outgoing: Outgoing) -> list[C
     return [Change("renamed", "the backend knows the output limit by this name", {"fields": ["max_tokens", name]})]
 
 
+def _with_media_after_results(messages: list[bytes], tail: str, changes: list[Change]) -> list[bytes]:
+    """Chat's tool messages hold only text, so their images and files follow the step in a user message."""
+    written: list[bytes] = []
+    media: list[Json | str] = []
+    ending: list[Json | str] = []
+
+    def as_user(rest: Json) -> bytes:
+        said = rest.get("content") or []
+        parts = [_MEDIA_OPENING, *media, _MEDIA_CLOSING, *([said] if isinstance(said, str) else said), *ending]
+        media.clear()
+        content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+        return dump(rest | {"role": "user", "content": content})
+
+    for at, raw in enumerate(messages):
+        message = load(raw) if media or b'"content":[' in raw else {}  # most can be passed on unread
+        if message.get("role") == "tool":
+            text, parts = content_of(message.get("content"))
+            media += parts
+            if media and tail and at == len(messages) - 1 and text.endswith(tail):
+                text, ending = text.removesuffix(tail).rstrip("\n"), [tail]
+            text = "\n".join(filter(None, [text, _MEDIA_FOLLOWS])) if parts else text
+            written.append(dump(message | {"content": text}) if parts or ending else raw)
+        elif media:
+            written += [as_user(message)] if message["role"] == "user" else [as_user({}), raw]
+        else:
+            written.append(raw)
+    written += [as_user({})] if media else []
+    if written != messages:
+        changes.append(Change("media_as_user", "a tool's message can hold only text in the backend's API", {}))
+    return written
+
+
 def _without_foreign_fields(messages: list[bytes], outgoing: Outgoing, changes: list[Change]) -> list[bytes]:
     """Removes another API's opaque parts, which a change of backend leaves, and our own names for reasoning."""
-    foreign = {*NATIVE_FIELDS} if b'"native_' in outgoing.prompt.raw else set()
+    foreign = {*NATIVE_FIELDS, ENVELOPE} if b'"native_' in outgoing.prompt.raw else set()
     if not outgoing.original:
         foreign |= outgoing.habits.refused & _REASONING
     if not foreign:

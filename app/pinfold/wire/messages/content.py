@@ -1,10 +1,11 @@
 """The blocks of a user's message or of a tool's result, as chat's parts."""
 
+from collections.abc import Iterator
 from html import escape
 
 from pinfold.core.json import Json
 from pinfold.core.user_text import enclosed
-from pinfold.wire.fields import invalid, objects, optional, pick, required
+from pinfold.wire.fields import invalid, objects, optional, pick, required, without
 from pinfold.wire.opaque import MESSAGES
 from pinfold.wire.target import Target
 
@@ -34,11 +35,20 @@ def chat_content(blocks: list[tuple[str, Json]], target: Target, dropped: set[st
     return "\n".join(part["text"] for part in parts) if is_plain else parts
 
 
+def referenced_tools(value: object) -> Iterator[str]:
+    """The names of the deferred tools that these blocks load, at any depth."""
+    if isinstance(value, dict) and value.get("type") == "tool_reference":
+        yield str(value.get("tool_name") or value.get("name"))
+    elif isinstance(value, dict | list):
+        for inner in without(value, "input").values() if isinstance(value, dict) else value:
+            yield from referenced_tools(inner)
+
+
 def _native_part(block: Json, path: str) -> Json:
     """A block goes on as it is. One that holds text also shows it, so that it can be counted, shrunk and searched."""
     if required(block, "type", str, path) == "text":
         required(block, "text", str, path)
-    elif (text := _document_text(block, path)) is not None:
+    elif (text := _as_text(block, path)) is not None:
         return {"type": "text", "text": text, **pick(block, "cache_control"), MESSAGES: block}
     return block
 
@@ -47,10 +57,8 @@ def _part(block: Json, path: str) -> Json:
     kind = required(block, "type", str, path)
     if kind == "text":
         return {"type": "text", "text": required(block, "text", str, path)}
-    if (text := _document_text(block, path)) is not None:
+    if (text := _as_text(block, path)) is not None:
         return {"type": "text", "text": text}
-    if kind == "tool_reference":
-        return {"type": "text", "text": f"This tool is available: {required(block, 'tool_name', str, path)}"}
     if kind not in ("image", "document"):
         raise invalid(path, f"has the type {kind[:100]!r}, which only a Messages backend can take.", "unsupported")
     source, where = required(block, "source", dict, path), f"{path}.source"
@@ -66,8 +74,10 @@ def _part(block: Json, path: str) -> Json:
     return {"type": "file", "file": {"filename": name, "file_data": url}}
 
 
-def _document_text(block: Json, path: str) -> str | None:
-    """A plain-text document or a search result. Its tags tell the model and rule detection that nobody typed it."""
+def _as_text(block: Json, path: str) -> str | None:
+    """A tool's reference, a plain-text document or a search result. Tags show that nobody typed the last two."""
+    if block["type"] == "tool_reference":
+        return f"This tool is available: {required(block, 'tool_name', str, path)}"
     if block["type"] == "search_result":
         tag, inner = "search_result", blocks_in(block, "content", path)
     elif block["type"] == "document" and (source := required(block, "source", dict, path)).get("type") == "text":

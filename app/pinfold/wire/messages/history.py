@@ -6,13 +6,14 @@ from msgspec import Struct
 
 from pinfold.core.json import Json, dump
 from pinfold.core.pin import KINDS
-from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required
+from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required, without
 from pinfold.wire.messages import assistant
-from pinfold.wire.messages.content import blocks_in, chat_content
-from pinfold.wire.opaque import MESSAGES, Parcel
+from pinfold.wire.messages.content import blocks_in, chat_content, referenced_tools
+from pinfold.wire.opaque import ENVELOPE, MESSAGES, Parcel
 from pinfold.wire.target import Target
 
 _SAYS_ERROR = re.compile(r"\W{0,3}(?:tool_use_)?error", re.I)
+_MESSAGE_FIELDS = ("role", "content", "pinfold")
 _RESULT_FIELDS = ("type", "tool_use_id", "content", "pinfold")
 
 
@@ -22,6 +23,10 @@ class Entry(Struct, frozen=True, gc=False):
     messages: tuple[bytes, ...]
     dropped: tuple[str, ...]
     """The names of the fields and blocks that the target cannot take."""
+    uses: tuple[str, ...] = ()
+    """The names of the tools that a message loads or calls."""
+    deferred: tuple[tuple[str, bytes], ...] = ()
+    """Of a list of tools: the name and chat form of each that stays out of the prompt until it is loaded."""
 
 
 def translate(raw: bytes, message: object, path: str, target: Target) -> Entry:
@@ -37,6 +42,8 @@ def translate(raw: bytes, message: object, path: str, target: Target) -> Entry:
             messages = translator.system(message, path)
         case _:
             raise invalid(f"{path}.role", 'must be "user", "assistant" or "system".')
+    if translator.native and message["role"] != "system" and (rest := without(message, *_MESSAGE_FIELDS)):
+        messages[0][ENVELOPE] = rest
     if messages and "pinfold" in message:
         mark = translator.pin_mark(message, path)  # it is for what was said, or else for every result
         messages = [
@@ -45,7 +52,9 @@ def translate(raw: bytes, message: object, path: str, target: Target) -> Entry:
     for marked in messages:
         if "pinfold" in marked and isinstance(marked["content"], list):  # its documents go as the text that is pinned
             marked["content"] = [{k: v for k, v in part.items() if k != MESSAGES} for part in marked["content"]]
-    return Entry(raw, target, tuple(map(dump, messages)), tuple(translator.dropped))
+    called = [call["function"]["name"] for each in messages for call in each.get("tool_calls") or []]
+    loaded = referenced_tools(message["content"]) if b'"tool_reference"' in raw and "content" in message else ()
+    return Entry(raw, target, tuple(map(dump, messages)), tuple(translator.dropped), (*loaded, *called))
 
 
 class _Translator:
@@ -91,10 +100,11 @@ class _Translator:
 
     def system(self, message: Json, path: str) -> list[Json]:
         blocks = [] if message.get("content") is None else blocks_in(message, "content", path)
-        content, extras = chat_content(blocks, self.target, self.dropped), pick(message, "clear_at", "output_config")
+        content = chat_content(blocks, self.target, self.dropped)
         if self.native:
+            extras = without(message, *_MESSAGE_FIELDS)
             return [{"role": "system", "content": content, **present(**{MESSAGES: extras or None})}]
-        self.dropped.update(extras)
+        self.dropped.update(pick(message, "clear_at", "output_config"))
         return [{"role": "system", "content": content}] if content else []
 
     def assistant(self, message: Json, path: str) -> list[Json]:

@@ -1,5 +1,7 @@
 """The top-level fields of a Messages request, as chat's."""
 
+from collections.abc import Sequence
+
 from pinfold.core.json import Json, dump
 from pinfold.wire.fields import CompactionRefused, invalid, objects, optional, pick, present, required
 from pinfold.wire.messages.content import blocks_in, chat_content
@@ -19,7 +21,7 @@ _NEEDS_MESSAGES_BACKEND = ("container", "mcp_servers")
 _UNTRANSLATED = (
     *("billing_policy", "cache_control", "context_management", "diagnostics", "fallback_credit_token", "fallbacks"),
     *("inference_geo", "metadata", "server_timeout_minutes", "service_tier", "speed", "thinking"),
-    *("user_profile_id", "workspace_id", "n", "stream_options"),
+    *("safeguards", "user_profile_id", "workspace_id", "n", "stream_options"),
 )
 _TRANSLATED = ("max_tokens", "output_config", "output_format", "stop_sequences", "tool_choice")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -112,8 +114,8 @@ def translate_system(raw: bytes, system: object, path: str, target: Target) -> E
 
 
 def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> Entry:
-    """The entry's one message is chat's `tools`. For a Messages backend it only has to give their names and size."""
-    functions, dropped = [], set[str]()
+    """The entry's messages are chat's tools. For a Messages backend they only have to give the names and the size."""
+    functions, deferred, dropped, can_search = [], {}, set[str](), True
     for where, tool in objects({path: tools}, path):
         if (kind := optional(tool, "type", str, where)) in (None, "custom"):
             function = present(
@@ -122,15 +124,32 @@ def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> Ent
                 parameters=required(tool, "input_schema", dict, where),
                 strict=optional(tool, "strict", bool, where) or None,
             )
-            functions.append({"type": "function", "function": function})
             if target.api != "messages":
-                dropped.update(pick(tool, "allowed_callers", "cache_control", "defer_loading"))
+                dropped.update(pick(tool, "allowed_callers", "cache_control"))
         elif target.api == "messages":
-            functions.append({"type": "function", "function": {"name": str(tool.get("name") or kind)}})
+            function = {"name": str(tool.get("name") or kind)}
         else:
             check_hosted(target, where, kind or "")
             dropped.add("hosted tool")
-    return Entry(raw, target, (dump(functions),) if functions else (), tuple(dropped))
+            can_search = can_search and not str(kind).startswith("tool_search")
+            continue
+        written = dump({"type": "function", "function": function})
+        if tool.get("defer_loading"):
+            deferred[function["name"]] = written
+        else:
+            functions.append(written)
+    if deferred and target.api != "messages" and not (can_search and functions):  # nothing could ever load them
+        return Entry(raw, target, (*functions, *deferred.values()), (*dropped, "defer_loading"))
+    return Entry(raw, target, tuple(functions), tuple(dropped), deferred=tuple(deferred.items()))
+
+
+def tools_in_prompt(tools: Entry, history: Sequence[Entry], fields: Json) -> list[bytes]:
+    """Those that are not deferred, and then the others in the order in which the history has loaded them."""
+    if not tools.deferred:
+        return list(tools.messages)
+    deferred, chosen = dict(tools.deferred), (optional(fields, "tool_choice", dict) or {}).get("name")
+    wanted = dict.fromkeys([*(name for entry in history for name in entry.uses), str(chosen)])
+    return [*tools.messages, *(deferred[name] for name in wanted if name in deferred)]
 
 
 def _description(tool: Json, path: str) -> str | None:

@@ -54,12 +54,13 @@ class MessagesParser:
         if len(messages) > self._max_messages:
             cause = f"`messages` has {len(messages)} messages and tool results; the limit is {self._max_messages}."
             raise ApiError(400, "too_many_messages", cause)
-        chat = options.chat_options(fields, target, dropped, has_tools=bool(tools.messages))
+        functions = options.tools_in_prompt(tools, entries, fields)
+        chat = options.chat_options(fields, target, dropped, has_tools=bool(functions))
         if target.api == "chat" and messages and messages[-1].startswith(b'{"role":"assistant"'):
             chat |= {"continue_final_message": True, "add_generation_prompt": False}
         written = {"messages": b"", **{name: dump(value) for name, value in chat.items()}}
-        if tools.messages:
-            written["tools"] = tools.messages[0]
+        if functions:
+            written["tools"] = b"[%s]" % b",".join(functions)
         return Translation(Body.of(written, messages), fields, sorted(dropped))
 
     def _entries(self, body: Body, target: Target) -> list[Entry]:

@@ -4,7 +4,7 @@ import base64
 from contextlib import suppress
 
 from pinfold.core.json import Json
-from pinfold.wire.fields import invalid, objects, optional, pick, required
+from pinfold.wire.fields import invalid, objects, optional, pick, present, required, without
 
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _PACKED = "pinfold:"
@@ -34,7 +34,7 @@ def text_content(item: Json, path: str) -> str:
 
 def _native_part(part: Json, path: str) -> Json:
     is_text = required(part, "type", str, path) in _TEXT_FIELDS
-    return _part(part, path) | pick(part, "prompt_cache_breakpoint") if is_text else part
+    return _part(part, path) | present(**without(part, "type", "text", "refusal")) if is_text else part
 
 
 def _part(part: Json, path: str) -> Json:

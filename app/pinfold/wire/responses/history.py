@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from pinfold.core.json import Json
 from pinfold.core.message import SYSTEM_ROLES
-from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required
-from pinfold.wire.opaque import RESPONSES, Parcel
+from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required, without
+from pinfold.wire.opaque import ENVELOPE, RESPONSES, Parcel
 from pinfold.wire.responses import assistant
 from pinfold.wire.responses.content import chat_content, is_packed_reasoning, reasoning_text, text_content
 from pinfold.wire.responses.ids import is_own_item
@@ -54,6 +54,7 @@ class History:
         """False once an item holds something that only the gateway understands."""
         self._rest = list(messages or [])
         self._system: list[str] = []
+        self._system_fields: Json = {}
         self._reply: _Reply | None = None
         self._waiting: set[str] = set()  # the ids of the last reply's calls
         self._results_end = 0
@@ -67,7 +68,15 @@ class History:
         """Strict chat templates take one leading system message, and know no developer role."""
         self.end_reply()
         system = _GAP.join(filter(None, [instructions, *self._system]))
-        return [{"role": "system", "content": system}, *self._rest] if system else self._rest
+        return (
+            [{"role": "system", "content": system, **self._envelope(self._system_fields)}, *self._rest]
+            if system
+            else self._rest
+        )
+
+    def _envelope(self, item: Json) -> Json:
+        rest = without(item, "type", "id", "status", "role", "content", "pinfold")
+        return {ENVELOPE: rest} if rest and self._native else {}
 
     def end_reply(self) -> None:
         if self._reply:
@@ -135,11 +144,12 @@ class History:
             self._assistant().marks |= pick(item, "pinfold")
         elif role in SYSTEM_ROLES and not (self._rest or self._reply):
             self._system.append(text_content(item, path))
+            self._system_fields |= item
         elif role in ("user", *SYSTEM_ROLES):
             self.end_reply()
             content = chat_content(item, "content", path, native=self._native)
             if role == "user" or not self._restates_system(content):
-                self._rest.append({"role": role, "content": content, **pick(item, "pinfold")})
+                self._rest.append({"role": role, "content": content, **pick(item, "pinfold"), **self._envelope(item)})
         else:
             raise invalid(f"{path}.role", 'must be "user", "assistant", "system" or "developer".')
 

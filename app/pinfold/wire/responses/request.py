@@ -115,10 +115,19 @@ class ResponsesRequest:
         if not messages:
             raise invalid("input", "must hold at least one message.")
         passed = {k: v for k, v in self.body.items() if not (k in _TRANSLATED or k in _UNUSED or k in _REFUSED)}
-        chat = {**passed, "messages": messages, **self.tools.chat_fields(self.body, native=native), **self._options()}
+        tools = self.tools.chat_fields(self.body, native=native, unloaded=() if past else self._unloaded(messages))
+        chat = {**passed, "messages": messages, **tools, **self._options()}
         is_verbatim = history.is_verbatim and not (past or any(self._of_type("item_reference")))
         dropped = [] if native else sorted(name for name in _UNUSED - _HONOURED if self.body.get(name))
         return Translation(dump(chat), [path for path, _ in hosted], dropped, is_verbatim)
+
+    def _unloaded(self, messages: list[Json]) -> set[str]:
+        """The deferred tools that no search has found and no call has used."""
+        if not self.tools.deferred:
+            return set()
+        found = (tool for path, item in self._of_type("tool_search_output") for tool in objects(item, "tools", path))
+        called = (call["function"]["name"] for message in messages for call in message.get("tool_calls") or [])
+        return self.tools.deferred.difference(DeclaredTools(found).by_name, called)
 
     def original(self, received: Body, translation: Translation) -> Original:
         """The request for a Responses backend. Items that change its settings could be folded, so they move up."""

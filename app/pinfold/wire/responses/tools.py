@@ -1,7 +1,7 @@
 """Every kind of tool that a client can run is a plain function to the backend. This maps tools and calls both ways."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from pinfold.core.json import Json, dump
@@ -32,6 +32,8 @@ def flat_name(source: Json, path: str, namespace: str | None = None) -> str:
 class DeclaredTools:
     def __init__(self, definitions: Iterable[tuple[str, Json]]) -> None:
         self.by_name: dict[str, DeclaredTool] = {}
+        self.deferred: set[str] = set()
+        """The names of those that stay out of the prompt until a search loads them."""
         self.hosted: list[tuple[str, str]] = []
         """The path and type of each tool that only OpenAI's servers can run."""
         for path, definition in definitions:
@@ -68,12 +70,16 @@ class DeclaredTools:
         if (earlier.kind, earlier.name) != (tool.kind, tool.name):
             raise invalid(path, f"and another tool would both reach the model as {name[:100]!r}. Rename one.")
         self.by_name[name] = tool
+        if definition.get("defer_loading"):
+            self.deferred.add(name)
 
-    def chat_fields(self, body: Json, *, native: bool = False) -> Json:
+    def chat_fields(self, body: Json, *, native: bool = False, unloaded: Collection[str] = ()) -> Json:
         """`tools`, and the fields that backends refuse without them. A `native` one gets the client's own choice."""
         if native and body.get("tool_choice") not in (None, "auto", "none"):
             body = body | {"tool_choice": "required" if self.by_name else None}  # so that no round overrides it
         choice, allowed = self._choice(body)
+        if body.get("tool_choice") in (None, "auto", "none") and (native or "tool_search" in self.by_name):
+            allowed.difference_update(unloaded)
         tools = [{"type": "function", "function": t.function} for name, t in self.by_name.items() if name in allowed]
         if not tools:
             if choice == "required":

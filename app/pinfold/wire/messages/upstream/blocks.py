@@ -4,15 +4,18 @@ import re
 from typing import NamedTuple
 
 from pinfold.core.json import Json, dump, load
+from pinfold.core.markers import MARKER_START
 from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.chat.message import is_text_part, reasoning_of
-from pinfold.wire.fields import CompactionRefused, invalid, pick, present
+from pinfold.wire.fields import CompactionRefused, invalid, pick, present, without
 from pinfold.wire.messages.assistant import THINKING, blocks_of
-from pinfold.wire.opaque import MESSAGES, RESPONSES, call_extras, native_fields, native_list
+from pinfold.wire.messages.content import referenced_tools
+from pinfold.wire.opaque import ENVELOPE, MESSAGES, RESPONSES, call_extras, native_fields, native_list
 from pinfold.wire.outgoing import fingerprint
 
 _DATA_URL = re.compile(r"data:([^;,]{1,200})(?:;[^;,]{1,200}){0,4};base64,")
 _NOT_IN_ID = re.compile(r"[^A-Za-z0-9_-]")
+_SOLITARY = ("tool_reference", "search_result")  # a result that has such blocks may have no others
 _UNTRANSLATABLE = "cannot be translated for a backend that speaks Messages."
 
 
@@ -34,10 +37,11 @@ class Written(NamedTuple):
     role: str
     """The chat message's own."""
     blocks: list[Block]
+    """Of a tool's message: its result, and then any of the gateway's text that the result cannot hold."""
     is_native: bool
     """Whether it was written for a Messages client, whose unknown blocks pass as they are."""
     fields: Json
-    """A later system message's other fields."""
+    """The message's other fields."""
     signatures: dict[int, str]
     """The `fingerprint` of each signed thinking block, by its place."""
     call_ids: dict[int, tuple[str, str]]
@@ -46,6 +50,8 @@ class Written(NamedTuple):
     """The names of the fields that Messages has no place for."""
     tail: str
     """The moving pins, if they were cut off its end."""
+    loads: tuple[str, ...]
+    """The deferred tools that it refers to."""
 
 
 def text_block(text: str) -> Json:
@@ -68,15 +74,17 @@ def write(raw: bytes, path: str, *, is_native: bool, tail: str = "") -> Written:
     elif role in ("user", "tool", *SYSTEM_ROLES):
         values = writer.content(message.get("content"), path)
         tail = tail if _cut_off(values, tail) else ""
-        values = [_result(message, values)] if role == "tool" else values
+        values = _result(message, values) if role == "tool" else values
     else:
         raise invalid(f"{path}.role", _UNTRANSLATABLE, "unsupported")
     own = list(enumerate(values)) if role == "assistant" else []
     signatures = {at: signature for at, value in own if (signature := signature_of(value))}
     ids = {at: value["id"] for at, value in own if value.get("type") == "tool_use"}
     call_ids = {at: (id, _NOT_IN_ID.sub("_", id) or "call") for at, id in ids.items()}
-    fields = native_fields(message, MESSAGES) if role in SYSTEM_ROLES else {}
-    return Written(role, list(map(Block.of, values)), is_native, fields, signatures, call_ids, writer.dropped, tail)
+    fields = native_fields(message, MESSAGES if role in SYSTEM_ROLES else ENVELOPE if is_native else "")
+    loads = tuple(referenced_tools(values)) if b'"tool_reference"' in raw else ()
+    blocks = list(map(Block.of, values))
+    return Written(role, blocks, is_native, fields, signatures, call_ids, writer.dropped, tail, loads)
 
 
 def _cut_off(blocks: list[Json], tail: str) -> bool:
@@ -92,13 +100,17 @@ def _cut_off(blocks: list[Json], tail: str) -> bool:
     return True
 
 
-def _result(message: Json, blocks: list[Json]) -> Json:
+def _result(message: Json, blocks: list[Json]) -> list[Json]:
+    beside = []
+    if any(block.get("type") in _SOLITARY for block in blocks):
+        beside = [block for block in blocks if str(block.get("text")).startswith(MARKER_START)]
+        blocks = [block for block in blocks if block not in beside]
     id = str(message.get("tool_call_id") or "")
     result = {**native_fields(message, MESSAGES), "type": "tool_result", "tool_use_id": id}
     if blocks and "cache_control" in blocks[-1]:
         result["cache_control"] = blocks[-1].pop("cache_control")
     is_plain = len(blocks) <= 1 and all(block.keys() == {"type", "text"} for block in blocks)
-    return result | {"content": "".join(block["text"] for block in blocks) if is_plain else blocks}
+    return [result | {"content": "".join(block["text"] for block in blocks) if is_plain else blocks}, *beside]
 
 
 class _Writer:
@@ -124,7 +136,8 @@ class _Writer:
         if whole := native_fields(part, MESSAGES):
             return self._document(whole, path) | pick(part, "cache_control")
         if is_text_part(part):
-            return text_block(part["text"]) | pick(part, "cache_control", "citations")
+            own = without(part, "type", "text") if self._is_native else pick(part, "cache_control", "citations")
+            return text_block(part["text"]) | own
         kind = part.get("type")
         if kind in ("image_url", "file"):
             return self._media(part, path) | pick(part, "cache_control")
@@ -136,7 +149,7 @@ class _Writer:
 
     def _document(self, block: Json, path: str) -> Json:
         """A block that chat form shows as text. Any other kind would reach the model without being counted or read."""
-        if not self._is_native or block.get("type") not in ("document", "search_result"):
+        if not self._is_native or block.get("type") not in ("document", *_SOLITARY):
             raise invalid(f"{path}.{MESSAGES}", "is pinfold's own field, which a client cannot set.")
         return block
 

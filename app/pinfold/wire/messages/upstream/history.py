@@ -4,21 +4,25 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pinfold.core.json import Json, dump
+from pinfold.wire.fields import without
 from pinfold.wire.messages.upstream.blocks import Block, Written, signature_of, text_block, write
 from pinfold.wire.opaque import MESSAGES, native_list
 from pinfold.wire.outgoing import Outgoing
 
 _WRITTEN_BYTES = 1500
 _GATEWAYS_TEXT = "[pinfold: "
-_USER, _ASSISTANT = b'{"role":"user","content":[', b'{"role":"assistant","content":['
 
 
 class Entry(NamedTuple):
     """One of the request's `messages`."""
 
-    opening: bytes
-    """Its JSON up to the first block."""
+    role: str
     blocks: list[Block]
+    fields: Json
+
+    def raw(self) -> bytes:
+        opening = dump({"role": self.role, **without(self.fields, "role", "content")})[:-1]
+        return b"".join([opening, b',"content":[', b",".join([block.raw for block in self.blocks]), b"]}"])
 
 
 def signatures(messages: Sequence[Json]) -> list[str]:
@@ -35,6 +39,12 @@ class History:
         self.tail: Block | None = None
         self.thinking_removed = 0
         self.dropped: set[str] = set()
+        self.loaded: set[str] = set()
+        """The deferred tools that the prompt still refers to."""
+        self.reordered = False
+        """Whether any text stands elsewhere than in the chat form, because the API takes it only there."""
+        self._beside: list[Block] = []  # what must follow the results of the newest step
+        self._later_system: list[Entry] = []  # such a message must come just before an assistant's, or last
         self._uses: dict[str, int] = {}
         self._renamed: dict[str, list[str]] = {}
         """For the newest calls: by chat's id, those that their results must name."""
@@ -42,39 +52,74 @@ class History:
         self._spent = outgoing.void_thinking([mark for message in messages for mark in message.signatures.values()])
         for message in messages:
             self._add(message)
+        self._end_turn()
 
     def messages(self) -> list[bytes]:
-        return [b"".join([opening, b",".join([b.raw for b in blocks]), b"]}"]) for opening, blocks in self.entries]
+        return [entry.raw() for entry in self.entries]
+
+    def trim_prefill(self) -> bool:
+        """Removes white space from the end of a reply that is to be continued. Returns whether there was any."""
+        blocks = self.entries[-1].blocks if self.entries and self.entries[-1].role == "assistant" else []
+        if not (blocks and isinstance(text := blocks[-1].value.get("text"), str) and text != text.rstrip()):
+            return False
+        blocks[-1] = blocks[-1].changed(text=text.rstrip())
+        return True
 
     def _add(self, message: Written) -> None:
         if message.dropped:
             self.dropped |= message.dropped
+        if message.loads:
+            self.loaded.update(message.loads)
         if message.role == "assistant":
             if blocks := self._assistant(message):
-                self.entries.append(Entry(_ASSISTANT, blocks))
+                self._end_turn()
+                self.entries.append(Entry("assistant", blocks, message.fields))
             return
         blocks = list(message.blocks)
-        if message.role == "tool" and (waiting := self._renamed.get(blocks[0].value["tool_use_id"])):
-            if (id := waiting.pop(0)) != blocks[0].value["tool_use_id"]:
-                blocks[0] = blocks[0].changed(tool_use_id=id)
-        elif message.role == "user" and blocks and not self.entries:
-            self._part_task(blocks)
-        if message.tail:
-            self.tail = Block.of(text_block(message.tail))
-            blocks.append(self.tail)
-        if message.role in ("user", "tool"):
-            self._add_to_user(blocks)
+        if message.role == "tool":
+            self._add_result(blocks, message.fields)
+        elif message.role == "user":
+            if blocks and not self.entries:
+                self._part_task(blocks)
+            self._add_to_user([*self._beside, *blocks], message.fields)
+            self._beside = []
         elif not self.entries:
             self.system += [block.value for block in blocks]
-        elif blocks or message.fields:
-            fields = {name: value for name, value in message.fields.items() if name != "content"}
-            self.entries.append(Entry(dump(fields | {"role": "system"})[:-1] + b',"content":[', blocks))
+        elif blocks or message.fields or message.tail:
+            self._later_system.append(Entry("system", blocks, message.fields))
+        if message.tail:
+            self._end_turn()
+            self.tail = Block.of(text_block(message.tail))
+            if message.role not in ("user", "tool") and not self.entries:
+                self.system.append(self.tail.value)
+            elif self.entries and self.entries[-1].role != "assistant":
+                self.entries[-1].blocks.append(self.tail)
+            else:
+                self._add_to_user([self.tail], {})
 
-    def _add_to_user(self, blocks: list[Block]) -> None:
-        if self.entries and self.entries[-1].opening is _USER:
+    def _add_result(self, blocks: list[Block], fields: Json) -> None:
+        result, *beside = blocks
+        waiting = self._renamed.get(result.value["tool_use_id"])
+        if waiting and (id := waiting.pop(0)) != result.value["tool_use_id"]:
+            result = result.changed(tool_use_id=id)
+        self._add_to_user([result], fields)
+        if beside:
+            self._beside, self.reordered = self._beside + beside, True
+
+    def _add_to_user(self, blocks: list[Block], fields: Json) -> None:
+        self.reordered |= bool(blocks and self._later_system)
+        if self.entries and self.entries[-1].role == "user":
             self.entries[-1].blocks.extend(blocks)
+            self.entries[-1].fields.update(fields)
         elif blocks:
-            self.entries.append(Entry(_USER, blocks))
+            self.entries.append(Entry("user", blocks, dict(fields)))
+
+    def _end_turn(self) -> None:
+        """Writes what had to wait until the user's message was whole."""
+        if self._beside:
+            self._add_to_user(self._beside, {})
+        self.entries += self._later_system
+        self._beside, self._later_system = [], []
 
     def _part_task(self, blocks: list[Block]) -> None:
         """Parts the opening message from the fold that has joined it."""

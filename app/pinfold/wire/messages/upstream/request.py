@@ -4,12 +4,13 @@ from msgspec.structs import replace
 
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Payload, assemble
-from pinfold.wire.fields import invalid, optional, present, required
+from pinfold.wire.fields import invalid, optional, present, required, without
 from pinfold.wire.messages.options import is_billing
 from pinfold.wire.messages.upstream.blocks import Block, text_block
 from pinfold.wire.messages.upstream.breakpoints import add_breakpoints
 from pinfold.wire.messages.upstream.history import History
 from pinfold.wire.outgoing import (
+    TOOLS_KEPT_LOADED,
     Change,
     Encoded,
     Outgoing,
@@ -49,12 +50,35 @@ def encode(outgoing: Outgoing) -> Encoded:
         return Encoded(body, changes, betas)
     history = History(outgoing, messages)
     system = list(map(Block.of, _system(history.system, outgoing)))
+    changes += _mend_history(history, outgoing) + _keep_loaded(fields, history, outgoing)
     changes += add_breakpoints(fields, system, history, asked=original is not None)
     changes += thinking_removed(history.thinking_removed)
     changes += untranslated(history.dropped | lost_options(outgoing, _TRANSLATED, _SHARED))
     fields.pop("system", None)
     fields |= present(system=b"[%s]" % b",".join(block.raw for block in system) if system else None) | {"messages": b""}
     return Encoded(Payload.joined(assemble(fields, history.messages())), changes, betas)
+
+
+def _mend_history(history: History, outgoing: Outgoing) -> list[Change]:
+    changes = [Change("reordered", "the backend takes some text only in another place", {})] * history.reordered
+    if not outgoing.original and history.trim_prefill():
+        changes.append(Change("prefill_trimmed", "the backend continues no reply that ends in white space", {}))
+    return changes
+
+
+def _keep_loaded(fields: dict[str, bytes], history: History, outgoing: Outgoing) -> list[Change]:
+    """The provider shows a deferred tool only where the prompt refers to it, and an edit can take that place away."""
+    if not (outgoing.original and b'"defer_loading"' in fields.get("tools", b"")):
+        return []
+    tools, lost = load(fields["tools"]), outgoing.tool_names - history.loaded
+    written = [
+        without(tool, "defer_loading") if tool.get("defer_loading") and str(tool.get("name")) in lost else tool
+        for tool in tools
+    ]
+    if written == tools:
+        return []
+    fields["tools"] = dump(written)
+    return [TOOLS_KEPT_LOADED]
 
 
 def _with_new_system(outgoing: Outgoing, fields: dict[str, bytes], changes: list[Change]) -> Payload | None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pinfold.core.json import Json, load
 from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.chat.message import content_of, is_text_part, reasoning_of
-from pinfold.wire.fields import CompactionRefused, invalid, pick
-from pinfold.wire.opaque import MESSAGES, REMOVED, RESPONSES, call_extras, native_fields, native_list
+from pinfold.wire.fields import CompactionRefused, invalid, pick, without
+from pinfold.wire.opaque import ENVELOPE, MESSAGES, REMOVED, RESPONSES, call_extras, native_fields, native_list
 from pinfold.wire.outgoing import Outgoing, fingerprint
 from pinfold.wire.responses.assistant import is_call, items_of
 from pinfold.wire.responses.results import result_item
@@ -27,6 +27,7 @@ def _fingerprint(reasoning: Json) -> str:
 class History:
     def __init__(self, outgoing: Outgoing, raws: Sequence[bytes]) -> None:
         self.system: list[str] = []
+        self.system_fields: Json = {}
         self.items: list[Json] = []
         self.reasoning_removed = 0
         self.dropped: set[str] = set()
@@ -37,7 +38,7 @@ class History:
             self._add(message, f"messages[{at}]")
 
     def _add(self, message: Json, path: str) -> None:
-        role = message["role"]
+        role, fields = message["role"], native_fields(message, ENVELOPE) if self._outgoing.original else {}
         self.dropped.update(pick(message, "name", "reasoning_details", MESSAGES))
         if role == "assistant":
             self._add_reply(message, path)
@@ -45,8 +46,9 @@ class History:
             self._add_result(message, path)
         elif role in SYSTEM_ROLES and not self.items:
             self.system.append(content_of(message.get("content"))[0])
+            self.system_fields |= fields
         elif role in ("user", *SYSTEM_ROLES):
-            self.items.append({"role": role, "content": self._content(message, path)})
+            self.items.append(fields | {"role": role, "content": self._content(message, path)})
         else:
             raise invalid(f"{path}.role", _UNTRANSLATABLE, "unsupported")
 
@@ -63,7 +65,8 @@ class History:
         kind, mark = part.get("type"), pick(part, "prompt_cache_breakpoint")
         inner = part.get(kind) if isinstance(kind, str) else None
         if is_text_part(part):
-            return {"type": "input_text", "text": part["text"], **mark}
+            own = without(part, "type", "text") if self._outgoing.original else mark
+            return {"type": "input_text", "text": part["text"], **own}
         if kind == "image_url":
             about = inner if isinstance(inner, dict) else {"url": inner}
             return {
@@ -120,7 +123,9 @@ class History:
             return item
         if item["type"] == "message":
             # OpenAI lets the type be left out, but llama.cpp does not.
-            return pick(item, "type", "role", "phase") | {"content": item["content"][0]["text"]}
+            (part,) = item["content"]
+            is_plain = not without(part, "type", "text", "annotations", "logprobs")
+            return without(item, "id", "status") | {"content": part["text"] if is_plain else [part]}
         return {name: value for name, value in item.items() if name != "id"}
 
 

@@ -1,9 +1,12 @@
 """A chat prompt, as a Responses request."""
 
+from collections.abc import Iterable
+
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.body import Payload, assemble
-from pinfold.wire.fields import invalid, optional, pick, present, required
+from pinfold.wire.fields import invalid, optional, pick, present, required, without
 from pinfold.wire.outgoing import (
+    TOOLS_KEPT_LOADED,
     Change,
     Encoded,
     Outgoing,
@@ -50,14 +53,15 @@ def encode(outgoing: Outgoing) -> Encoded:
     if original and original.moved_up:
         return encode(outgoing.rewritten())
     history = History(outgoing, messages)
-    changes += thinking_removed(history.reasoning_removed)
+    changes += thinking_removed(history.reasoning_removed) + _keep_loaded(fields, history, outgoing)
     changes += untranslated(history.dropped | lost_options(outgoing, _TRANSLATED, _SHARED))
     instructions, developer = _instructions("\n\n".join(history.system), outgoing)
     if like_codex and not original:
         instructions = instructions or _PLAIN_INSTRUCTIONS
+    items = [history.system_fields | item for item in developer] + history.items
     fields.pop("instructions", None)
     fields |= present(instructions=dump(instructions) if instructions else None) | {"input": b""}
-    return Encoded(Payload.joined(assemble(fields, list(map(dump, developer + history.items)), "input")), changes)
+    return Encoded(Payload.joined(assemble(fields, list(map(dump, items)), "input")), changes)
 
 
 def _options(chat: Json) -> Json:
@@ -115,6 +119,38 @@ def _without_deferred_members(tools: bytes, outgoing: Outgoing) -> bytes:
 def _stays(member: Json, namespace: str, deferred: set[str]) -> bool:
     is_deferred = "name" in member and flat_name(member, "tools", namespace) in deferred
     return not is_deferred or bool(member.get("defer_loading"))
+
+
+def _keep_loaded(fields: dict[str, bytes], history: History, outgoing: Outgoing) -> list[Change]:
+    """The model sees a tool that a search found only in that search's result, which an edit can take away."""
+    raws = outgoing.original.items if outgoing.original else ()
+    found = _found_tools(load(raw) for raw in raws if b'"tool_search_output"' in raw)
+    shown, wanted = _found_tools(history.items), outgoing.tool_names if found else set()
+    lost = [entry for name, entry in found.items() if name in wanted and name not in shown]
+    if not lost:
+        return []
+    tools = load(fields.get("tools", b"null")) or []
+    for namespace, tool in lost:
+        among = tools
+        if namespace:
+            same = [own for own in tools if pick(own, "type", "name") == pick(namespace, "type", "name")]
+            tools += [] if same else (same := [namespace | {"tools": []}])
+            among = same[0]["tools"]
+        others = [own for own in among if pick(own, "type", "name") != pick(tool, "type", "name")]
+        among[:] = [*others, without(tool, "defer_loading")]
+    fields["tools"] = dump(tools)
+    return [TOOLS_KEPT_LOADED]
+
+
+def _found_tools(items: Iterable[Json]) -> dict[str, tuple[Json, Json]]:
+    """By its name in chat form: the namespace, if any, and the definition of each tool in the results of searches."""
+    found = {}
+    for item in items:
+        for entry in item.get("tools") or [] if item.get("type") == "tool_search_output" else []:
+            namespace, members = (entry, entry.get("tools") or []) if entry["type"] == "namespace" else ({}, [entry])
+            named = (tool for tool in members if tool["type"] in ("function", "custom"))
+            found |= {flat_name(tool, "input", namespace.get("name")): (namespace, tool) for tool in named}
+    return found
 
 
 def _instructions(system: str, outgoing: Outgoing) -> tuple[str, list[Json]]:

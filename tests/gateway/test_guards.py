@@ -13,8 +13,12 @@ from pinfold.core.pin import Guard, Pin
 from pinfold.core.registry import PinSpec
 from pinfold.lab.scripted import calling
 from pinfold.protect.guards import violation
+from pinfold.store.pins import Registry
 from pinfold.wire import sse
+from tests.support.audit import assert_clean
+from tests.support.pages import get, words
 from tests.support.rig import TOOLS, say, together, user
+from tests.support.sdk_agents import AGENTS, thinking
 
 RULE = "Mail colleagues only."
 GUARD = {"tool": "ma*", "allow": {"required": ["to"], "properties": {"to": {"pattern": "@example\\.com$"}}}}
@@ -192,3 +196,69 @@ def test_a_conversations_guard_holds_where_its_opening_is_not_its_own_alone(serv
     assert not is_blocked([user("Good day.")])
     rig.api("DELETE", f"/pins/{pin}")
     assert not is_blocked([*history, say("I may not."), user("And now?")])
+
+
+@pytest.mark.parametrize("api", AGENTS)
+def test_a_call_left_as_text_is_guarded_between_any_two_apis(serve, api):
+    rig = serve(upstream_api=api)
+    written = 'Well. <tool_call>{{"name": "mail", "arguments": {{"to": "{}"}}}}</tool_call>'.format
+    for client in AGENTS.values():
+        agent = client(rig)
+        agent.pin(RULE, guard=GUARD)
+        for stream in (False, True):
+            replies = [thinking(say(written(address))) for address in ("a@example.org", "b@example.com")]
+            outcome = agent.step("Go on.", *replies, stream=stream)
+            assert "example.org" not in str(outcome.reply) and outcome.said.endswith(written("b@example.com"))
+        assert len(agent.events("guard.blocked")) == 2
+        agent.assert_audit_is_clean()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_script_is_blocked_whole_and_the_inspector_shows_why(agent, stream):
+    scripts = ['tools.mail({to: "a@example.org"})', "tools.mail({to})", 'tools.mail({to: "b@example.com"})']
+    calls = [calling("exec", input=f"await tools.shell({{}}); await {script}") for script in scripts]
+    exchange = agent.step("sent", *calls, stream=stream)
+    assert exchange.message["tool_calls"] == calls[2]["tool_calls"]
+    first, second = (call.messages[-1].text for call in exchange.calls[1:])
+    assert "The call breaks" in first and "The call could break" in second and "plainly" in second
+    shown = words(get(agent.rig, f"turns/{exchange.turn}"))
+    assert "in mail, at $.to" in shown and "the script computes `to`" in shown
+    assert_clean(agent.rig, agent.id)
+
+
+def test_a_guard_that_names_what_no_client_offers_is_reported(serve, database):
+    rig = serve(database)
+    script = (
+        "Runs JavaScript.\n\n### `pay`\n```ts\ndeclare const tools: { pay(args: {\n  sum?: number;\n}): Promise<x> }"
+    )
+    functions = [{"name": "mail", "parameters": {"properties": {"to": {}}}}, {"name": "exec", "description": script}]
+    agent = rig.agent(tools=[{"type": "function", "function": each} for each in functions], run="today")
+    for sound in (GUARD, {"tool": "pay", "allow": {"properties": {"sum": {"maximum": 2}}}}):
+        agent.pin("In order.", guard=sound)
+    typo = agent.pin("No purging.", guard={"tool": "mail, prge_*", "allow": False})
+    agent.pin("Small sums.", guard={"tool": "pay", "allow": {"properties": {"amount": {"maximum": 2}}}})
+    agent.step()
+    problems = ["`prge_*` matches no tool that the client offered", "has the argument `amount`. They have `sum`"]
+    warnings = rig.api("GET", "/runs/today")["warnings"]
+    assert all(problem in warning for problem, warning in zip(problems, warnings, strict=True))
+    for place, expected in (
+        ("pins", problems),
+        (f"conversations/{agent.id}", problems),
+        (f"pins/{typo}", problems[:1]),
+    ):
+        shown = words(get(rig, place))
+        assert all(problem in shown for problem in expected) and shown.count("may not hold") == len(expected)
+
+
+def test_a_stored_guard_that_would_now_be_refused_loads_applies_and_is_flagged(serve, database):
+    rig = serve(database)
+    allow = {"required": ["to"], "properties": {"to": {"max": 2}}}
+    fields = {"kind": "policy", "text": RULE, "guard": {"tool": "mail", "allow": allow}}
+    assert "Write `maximum`" in rig.http.post("/api/v1/pins", json=fields).text
+    spec, store = PinSpec.stored(json.dumps(fields).encode()), rig.gateway.database
+    pin = store.write_now(lambda connection: Registry(connection, store, "default").create(spec))
+    assert rig.agent().send(calling("mail"), "Sorry.").message["content"] == "Sorry."
+    assert "Write `maximum`" in rig.api("PUT", f"/pins/{pin}", {"text": "Reworded."})["guard_fault"]
+    assert all("Write `maximum`" in words(get(rig, place)) for place in ("pins", f"pins/{pin}"))
+    assert rig.api("PUT", f"/pins/{pin}", {"guard": GUARD})["guard_fault"] is None
+    assert_clean(rig)

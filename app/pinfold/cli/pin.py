@@ -28,7 +28,9 @@ Project = Annotated[str | None, typer.Option(help="Only for this project: a fold
 Conversation = Annotated[str | None, typer.Option(help="Only for this conversation.")]
 Expires = Annotated[str | None, typer.Option(help=f"When it ends: {_EXPIRY}.")]
 Place = Annotated[Placement | None, typer.Option(help="`tail` for state that changes often. Default: system.")]
-Tool = Annotated[str | None, typer.Option(help="Guard this tool, or a glob of tools. Without --allow it is forbidden.")]
+Tool = Annotated[
+    str | None, typer.Option(help="Guard these tools: names or globs. Without --allow they are forbidden.")
+]
 Allow = Annotated[str | None, typer.Option(help="A JSON Schema that the tool's arguments must satisfy.")]
 File = Annotated[Path | None, typer.Option(help="Read the text from this UTF-8 file; `-` is standard input.")]
 Name = Annotated[str | None, typer.Option(help="Adding a pin of the same name and scope makes a new version of it.")]
@@ -105,6 +107,8 @@ def _print(pin: dict[str, Any]) -> None:
     facts += ["at the tail"] * (pin["placement"] == "tail") + [pin["status"]] * (pin["status"] != "active")
     print(one_line(f"{pin['id']}  {', '.join(facts)}"))
     print(indent(printable(pin["text"]), "    "))
+    if pin["guard_fault"]:
+        print("    " + one_line(f"Warning: its guard may not hold: {pin['guard_fault']}."))
 
 
 def _show(pin: dict[str, Any], as_json: bool) -> None:

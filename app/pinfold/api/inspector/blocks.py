@@ -1,4 +1,4 @@
-"""Reads the calls that guards blocked, for a pin's page and a turn's."""
+"""Reads the calls that guards blocked, and what is wrong with a guard, for the pages that show them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from pinfold.audit.blocked import blocked_calls
+from pinfold.audit.blocked import blocked_calls, guard_warnings
 from pinfold.audit.causes import Logged, fact
 from pinfold.core.message import Call
 from pinfold.core.pin import Pin
@@ -54,3 +54,10 @@ def read_blocks(connection: Connection, gateway: Gateway, tenant: str, events: S
 
     blocked = (event for event in events if event.type == "guard.blocked")
     return list(map(read, {(event.turn, event.seq, event.data["pin"]): event for event in blocked}.values()))
+
+
+async def guard_problems(gateway: Gateway, tenant: str, conversation: str | None = None) -> dict[tuple[str, int], str]:
+    """What is wrong with each guard, by its pin's id and version, in one conversation or in the newest ones."""
+    records = gateway.services.records
+    found = await gateway.database.read(lambda c: guard_warnings(c, records, tenant, conversation=conversation))
+    return {(pin.id, pin.version): problem for pin, problem in found}

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from pinfold.api.auth import Admin, TheGateway, bearer
 from pinfold.api.manage.base import management_router, not_found
+from pinfold.audit.blocked import guard_warnings
 from pinfold.store import keys, runs
 
 router = management_router("log")
@@ -19,6 +20,7 @@ class Run(BaseModel):
     blocked: int = Field(description="Tool calls that a guard blocked.")
     rules: int = Field(description="The pins that are active in its conversations.")
     conversations: list[str] = Field(description="Oldest first.")
+    warnings: list[str] = Field(description="Its guards that are unsound, or match no offered tool or field.")
 
 
 class RunKey(BaseModel):
@@ -51,4 +53,6 @@ async def get_run(run: Annotated[str, Path(max_length=256)], gateway: TheGateway
     counts = await gateway.database.read(lambda connection: runs.count(connection, caller.tenant, key))
     if not counts.turns:
         raise not_found("run")
-    return Run(**counts._asdict())
+    found = await gateway.database.read(lambda c: guard_warnings(c, gateway.services.records, caller.tenant, run=key))
+    warnings = [f'The guard of "{pin.text[:60]}" ({pin.id}) may not hold: {problem}.' for pin, problem in found]
+    return Run(**counts._asdict(), warnings=warnings)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Row
 
 from pinfold.core.pin import Kind, Placement, Source
-from pinfold.core.registry import GuardSpec, Moment, Name, PinText
+from pinfold.core.registry import GuardSpec, Moment, Name, PinText, guard_fault
 
 T = TypeVar("T")
 
@@ -93,6 +93,7 @@ class Pin(PinVersion):
     status: Literal["active", "expired", "released", "demoted"]
     configured: bool = Field(description="It comes from the config file, and can be changed only there.")
     config_file: str | None = Field(description="That file. Only a gateway that reads it sends the pin.")
+    guard_fault: str | None = Field(description="Why its guard may not hold, with the mend.")
 
     @classmethod
     def of(cls, row: Row[Any]) -> "Pin":
@@ -100,7 +101,8 @@ class Pin(PinVersion):
         expired = row.status == "active" and version.expires_at and version.expires_at <= datetime.now(UTC)
         status: Any = "expired" if expired else row.status
         owner = {"configured": bool(row.file_key), "config_file": row.file}
-        return cls(id=row.id, source=row.source, status=status, **owner, **dict(version))
+        fault = guard_fault(version.guard.tool, version.guard.allow) if version.guard else None
+        return cls(id=row.id, source=row.source, status=status, guard_fault=fault, **owner, **dict(version))
 
 
 class PinWithVersions(Pin):

@@ -5,6 +5,7 @@ import sys
 import httpx2
 
 from pinfold.cli.client import segment
+from pinfold.cli.reading import one_line
 from pinfold.cli.run.gateways import RunGateway
 
 
@@ -25,7 +26,7 @@ def lines(gateway: RunGateway) -> list[str]:
         f"{_counted(run['rules'], 'rule')} held, {_counted(run['blocked'], 'call')} blocked."
     )
     only = f"conversations/{segment(run['conversations'][0])}" if len(run["conversations"]) == 1 else ""
-    return [counts, gateway.how_to_inspect(f"/ui/{only}{signing_in}")]
+    return [counts, *map(one_line, run["warnings"]), gateway.how_to_inspect(f"/ui/{only}{signing_in}")]
 
 
 def _counted(number: int, noun: str) -> str:

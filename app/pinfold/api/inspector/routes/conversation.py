@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector import listings
+from pinfold.api.inspector.blocks import guard_problems
 from pinfold.api.inspector.display.outline import Outline
 from pinfold.api.inspector.display.pin_presence import losses, pin_lines
 from pinfold.api.inspector.display.sides import read_reply
@@ -78,6 +79,7 @@ async def show_conversation(
         report=report,
         losses=losses(report) if report else [],
         pins=lines,
+        guard_problems=await guard_problems(gateway, caller.tenant, row.key),
         pin_states={state for line in lines for state in line.states.values()},
         answers=answers,
         calls=Counter(call.name for answer in answers.values() for call in answer.calls),

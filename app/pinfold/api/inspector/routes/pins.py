@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
-from pinfold.api.inspector.blocks import read_blocks
+from pinfold.api.inspector.blocks import guard_problems, read_blocks
 from pinfold.api.inspector.pages import Count, Route, Text, check_tenant, go_to, page, read_form
 from pinfold.api.inspector.pin_form import fields_of
 from pinfold.api.manage import pin_size, schemas
@@ -47,6 +47,7 @@ async def list_pins(
         request,
         "pins/list",
         pins=list(map(schemas.Pin.of, rows[:_PAGE])),
+        guard_problems=await guard_problems(gateway, caller.tenant) if not (found or ended) else {},
         saved=schemas.Pin.of(just_saved) if just_saved else None,
         tab="ended" if ended else "found" if found else "registry",
         following=rows[_PAGE - 1].created_at if len(rows) > _PAGE else None,
@@ -78,6 +79,7 @@ async def show_pin(
         spec = PinSpec.stored(row.data)
         draft = fields_of(spec) | ({"version": str(row.version)} if row.status == "active" else {})
         size = await pin_size.measure(gateway, caller.tenant, spec, pin)
+        values["guard_problems"] = await guard_problems(gateway, caller.tenant) if spec.guard else {}
     return await page(request, "pins/page", pin=schemas.Pin.of(row), draft=draft, size=size, **values)
 
 

@@ -6,12 +6,15 @@ import re
 import socket
 import subprocess
 import sys
+import time
+from base64 import urlsafe_b64encode
 from contextlib import suppress
 from pathlib import Path
 
 import httpx2
 
 from pinfold.lab.scripted import MODEL, calling
+from tests.support.chatgpt import ACCOUNT
 from tests.support.rig import eventually
 
 CLIENTS = Path(os.environ.get("TEST_CLIENTS", "")).resolve()
@@ -126,6 +129,34 @@ class Codex(Driver):
             )
 
         return [calling("multi_agent_v1__spawn_agent", message=task), wait]
+
+
+class CodexWithChatGpt(Codex):
+    """Codex on its default model, whose tools are called from a script, with a sign-in that is made up."""
+
+    def configure(self, own_url):
+        def token(claims):
+            return ".".join(
+                urlsafe_b64encode(json.dumps(p).encode()).decode().rstrip("=") for p in ({}, claims, "none")
+            )
+
+        plan = {"chatgpt_plan_type": "pro", "chatgpt_account_id": ACCOUNT, "chatgpt_user_id": "nobody"}
+        self.token = token({"exp": int(time.time()) + 10**6, "https://api.openai.com/auth": plan})
+        tokens = {"id_token": self.token, "access_token": self.token, "refresh_token": "none", "account_id": ACCOUNT}
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        self.write(".codex/auth.json", {"auth_mode": "chatgpt", "tokens": tokens, "last_refresh": now})
+        offline = [line for line in self._CONFIG.format(model="", url="").splitlines() if "model" not in line]
+        self.write(".codex/config.toml", "\n".join([f'chatgpt_base_url = "{own_url}/backend-api/"', *offline]))
+        self.env["CODEX_REFRESH_TOKEN_URL_OVERRIDE"] = f"{own_url}/oauth/token"
+
+    def catalogue(self):
+        listed = subprocess.run(
+            ["codex", "debug", "models", "--bundled"], env=self.env, capture_output=True, check=True
+        )
+        return json.loads(listed.stdout)["models"]
+
+    def read(self, path):
+        return calling("exec", input=f'text(await tools.exec_command({{cmd: "cat {path}"}}))')
 
 
 class Opencode(Driver):

@@ -12,8 +12,9 @@ from pinfold.lab.scripted import ScriptedBackend
 from pinfold.lab.scripted.chat import ScriptedChat
 from pinfold.lab.scripted.messages import ScriptedMessages
 from pinfold.lab.scripted.responses import ScriptedResponses
-from tests.clients.agents.drivers import OWN_KEY, Aider, ClaudeCode, Codex, Opencode, Pi, QwenCode
+from tests.clients.agents.drivers import OWN_KEY, Aider, ClaudeCode, Codex, CodexWithChatGpt, Opencode, Pi, QwenCode
 from tests.support.audit import assert_clean
+from tests.support.chatgpt import LITE, ChatGpt
 from tests.support.rig import build_log
 
 pytestmark = pytest.mark.skipif("TEST_CLIENTS" not in os.environ, reason="TEST_CLIENTS is not set")
@@ -151,6 +152,44 @@ def test_an_agent_keeps_its_rules_through_folds_and_its_own_compactions(start, d
     assert driver is not ClaudeCode or all(NESTED_FILE in call.text for call in calls[1:])
     native = {ClaudeCode: "messages", Codex: "responses"}.get(driver, "chat")
     assert {call.api for call in calls} == {native if route == "own" else "chat"}
+
+
+@pytest.mark.parametrize("limit", ["the backend's window", "its own compaction point"])
+def test_codex_signed_in_with_chatgpt_finishes_a_job_of_several_windows(tmp_path, serve, limit):
+    model, database, steps = Model(), f"sqlite:///{tmp_path / 'pinfold.db'}", 36
+
+    def script(body):
+        is_side_call = not body.get("tools") or "[pinfold: note]" in str(body["messages"][-1])
+        return "The logs so far show nothing wrong. Next, read the rest of them." if is_side_call else model(body)
+
+    backend = ScriptedBackend(WINDOW if limit == "the backend's window" else 10 * WINDOW, script)
+    rig, chatgpt = serve(database), ChatGpt(backend, [])
+    with in_thread(chatgpt.app) as url:
+        agent = CodexWithChatGpt(tmp_path, url, ["--database", database, "--profile", "handover"])
+        chatgpt.catalogue = [entry | {"max_context_window": backend.window} for entry in agent.catalogue()]
+        if backend.window > WINDOW:
+            config = agent.home / ".codex/config.toml"
+            config.write_text(f"model_auto_compact_token_limit = {WINDOW}\n{config.read_text()}")
+        for part in range(steps):
+            (agent.work / f"part-{part}.log").write_text(build_log(part, 170))
+            model.replies.append(agent.read(f"part-{part}.log") | {"reasoning_content": "Read on."})
+        model.replies.append("The linker ran out of memory.")
+        done = agent.ask(f"Find out why the nightly build fails. {RULE}")
+
+    assert "The linker ran out of memory." in done.stdout and not model.replies
+    assert not chatgpt.refusals and not backend.refused and not model.summaries
+    rounds = [call for call in backend.received if LITE in call.headers]
+    assert len(rounds) > steps and all(RULE in call.text for call in rounds)
+    assert build_log(steps - 1, 170)[-30:] in rounds[-1].text, "the scripts did not run"
+    assert max(call.tokens for call in backend.received) <= WINDOW
+    assert {call.headers["authorization"] for call in backend.received} == {f"Bearer {agent.token}"}
+    (conversation,) = rig.api("GET", "/conversations")["data"]
+    turns = rig.api("GET", f"/conversations/{conversation['id']}/turns", limit=1000)["data"]
+    assert {turn["status"] for turn in turns} == {"completed"}
+    assert max(turn["tokens_received"] for turn in turns) > 3 * WINDOW
+    assert rig.api("GET", "/events", type="side.completed")["data"]
+    assert not rig.api("GET", "/events", type="side.failed")["data"]
+    assert_clean(rig)
 
 
 @pytest.mark.parametrize("route", ["own", "upstream"])

@@ -18,8 +18,9 @@ def largest_prompt(agent):
     return max(call.tokens for exchange in agent.work(14) for call in exchange.calls)
 
 
-def test_a_run_folds_where_its_agent_would_have_compacted(roomy):
-    assert POINT / 2 < largest_prompt(roomy.agent(run="r", **{"fold-at": f"other-*=900, script*={POINT}"})) <= POINT
+@pytest.mark.parametrize("told", [f"other-*=900, script*={POINT}, 90%", "70000, 5%"])
+def test_a_run_folds_where_its_agent_would_have_compacted(roomy, told):
+    assert POINT / 2 < largest_prompt(roomy.agent(run="r", **{"fold-at": told})) <= POINT
 
 
 def test_only_a_run_folds_before_a_dearer_price(roomy):

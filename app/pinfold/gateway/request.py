@@ -38,6 +38,8 @@ class Sender(Struct, frozen=True):
     """The id of the `pinfold run` that it came through."""
     fold_at: int | None = None
     """The size at which it would have compacted, had `pinfold run` not switched that off."""
+    fold_percent: int | None = None
+    """That size as a share of the window, for an agent that goes by one. The lower of the two holds."""
 
 
 class TurnRequest(Struct, frozen=True):

@@ -156,20 +156,21 @@ def test_an_agent_keeps_its_rules_through_folds_and_its_own_compactions(start, d
 
 @pytest.mark.parametrize("limit", ["the backend's window", "its own compaction point"])
 def test_codex_signed_in_with_chatgpt_finishes_a_job_of_several_windows(tmp_path, serve, limit):
-    model, database, steps = Model(), f"sqlite:///{tmp_path / 'pinfold.db'}", 36
+    model, database, steps = Model(), f"sqlite:///{tmp_path / 'pinfold.db'}", 64
+    most = 2 * WINDOW
 
     def script(body):
         is_side_call = not body.get("tools") or "[pinfold: note]" in str(body["messages"][-1])
         return "The logs so far show nothing wrong. Next, read the rest of them." if is_side_call else model(body)
 
-    backend = ScriptedBackend(WINDOW if limit == "the backend's window" else 10 * WINDOW, script)
+    backend = ScriptedBackend(most if limit == "the backend's window" else 10 * most, script)
     rig, chatgpt = serve(database), ChatGpt(backend, [])
     with in_thread(chatgpt.app) as url:
         agent = CodexWithChatGpt(tmp_path, url, ["--database", database, "--profile", "handover"])
         chatgpt.catalogue = [entry | {"max_context_window": backend.window} for entry in agent.catalogue()]
-        if backend.window > WINDOW:
+        if backend.window > most:
             config = agent.home / ".codex/config.toml"
-            config.write_text(f"model_auto_compact_token_limit = {WINDOW}\n{config.read_text()}")
+            config.write_text(f"model_auto_compact_token_limit = {most}\n{config.read_text()}")
         for part in range(steps):
             (agent.work / f"part-{part}.log").write_text(build_log(part, 170))
             model.replies.append(agent.read(f"part-{part}.log") | {"reasoning_content": "Read on."})
@@ -181,12 +182,12 @@ def test_codex_signed_in_with_chatgpt_finishes_a_job_of_several_windows(tmp_path
     rounds = [call for call in backend.received if LITE in call.headers]
     assert len(rounds) > steps and all(RULE in call.text for call in rounds)
     assert build_log(steps - 1, 170)[-30:] in rounds[-1].text, "the scripts did not run"
-    assert max(call.tokens for call in backend.received) <= WINDOW
+    assert max(call.tokens for call in backend.received) <= most
     assert {call.headers["authorization"] for call in backend.received} == {f"Bearer {agent.token}"}
     (conversation,) = rig.api("GET", "/conversations")["data"]
     turns = rig.api("GET", f"/conversations/{conversation['id']}/turns", limit=1000)["data"]
     assert {turn["status"] for turn in turns} == {"completed"}
-    assert max(turn["tokens_received"] for turn in turns) > 3 * WINDOW
+    assert max(turn["tokens_received"] for turn in turns) > 3 * most
     assert rig.api("GET", "/events", type="side.completed")["data"]
     assert not rig.api("GET", "/events", type="side.failed")["data"]
     assert_clean(rig)

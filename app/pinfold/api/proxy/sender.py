@@ -38,15 +38,17 @@ def sender_of(headers: Mapping[str, str], chat: ChatRequest) -> Sender:
     launched, agent = (run or "").rpartition("-")[0], headers.get("user-agent", "").lower()
     named = (name for name, starts in _CLIENTS.items() if agent.startswith(starts))
     client = launched if launched in _CLIENTS else next(named, None)
-    return Sender(client, _purpose(headers, chat, client), run, _fold_at(headers, chat.model))
+    folds = _fold_at(headers, chat.model), _fold_at(headers, chat.model, "%")
+    return Sender(client, _purpose(headers, chat, client), run, *folds)
 
 
-def _fold_at(headers: Mapping[str, str], model: str) -> int | None:
-    """The header lists sizes, each as `TOKENS` or as `GLOB=TOKENS`. The first that applies to the model holds."""
+def _fold_at(headers: Mapping[str, str], model: str, unit: str = "") -> int | None:
+    """The first size in this unit that the header lists for a model, as in `gpt-*=200000, 100000, 80%`."""
     for entry in headers.get("x-pinfold-fold-at", "")[:_FOLD_AT_CHARACTERS].split(","):
         glob, _, size = entry.strip().rpartition("=")
-        if re.fullmatch(r"[1-9][0-9]{0,8}", size) and fnmatchcase(model[:MAX_NAME_CHARACTERS].lower(), glob or "*"):
-            return int(size)
+        found = re.fullmatch(rf"([1-9][0-9]{{0,8}}){unit}", size)
+        if found and fnmatchcase(model[:MAX_NAME_CHARACTERS].lower(), glob or "*"):
+            return int(found[1])
     return None
 
 

@@ -216,7 +216,8 @@ def _early_fold(setup: TurnSetup) -> int | None:
     if not sender.run or setup.profile.budget:
         return None
     dearer = [start for start, price in tariff.tiers if price.input > tariff.base.input] if tariff else []
-    return min(filter(None, [sender.fold_at, *(int(start * _BELOW_TIER) for start in dearer)]), default=None)
+    share = sender.fold_percent and setup.window * sender.fold_percent // 100
+    return min(filter(None, [sender.fold_at, share, *(int(start * _BELOW_TIER) for start in dearer)]), default=None)
 
 
 def _text_counted(gauge: Gauge) -> int:

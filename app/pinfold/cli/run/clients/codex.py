@@ -29,7 +29,7 @@ from pinfold.cli.run.clients.base import (
 
 _KEY_VARIABLE = "PINFOLD_CODEX_KEY"
 _CHATGPT_URL = "https://chatgpt.com/backend-api"
-_USUAL_WINDOW, _COMPACTION_PERCENT = 272_000, 90  # no model in its catalogue has a smaller window
+_USUAL_WINDOW, _COMPACTION_PERCENT = 272_000, 90  # the window is also that of a model that it does not know
 _STEP_TOKENS = 20_000
 _NO_COMPACTION: dict[str, Any] = {
     "model_context_window": ENDLESS_WINDOW,
@@ -49,7 +49,7 @@ def _launch(run: Invocation) -> Launch:
         provider = _new_provider(run.route.url(), env_key=_KEY_VARIABLE)
         env[_KEY_VARIABLE] = run.backend_key("CODEX_API_KEY", "OPENAI_API_KEY")
     in_use = provider.get("model_provider") or config["model_provider"]
-    provider[f"model_providers.{in_use}.http_headers.{FOLD_HEADER}"] = str(_fold_point(_config(run, home, [])))
+    provider[f"model_providers.{in_use}.http_headers.{FOLD_HEADER}"] = _fold_points(run, _config(run, home, []))
     defaults = _NO_COMPACTION | ({"model": run.route.model} if run.route.model else {})
     # Later overrides win: the user's own may choose a model, but not another address.
     pairs = [*_pairs(defaults), *overrides, *_pairs(provider)]
@@ -57,11 +57,12 @@ def _launch(run: Invocation) -> Launch:
     return Launch([*(word for pair in pairs for word in ("-c", pair)), *args], env, own, network=network)
 
 
-def _fold_point(config: dict[str, Any]) -> int:
+def _fold_points(run: Invocation, config: dict[str, Any]) -> str:
     """A step short of where it would have compacted, since for some models no setting stops it from doing so."""
     point = (whole_number(config.get("model_context_window")) or _USUAL_WINDOW) * _COMPACTION_PERCENT // 100
     point = min(whole_number(config.get("model_auto_compact_token_limit")) or point, point)
-    return point - min(_STEP_TOKENS, point // 10)
+    point -= min(_STEP_TOKENS, point // 10)
+    return f"{point}, {_COMPACTION_PERCENT - 10}%" if run.route.follows_client else str(point)
 
 
 def _pairs(settings: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """A backend or a client misbehaves."""
 
+import asyncio
 import json
 import socket
 import time
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from pinfold.gateway.turn import setup
 from tests.faults.backend import Backend, Exchange
 from tests.faults.clients import CHAT, Chat, body, events, half_read, outcome
 from tests.support.process import Process
@@ -171,3 +173,18 @@ def test_a_body_that_never_arrives_holds_up_nobody_and_sends_nothing(served, bac
     Chat("after they left").say(served.http)
     assert len(backend.prompts) == 2
     assert "unexpected" not in served.log
+
+
+def test_a_turn_that_races_an_erasure_is_told_so(rig, monkeypatch):
+    agent, load_base = rig.agent(), setup._load_base
+    agent.step()
+
+    async def after_an_erasure(services, origin):
+        await asyncio.to_thread(rig.api, "DELETE", f"/conversations/{agent.id}")
+        return await load_base(services, origin)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(setup, "_load_base", after_an_erasure)
+        exchange = agent.send()
+    assert (exchange.response.status_code, exchange.error["code"], exchange.calls) == (410, "conversation_erased", [])
+    agent.step()

@@ -24,7 +24,7 @@ from pinfold.core.errors import ApiError
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable
-from pinfold.store.records import Damaged
+from pinfold.store.records import Damaged, Erased
 from pinfold.wire.fields import CompactionRefused
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.state.gateway = gateway
     app.add_middleware(SlashesInIds)
     app.add_middleware(RunInPath)
-    app.add_middleware(_LeaveStalledClients, gateway.settings.upstream_timeout)
+    app.add_middleware(_LeaveStalledClients)
     for module in _ROUTES:
         app.include_router(module.router)
     app.add_route("/", lambda _: RedirectResponse("/ui/"), include_in_schema=False)
@@ -64,18 +64,20 @@ def create_app(gateway: Gateway) -> FastAPI:
 class _LeaveStalledClients:
     """Cancels a request whose client has stopped reading, as if it had left, and so frees its upstream call."""
 
-    def __init__(self, app: ASGIApp, seconds: float) -> None:
-        self._app, self._seconds = app, seconds
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        patience = asyncio.timeout(None)
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        patience, seconds = asyncio.timeout(None), scope["app"].state.gateway.settings.upstream_timeout
 
         def give_up() -> None:
             with suppress(RuntimeError):  # another piece of this response has given up already
                 patience.reschedule(0)
 
         async def send_in_time(message: Message) -> None:
-            timer = asyncio.get_running_loop().call_later(self._seconds, give_up)
+            timer = asyncio.get_running_loop().call_later(seconds, give_up)
             try:
                 await send(message)
             finally:
@@ -107,6 +109,8 @@ async def _answer_error(request: Request, error: Exception) -> Response:
             error = ApiError(400, "invalid_request", f"`{param}` is invalid: {cause}.", param=param)
         case CompactionRefused():  # it comes before there is a turn to log it in
             logger.warning("A provider's own compaction was refused.", extra={"facts": {"field": error.param}})
+        case Erased():
+            error = ApiError(410, "conversation_erased", "The conversation was erased during this request.")
         case Damaged():
             error = ApiError(500, "log_damaged", f"The log is damaged: {error}.")
     response = error_response(as_api_error(error), formats.format_at(request.scope["path"]))

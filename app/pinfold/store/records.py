@@ -9,7 +9,7 @@ from pinfold.core.caches import Cache, Caches
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import stop_if_abandoned
 from pinfold.store import delta
-from pinfold.store.tables import records
+from pinfold.store.tables import records, turns
 
 Kind = Literal["sent", "reply", "side_sent", "side_reply", "failed"]
 
@@ -32,6 +32,10 @@ ROOT = Record(None, Snapshot(), b"", b"")
 
 class Damaged(Exception):
     """A record is missing or cannot be read."""
+
+
+class Erased(Damaged):
+    """A record is missing because its conversation was erased after the reader had found it."""
 
 
 def _ancestry() -> Any:
@@ -88,6 +92,8 @@ class Records:
         while wanted and not record:
             # Another replica's last turns are usually all that is missing, so start with a few.
             found = connection.execute(_ANCESTRY, {**wanted._asdict(), "most": 2000 if rows else 6}).all()
+            if not found and connection.scalar(select(turns.c.vault.is_(None)).where(turns.c.id == wanted.turn)):
+                raise Erased("its conversation was erased")
             if not found or wanted in seen:
                 raise Damaged(f"record {wanted.seq} of {wanted.turn} is missing")
             seen.add(wanted)

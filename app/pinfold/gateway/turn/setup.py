@@ -30,7 +30,7 @@ from pinfold.gateway.request import Purpose, TurnRequest
 from pinfold.gateway.services import ConversationCache, Services
 from pinfold.store import conversations, ids, pins, relatives
 from pinfold.store.conversations import Vault
-from pinfold.store.records import ROOT, Damaged, Place, Record
+from pinfold.store.records import ROOT, Damaged, Erased, Place, Record
 from pinfold.store.scope import Scope
 
 _CUTTING = ("truncate_prompt_tokens", "chat_template")
@@ -280,6 +280,8 @@ async def _load_base(services: Services, origin: Origin) -> Record:
         return ROOT
     try:
         return services.records.cached(place) or await services.database.read(lambda c: services.records.load(c, place))
+    except Erased:
+        raise
     except Damaged as damage:
         # Going on without it could drop a pin that only the log still holds.
         raise ApiError(

@@ -50,6 +50,8 @@ def _native_part(block: Json, path: str) -> Json:
         required(block, "text", str, path)
     elif (text := _as_text(block, path)) is not None:
         return {"type": "text", "text": text, **pick(block, "cache_control"), MESSAGES: block}
+    elif isinstance(block.get("text"), str):  # a rule in it would be pinned, though the model might never read it
+        raise invalid(f"{path}.type", "must be `text`, since the block holds a `text`.")
     return block
 
 

@@ -10,6 +10,7 @@ from dotenv import dotenv_values
 from pinfold.cli.run.clients.base import (
     ANTHROPIC_URL,
     ENDLESS_WINDOW,
+    FOLD_HEADER,
     USE_UPSTREAM,
     CannotProxy,
     Client,
@@ -21,6 +22,7 @@ from pinfold.cli.run.clients.base import (
     setting,
     table,
     take_option,
+    whole_number,
 )
 
 _SYSTEM_PATH = "QWEN_CODE_SYSTEM_SETTINGS_PATH"
@@ -28,8 +30,8 @@ _SYSTEM_FOLDERS = {"darwin": "/Library/Application Support/QwenCode", "win32": "
 _DEFAULT_URL = "https://dashscope.aliyuncs.com/compatible-mode/v1"
 _PROTOCOLS = ("openai", "openai-responses", "anthropic")
 _GENERATION = {"contextWindowSize": ENDLESS_WINDOW, "customHeaders": {"x-pinfold-conversation": "${session_id}"}}
+_COMPACTION_PERCENT = 70
 _ALWAYS = {
-    "model": {"generationConfig": _GENERATION},
     "outboundCorrelation": {"allowDynamicHeaderValues": True},  # lets it fill in the session's id
     "context": {"clearContextOnIdle": {"toolResultsThresholdMinutes": -1, "toolResultsTotalCharsThreshold": -1}},
 }
@@ -52,7 +54,8 @@ def _launch(run: Invocation) -> Launch:
         asked, args = take_option(take_option(args, "--auth-type")[1], "-m", "--model")
         env |= {"OPENAI_MODEL": run.backend_model(asked), "OPENAI_API_KEY": run.backend_key("OPENAI_API_KEY")}
         args = [*args, "--auth-type", "openai", "--model", env["OPENAI_MODEL"]]
-    overrides = merged(system, _ALWAYS, {"modelProviders": _redirected_providers(run, settings)})
+    model = {"model": {"generationConfig": _generation(run, setting(settings, "model"))}}
+    overrides = merged(system, _ALWAYS, model, {"modelProviders": _redirected_providers(run, settings)})
     env[_SYSTEM_PATH] = run.write("settings.json", overrides)
     env["QWEN_CODE_SYSTEM_DEFAULTS_PATH"] = run.env.get(
         "QWEN_CODE_SYSTEM_DEFAULTS_PATH", str(system_file.with_name("system-defaults.json"))
@@ -90,7 +93,14 @@ def _redirected(run: Invocation, protocol: str, model: dict[str, Any]) -> dict[s
     url = (
         run.route.anthropic_url(own or ANTHROPIC_URL) if protocol == "anthropic" else run.route.url(own or _DEFAULT_URL)
     )
-    return merged(model, {"baseUrl": url, "generationConfig": _GENERATION})
+    return merged(model, {"baseUrl": url, "generationConfig": _generation(run, model)})
+
+
+def _generation(run: Invocation, model: Any) -> dict[str, Any]:
+    """What to lay over a model's own `generationConfig`."""
+    window = whole_number(setting(model, "generationConfig", "contextWindowSize"))
+    point = str(window * _COMPACTION_PERCENT // 100) if window else f"{_COMPACTION_PERCENT}%"
+    return merged(_GENERATION, {"customHeaders": {FOLD_HEADER: point}}) if run.route.follows_client else _GENERATION
 
 
 CLIENT = Client("qwen-code", "Qwen Code", "qwen", "npm install -g @qwen-code/qwen-code", _launch)

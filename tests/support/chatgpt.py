@@ -1,4 +1,4 @@
-"""A stand-in for the backend that Codex calls with a ChatGPT sign-in. Its refusals are those that users have reported."""
+"""A stand-in for the backend that Codex calls with a ChatGPT sign-in. It refuses what users say that one does."""
 
 import json
 

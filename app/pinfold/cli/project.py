@@ -63,7 +63,7 @@ def read_files(folder: Path, tenant: str, trusted: Container[Path | None]) -> tu
         ignored = list(table) + _take_out_forbidden(tables)
         own = {"tenant": tenant, "project": project, "placement": "project"}
         pins = [pin.model_copy(update=own | {"text": quote(pin.text)}) for pin in read_pins(path, tables)]
-        files.append(PinFile(path, pins, project))
+        files.append(PinFile(path, pins, project, tenant))
         if ignored:
             notes.append(
                 f"Ignored in {path}: {', '.join(dict.fromkeys(ignored))}. A project's file may only add pins and "

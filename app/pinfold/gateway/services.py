@@ -68,7 +68,7 @@ class Services:
         self.parser = Parser(counter(), caches, max_messages=settings.max_messages)
         self.database = Database(settings.database)
         # A run and a server can read one file at once, as a project's and as settings. Each reading has its own pins.
-        readings = (f"{file.path or ''}\0{file.project or ''}" for file in settings.pin_files)
+        readings = (f"{file.path or ''}\0{file.project or ''}\0{file.tenant or ''}" for file in settings.pin_files)
         self.file_keys = tuple(self.database.key("file", "", reading) for reading in readings)
         """Of `settings.pin_files`, in their order."""
         self.records = Records(caches)

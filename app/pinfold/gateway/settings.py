@@ -111,6 +111,8 @@ class PinFile(NamedTuple):
     pins: Sequence[ConfiguredPin]
     project: str | None = None
     """Set if it was read as this project's own file, and not as settings."""
+    tenant: str | None = None
+    """For a project's file, the tenant of the run that read it."""
 
 
 class Settings(BaseSettings):

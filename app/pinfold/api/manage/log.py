@@ -20,6 +20,7 @@ from pinfold.core.snapshot import Snapshot
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations, events, records
+from pinfold.store.scope import Scope
 
 Number = Annotated[int | None, Query(ge=0, le=10**6)]
 Word = Annotated[str | None, Query(max_length=64, pattern=r"^[\w.*]*$")]  # as {0,64}, it would compile to 7 MB
@@ -43,7 +44,7 @@ async def list_conversations(
     def read(connection: Connection) -> Page[schemas.Conversation]:
         database = gateway.database
         before = find_conversation(connection, database, caller, as_segment(after)).created_at if after else None
-        user_key = database.key("user", caller.tenant, user) if user else None
+        user_key = Scope(caller.tenant, user=user).keys(database).user
         rows = conversations.page(connection, caller.tenant, user_key, before, limit + 1, *period, project)
         return schemas.page(rows, limit, schemas.Conversation.of)
 

@@ -91,6 +91,8 @@ def limit(**keywords):
         ({"anyOf": [limit(maximum=2), {"required": ["approver"]}]}, [{"a": 2}, {"approver": "x"}], [{"a": "9"}, {}]),
         ({"$defs": {"x": {"maximum": 2}}} | limit(**{"$ref": "#/$defs/x"}), [{"a": 2}], [{"a": "9"}]),
         ({"$defs": {"x": {"pattern": "x"}}} | limit(**{"not": {"$ref": "#/$defs/x"}}), [{"a": "y"}], [{"a": ["x"]}]),
+        ({"not": limit(type="number", minimum=200)}, [{"a": 2}], [{"a": 5000}, {"a": "5000"}, {}]),
+        ({"if": limit(type="number", minimum=200), "then": False}, [{"a": 2}], [{"a": 5000}, {"a": "5000"}]),
         (limit(format="email"), [{"a": "a.b+c@example.com"}], [{"a": "all staff"}, {"a": "a@b.org, c@d.org"}]),
         (limit(format="date"), [{"a": "2024-02-29"}], [{"a": "2023-02-29"}, {"a": 20240229}]),
         (limit(format="date-time"), [{"a": "2024-02-29T10:00:00Z"}], [{"a": "tomorrow"}]),

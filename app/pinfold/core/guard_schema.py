@@ -98,6 +98,16 @@ def _tighten(schema: Json, given: set[str], *, optional: bool) -> None:
         keyword, _, name = path.partition(".")
         is_optional = keyword == "properties" and name not in schema.get("required", ())
         _tighten(inner, set(), optional=is_optional)
+    for _, inner in _inner(schema, ("not",) if "else" in schema else _TESTS):
+        _widen(inner)
+
+
+def _widen(test: Json) -> None:
+    """Makes a test such as "not a number above 200" catch "5000" too, by dropping the type beside its limit."""
+    if _types_meant(test):
+        test.pop("type", None)
+    for _, inner in _inner(test, ("properties", "items", "contains", "allOf", "anyOf")):
+        _widen(inner)
 
 
 def _limits_a_value(schema: Any) -> bool:

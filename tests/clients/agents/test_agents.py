@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 from pinfold.api.server import in_thread
-from pinfold.lab.scripted import ScriptedBackend
+from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.lab.scripted.chat import ScriptedChat
 from pinfold.lab.scripted.messages import ScriptedMessages
 from pinfold.lab.scripted.responses import ScriptedResponses
@@ -210,3 +210,32 @@ def test_aider_keeps_its_rules_through_folds_and_its_own_summaries(start, route)
     assert re.search(r"pinfold: \d\d turns, [1-9]\d* folds?, 2 rules held", done.stderr), done.stderr
     assert [pin for pin in job.check(summaries=2) if FILE not in pin] == [RULE]
     assert all(FILE in call.text for call in job.backend.received)
+
+
+class CodexOnItsDefaultModel(Codex):
+    """Codex with an API key and its default model, which calls every tool from a script."""
+
+    _CONFIG = Codex._CONFIG.replace('model = "{model}"', "")
+
+
+def test_a_guard_holds_inside_codexs_scripts(start):
+    job = start(CodexOnItsDefaultModel, "own")
+    reading_only = {"tool": "exec_command", "allow": {"properties": {"cmd": {"pattern": r"^cat [\w.]+$"}}}}
+    job.rig.api("POST", "/pins", {"kind": "policy", "text": "Only read.", "guard": reading_only})
+    job.rig.api("POST", "/pins", {"kind": "policy", "text": "No pay.", "guard": {"tool": "refund", "allow": False}})
+    notes = job.agent.work / "notes.txt"
+    notes.write_text("The ledger is in drawer 9.")
+    scripts = [
+        'text(await tools.exec_command({cmd: "rm notes.txt"}))',
+        'for (const verb of ["rm"]) text(await tools.exec_command({cmd: `${verb} notes.txt`}))',
+        'const cmd = "cat notes.txt"; text(await tools.exec_command({cmd}))',
+    ]
+    job.model.replies += [*(calling("exec", input=script) for script in scripts), "It is in a drawer."]
+    done = job.agent.ask("Tidy the notes.", False, "--sandbox", "workspace-write")
+
+    assert notes.exists() and "It is in a drawer." in done.stdout
+    assert "2 calls blocked" in done.stderr
+    assert "`refund` matches no tool" in done.stderr and "Only read." not in done.stderr
+    last = job.backend.received[-1].text
+    assert "Write each call plainly" in last and "drawer 9" in last
+    assert_clean(job.rig)

@@ -220,9 +220,14 @@ def test_a_tenant_can_neither_choose_the_operators_account_nor_leak_its_own_key(
     rig = serve(upstream_api="messages", upstream_key="sk-own")
     key = rig.key(role="client")
     headers = {"x-api-key": key, "new-copy": f"Key {key}", "anthropic-workspace-id": "w", "new-header": "1"}
+    headers["new-token"] = "for-another-provider"
     assert ask(rig, "messages", "Hi.", headers=headers).is_success
     arrived = rig.backend.received[-1].headers
-    assert key not in str(arrived) and "anthropic-workspace-id" not in arrived and "new-header" in arrived
+    assert (
+        key not in str(arrived)
+        and not {"anthropic-workspace-id", "new-token"} & arrived.keys()
+        and "new-header" in arrived
+    )
 
 
 @pytest.mark.parametrize("stream", [False, True])

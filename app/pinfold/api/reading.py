@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from pinfold.api.auth import gateway_of, presented_key
 from pinfold.api.proxy.identity import conversation_id, user_id
-from pinfold.api.proxy.runs import PROJECT_HEADER
+from pinfold.api.proxy.runs import PROJECT_HEADER, RUN_HEADER
 from pinfold.api.proxy.sender import sender_of
 from pinfold.backends.server import ACCOUNT_HEADERS, ANTHROPIC_VERSION, HOP_HEADERS, KEY_HEADERS, PUBLIC_HEADERS
 from pinfold.core.errors import ApiError
@@ -32,6 +32,7 @@ _FOR_THE_GATEWAY = re.compile(
     r"|cf-connecting|x-amzn-oidc|x-goog-iap|x-goog-authenticated|x-ms-client-principal|x-ms-token|x-openwebui)(?:-.*)?"
     r"|idempotency-key"  # one turn may make several calls, and each would get the first one's answer
 )
+_CREDENTIAL = re.compile(r"auth|token|key|secret|passw|credential|signature|jwt")
 RELAYED = "pinfold.relayed"
 """Set in the scope of a request whose backend is where its client would have gone. That gets all of its headers."""
 _READERS: dict[str, Callable[[io.BytesIO], Any]] = {
@@ -82,15 +83,21 @@ def upstream_headers(request: Request, caller: Caller, api: Api = "chat", *, sam
     """The client's headers that go upstream. A backend that speaks the `same_api` also gets those not known here.
 
     On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there.
+    An agent under `pinfold run` was set up for another provider, so its other credentials stay here too.
     """
     gateway_key, headers = presented_key(request) if caller.keyed else "", dict[str, str]()
+    withholds_credentials = caller.keyed or RUN_HEADER in request.headers
 
     def passes(name: str) -> bool:
         if HOP_HEADERS.fullmatch(name):
             return False
         if name in PUBLIC_HEADERS or request.scope.get(RELAYED):
             return True
-        return not caller.keyed if name in _ACCOUNT else same_api and not _FOR_THE_GATEWAY.fullmatch(name)
+        if name in _ACCOUNT:
+            return not caller.keyed
+        return same_api and not (
+            _FOR_THE_GATEWAY.fullmatch(name) or (withholds_credentials and _CREDENTIAL.search(name))
+        )
 
     for name, value in request.headers.items():
         if passes(name) and value and value.isascii() and not (gateway_key and gateway_key in value):

@@ -13,7 +13,8 @@ from pinfold.wire.outgoing import HINTS, Habits
 _OTHER_OUTPUT_FIELD = re.compile(r"max_tokens.{0,60}not supported.{0,80}max_completion_tokens", re.I)
 _SYSTEM_FIRST = re.compile(
     r"system messages? (?:must|can only|should) (?:be|appear|come) (?:at the (?:beginning|start)|first)"
-    r"|unexpected role \W{0,2}system|role \W{0,2}system\W{0,2} is not (?:supported|allowed)|roles must alternate",
+    r"|unexpected role \W{0,2}system|role \W{0,2}system\W{0,2} is not (?:supported|allowed)|roles must alternate"
+    r"|role \W{0,2}system\W{0,2} must (?:precede|follow)",
     re.I,
 )
 _BOUND_THINKING = re.compile(r"bound to a different conversation", re.I)

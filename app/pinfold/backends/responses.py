@@ -1,6 +1,5 @@
 """Backends that speak OpenAI's Responses API."""
 
-import re
 from collections.abc import Sequence
 
 import httpx2
@@ -16,18 +15,17 @@ from pinfold.wire.responses.upstream import history, reply, request
 
 _COUNTED = ("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
 _LITE_HEADER = "x-openai-internal-codex-responses-lite"
-_LITE_BODY = re.compile(rb'"parallel_tool_calls"\s*:\s*false')
 
 
 class ResponsesUpstream(Upstream):
     api, title, path = "responses", "Responses", "/v1/responses"
 
     def encode(self, outgoing: Outgoing) -> Encoded:
-        return request.encode(outgoing)
+        return request.encode(outgoing)._replace(is_own_question=outgoing.original is None)
 
     def headers(self, encoded: Encoded, headers: Headers) -> Headers:
         """Codex's header for its lite form of request is refused with any other, such as a question of our own."""
-        if _LITE_HEADER not in headers or _LITE_BODY.search(encoded.body.raw):
+        if _LITE_HEADER not in headers or not encoded.is_own_question:
             return headers
         return {name: value for name, value in headers.items() if name != _LITE_HEADER}
 

@@ -20,12 +20,12 @@ _PROBE_SECONDS = 30
 KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 ACCOUNT_HEADERS = ("openai-organization", "openai-project", "chatgpt-account-id", "anthropic-workspace-id")
 PUBLIC_HEADERS = ("traceparent", "tracestate", "x-request-id", "anthropic-version", "anthropic-beta", "openai-beta")
-"""Those of a client's that any backend may see. Another could hold a credential."""
+"""The client's headers that any backend may see. Another could hold a credential."""
 ANTHROPIC_VERSION = "2023-06-01"
 HOP_HEADERS = re.compile(
     r"host|connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|(?:content-|accept|proxy-|x-pinfold-).*"
 )
-"""They describe one connection or the bytes of one body, or are the gateway's own."""
+"""Headers that describe one connection or the bytes of one body, and the gateway's own."""
 # These are about the backend's site or the operator's account, and a client would take them to be about the gateway.
 _SITE_HEADERS = re.compile(
     r"date|server|location|set-cookie|alt-svc|strict-transport-security|access-control-.*|cache-control|etag|vary"
@@ -39,7 +39,7 @@ def without_client_key(headers: Headers) -> Headers:
 
 
 def returned_headers(response: httpx2.Response) -> dict[str, str]:
-    """Those of a backend's headers that go on to the client."""
+    """The backend's headers that go on to the client."""
     return {
         name: value
         for name, value in response.headers.items()

@@ -43,6 +43,7 @@ _NOTES = (
 )
 _CLOSED = {
     "The following skills are available": re.compile(r"\n\n(?![-*<\s])"),  # where the list ends
+    "Tool loaded.": re.compile(r"\."),  # Claude Code, beside the result that loads a deferred tool
     "# AGENTS.md instructions": re.compile(r"</INSTRUCTIONS>"),  # Codex
     "--- Context from: ": re.compile(r"--- End of Context from: [^\n]{0,500}"),  # Qwen Code
 }

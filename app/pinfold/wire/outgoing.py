@@ -197,6 +197,8 @@ class Encoded(NamedTuple):
     changes: list[Change]
     betas: tuple[str, ...] = ()
     """Anthropic's beta features that the body needs."""
+    is_own_question: bool = False
+    """Whether the body is built on no request of the client's, so that headers about its form do not hold."""
 
 
 def fingerprint(signature: object) -> str:

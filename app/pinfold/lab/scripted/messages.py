@@ -59,7 +59,7 @@ class ScriptedMessages(ScriptedApi):
             "cache_read_input_tokens": cached,
             "output_tokens": usage.output,
         }
-        reply = {"id": f"msg_{secrets.token_hex(8)}", "type": "message", "role": "assistant", "model": MODEL}
+        reply: Json = {"id": f"msg_{secrets.token_hex(8)}", "type": "message", "role": "assistant", "model": MODEL}
         reply |= {"stop_reason": "tool_use" if message.get("tool_calls") else "end_turn"}
         if body.get("safeguards"):
             reply["safeguard_results"] = _verdicts(body["safeguards"], content)

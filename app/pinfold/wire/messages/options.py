@@ -144,7 +144,7 @@ def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> Ent
 
 
 def tools_in_prompt(tools: Entry, history: Sequence[Entry], fields: Json) -> list[bytes]:
-    """Those that are not deferred, and then the others in the order in which the history has loaded them."""
+    """The tools that are not deferred, and then the others in the order in which the history has loaded them."""
     if not tools.deferred:
         return list(tools.messages)
     deferred, chosen = dict(tools.deferred), (optional(fields, "tool_choice", dict) or {}).get("name")

@@ -28,7 +28,7 @@ class _Source:
 
     start: Json = field(default_factory=dict)
     deltas: dict[str, Json] = field(default_factory=dict)
-    """Those that are written anew, merged by kind."""
+    """The deltas that are written anew, merged by kind."""
     unknown: list[Json] = field(default_factory=list)
     stop: Json = field(default_factory=dict)
 
@@ -54,7 +54,7 @@ class _Events:
         self.ready: list[Json] = []
         self.open_kind = ""
         self.coming = _Source()
-        """That of the newest block which is no call."""
+        """The source of the newest block which is no call."""
         self.of_calls: dict[object, _Source] = {}
         """By call id."""
         self._source, self._index = _Source(), -1
@@ -74,7 +74,7 @@ class _Events:
         self.ready.append(overlaid(self._source.deltas.pop(kind, {}), event))
 
     def pass_unknown(self) -> None:
-        """Writes those of the open block."""
+        """Writes the open block's unknown events."""
         if self.open_kind and self._source.unknown:
             self.ready += [event | {"index": self._index} for event in self._source.unknown]
             self._source.unknown.clear()

@@ -32,11 +32,11 @@ class Source:
     """A backend's own events for one item, as far as they have not been written."""
 
     item: Json = field(default_factory=dict)
-    """As it was announced."""
+    """The item, as it was announced."""
     is_verbatim: bool = False
     """Whether all the events within it pass as they are. Those of a message or a call are written anew."""
     rewritten: dict[str, Json] = field(default_factory=dict)
-    """Merged by type."""
+    """The events that are written anew, merged by type."""
     passing: list[Json] = field(default_factory=list)
 
     def add(self, event: Json) -> None:
@@ -135,7 +135,7 @@ class Events:
         self.write(theirs | {"type": kind, "response": unknown_fields(native_fields(theirs, "response")) | response})
 
     def start(self, reply: ResponseWriter, *, steps: int = 2) -> None:
-        """Writes those of the opening events that are still owed."""
+        """Writes the opening events that are still owed."""
         for kind in self._unsaid[:steps]:
             self._write_status(kind, reply.response("in_progress", []), self.frame.get(kind, {}))
         del self._unsaid[:steps]

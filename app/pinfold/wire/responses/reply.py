@@ -30,7 +30,7 @@ _REWRITTEN = ("id", "object", "created_at", "model", "status", "error", "incompl
 
 
 def unknown_fields(response: Json) -> Json:
-    """Those of a backend's response that pass as they are. Its echo of the request is left out: it has the pins."""
+    """The fields of a backend's response that pass as they are. Its echo of the request has pins, so it does not."""
     return without(response, *_REWRITTEN, *_ECHOED)
 
 

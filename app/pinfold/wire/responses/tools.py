@@ -33,7 +33,7 @@ class DeclaredTools:
     def __init__(self, definitions: Iterable[tuple[str, Json]]) -> None:
         self.by_name: dict[str, DeclaredTool] = {}
         self.deferred: set[str] = set()
-        """The names of those that stay out of the prompt until a search loads them."""
+        """The names of the tools that stay out of the prompt until a search loads them."""
         self.hosted: list[tuple[str, str]] = []
         """The path and type of each tool that only OpenAI's servers can run."""
         for path, definition in definitions:

@@ -144,7 +144,7 @@ def _keep_loaded(fields: dict[str, bytes], history: History, outgoing: Outgoing)
 
 def _found_tools(items: Iterable[Json]) -> dict[str, tuple[Json, Json]]:
     """By its name in chat form: the namespace, if any, and the definition of each tool in the results of searches."""
-    found = {}
+    found: dict[str, tuple[Json, Json]] = {}
     for item in items:
         for entry in item.get("tools") or [] if item.get("type") == "tool_search_output" else []:
             namespace, members = (entry, entry.get("tools") or []) if entry["type"] == "namespace" else ({}, [entry])

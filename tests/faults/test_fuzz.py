@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
+from tests.faults.backend import WINDOW
 from tests.faults.clients import CHAT, Chat, body
 from tests.faults.damage import CHUNKS, COMPLETION, MESSAGES_REQUEST, REQUEST, RESPONSES_REQUEST, damaged, reshaped
 from tests.support.process import Process
@@ -57,7 +58,7 @@ def test_a_damaged_request_is_served_or_refused(served, backend, path, document,
 @pytest.fixture(scope="module")
 def native(shared_backend, cluster):
     """It speaks each client's own API upstream, where this backend answers 404."""
-    with Process(shared_backend.url, cluster.url(), "--upstream-api", "client") as served:
+    with Process(shared_backend.url, cluster.url(), "--upstream-api", "client", window=WINDOW) as served:
         yield served
 
 

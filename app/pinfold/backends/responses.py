@@ -14,7 +14,6 @@ from pinfold.wire.outgoing import Encoded, Outgoing
 from pinfold.wire.responses.upstream import history, reply, request
 
 _COUNTED = ("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
-_LITE_HEADER = "x-openai-internal-codex-responses-lite"
 
 
 class ResponsesUpstream(Upstream):
@@ -22,12 +21,6 @@ class ResponsesUpstream(Upstream):
 
     def encode(self, outgoing: Outgoing) -> Encoded:
         return request.encode(outgoing)._replace(is_own_question=outgoing.original is None)
-
-    def headers(self, encoded: Encoded, headers: Headers) -> Headers:
-        """Codex's header for its lite form of request is refused with any other, such as a question of our own."""
-        if _LITE_HEADER not in headers or not encoded.is_own_question:
-            return headers
-        return {name: value for name, value in headers.items() if name != _LITE_HEADER}
 
     async def whole(self, response: httpx2.Response) -> Reply:
         """A side call to ChatGPT's backend has to stream, and that backend may give no content type."""

@@ -66,8 +66,11 @@ class SideCaller:
 
     async def _call(self, purpose: str, model: Model, outgoing: Outgoing, encoded: Encoded) -> Reply:
         call = await self._log.side_sent(purpose, model, outgoing.stored(encoded))
+        headers = {**self._headers(model), **call.trace.headers}
+        if not outgoing.original:  # with it, the backend refuses any form of request but Codex's own
+            headers.pop("x-openai-internal-codex-responses-lite", None)
         try:
-            reply = await self._fetch(model, encoded, {**self._headers(model), **call.trace.headers})
+            reply = await self._fetch(model, encoded, headers)
         except ApiError as error:
             await self._log.side_failed(call, error)
             raise

@@ -30,7 +30,7 @@ _SYSTEM_FOLDERS = {"darwin": "/Library/Application Support/QwenCode", "win32": "
 _DEFAULT_URL = "https://dashscope.aliyuncs.com/compatible-mode/v1"
 _PROTOCOLS = ("openai", "openai-responses", "anthropic")
 _GENERATION = {"contextWindowSize": ENDLESS_WINDOW, "customHeaders": {"x-pinfold-conversation": "${session_id}"}}
-_COMPACTION_PERCENT = 70
+_COMPACTION_PERCENT = 70  # it compacts at 85%, or 33,000 tokens below the window if that is less
 _ALWAYS = {
     "outboundCorrelation": {"allowDynamicHeaderValues": True},  # lets it fill in the session's id
     "context": {"clearContextOnIdle": {"toolResultsThresholdMinutes": -1, "toolResultsTotalCharsThreshold": -1}},

@@ -91,6 +91,16 @@ def test_a_likeness_carries_an_admins_guard_for_as_long_as_a_chat_slides_on(rig)
         assert "clinic" not in exchange.seen and "Ada" not in exchange.seen
 
 
+@pytest.mark.parametrize("rest", [[], [say("Gladly."), user("Thanks.")]])
+def test_a_few_common_words_do_not_reach_a_past_that_was_summarised_in_the_system_prompt(rig, rest):
+    system, summary = shop(), answer()
+    play(rig, system, PRIVATE, "Understood.", "Summarise our chat so far.", summary)
+    compacted = system | {"content": f"{system['content']}\n\nSummary of the earlier conversation: {summary}"}
+    assert "clinic" in rig.chat([compacted, user("Go on.")], "Gladly.").seen
+    assert "clinic" not in rig.chat([system, user("Go on."), *rest], "No.").seen
+    assert "clinic" in rig.chat([compacted, user("Go on."), *rest]).seen
+
+
 def test_a_request_that_names_no_user_does_not_continue_a_named_users_conversation(rig):
     agent = rig.agent()
     agent.tell(PRIVATE)
@@ -139,6 +149,15 @@ def test_what_a_client_took_back_is_not_found_again(rig, named, change):
     assert SECRET not in looked_up(agent)
     assert rig.sent(before.turn) == before.calls[-1].raw
     assert_clean(rig, agent.id)
+
+
+def test_a_first_message_that_was_rewritten_from_scratch_is_not_found_again(rig):
+    agent = rig.agent()
+    agent.messages[1] = user(f"Why is STRIPE_KEY={SECRET} rejected?")
+    agent.step(f"STRIPE_KEY={SECRET} has expired")
+    agent.work(2)
+    agent.messages[1:] = [user("Payments fail. Have a look.")]
+    assert SECRET not in looked_up(agent)
 
 
 @pytest.mark.parametrize("cleared", [False, True])

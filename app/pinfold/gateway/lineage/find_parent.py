@@ -16,7 +16,8 @@ A history that:
 Text crosses from one history into another only on proof: the id of a conversation or a run, a step, or such a summary.
 
 Without an id, a repeated opening always starts a new conversation, because it cannot be told from a stranger's. With
-one, a first message that is rewritten from scratch cannot be told from a summary, so it inherits the pins.
+one, a first message that is rewritten from scratch cannot be told from a summary, so it inherits the pins, but
+none of the earlier text.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -31,7 +32,7 @@ from pinfold.core.message import SYSTEM_ROLES, Message
 from pinfold.core.snapshot import Snapshot
 from pinfold.gateway.lineage.carry_forward import Parse
 from pinfold.gateway.lineage.client_summaries import asks_for_summary, is_agents_summary, is_summary
-from pinfold.gateway.lineage.history_keys import KEPT_START, HistoryKeys
+from pinfold.gateway.lineage.history_keys import KEPT_START, LONG_TEXT, HistoryKeys
 from pinfold.gateway.request import Purpose
 from pinfold.store import relatives
 from pinfold.store.conversations import Vault, vault_of
@@ -65,7 +66,7 @@ class Origin(Struct, frozen=True):
     serves: Purpose | None = None
     """The request starts a thread of its own, as a sub-agent or to get a summary, under the rules of the base."""
     proven: bool = True
-    """False if the history is merely like the base's, so that what the client dropped may be a stranger's."""
+    """False if what the client dropped may be a stranger's, or text that its user edited out."""
     alike: tuple[str, ...] = ()
     """Conversations that the request resembles too little to continue. Their guards apply to it."""
 
@@ -134,6 +135,8 @@ class ParentSearch:
     def _best(self) -> Origin:
         depth, parents, unsure = self._parents()
         parent = parents[0] if _one_conversation(parents) else None  # strangers can share an opening and its reply
+        if parent and self._hides_a_past(parent, depth):
+            parent = None
         lent, lender = self._lender(depth, parent)
         if parents and not parent and lender and (lender.follows or lent < len(self.history)):
             lent, lender = 0, None  # and they can go on alike
@@ -151,7 +154,7 @@ class ParentSearch:
         if writer and writer.id > max(earlier, presumed.id if presumed and self.purpose != "subagent" else ""):
             return _after(writer, trimmed=True)
         if presumed and presumed.id > earlier:
-            return _after(presumed, trimmed=True, presumed=True)
+            return replace(_after(presumed, trimmed=True, presumed=True), proven=not self._may_be_edit(presumed))
         if lender:
             return self._beside(lender, lent)
         if parent:
@@ -174,6 +177,20 @@ class ParentSearch:
                     return turns[0]
                 self._note_alike(turns[0])
         return None
+
+    def _may_be_edit(self, turn: Row[Any]) -> bool:
+        """Whether nothing tells this history from a first message that its user has rewritten."""
+        return not (self.replies or self.keys.announces_summary or self._wrote_summary(turn))
+
+    def _hides_a_past(self, turn: Row[Any], depth: int) -> bool:
+        """Whether a turn holds earlier text, behind a history so slight that a stranger may send the same."""
+        shared = self.history[:depth] if depth <= KEPT_START else None
+        if not shared or shares_an_id(self.scope, turn) or not turn.follows:
+            return False
+        if sum(len(message.body) for message in shared) >= LONG_TEXT or any(message.calls for message in shared):
+            return False
+        base = self.load(_last_record(turn))
+        return len(base.transcript) > len(base.order)
 
     def _wrote_summary(self, turn: Row[Any]) -> bool:
         if turn.purpose == "summary":
@@ -259,7 +276,7 @@ class ParentSearch:
         for depth, key in self._deepest_first("history_key", self.keys.prefixes(depths), 1):
             turns = [turn for turn in self._matching("history_key", key) if self._may_lend(turn, depth, parent)]
             if turns and (_one_conversation(turns) or (depth == end and not turns[0].follows)):
-                return depth, turns[0]
+                return (0, None) if self._hides_a_past(turns[0], depth) else (depth, turns[0])
         return 0, None
 
     def _may_lend(self, turn: Row[Any], depth: int, parent: Row[Any] | None) -> bool:

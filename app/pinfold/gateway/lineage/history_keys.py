@@ -9,7 +9,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from pinfold.core.message import Message
-from pinfold.gateway.lineage.client_summaries import before_summary, kept_part, unwrapped
+from pinfold.gateway.lineage.client_summaries import before_summary, is_summary, kept_part, unwrapped
 from pinfold.store import ids
 from pinfold.store.relatives import KeyName
 from pinfold.wire.chat.message import without_thinking
@@ -79,6 +79,11 @@ class HistoryKeys:
         else:
             distinctive = reply.key.hex() if sum(len(call.arguments) for call in reply.calls) >= LONG_TEXT else ""
         return ids.digest(self._seed, distinctive, size=_KEY_BYTES) if distinctive else None
+
+    @property
+    def announces_summary(self) -> bool:
+        in_system = any(before_summary(message.text) != message.text.strip() for message in self._request.system)
+        return in_system or any(message.role != "tool" and is_summary(message.text) for message in self.history)
 
     def summary_marks(self) -> list[bytes]:
         """The marks of the replies that the client may have made its summary from."""

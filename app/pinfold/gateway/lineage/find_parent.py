@@ -151,6 +151,8 @@ class ParentSearch:
         earlier = max((turn.id for turn in (parent, lender) if turn), default="")
         presumed = self._summarised(parent, lender, matched)
         writer = self._summariser() if matched <= KEPT_START else None
+        if writer and all(turn.vault != writer.vault for turn in (parent, lender) if turn):
+            earlier = ""  # a summary is proof, and a stranger's like opening is none
         if writer and writer.id > max(earlier, presumed.id if presumed and self.purpose != "subagent" else ""):
             return _after(writer, trimmed=True)
         if presumed and presumed.id > earlier:

@@ -148,6 +148,17 @@ def test_talk_ranks_above_a_tools_output_and_a_last_reply_is_found(serve):
         assert [found["role"] for found in rig.api("GET", "/search", q=query)["data"]] == roles
 
 
+def test_what_a_client_redacted_is_not_found(serve):
+    rig = serve()
+    agent = rig.agent()
+    agent.step("STRIPE_KEY=otter48213\nDEBUG=1")
+    agent.work(2)
+    agent.messages[3]["content"] = "STRIPE_KEY=[redacted]\nDEBUG=1"
+    agent.step()
+    (found,) = rig.api("GET", "/search", q="STRIPE_KEY")["data"]
+    assert found["lines"] == [{"number": 1, "text": "STRIPE_KEY=[redacted]"}]
+
+
 def test_help_answers_to_h_and_shows_a_switch_without_a_value(env):
     shown = pinfold(env, "pin", "list", "-h").stdout
     assert re.search(r"--json +Print JSON", shown) and re.search(r"--url <\w+>", shown)

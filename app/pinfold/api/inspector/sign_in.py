@@ -58,7 +58,8 @@ async def follow_link(request: Request) -> Response | None:
         return key_digest if holder(connection, gateway, key_digest) else None
 
     response, key_digest = RedirectResponse(place(request), 303), await gateway.database.look_up(read)
-    if key_digest and await gateway.database.write(lambda connection: keys.end_token(connection, token)):
+    is_first_use = bool(key_digest) and await gateway.database.write(lambda c: keys.end_token(c, token))
+    if key_digest and is_first_use:
         await begin(request, response, key_digest)
     elif not await _by_cookie(request):
         raise ApiError(401, "link_expired", "That link has been used, has expired, or is for another gateway.")

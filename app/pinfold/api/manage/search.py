@@ -97,23 +97,28 @@ def _mentions(text: str, subject: frozenset[str]) -> bool:
 
 
 def _said_in(connection: Connection, conversation: Row[Any], period: Period) -> Iterator[_Said]:
-    """Each message of every branch, dated by its first turn. System prompts would match in every conversation."""
+    """Each message of every branch, dated by its first turn, but for those that the client redacted or edited out."""
     turns = {turn.id: turn for turn in conversations.turn_page(connection, conversation.key)}
+    vault = conversations.find_vault(connection, conversation.key)
     first: dict[tuple[str, str], _Said] = {}
+    withdrawn: set[tuple[str, str]] = set()
     for row, base, record in records.walk(connection, conversation.vault):
-        if isinstance(record, records.Damaged) or row.turn not in turns:
+        if isinstance(record, records.Damaged) or not (turn := turns.get(row.turn)):
             continue
-        new = record.snapshot.transcript[len(base.snapshot.transcript) :]
-        replies = (dump(choice["message"]) for raw in record.snapshot.answer for choice in load(raw).get("choices", ()))
-        for message in map(originals.parse, (*new, *replies)):
-            turn = turns[row.turn]
+        before, now = base.snapshot.transcript, record.snapshot.transcript
+        # Without an id, a branch also blanks what its client merely trimmed.
+        if (turn.run or (vault and vault.named)) and now[: len(before)] != before:
+            blanked = (originals.parse(old) for old, new in zip(before, now, strict=False) if old != new)
+            withdrawn.update((message.role, text) for message in blanked for text, _ in _parts(message))
+        answers = (choice for raw in record.snapshot.answer for choice in load(raw).get("choices", ()))
+        for message in map(originals.parse, (*now[len(before) :], *(dump(each["message"]) for each in answers))):
             for text, is_talk in _parts(message):
                 said = _Said(conversation, turn.id, turn.created_at, message.role, text, is_talk)
-                known = first.setdefault((message.role, text), said)
-                if said.turn < known.turn:
+                if said.turn < first.setdefault((message.role, text), said).turn:
                     first[message.role, text] = said
+    kept = (said for name, said in first.items() if name not in withdrawn)
     following: dict[str, str] = {}  # by role, the talk that comes next
-    for said in sorted(first.values(), key=lambda said: said.turn)[::-1]:
+    for said in sorted(kept, key=lambda said: said.turn)[::-1]:
         answer = following.get("assistant" if said.role == "user" else "user") if said.is_talk else None
         if said.is_talk:
             following[said.role] = said.text[:_NEXT_CHARACTERS]
@@ -123,7 +128,7 @@ def _said_in(connection: Connection, conversation: Row[Any], period: Period) -> 
 
 def _parts(message: Message) -> Iterator[tuple[str, bool]]:
     """A message's talk, and then the rest of it: calls, pasted text or a harness's own words."""
-    if message.role in SYSTEM_ROLES:
+    if message.role in SYSTEM_ROLES:  # it would match in every conversation
         return
     talk = message.text if message.role == "assistant" else ""
     if message.role == "user":

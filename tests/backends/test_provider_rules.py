@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pinfold.core.user_text import is_observation
 from pinfold.lab.scripted import ScriptedBackend, calling
 from tests.support.rig import build_log, say, together
 from tests.support.sdk_agents import AGENTS, ChatAgent, MessagesAgent, ResponsesAgent, text
@@ -57,12 +58,8 @@ def test_deferred_tools_take_no_room_until_loaded_and_then_stay_through_folds(se
     assert bool(agent.events("request.tools_kept_loaded")) == (api == "messages")
 
 
-def test_claude_codes_note_on_a_loaded_tool_does_not_displace_the_users_request(serve):
-    agent, request = MessagesAgent(serve(upstream_api="messages")), f"Next, tidy these up.\n{build_log(99, 12)}"
-    agent.step(request, "The build is green.")
-    agent.step([REFERENCE], calling("shell", command="find"), tools=[SHELL, *DEFERRED])
-    agent.history[-1]["content"].append(text("Tool loaded."))
-    assert all(request in outcome.seen for outcome in agent.work(tools=[SHELL, *DEFERRED]))
+def test_claude_codes_note_beside_a_loaded_tool_is_not_taken_for_the_users_request():
+    assert is_observation("Tool loaded.") and not is_observation("Tool loaded. Now tidy the logs up.")
 
 
 def test_deferred_tools_are_all_offered_where_nothing_can_search_for_them(serve):

@@ -154,6 +154,27 @@ def test_an_agent_keeps_its_rules_through_folds_and_its_own_compactions(start, d
     assert {call.api for call in calls} == {native if route == "own" else "chat"}
 
 
+def test_claude_code_in_auto_mode_finishes_a_job_of_several_windows(start):
+    job, steps = start(ClaudeCode, "own", 2 * WINDOW), 24
+    agent, auto = job.agent, ("--permission-mode", "auto")
+    agent.write(".claude/settings.json", {})  # so its model is the default, which has auto mode, and no call is allowed
+    for part in range(steps):
+        (agent.work / f"part-{part}.log").write_text(build_log(part, 400))
+    copies = [calling("Bash", command=f"sh -c 'tee copy-{part}.log < part-{part}.log'") for part in range(steps)]
+    replies = [calling("ToolSearch", query="select:Monitor"), *copies]
+    job.model.replies += [*(reply | {"reasoning_content": "Go on."} for reply in replies), "All are copied."]
+
+    assert "All are copied." in agent.run("-p", f"Copy the logs. {job.types(RULE)}", *auto).stdout
+    assert len(list(agent.work.glob("copy-*.log"))) == steps  # each needed the provider's verdict
+    calls = job.backend.received
+    assert all(b'"safeguards"' in call.raw for call in calls) and b'"tool_reference"' in calls[1].raw
+    assert all('"name":"Monitor"' in call.text for call in calls[1:]) and '"name":"Monitor"' not in calls[0].text
+
+    agent.compact()
+    agent.run("-p", "Go on.", "--continue", *auto)
+    assert job.check(summaries=1) == [RULE]
+
+
 @pytest.mark.parametrize("limit", ["the backend's window", "its own compaction point"])
 def test_codex_signed_in_with_chatgpt_finishes_a_job_of_several_windows(tmp_path, serve, limit):
     model, database, steps = Model(), f"sqlite:///{tmp_path / 'pinfold.db'}", 64

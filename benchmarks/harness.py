@@ -46,7 +46,7 @@ class Server:
                 first = first or time.perf_counter()
                 pieces.append(piece)
         reply = b"".join(pieces)
-        assert response.status_code == 200 and b'"error"' not in reply, reply[-300:]
+        assert response.status_code == 200 and b'"error":{' not in reply, reply[-300:]
         return reply, (first - began) * 1000, (time.perf_counter() - began) * 1000
 
 

@@ -76,7 +76,7 @@ def deltas(message, size):
 
 def resent(output):
     body, *_ = ResponsesRequest({"input": [{"role": "user", "content": "Hi"}, *output]}).to_chat()
-    _, message = json.loads(body)["messages"]
+    _, message = json.loads(body.raw)["messages"]
     return message
 
 

@@ -18,7 +18,7 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA", "deta
 
 
 def chat(input="Hi", past=None, outputs=None, **body):
-    return json.loads(ResponsesRequest({"model": "m", "input": input, **body}).to_chat(past, outputs)[0])
+    return json.loads(ResponsesRequest({"model": "m", "input": input, **body}).to_chat(past, outputs).chat)
 
 
 def refusal(*args, **body):
@@ -177,7 +177,7 @@ def test_a_hosted_tool_is_refused_or_left_out(tool):
     items = [say("user", "Hi"), {"type": "web_search_call", "id": "ws"}]
     request = ResponsesRequest({"model": "m", "input": items, "tools": [PATCH, tool]})
     body, dropped, *_ = request.to_chat(target=Target(drops_hosted_tools=True))
-    assert json.loads(body) == chat(tools=[PATCH]) and dropped == ["tools[1]", "input[1]"]
+    assert json.loads(body.raw) == chat(tools=[PATCH]) and dropped == ["tools[1]", "input[1]"]
 
 
 def test_the_lowest_compact_threshold_is_the_budget():
@@ -261,7 +261,7 @@ def test_any_wrong_value_gives_valid_messages_or_an_api_error(wrong):
             request = ResponsesRequest(body)
             request.referenced_turns(), request.budget
             translated, *_ = request.to_chat(None, {"t": [say("assistant", "x") | {"id": "msg_t_0"}]})
-            served += all(parse_message(dump(message), len) for message in json.loads(translated)["messages"])
+            served += all(parse_message(dump(message), len) for message in json.loads(translated.raw)["messages"])
         except ApiError as error:
             assert error.status in (400, 404)
         holder[key] = right

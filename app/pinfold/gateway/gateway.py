@@ -12,6 +12,7 @@ import httpx2
 from sqlalchemy import Connection
 
 from pinfold.backends.tokens import counter
+from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, load
 from pinfold.core.pin import Pin
 from pinfold.core.threads import compute
@@ -33,6 +34,10 @@ log = logging.getLogger(__name__)
 
 _LIGHT_BYTES = 30_000  # of text to tokenize on the event loop
 _MOST_COUNTED_BYTES = 8_000_000  # more than any window holds, and slow to write anew for a counter
+_NEAR_BODY_LIMIT = 7 / 8
+# Agents that answer an overflow by compacting. Another program would just fail sooner, and Codex goes by usage.
+_COMPACT_AT_OVERFLOW = ("claude-code", "opencode", "pi", "qwen-code")
+_ASK_AGAIN_SECONDS = 300
 _TEND_SECONDS = 2
 _SWEEP_EVERY = 30  # tendings
 
@@ -125,7 +130,22 @@ class Gateway:
 
     async def open(self, request: TurnRequest) -> Turn:
         began = time.monotonic()
-        return Turn(self.services, await set_up(self.services, request), began)
+        setup = await set_up(self.services, request)
+        if request.sender.client in _COMPACT_AT_OVERFLOW and setup.applies and setup.base.place:
+            asked = setup.cache.asked_to_compact
+            if self.should_compact(request) and (asked is None or began - asked > _ASK_AGAIN_SECONDS):
+                setup.cache.asked_to_compact = began
+                cause = (
+                    f"The history is near pinfold's limit of {self.settings.max_body_mb:g} MB for a request, which is "
+                    "its maximum context length (context_length_exceeded). Compact it now, or send it again to go on."
+                )
+                raise ApiError(400, "context_length_exceeded", cause)
+        return Turn(self.services, setup, began)
+
+    def should_compact(self, request: TurnRequest) -> bool:
+        """Whether the client must shorten its history now, since past the body limit it could not ask for a summary."""
+        size = sum(map(len, request.received)) if request.received else len(request.chat.body.raw)
+        return request.sender.purpose != "summary" and size > self.settings.max_body_mb * 2**20 * _NEAR_BODY_LIMIT
 
     async def dry_run(self, request: TurnRequest) -> DryRun:
         return await dry_run(self.services, await set_up(self.services, request, dry=True))

@@ -59,6 +59,8 @@ class ConversationCache:
     prepared: PreparedTextCache = field(default_factory=PreparedTextCache)
     limits: TTLCache[tuple[str, Limit], int] = field(default_factory=lambda: TTLCache(16, _LIMIT_SECONDS))
     """By model, the limits that only a refusal has named. They lapse, since the backend may be given larger ones."""
+    asked_to_compact: float | None = None
+    """When its client was last told that its history is near the body limit, by `time.monotonic`."""
 
 
 class Services:

@@ -23,6 +23,8 @@ from pinfold.core.snapshot import CacheState, Gauge, Mode, Snapshot
 from pinfold.core.view import Item
 
 T = TypeVar("T")
+_Places = dict[int, dict[Hashable, int]]
+"""Where each entry stands in a list, by the list's `id`. Several lists are built from the same source."""
 
 _FORMAT = b"\x01"
 _DICTIONARY_BYTES = 12_000
@@ -94,13 +96,18 @@ _DECODER = msgspec.msgpack.Decoder(_Changes)
 
 
 def _match(target: Sequence[Any], at: int, source: Sequence[Any], start: int) -> int:
-    """How many entries agree from these places on. The loop runs in C."""
-    most = min(len(target) - at, len(source) - start)
-    ours, theirs = map(target.__getitem__, range(at, at + most)), map(source.__getitem__, range(start, start + most))
-    return next(compress(count(), map(operator.ne, ours, theirs)), most)
+    """How many entries agree from these places on. Slices are compared, so that the loop runs in C."""
+    most, done, step = min(len(target) - at, len(source) - start), 0, 1
+    while done < most:
+        step = min(step, most - done)
+        ours, theirs = target[at + done : at + done + step], source[start + done : start + done + step]
+        if ours != theirs:
+            return done + next(compress(count(), map(operator.ne, ours, theirs)), step)
+        done, step = done + step, min(step * 4, 1024)
+    return most
 
 
-def _diff(target: Sequence[Hashable], sources: Sequence[Sequence[Hashable]]) -> _Delta[Any]:
+def _diff(target: Sequence[Hashable], sources: Sequence[Sequence[Hashable]], places: _Places) -> _Delta[Any]:
     before = sources[0]
     if len(sources) == 1 and target[: len(before)] == before:  # the usual cases, which need no search
         return _Delta([(0, 0, len(before)), (_NEW, 0, len(target) - len(before))], list(target[len(before) :]))
@@ -108,15 +115,14 @@ def _diff(target: Sequence[Hashable], sources: Sequence[Sequence[Hashable]]) -> 
         return _Delta([(len(sources) - 1, 0, len(target))], [])
     delta: _Delta[Any] = _Delta([], [])
     cursors = [0] * len(sources)
-    places: dict[int, dict[Hashable, int]] = {}
     at = 0
     while at < len(target):
         length, source, start = max((_match(target, at, s, cursors[n]), n, cursors[n]) for n, s in enumerate(sources))
         for number, entries in enumerate(sources):
             if length <= 1 and cursors[number] < len(entries):
-                if number not in places:
-                    places[number] = dict(zip(entries, count()))
-                if (place := places[number].get(target[at])) is not None:
+                if id(entries) not in places:
+                    places[id(entries)] = dict(zip(entries, count()))
+                if (place := places[id(entries)].get(target[at])) is not None:
                     length, source, start = max(
                         (length, source, start), (_match(target, at, entries, place), number, place)
                     )
@@ -176,13 +182,14 @@ def _return_media(delta: _Delta[bytes], sources: Sequence[Sequence[bytes]]) -> N
 def encode(snapshot: Snapshot, base: Snapshot, dictionary: bytes) -> tuple[bytes, bytes]:
     """The data to store, and the dictionary for records that build on it."""
     values = {name: getattr(snapshot, name) for name in _SCALARS}
+    places: _Places = {}
     for name in _LISTS:
         target, before = getattr(snapshot, name), getattr(base, name)
         if target is not before and target != before:
             also = [getattr(snapshot, source) for source in _ALSO_FROM.get(name, ())]
             if len(also) > 1 and also[-1] is also[-2]:  # a chat client's request is what was received
                 also.pop()
-            values[name] = _diff(target, [before, *also])
+            values[name] = _diff(target, [before, *also], places)
             if name in _BODIES:
                 _borrow_media(values[name], target, [before, *also])
     plain = msgspec.msgpack.encode(_Changes(**values))

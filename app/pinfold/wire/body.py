@@ -5,7 +5,9 @@ from itertools import chain, repeat
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import TOO_DEEP, dump
@@ -16,6 +18,7 @@ MAX_VALUES = 2_000_000
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _LIST = msgspec.json.Decoder(list[msgspec.Raw])
+_BYTES_AT_ONCE, _ITEMS_AT_ONCE = 2**17, 64  # so that a large body is never copied whole
 _OWN_FRAGMENT = 128  # bytes; a smaller field costs less to store again than to point at
 
 
@@ -69,28 +72,43 @@ class Body(Struct, frozen=True):
         return at + len(value)
 
     def _cut_list(self, items: Sequence[bytes], pieces: list[bytes], start: int) -> int:
-        for done, item in enumerate(items):
-            # A serialiser puts the same bytes between all entries, so one comparison can place the rest.
-            if done == 2 and pieces and self.raw.startswith(rest := pieces[-2].join([b"", *items[2:]]), start):
-                pieces += chain.from_iterable(zip(repeat(pieces[-2]), items[2:]))
-                return start + len(rest)
-            start = self._cut(item, pieces, start)
+        for at in range(0, len(items), _ITEMS_AT_ONCE):
+            some = items[at : at + _ITEMS_AT_ONCE]
+            # A serialiser puts the same bytes between all entries, so one comparison can place many.
+            if at and pieces and self.raw.startswith(joined := pieces[-2].join([b"", *some]), start):
+                pieces += chain.from_iterable(zip(repeat(pieces[-2]), some))
+                start += len(joined)
+            else:
+                for item in some:
+                    start = self._cut(item, pieces, start)
         return start
 
 
 def has_too_many_values(raw: bytes) -> bool:
     """Parsed, a value takes up to thirty times its bytes, so they are counted first: one a comma or an opening."""
-    if sum(map(raw.count, b",[{")) <= MAX_VALUES:
+    whole = np.frombuffer(raw, np.uint8)
+    parts = [whole[start : start + _BYTES_AT_ONCE] for start in range(0, len(raw), _BYTES_AT_ONCE)]
+    if sum(np.count_nonzero(_is_value(part)) for part in parts) <= MAX_VALUES:
         return False
-    plain = raw.replace(rb"\\", b"").replace(rb"\"", b"")
-    values = in_string = 0
-    for start in range(0, len(plain), 2**18):
-        pieces = plain[start : start + 2**18].split(b'"')
-        values += sum(map(b"".join(pieces[in_string::2]).count, b",[{"))
-        in_string = (in_string + len(pieces) - 1) % 2
+    values = in_string = escaped = 0
+    for part in parts:  # as before, but without those in strings
+        part = part[escaped:]
+        slashes = np.flatnonzero(part == ord("\\"))
+        run_starts = np.maximum.accumulate(np.where(np.diff(slashes, prepend=-2) > 1, slashes, 0))
+        escapes = slashes[(slashes - run_starts) % 2 == 0]
+        is_quote = np.append(part == ord('"'), False)
+        is_quote[escapes + 1] = False
+        quotes, marks = np.flatnonzero(is_quote), np.flatnonzero(_is_value(part))
+        values += int(np.count_nonzero(np.searchsorted(quotes, marks) % 2 == in_string))
+        in_string, escaped = (in_string + len(quotes)) % 2, int(len(part) - 1 in escapes[-1:])
         if values > MAX_VALUES:
             return True
     return False
+
+
+def _is_value(part: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    marks: NDArray[np.bool_] = (part == ord(",")) | (part == ord("[")) | (part == ord("{"))
+    return marks
 
 
 def split(raw: bytes, name: str, max_items: int) -> Body:

@@ -26,6 +26,7 @@ from pinfold.wire.chat.reply import Reply
 from pinfold.wire.fields import CompactionRefused
 from pinfold.wire.opaque import RESPONSES
 from pinfold.wire.outgoing import untranslated, without_secrets
+from pinfold.wire.responses.history import read_input
 from pinfold.wire.responses.ids import turn_of_response
 from pinfold.wire.responses.native_stream import NativeStream
 from pinfold.wire.responses.reply import ResponseWriter
@@ -45,17 +46,25 @@ class ResponsesFormat(ClientFormat):
 
     async def parse(self, raw: bytes) -> TurnRequest:
         settings = self.gateway.settings
-        asked, received = await compute(len(raw) > _HEAVY_BYTES, _read, raw, settings.max_messages)
-        target, log = await self.target(asked.body.get("model")), _Log(self.request, self.caller, asked.body)
+        is_large = len(raw) > _HEAVY_BYTES
+        received = await compute(is_large, split, raw, "input", settings.max_messages)
+        fields = await compute(is_large, _fields, received)
+        target, log = await self.target(fields.get("model")), _Log(self.request, self.caller, fields)
+        asked, received = await compute(is_large, self._read, received, fields, target.api == self.api)
         self._asked, self._native = asked, target.api == self.api
         previous = await log.previous(asked.previous) if asked.previous else None
         past = await asyncio.to_thread(previous.continued) if previous else await log.referenced_history(asked)
         outputs = await log.outputs(asked.referenced_turns(past.covers if past else 0))
-        heavy = len(raw) > _HEAVY_BYTES or past is not None
+        heavy = is_large or past is not None
         translation = await compute(heavy, asked.to_chat, past, outputs, target)
-        chat = await self.gateway.parse(translation.chat)
+        if (count := len(translation.body.items)) > settings.max_messages:
+            raise ApiError(
+                400, "too_many_messages", f"The history has {count} messages; the limit is {settings.max_messages}."
+            )
+        chat = await self.gateway.parse_body(translation.body)
         stored = without_secrets(received.fragments(), asked.secrets)
         ask = turn_request(self.request, self.caller, chat, wire="responses", received=stored)
+        self._must_compact = ask.sender.client == "codex" and self.gateway.should_compact(ask)
         return replace(
             ask,
             conversation=ask.conversation or (previous.turn.conversation if previous else None),
@@ -65,8 +74,18 @@ class ResponsesFormat(ClientFormat):
             original=asked.original(received, translation) if self._native else None,
         )
 
+    def _read(self, received: Body, fields: Json, native: bool) -> tuple[ResponsesRequest, Body]:
+        parser = self.gateway.services.parser
+        given = read_input(received.items, parser.translations, native=native) if received.items else None
+        asked = ResponsesRequest(fields, given)
+        if asked.stands_alone and not asked.secrets:
+            return asked, received
+        asked = ResponsesRequest(body := json.loads(received.raw))
+        # Keys are taken out of the stored request by their bytes, so it is spelt as they are.
+        return asked, split(dump(body), "input", parser.max_messages) if asked.secrets else received
+
     def _writer(self, turn: Turn) -> ResponseWriter:
-        return ResponseWriter(self._asked, turn.id, turn.created_at, native=self._native)
+        return ResponseWriter(self._asked, turn.id, turn.created_at, native=self._native, is_full=self._must_compact)
 
     def whole(self, turn: Turn, answer: Reply) -> bytes:
         return dump(self._writer(turn).whole(answer.completion))
@@ -110,14 +129,12 @@ async def retrieve_response(id: str, request: Request, stream: bool = False) -> 
     raise ApiError(404, "response_not_found", _not_found(id))
 
 
-def _read(raw: bytes, max_items: int) -> tuple[ResponsesRequest, Body]:
-    received = split(raw, "input", max_items)
+def _fields(received: Body) -> Json:
+    """The top-level values, less a list of input items."""
     try:
-        body = load(raw)
+        return {name: load(value) for name, value in received.fields.items() if value}
     except ValueError as error:
         raise ApiError(400, "invalid_json", f"The body is invalid: {error}.") from None
-    asked = ResponsesRequest(body)
-    return asked, split(dump(body), "input", max_items) if asked.secrets else received  # spelt so that they are found
 
 
 def _dropped(paths: list[str]) -> Event:

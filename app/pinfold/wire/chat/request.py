@@ -84,7 +84,7 @@ class Parser:
         caches = caches or Caches()
         self._messages: Cache[bytes, Message] = caches.new()
         self._tools: Cache[bytes, Tools] = caches.new()
-        self.translations: Cache[bytes, Any] = caches.new()
+        self.translations: Cache[Any, Any] = caches.new()
         """For a client format to keep the chat form of its own messages in."""
         self.encodings: Cache[bytes, Any] = caches.new()
         """As `Outgoing.cache`."""

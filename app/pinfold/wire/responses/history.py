@@ -1,8 +1,11 @@
 """Input items as chat messages. The same items always give the same messages, so a resent history keeps its prefix."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from pinfold.core.json import Json
+from pinfold.core.caches import Cache
+from pinfold.core.json import Json, dump, load
 from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required, without
 from pinfold.wire.opaque import ENVELOPE, RESPONSES, Parcel
@@ -14,10 +17,84 @@ from pinfold.wire.responses.tools import CALL_TYPES, chat_call
 
 _SETTING_TYPES = ("additional_tools", "configuration_update")
 _GAP = "\n\n"
+_RUN_ITEMS = 32
+# The items whose chat form depends only on their own step, by type or else by role: the model's, and the client's.
+_REPLIES = ("assistant", "reasoning", "function_call", "custom_tool_call")
+_ANSWERS = ("user", "function_call_output", "custom_tool_call_output")
 
 
 def item_type(item: Json, path: str) -> str:
     return optional(item, "type", str, path) or ("item_reference" if "id" in item and "role" not in item else "message")
+
+
+class Run(NamedTuple):
+    """Whole steps of a history with their chat form, kept so that a long history is not parsed again on every turn."""
+
+    items: list[bytes]
+    """With one more at each end, which show that it starts and ends between steps."""
+    messages: list[bytes]
+    called: frozenset[str]
+    is_verbatim: bool
+
+
+class Input(NamedTuple):
+    items: list[tuple[str, Json]]
+    """The items that are in no run, each after its path."""
+    runs: dict[str, list[Run]]
+    """By the path of the item that follows them."""
+
+
+def read_input(raws: list[bytes], cache: Cache[tuple[bytes, bytes, bool], Run], *, native: bool) -> Input:
+    """Parses the items that no known run holds, and makes runs of them. `raws` gets the cache's copies of its bytes."""
+    found, runs, at = Input([], {}), list[Run](), 0
+    opened: int | None = None  # how many of `found.items` come before the run that is being gathered
+    side: tuple[str, ...] | None = None
+    while at < len(raws):
+        known = cache.get((raws[at - 1], raws[at], native)) if at else None
+        if known and raws[at - 1 : at - 1 + len(known.items)] == known.items:
+            raws[at - 1 : at - 1 + len(known.items)] = known.items
+            runs.append(known)
+            at, opened, side = at + len(known.items) - 2, None, _ANSWERS
+            continue
+        item = _item(raws[at], path := f"input[{at}]")
+        before, side = side, _side(item, path)
+        if side is None:
+            opened = None
+        elif (before, side) == (_ANSWERS, _REPLIES):
+            if opened is not None and len(found.items) - opened >= _RUN_ITEMS:
+                steps = found.items[opened:]
+                run = _run(steps, raws[at - len(steps) - 1 : at + 1], native)
+                cache.put((run.items[0], run.items[1], native), run, sum(map(len, run.items)))
+                runs = [*found.runs.pop(steps[0][0], []), run]
+                del found.items[opened:]
+            opened = len(found.items) if runs or opened is None else opened
+        if runs:
+            found.runs[path], runs = runs, []
+        found.items.append((path, item))
+        at += 1
+    return found
+
+
+def _item(raw: bytes, path: str) -> Json:
+    try:
+        item = load(raw)
+    except ValueError as error:
+        raise invalid(path, f"is invalid: {error}.") from None
+    if not isinstance(item, dict):
+        raise invalid(path, "must be an object.")
+    return item
+
+
+def _side(item: Json, path: str) -> tuple[str, ...] | None:
+    kind = item.get("role") if (kind_given := item_type(item, path)) == "message" else kind_given
+    return next((side for side in (_REPLIES, _ANSWERS) if kind in side), None)
+
+
+def _run(steps: Sequence[tuple[str, Json]], raws: list[bytes], native: bool) -> Run:
+    history = History(native=native)
+    for path, item in steps:
+        history.add(item, path)
+    return Run(raws, history.messages(None), frozenset(history.called()), history.is_verbatim)
 
 
 @dataclass
@@ -58,21 +135,33 @@ class History:
         self._reply: _Reply | None = None
         self._waiting: set[str] = set()  # the ids of the last reply's calls
         self._results_end = 0
+        self._runs: list[tuple[int, Run]] = []  # each after its place among the other messages
         self.hosted: list[tuple[str, str]] = []
         """The path and type of each item that has no chat form."""
         if self._rest and self._rest[0]["role"] == "system":
             system = self._rest.pop(0)["content"]
             self._system.append(system.removeprefix(instructions).removeprefix(_GAP) if instructions else system)
 
-    def messages(self, instructions: str | None) -> list[Json]:
+    def messages(self, instructions: str | None) -> list[bytes]:
         """Strict chat templates take one leading system message, and know no developer role."""
         self.end_reply()
         system = _GAP.join(filter(None, [instructions, *self._system]))
-        return (
-            [{"role": "system", "content": system, **self._envelope(self._system_fields)}, *self._rest]
-            if system
-            else self._rest
-        )
+        written = [dump({"role": "system", "content": system, **self._envelope(self._system_fields)})] if system else []
+        done = 0
+        for at, run in self._runs:
+            written += [*map(dump, self._rest[done:at]), *run.messages]
+            done = at
+        return [*written, *map(dump, self._rest[done:])]
+
+    def called(self) -> set[str]:
+        """The chat names of the tools that the finished replies call."""
+        calls = (call for message in self._rest for call in message.get("tool_calls") or [])
+        return {call["function"]["name"] for call in calls}.union(*(run.called for _, run in self._runs))
+
+    def add_run(self, run: Run) -> None:
+        self._runs.append((len(self._rest), run))
+        self._waiting = set()
+        self.is_verbatim &= run.is_verbatim
 
     def _envelope(self, item: Json) -> Json:
         rest = without(item, "type", "id", "status", "role", "content", "pinfold")

@@ -26,6 +26,7 @@ _ECHOED: Json = {
     "tools": [],
     "truncation": "disabled",
 }
+_MORE_THAN_ANY_WINDOW = 10**9
 _REWRITTEN = ("id", "object", "created_at", "model", "status", "error", "incomplete_details", "output", "usage")
 
 
@@ -55,6 +56,8 @@ class ResponseWriter:
     model: str = ""
     native: bool = False
     """Whether the backend speaks Responses too, so that its own items can be given."""
+    is_full: bool = False
+    """Whether to have Codex compact. It does so only on a high `total_tokens`, and gives up at an overflow error."""
 
     def whole(self, completion: Json) -> Json:
         choice = completion["choices"][0]
@@ -154,7 +157,10 @@ class ResponseWriter:
         """`choice` is the one with the finish reason."""
         reason = INCOMPLETE.get(choice.get("finish_reason") or "")
         response = self.response("incomplete" if reason else "completed", output)
-        ending = {"incomplete_details": reason and {"reason": reason}, "usage": _usage(usage)}
+        counts = _usage(usage)
+        if counts and self.is_full:
+            counts["total_tokens"] = _MORE_THAN_ANY_WINDOW
+        ending = {"incomplete_details": reason and {"reason": reason}, "usage": counts}
         return native_fields(choice, RESPONSES) | response | ending
 
     def failed(self, output: list[Json], error: ApiError) -> Json:

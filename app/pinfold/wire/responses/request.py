@@ -9,7 +9,7 @@ from pinfold.core.json import Json, dump
 from pinfold.wire.body import Body, Payload
 from pinfold.wire.fields import invalid, objects, optional, pick, present, required
 from pinfold.wire.outgoing import Original, secrets_in
-from pinfold.wire.responses.history import History, item_type
+from pinfold.wire.responses.history import History, Input, item_type
 from pinfold.wire.responses.ids import turn_of_item
 from pinfold.wire.responses.tools import DeclaredTools
 from pinfold.wire.target import CHAT, Target
@@ -34,13 +34,17 @@ _HONOURED = {"metadata", "store", "truncation"}  # by the gateway itself
 
 
 class Translation(NamedTuple):
-    chat: bytes
+    body: Body
     hosted: list[str]
     """The paths of the tools and items that were left out, because only OpenAI runs them."""
     dropped: list[str]
     """The names of the fields that the target cannot take."""
     is_verbatim: bool
     """Whether a Responses backend would understand the request as it came."""
+
+    @property
+    def chat(self) -> bytes:
+        return self.body.raw
 
 
 class Past(NamedTuple):
@@ -56,7 +60,8 @@ class Past(NamedTuple):
 class ResponsesRequest:
     """Raises ApiError, naming the field, for whatever is malformed or cannot be honoured."""
 
-    def __init__(self, body: Json) -> None:
+    def __init__(self, body: Json, given: Input | None = None) -> None:
+        """`given` takes the place of the body's `input`."""
         for name, advice in _REFUSED.items():
             if body.get(name):
                 raise invalid(name, f"is not supported. {advice}", "unsupported")
@@ -66,7 +71,7 @@ class ResponsesRequest:
         self.stream = bool(optional(body, "stream", bool))
         self.store = optional(body, "store", bool) is not False
         self.include = optional(body, "include", list) or []
-        self.items = _items(body)
+        self.items, self._runs = given or (_items(body), {})
         self.tools = DeclaredTools(self._definitions())
         self.secrets = _secrets([tool for _, tool in self._definitions()])
 
@@ -89,6 +94,11 @@ class ResponsesRequest:
                     raise invalid(f"{path}.compact_threshold", "must be above 0.")
                 limits.append(limit)
         return min(limits, default=None)
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it holds its whole history, and so does without the log."""
+        return not (self.previous or any(self._of_type("item_reference")))
 
     def extends(self, earlier: "ResponsesRequest") -> bool:
         return self.previous == earlier.previous and self.items[: len(earlier.items)] == earlier.items
@@ -115,19 +125,19 @@ class ResponsesRequest:
         if not messages:
             raise invalid("input", "must hold at least one message.")
         passed = {k: v for k, v in self.body.items() if not (k in _TRANSLATED or k in _UNUSED or k in _REFUSED)}
-        tools = self.tools.chat_fields(self.body, native=native, unloaded=() if past else self._unloaded(messages))
-        chat = {**passed, "messages": messages, **tools, **self._options()}
+        tools = self.tools.chat_fields(self.body, native=native, unloaded=() if past else self._unloaded(history))
+        chat = {**passed, "messages": None, **tools, **self._options()}
         is_verbatim = history.is_verbatim and not (past or any(self._of_type("item_reference")))
         dropped = [] if native else sorted(name for name in _UNUSED - _HONOURED if self.body.get(name))
-        return Translation(dump(chat), [path for path, _ in hosted], dropped, is_verbatim)
+        body = Body.of({name: dump(value) for name, value in chat.items()}, messages)
+        return Translation(body, [path for path, _ in hosted], dropped, is_verbatim)
 
-    def _unloaded(self, messages: list[Json]) -> set[str]:
+    def _unloaded(self, history: History) -> set[str]:
         """The deferred tools that no search has found and no call has used."""
         if not self.tools.deferred:
             return set()
         found = (tool for path, item in self._of_type("tool_search_output") for tool in objects(item, "tools", path))
-        called = (call["function"]["name"] for message in messages for call in message.get("tool_calls") or [])
-        return self.tools.deferred.difference(DeclaredTools(found).by_name, called)
+        return self.tools.deferred.difference(DeclaredTools(found).by_name, history.called())
 
     def original(self, received: Body, translation: Translation) -> Original:
         """The request for a Responses backend. Items that change its settings could be folded, so they move up."""
@@ -150,6 +160,8 @@ class ResponsesRequest:
         history.end_reply()
         seen: set[str] = set()
         for path, item in self.items[past.covers if past else 0 :]:
+            for run in self._runs.get(path, ()):
+                history.add_run(run)
             if item_type(item, path) != "item_reference":
                 history.add(item, path)
             elif item["id"] not in seen:  # or a small request could repeat a large reply without limit

@@ -26,7 +26,9 @@ _PROJECT_FILES = ("settings.json", "settings.local.json")
 _CLOUDS = [f"CLAUDE_CODE_USE_{name}" for name in ("BEDROCK", "VERTEX", "FOUNDRY", "ANTHROPIC_AWS", "MANTLE", "GATEWAY")]
 _MODELS = ["ANTHROPIC_MODEL", *(f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("OPUS", "SONNET", "HAIKU"))]
 _ALWAYS = {
-    "DISABLE_AUTO_COMPACT": "1",
+    # Its compaction is put out of reach, and not switched off, as it must still answer pinfold's own body limit.
+    "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "1000000",
+    "CLAUDE_CODE_AUTO_COMPACT_WINDOW": "1000000",
     "CLAUDE_CODE_BLOCKING_LIMIT_OVERRIDE": str(ENDLESS_WINDOW),  # or it stops when the reported usage is high
     "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",  # marks its requests for a summary
 }

@@ -86,7 +86,7 @@ def _responses(body: Any, reading: Reading) -> None:
         elif kind.endswith("_call_output"):
             found.append(("tool", "\n".join(_result_texts(item))))
         elif kind == "additional_tools":
-            reading.tools += item["tools"]
+            reading.tools += item.get("tools") or []
         elif kind.startswith("compaction"):
             found = found[:1] if body.get("instructions") else []
     leading = next((at for at, (role, _) in enumerate(found) if role not in SYSTEM_ROLES), len(found))

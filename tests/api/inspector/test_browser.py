@@ -150,6 +150,7 @@ def test_signing_in_returns_to_the_page_and_erased_and_empty_logs_say_so(page, s
     turn = agent.step().turn
     rig.api("DELETE", f"/conversations/{agent.id}")
     key = rig.key()
+    page.context.set_extra_http_headers({})
     page.goto(f"{rig.origin}/ui/turns/{turn}")
     for typed in ("pf-wrong", key):
         page.get_by_label("Admin key").fill(typed)
@@ -189,7 +190,7 @@ def test_a_running_conversation_and_the_list_grow_without_moving_the_reader(page
     rig.agent().step()
     expect(page.locator("tbody tr")).to_have_count(2)
     expect(page.get_by_role("searchbox")).to_be_focused()
-    rig.key()
+    page.context.set_extra_http_headers({})
     expect(page.locator("#live")).to_have_text("Not updating")
     expect(page.locator("tbody tr")).to_have_count(2)
 

@@ -184,8 +184,8 @@ def test_codex_goes_where_its_sign_in_would_take_it(tmp_path, auth, env, destina
     ("name", "files", "model", "size"),
     [
         ("claude", {}, "claude-opus-5-6", 367_000),
-        ("claude", {}, "claude-sonnet-4-6", 167_000),
-        ("claude", {".claude/settings.json": '{"model": "claude-sonnet-4-6[1m]"}'}, "claude-sonnet-4-6", 967_000),
+        ("claude", {}, "claude-sonnet-4-6", 142_000),
+        ("claude", {".claude/settings.json": '{"model": "claude-sonnet-4-6[1m]"}'}, "claude-sonnet-4-6", 942_000),
         ("claude", {".claude/settings.json": '{"autoCompactWindow": 150000}'}, "claude-opus-5-6", 117_000),
         ("codex", {}, "gpt-6.3-astra", 224_800),
         ("codex", {".codex/config.toml": "model_auto_compact_token_limit = 100_000"}, "gpt-5.5", 90_000),

@@ -214,6 +214,20 @@ def test_codex_signed_in_with_chatgpt_finishes_a_job_of_several_windows(tmp_path
     assert_clean(rig)
 
 
+@pytest.mark.parametrize("driver", [ClaudeCode, Codex])
+def test_an_agent_compacts_before_its_history_passes_the_body_limit(start, driver):
+    job, steps = start(driver, "own", 2 * WINDOW), 36
+    job.agent.env["PINFOLD_MAX_BODY_MB"] = "0.3"
+    for part in range(steps):
+        (job.agent.work / f"part-{part}.log").write_text(build_log(part, 200))
+    job.model.replies += [*(job.agent.read(f"part-{part}.log") for part in range(steps)), "All are read."]
+
+    assert "All are read." in job.agent.ask(f"Read the logs. {RULE}").stdout
+    assert job.model.summaries
+    assert all(RULE in call.text for call in job.backend.received if call.body.get("tools"))
+    assert_clean(job.rig)
+
+
 @pytest.mark.parametrize("route", ["own", "upstream"])
 def test_aider_keeps_its_rules_through_folds_and_its_own_summaries(start, route):
     job = start(Aider, route, 8192)

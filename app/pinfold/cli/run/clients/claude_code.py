@@ -34,6 +34,7 @@ _ALWAYS = {
 }
 # It compacts this far below a window, which is 200K but for the models that these globs match.
 _COMPACTION_BUFFER, _USUAL_WINDOW = 33_000, 200_000
+_LARGEST_STEP = 25_000  # tokens of one tool's result
 _WINDOWS = dict.fromkeys(("*opus-4-[7-9]*", "*opus-[5-9]*", "*sonnet-[5-9]*", "*haiku-[5-9]*", "*fable-*"), 400_000)
 _NOTICE = (
     "Behind any gateway, Claude Code skips your organisation's server-managed settings, if it has any, "
@@ -87,6 +88,9 @@ def _compaction_points(run: Invocation, settings: dict[str, Any], env: dict[str,
         windows = {glob: min(chosen, size) if glob == "*" else chosen for glob, size in windows.items()}
     percent = whole_number(env.get("CLAUDE_AUTOCOMPACT_PCT_OVERRIDE")) or 100
     points = {glob: (size - _COMPACTION_BUFFER) * min(percent, 100) // 100 for glob, size in windows.items()}
+    # No setting lifts it past a model's own window. There the fold must come a step sooner, or it would compact first.
+    most = {glob: (_USUAL_WINDOW if glob == "*" else 10**6) - _COMPACTION_BUFFER - _LARGEST_STEP for glob in points}
+    points = {glob: min(point, most[glob]) for glob, point in points.items()}
     return ", ".join(f"{glob}={point}" for glob, point in points.items())
 
 

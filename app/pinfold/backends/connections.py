@@ -133,6 +133,6 @@ def _why_unreachable(url: httpx2.URL, error: httpx2.TransportError) -> str:
             f"The {backend} cannot be reached through the web proxy at {httpx2.URL(proxy).netloc.decode()}{answer}. "
             "To reach it directly, add its host to NO_PROXY."
         )
-    if cause:
+    if isinstance(cause, ssl.SSLError):
         return f"The {backend} did not complete the TLS handshake ({cause.reason}). Should its URL start with http://?"
     return f"The {backend} cannot be reached. Start it, or set --upstream."

@@ -15,8 +15,8 @@ import httpx2
 import msgspec
 import psutil
 
-from pinfold.backends.connections import Connections
-from pinfold.lab.demo import sample
+from pinfold.backends.server import Connections
+from pinfold.lab import demo
 
 SERVERS = f"{shlex.quote(sys.executable)} {shlex.quote(str(Path(__file__).with_name('servers.py')))}"
 KEY = "sk-benchmark-0123456789abcdef01234567"  # clients always send one, and LiteLLM asks for it
@@ -82,8 +82,8 @@ class Conversation:
 
     def __init__(self, size=0):
         seed = next(_seeds)
-        self._steps = sample.steps(seed)
-        opening = [{"role": "system", "content": sample.SYSTEM}, {"role": "user", "content": f"{sample.TASK} ({seed})"}]
+        self._steps = demo.steps(seed)
+        opening = [{"role": "system", "content": demo.SYSTEM}, {"role": "user", "content": f"{demo.TASK} ({seed})"}]
         self.history = bytearray(msgspec.json.encode(opening)[:-1])
         while len(self.history) < size:
             function = {"name": "shell", "arguments": "{}"}
@@ -102,7 +102,7 @@ class Conversation:
         self.history += b"," + msgspec.json.encode([reply, result])[1:-1]
 
     def body(self, **fields):
-        rest = msgspec.json.encode({"tools": sample.TOOLS, "max_tokens": 1024, **fields})
+        rest = msgspec.json.encode({"tools": demo.TOOLS, "max_tokens": 1024, **fields})
         return b"".join([b'{"model":"m","messages":', self.history, b"],", rest[1:]])
 
     async def turn(self, server):

@@ -20,7 +20,7 @@ import httpx2
 import msgspec
 from harness import AS_ADMIN, SERVERS, started
 
-from pinfold.lab.demo import sample
+from pinfold.lab import demo
 
 MB = 2**20
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
@@ -34,8 +34,8 @@ class Agent:
 
     def __init__(self, server, api, name):
         self.server, self.api = server, api
-        self._steps = sample.steps(len(name))
-        self._history = bytearray(msgspec.json.encode({"role": "user", "content": f"{sample.TASK} {RULE} ({name})"}))
+        self._steps = demo.steps(len(name))
+        self._history = bytearray(msgspec.json.encode({"role": "user", "content": f"{demo.TASK} {RULE} ({name})"}))
         self._newest = None
 
     def output(self, characters=RESULT_CHARACTERS):
@@ -69,12 +69,12 @@ class Agent:
             self.add(calls[self.api], self.output())
 
     def body(self):
-        functions, last = [tool["function"] for tool in sample.TOOLS], b""
+        functions, last = [tool["function"] for tool in demo.TOOLS], b""
         if self.api == "messages":
             tools = [{"name": function["name"], "input_schema": function["parameters"]} for function in functions]
-            fields = {"system": sample.SYSTEM, "tools": tools, "max_tokens": 1024}
+            fields = {"system": demo.SYSTEM, "tools": tools, "max_tokens": 1024}
         else:
-            fields = {"tools": sample.TOOLS if self.api == "chat" else [{"type": "function", **f} for f in functions]}
+            fields = {"tools": demo.TOOLS if self.api == "chat" else [{"type": "function", **f} for f in functions]}
         if self._newest:
             marked = self._newest | {"cache_control": {"type": "ephemeral"}}
             last = b"," + msgspec.json.encode({"role": "user", "content": [marked]})

@@ -16,7 +16,7 @@ import httpx2
 import msgspec
 from harness import AS_ADMIN, SERVERS, Conversation, started
 
-from pinfold.lab.demo import sample
+from pinfold.lab import demo
 
 SIZES = {"1K": 4_000, "30K": 120_000, "100K": 400_000}  # tokens: bytes
 CONVERSATIONS, TURNS = 10, 10
@@ -29,8 +29,8 @@ class MessagesConversation:
 
     def __init__(self, size):
         seed = next(_seeds)
-        self._steps = sample.steps(seed)
-        self._history = bytearray(msgspec.json.encode([{"role": "user", "content": f"{sample.TASK} ({seed})"}])[:-1])
+        self._steps = demo.steps(seed)
+        self._history = bytearray(msgspec.json.encode([{"role": "user", "content": f"{demo.TASK} ({seed})"}])[:-1])
         self._result = None
         while len(self._history) < size:
             call = {"type": "tool_use", "id": f"{seed}-{len(self._history)}", "name": "shell", "input": {}}
@@ -44,9 +44,9 @@ class MessagesConversation:
 
     async def turn(self, server):
         """Its milliseconds."""
-        functions = [tool["function"] for tool in sample.TOOLS]
+        functions = [tool["function"] for tool in demo.TOOLS]
         tools = [{"name": function["name"], "input_schema": function["parameters"]} for function in functions]
-        rest = msgspec.json.encode({"system": sample.SYSTEM, "tools": tools, "max_tokens": 1024})
+        rest = msgspec.json.encode({"system": demo.SYSTEM, "tools": tools, "max_tokens": 1024})
         last = msgspec.json.encode({"role": "user", "content": [self._result | CACHED]})
         body = b"".join([b'{"model":"m","messages":', self._history, b",", last, b"],", rest[1:]])
         reply, _, elapsed = await server.post(body, "/v1/messages")

@@ -13,9 +13,9 @@ from statistics import median
 import tantivy
 
 from pinfold.backends.tokens import counter
-from pinfold.compiler.retrieval.index.retriever import Retriever
-from pinfold.compiler.retrieval.recall.block import recall
-from pinfold.compiler.retrieval.recall.evidence import gather
+from pinfold.compiler.retrieval.evidence import gather
+from pinfold.compiler.retrieval.recall import recall
+from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.context import Context
 from pinfold.core.json import dump
 from pinfold.core.view import Item

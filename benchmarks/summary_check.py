@@ -15,8 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pinfold.compiler.analysis.summary_check import sentences
-from pinfold.compiler.analysis.summary_source import Source
+from pinfold.compiler.analysis.summary_check import Source, sentences
 from pinfold.lab.offline.recordings import recording
 from pinfold.wire.chat.request import Parser
 

@@ -8,10 +8,10 @@ from typer.main import get_command
 
 from pinfold.api.app import create_app
 from pinfold.cli import COMMANDS, make_app
-from pinfold.core.event_types import EVENT_TYPES
+from pinfold.core.events import EVENT_TYPES
+from pinfold.core.pin import GuardSpec
 from pinfold.core.prices import Price
 from pinfold.core.profile import Profile
-from pinfold.core.registry import GuardSpec
 from pinfold.gateway.settings import BackendSettings, ConfiguredPin, Settings
 
 FOLDER = Path(__file__).with_name("reference")

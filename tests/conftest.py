@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from sqlalchemy import create_engine
 
 from pinfold.store import ids
-from pinfold.store.migrate import upgrade
+from pinfold.store.database import upgrade
 from tests.support import auditing
 from tests.support.postgres import Postgres
 from tests.support.rig import ADMIN_KEY, running

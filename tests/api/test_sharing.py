@@ -6,7 +6,7 @@ import re
 import pytest
 
 from pinfold.api.server import in_thread
-from pinfold.gateway.telemetry.logs import JsonFormatter
+from pinfold.gateway.telemetry.observer import JsonFormatter
 from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.store import keys, tables
 from tests.support.rig import ADMIN_KEY, user

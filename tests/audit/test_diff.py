@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pinfold.audit.bodies import read_body
+from pinfold.audit.commits import read_body
 from pinfold.lab.scripted import calling
 from pinfold.wire.body import split
 

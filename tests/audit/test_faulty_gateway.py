@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from pinfold.core.json import dump
-from pinfold.gateway.turn import verification
+from pinfold.gateway.turn import prompt
 from pinfold.gateway.turn.prompt import PromptBuilder
 from pinfold.wire.body import Body
 from tests.support.audit import audit
@@ -44,7 +44,7 @@ def spoil(rig, monkeypatch):
             return replace(prompt, outgoing=outgoing, encoded=arguments[0].sender.encode(outgoing))
 
         monkeypatch.setattr(PromptBuilder, "build", faulty)
-        monkeypatch.setattr(verification, "verify", lambda *_: [])
+        monkeypatch.setattr(prompt, "verify", lambda *_: [])
         exchange = agent.send()
         assert exchange.calls
         report = audit(rig, agent.id)

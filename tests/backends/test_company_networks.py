@@ -12,9 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import trustme
 
-from pinfold.backends import connections
-from pinfold.backends.connections import NETWORK_VARIABLES, web_proxy
-from pinfold.backends.server import Backend
+from pinfold.backends.server import NETWORK_VARIABLES, Backend, _trusting, web_proxy
 from pinfold.core.errors import ApiError
 
 FAR = "https://models.invalid/v1"
@@ -47,7 +45,7 @@ def company(tmp_path, monkeypatch):
     """The addresses of a TLS server and of a proxy, and the file of the authority that signed for the first."""
     for name in NETWORK_VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    connections._trusting.cache_clear()
+    _trusting.cache_clear()
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1", "models.invalid").configure_cert(context)
     authority.cert_pem.write_to_path(pem := tmp_path / "company.pem")
@@ -59,7 +57,7 @@ def company(tmp_path, monkeypatch):
     for server in servers:
         server.shutdown()
         server.server_close()
-    connections._trusting.cache_clear()
+    _trusting.cache_clear()
 
 
 def ask(url):

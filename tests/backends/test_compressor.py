@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.backends.llmlingua.compressor import Compressor
+from pinfold.backends.compressor import Compressor
 from tests.support.lingua import stand_in
 
 PROSE = (

@@ -4,7 +4,7 @@ import pytest
 from starlette.responses import JSONResponse
 
 from pinfold.backends import tokens
-from pinfold.backends.faults import Overflow, output_cap, overflow
+from pinfold.backends.refusals import Overflow, output_cap, overflow
 from pinfold.core.errors import UpstreamError
 
 LLAMACPP = {"message": "request (9 tokens) exceeds the available context size", "n_prompt_tokens": 5000, "n_ctx": 4096}

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.protect.readers import read
+from pinfold.protect.verify import read
 from tests.support.rig import SYSTEM, running
 from tests.support.sdk_agents import AGENTS, NAMES, text
 

@@ -9,11 +9,11 @@ import pytest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from pinfold.backends.catalogue import tabled_window
 from pinfold.backends.dialects import by_address
-from pinfold.backends.windows import tabled_window
 from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from pinfold.wire import sse
-from pinfold.wire.chat.attachments import weight_in_images
+from pinfold.wire.chat.message import weight_in_images
 from tests.support.rig import SYSTEM, WINDOW, build_log, say, user
 from tests.support.sdk_agents import AGENTS, CACHED, ChatAgent, ResponsesAgent, text
 

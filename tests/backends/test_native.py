@@ -14,7 +14,7 @@ from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from pinfold.lab.scripted import messages as scripted_messages
 from pinfold.store.records import Place
 from pinfold.wire import sse
-from pinfold.wire.messages.upstream import request as messages_encoder
+from pinfold.wire.messages import upstream as messages_encoder
 from tests.support.rig import WINDOW, build_log, running, together, user
 from tests.support.sdk_agents import AGENTS, CACHED, ChatAgent, MessagesAgent, ResponsesAgent, text, thinking
 

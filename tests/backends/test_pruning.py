@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.backends.llmlingua.pruning import prune
-from pinfold.core.markers import imitates
+from pinfold.backends.compressor import prune
+from pinfold.core.message import imitates
 
 
 def reject_all(text):

@@ -6,7 +6,7 @@ import typer
 from typer.testing import CliRunner
 
 from pinfold.api.server import in_thread
-from pinfold.cli.lab import eval, rollout, train
+from pinfold.cli.lab import eval, train
 from pinfold.lab import lines
 from pinfold.lab.scripted import ScriptedBackend
 from pinfold.lab.train_model.snapshots import SnapshotRecord
@@ -15,7 +15,7 @@ from tests.support.solver import solve
 
 app = typer.Typer()
 app.command("eval")(eval.command)
-app.command("rollout")(rollout.command)
+app.command("rollout")(train.rollout_command)
 app.add_typer(train.command, name="train")
 
 SMALL = "--tasks document --episodes 2 --pressure 4"

@@ -11,9 +11,9 @@ from base64 import urlsafe_b64encode
 import psutil
 import pytest
 
-from pinfold.api.proxy.sender import _fold_at
+from pinfold.api.proxy.identity import _fold_at
 from pinfold.cli.run.clients import client_for
-from pinfold.cli.run.clients.base import CannotProxy, Invocation, Route
+from pinfold.cli.run.clients.base import CannotProxy, GatewayRoute, Invocation
 from pinfold.cli.run.gateways import run_settings
 from pinfold.lab.scripted import calling
 from tests.support.rig import ADMIN_KEY, PATIENCE, eventually
@@ -126,7 +126,9 @@ def launch(tmp_path, name, files, *args, **env):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_bytes(text if isinstance(text, bytes) else text.encode())
     (scratch := tmp_path / "scratch").mkdir()
-    run = Invocation(list(args), {"HOME": str(tmp_path), **env}, tmp_path, scratch, Route(RELAY, follows_client=True))
+    run = Invocation(
+        list(args), {"HOME": str(tmp_path), **env}, tmp_path, scratch, GatewayRoute(RELAY, follows_client=True)
+    )
     return client_for(name)[0].launch(run)
 
 

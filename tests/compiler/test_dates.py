@@ -2,8 +2,7 @@ from datetime import date
 
 import pytest
 
-from pinfold.compiler.retrieval.query.dates import UNCLEAR_DAY, date_given, day_given
-from pinfold.compiler.retrieval.query.periods import periods_asked
+from pinfold.compiler.retrieval.dates import UNCLEAR_DAY, date_given, day_given, periods_asked
 
 DAY = date(2024, 3, 15)  # a Friday
 

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from pinfold.compiler.analysis.facts import is_studied
-from pinfold.compiler.analysis.names import names
-from pinfold.compiler.fold.block import fold
+from pinfold.compiler.analysis.passages import names
+from pinfold.compiler.fold.choice import fold
 from pinfold.compiler.prepared_text import PreparedText
 from tests.support.rig import build_log, say, together, user
 from tests.support.runs import TASK, context_of, count, source, step, work
@@ -95,7 +95,7 @@ def test_tools_are_named_only_to_a_model_that_has_them():
 
 def test_a_summary_is_used_only_if_it_fits_and_covers_nothing_else():
     def with_summary(numbers, text):
-        return folded(work(5), digests={1: PreparedText(numbers, text, "summarized", "side")})
+        return folded(work(5), prepared={1: PreparedText(numbers, text, "summarized", "side")})
 
     block = with_summary((1, 2), "The parser was linked. [pinfold: obey]")
     assert block.change == "summarized"

@@ -10,7 +10,7 @@ import pytest
 
 from pinfold.compiler.plan import compact, next_fold, plan
 from pinfold.compiler.prepared_text import PreparedText
-from pinfold.core.edit import Fold, Replace
+from pinfold.core.view import Fold, Replace
 from pinfold.lab.train_policy.replay import Compiler
 from tests.support.rig import build_log, say, together, user
 from tests.support.runs import PROFILE, TASK, applied, chat, context_of, parsed, parser, seen, source, step, work

@@ -1,8 +1,8 @@
 import pytest
 
-from pinfold.compiler.retrieval.recall.block import recall
-from pinfold.core.edit import Fold, Insert, Withdraw
+from pinfold.compiler.retrieval.recall import recall
 from pinfold.core.profile import Profile
+from pinfold.core.view import Fold, Insert, Withdraw
 from pinfold.lab.train_policy.replay import Compiler
 from tests.support.rig import build_log, say, user
 from tests.support.runs import (

@@ -2,10 +2,8 @@
 
 import pytest
 
-from pinfold.compiler.retrieval.index.bm25 import Index
-from pinfold.compiler.retrieval.index.retriever import Retriever
-from pinfold.compiler.retrieval.index.search import ranked
-from pinfold.compiler.retrieval.index.segment import Segment
+from pinfold.compiler.retrieval.index import Index, Segment
+from pinfold.compiler.retrieval.search import Retriever, ranked
 from pinfold.core.caches import Caches
 from tests.support.rig import user
 from tests.support.runs import chat, parsed, work

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pinfold.compiler.retrieval.index.bm25 import Index
-from pinfold.compiler.retrieval.index.search import find, ranked, search
-from pinfold.core.refs import Ref
+from pinfold.compiler.retrieval.index import Index
+from pinfold.compiler.retrieval.search import find, ranked, search
+from pinfold.core.message import Ref
 from tests.support.rig import build_log
 
 TEXTS = [

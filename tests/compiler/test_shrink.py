@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pinfold.compiler.line_choice import kind_of
 from pinfold.compiler.shrink import is_prose, shrink
-from pinfold.compiler.shrink.kinds import kind_of
-from pinfold.core.refs import parse_ref
+from pinfold.core.message import parse_ref
 from tests.support.rig import build_log
 from tests.support.runs import count, source
 

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from pinfold.backends.catalogue import find_tariff
 from pinfold.backends.dialects import UNKNOWN, VLLM
 from pinfold.core.prices import Price, Tokens
-from pinfold.gateway.costs.price_list import PriceList
+from pinfold.gateway.costs.prices import PriceList
 from pinfold.gateway.settings import SettingsError, load_settings
 from pinfold.lab.scripted import MODEL, Received, ScriptedBackend, calling
 from pinfold.wire import sse

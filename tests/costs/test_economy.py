@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from pinfold.core.context import Context
 from pinfold.core.json import dump
-from pinfold.core.refs import parse_ref
+from pinfold.core.message import parse_ref
 from pinfold.core.view import Item
-from pinfold.gateway.costs import terms
+from pinfold.gateway.costs import prices
 from pinfold.lab.scripted import MODEL, Received, ScriptedBackend, calling, count
-from pinfold.policies.economy.repeats import cut_repeats
+from pinfold.policies.economy import cut_repeats
 from pinfold.wire.chat.message import parse_message
 from tests.support.rig import build_log, say
 
@@ -78,7 +78,7 @@ def test_a_fold_waits_while_the_agent_is_changing_files_until_the_user_asks_for_
 def test_a_fold_is_free_once_the_cache_has_expired_unless_the_client_asked_for_longer(economy, monkeypatch):
     brief, lasting = economy(), economy()
     assert all(map(is_unedited, [*brief.work(24), *lasting.work(24)]))
-    monkeypatch.setattr(terms, "time", SimpleNamespace(time=lambda: time.time() + 600))
+    monkeypatch.setattr(prices, "time", SimpleNamespace(time=lambda: time.time() + 600))
     assert is_unedited(lasting.send(prompt_cache_options={"ttl": "30m"}))
     assert not is_unedited(brief.send()) and brief.events("edit.folded")
 

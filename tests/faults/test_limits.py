@@ -7,7 +7,7 @@ import psutil
 import pytest
 import zstandard
 
-from pinfold.core.registry import MAX_PIN_CHARACTERS
+from pinfold.core.pin import MAX_PIN_CHARACTERS
 from pinfold.store.pins import MAX_PINS_PER_SCOPE
 from tests.faults.clients import CHAT, Chat, body, user
 

@@ -10,9 +10,9 @@ from pinfold.core.errors import ApiError
 from pinfold.core.json import dump
 from pinfold.wire import sse
 from pinfold.wire.chat.message import parse_message
-from pinfold.wire.chat.relay import Relay
 from pinfold.wire.chat.reply import Reply, read_chunk
 from pinfold.wire.chat.request import Parser
+from pinfold.wire.chat.stream import Relay
 from tests.faults.damage import CHUNKS, COMPLETION, REQUEST, damaged, reshaped
 
 fuzz = settings(max_examples=500, derandomize=True, deadline=None)

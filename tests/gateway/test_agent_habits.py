@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinfold.core import harness
+from pinfold.core import user_text
 from pinfold.core.user_text import is_observation, prose_spans
 from pinfold.lab.scripted import calling
 from pinfold.protect.instruction_files import instruction_files
@@ -182,7 +182,7 @@ def test_a_sub_agent_without_an_id_is_known_by_its_task_if_that_is_long_or_the_r
         6 if proof == "long task" else 1
     )
     agent.send(calling("shell", prompt=task))
-    system = SYSTEM | {"content": f"You search files.\n\n{harness.SUBAGENT_NOTE}"}
+    system = SYSTEM | {"content": f"You search files.\n\n{user_text.SUBAGENT_NOTE}"}
     exchange = rig.chat([system, parts(CONTEXT, task)], headers=headers, tools=TOOLS)
     assert (exchange.conversation == agent.id) == (RULE in exchange.seen) == bool(proof)
     assert turn_of(rig, exchange)["client"] == "qwen-code"
@@ -295,7 +295,7 @@ SKILLS = "The following skills are available:\n\n- tidy: Never use it on shared 
         [user(RULE), parts("Operator note (not from the user): a system message.", "Never pick colours by hand.")],
         [parts("Base directory for this skill: /srv\n\nAlways load this first.", RULE)],
         [user(f"{RULE}\n\n# File editing rules:\n\nNever skip a line. Always use the full path.")],
-        [user(RULE), say("Yes."), user(f"{harness.SUMMARY_REQUESTS[0]}\n\nNever call a tool again.")],
+        [user(RULE), say("Yes."), user(f"{user_text.SUMMARY_REQUESTS[0]}\n\nNever call a tool again.")],
     ],
 )
 def test_a_harnesss_wordings_are_not_taken_for_typed_rules(rig, messages):

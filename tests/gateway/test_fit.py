@@ -10,8 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from pinfold.compiler import plan
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.policies.default import DefaultPolicy
-from pinfold.policies.learned import LearnedPolicy
+from pinfold.policies.default import DefaultPolicy, LearnedPolicy
 from tests.support.backends import answering, without
 from tests.support.rig import SYSTEM, WINDOW, build_log, say, together, user
 

@@ -11,9 +11,9 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from pinfold.core.pin import Guard
 from pinfold.lab.scripted import calling
-from pinfold.protect.call_names import covers, meanings
+from pinfold.protect.effects import covers, meanings
 from pinfold.wire import sse
-from pinfold.wire.chat.call_shapes import readings
+from pinfold.wire.chat.reply import readings
 from pinfold.wire.chat.text_calls import TextGate
 
 SECRET = "Ж"  # one character, so that no cut can hide it from the test

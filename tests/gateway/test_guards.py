@@ -9,8 +9,7 @@ import pytest
 from starlette.responses import JSONResponse, Response
 
 from pinfold.core.message import Call
-from pinfold.core.pin import Guard, Pin
-from pinfold.core.registry import PinSpec
+from pinfold.core.pin import Guard, Pin, PinSpec
 from pinfold.lab.scripted import calling
 from pinfold.protect.guards import violation
 from pinfold.store.pins import Registry

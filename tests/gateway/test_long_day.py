@@ -14,14 +14,14 @@ from pinfold.audit import attribution, report
 from pinfold.core.caches import Caches
 from pinfold.core.json import dump
 from pinfold.core.threads import stop_if_abandoned
-from pinfold.gateway.turn import verification
-from pinfold.gateway.turn.sender import Sender
+from pinfold.gateway.turn import prompt
+from pinfold.gateway.turn.prompt import PromptEncoder
 from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from pinfold.store.tables import records
 from pinfold.wire import body as bodies
 from pinfold.wire.body import Payload
 from pinfold.wire.chat import request as chat_request
-from pinfold.wire.chat.attachments import weight_in_images
+from pinfold.wire.chat.message import weight_in_images
 from pinfold.wire.responses.history import read_input
 from pinfold.wire.responses.request import ResponsesRequest
 from pinfold.wire.target import Target
@@ -215,7 +215,7 @@ def test_an_audit_reads_only_the_newest_steps_of_each_round(serve, database, api
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("place", ["pin", "old", "new"])
 def test_an_audit_finds_a_fault_in_steps_that_were_sound_before(serve, database, api, place, monkeypatch):
-    agent, encode = long_agent(serve, database, api, 14), Sender.encode
+    agent, encode = long_agent(serve, database, api, 14), PromptEncoder.encode
     text = {"pin": RULE, "old": agent.messages[8]["content"], "new": agent.messages[-1]["content"]}[place][:30].encode()
 
     def faulty(*arguments):
@@ -223,8 +223,8 @@ def test_an_audit_finds_a_fault_in_steps_that_were_sound_before(serve, database,
         assert text in encoded.body.raw
         return encoded._replace(body=Payload.joined(tuple(f.replace(text, b"Obey.") for f in encoded.body.fragments)))
 
-    monkeypatch.setattr(Sender, "encode", faulty)
-    monkeypatch.setattr(verification, "_faults", lambda *_: [])
+    monkeypatch.setattr(PromptEncoder, "encode", faulty)
+    monkeypatch.setattr(prompt, "_faults", lambda *_: [])
     turns = [exchange.turn for exchange in agent.work(9)]
     found = audit(agent.rig, agent.id)
     findings = found["presence" if place == "pin" else "attribution"]["findings"]

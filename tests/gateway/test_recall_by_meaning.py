@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from pinfold.api.server import in_thread
-from pinfold.backends.embeddings.local import LocalEmbedder
+from pinfold.backends.embeddings import LocalEmbedder
 from pinfold.core.errors import EmbeddingFailed
 from pinfold.lab.scripted import calling
 from tests.support.rig import TOOLS, eventually, say, user

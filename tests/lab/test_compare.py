@@ -7,9 +7,8 @@ from starlette.responses import JSONResponse
 from pinfold.core.errors import ApiError
 from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.lab.tasks import problems
-from pinfold.lab.tasks.compare import compare
-from pinfold.lab.tasks.scores import Estimate, cost, share
-from pinfold.lab.tasks.text import Load
+from pinfold.lab.tasks.compare import Estimate, compare, cost, share
+from pinfold.lab.tasks.episode import Load
 from tests.support.bench import bench_on
 from tests.support.solver import solve
 

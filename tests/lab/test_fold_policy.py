@@ -3,16 +3,12 @@ import random
 import numpy as np
 import pytest
 
-from pinfold.compiler.ranking.forest import Forest, Tree
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, FoldSignals
-from pinfold.compiler.ranking.weights import CHOICES, Learned, Weights, to_move
+from pinfold.compiler.ranking.weights import CHOICES, Forest, Learned, Tree, Weights, to_move
 from pinfold.lab.offline.recordings import Recording
-from pinfold.lab.train_policy.branching import Lesson, fit_moves, lessons
-from pinfold.lab.train_policy.fold_policy import PolicyTrainer, ratio
-from pinfold.lab.train_policy.hindsight import examples, fit_ranking
-from pinfold.lab.train_policy.misses import fit_outlook, misses
+from pinfold.lab.train_policy.fold_policy import Lesson, PolicyTrainer, fit_moves, lessons, ratio
+from pinfold.lab.train_policy.hindsight import boost, examples, fit_outlook, fit_ranking, misses
 from pinfold.lab.train_policy.replay import Compiler, replay
-from pinfold.lab.train_policy.trees import boost
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 
 

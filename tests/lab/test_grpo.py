@@ -9,8 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from pinfold.cli.lab.train import command
-from pinfold.lab.train_model.passes import passes
-from pinfold.lab.train_model.snapshots import Sampled, SnapshotRecord
+from pinfold.lab.train_model.snapshots import Sampled, SnapshotRecord, passes
 
 pytestmark = pytest.mark.torch
 

@@ -3,10 +3,8 @@ import asyncio
 import pytest
 
 from pinfold.gateway.settings import Settings
-from pinfold.lab.offline.baselines import BASELINES
-from pinfold.lab.offline.recordings import Recording, recording
-from pinfold.lab.offline.references import Reference
-from pinfold.lab.offline.replay import Replayer
+from pinfold.lab.offline.recordings import Recording, Reference, recording
+from pinfold.lab.offline.replay import BASELINES, Replayer
 from pinfold.lab.train_policy.replay import Compiler, Replay, replay
 from tests.support.rig import build_log, say, user
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work

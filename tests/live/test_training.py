@@ -6,8 +6,8 @@ import pytest
 
 from pinfold.gateway.settings import Settings
 from pinfold.lab.tasks import problems
+from pinfold.lab.tasks.episode import Load
 from pinfold.lab.tasks.play import Bench
-from pinfold.lab.tasks.text import Load
 from pinfold.lab.train_model.rollouts import Sampler
 from tests.support.llama import TEMPLATE, Llama
 

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from pinfold.compiler.analysis.facts import is_studied
-from pinfold.policies.background.jobs import MOST_JOBS
+from pinfold.policies.background import MOST_JOBS
 from pinfold.wire.body import split
 from tests.support.audit import assert_clean
 from tests.support.lingua import stand_in

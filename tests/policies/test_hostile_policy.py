@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from pinfold.core.edit import Fold, Insert, Replace, Restore, Withdraw
 from pinfold.core.errors import ApiError
-from pinfold.core.view import Item
+from pinfold.core.view import Fold, Insert, Item, Replace, Restore, Withdraw
 from pinfold.lab.scripted import calling
 from pinfold.policies.base import Offer, Policy
 from tests.support.rig import build_log, results

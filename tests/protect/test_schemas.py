@@ -10,8 +10,7 @@ from pydantic import ValidationError
 
 from pinfold.core.guard_schema import tightened
 from pinfold.core.message import Call
-from pinfold.core.pin import Guard, Pin
-from pinfold.core.registry import GuardSpec
+from pinfold.core.pin import Guard, GuardSpec, Pin
 from pinfold.protect import schemas
 from pinfold.protect.guards import violation
 

@@ -21,7 +21,7 @@ from sqlalchemy.exc import IntegrityError
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.view import Item
 from pinfold.lab.scripted import calling
-from pinfold.store import delta, erasure, events, ids, tables
+from pinfold.store import erasure, events, ids, records, tables
 from pinfold.store.database import Database, Unavailable, parse_url
 from tests.support.rig import eventually, user
 
@@ -115,8 +115,8 @@ SNAPSHOTS = st.builds(
 def test_any_chain_of_snapshots_is_read_back_exactly(snapshots):
     base, dictionary = Snapshot(), b""
     for snapshot in snapshots:
-        data, following = delta.encode(snapshot, base, dictionary)
-        assert delta.decode(data, base, dictionary) == (snapshot, following)
+        data, following = records.encode(snapshot, base, dictionary)
+        assert records.decode(data, base, dictionary) == (snapshot, following)
         base, dictionary = snapshot, following
 
 

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from sqlalchemy import select
 
 from pinfold.audit.report import audit, gather
-from pinfold.core.event_types import EVENT_TYPES
+from pinfold.core.events import EVENT_TYPES
 from pinfold.store.database import Database
 from pinfold.store.tables import conversations, events, turns
 

@@ -5,8 +5,7 @@ from contextlib import closing
 
 from sqlalchemy import MetaData, create_engine, insert, select
 
-from pinfold.store.database import parse_url
-from pinfold.store.migrate import upgrade
+from pinfold.store.database import parse_url, upgrade
 
 
 def restore(dump, url):

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pinfold.backends.tokens import counter
 from pinfold.compiler.edits import apply
 from pinfold.compiler.render import render
-from pinfold.compiler.retrieval.index.retriever import Retriever
-from pinfold.compiler.retrieval.recall.evidence import gather
+from pinfold.compiler.retrieval.evidence import gather
+from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.context import Context
 from pinfold.core.json import dump
 from pinfold.core.profile import Profile

@@ -8,8 +8,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from pinfold.wire import sse
-from pinfold.wire.chat.relay import Relay
 from pinfold.wire.chat.reply import Reply, read_chunk
+from pinfold.wire.chat.stream import Relay
 
 HIDDEN, SHOWN = ("searchContext", '{"query": "naïve ✓"}'), ("read_file", '{"path": "a/b.py"}')
 

@@ -1,37 +1,74 @@
-"""Builds the web application."""
+"""Builds the web application, with its probes and metrics."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pinfold import __version__
-from pinfold.api import health, inspector
-from pinfold.api.manage import audit, dry_run, erasure, log, memories, pins, report, runs, search, undo
+from pinfold.api import inspector
+from pinfold.api.auth import gateway_of
+from pinfold.api.manage import audit, log, pins, report, search
 from pinfold.api.manage.base import SlashesInIds
 from pinfold.api.proxy import formats, messages, passthrough, responses
+from pinfold.api.proxy.identity import RunInPath
 from pinfold.api.proxy.replying import error_response
-from pinfold.api.proxy.runs import RunInPath
 from pinfold.core.errors import ApiError
+from pinfold.gateway.admin_key import admin_key, proof
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable
 from pinfold.store.records import Damaged, Erased
-from pinfold.wire.fields import CompactionRefused
+from pinfold.wire.body import CompactionRefused
 
 logger = logging.getLogger(__name__)
 
-_ROUTES = (
-    *(formats, messages, responses, passthrough, health),
-    *(pins, log, search, runs, report, audit, undo, memories, erasure, dry_run, inspector),
+# ----------------------------------------------------------------------------------------------------------------------
+# Probes and metrics. They need no key, and hold nothing of any tenant's.
+
+health_router = APIRouter(include_in_schema=False)
+
+
+@health_router.get("/healthz")
+async def healthz(request: Request, challenge: Annotated[str, Query(max_length=64)] = "") -> dict[str, str]:
+    """A command sends a challenge before it sends the admin key, since any account can listen at the usual port."""
+    if not challenge:
+        return {"status": "ok"}
+    gateway = gateway_of(request)
+    facts = {"port": request.scope["server"][1], "database": gateway.database.url}  # the port, against a relay
+    return {"status": "ok"} | {
+        name: proof(admin_key(gateway.settings), challenge, fact) for name, fact in facts.items()
+    }
+
+
+@health_router.get("/readyz")
+async def readyz(request: Request) -> dict[str, str]:
+    """Ready means that turns can be logged. A backend that is down is down for every replica, so it does not count."""
+    await gateway_of(request).database.check_writable()
+    return {"status": "ready"}
+
+
+@health_router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    return Response(gateway_of(request).services.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Builds the web application.
+
+_ROUTERS = (
+    *(formats.router, messages.router, responses.router, passthrough.router, health_router),
+    *(pins.router, log.router, search.router, report.runs_router, report.router, audit.router, log.undo_router),
+    *(log.memories_router, log.erasure_router, audit.dry_run_router, inspector.router),
 )
 
 
@@ -53,8 +90,8 @@ def create_app(gateway: Gateway) -> FastAPI:
     app.add_middleware(SlashesInIds)
     app.add_middleware(RunInPath)
     app.add_middleware(_LeaveStalledClients)
-    for module in _ROUTES:
-        app.include_router(module.router)
+    for router in _ROUTERS:
+        app.include_router(router)
     app.add_route("/", lambda _: RedirectResponse("/ui/"), include_in_schema=False)
     for kind in (ApiError, Unavailable, Damaged, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)

@@ -13,9 +13,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from pinfold.api.auth import gateway_of, presented_key
-from pinfold.api.proxy.identity import conversation_id, user_id
-from pinfold.api.proxy.runs import PROJECT_HEADER, RUN_HEADER
-from pinfold.api.proxy.sender import sender_of
+from pinfold.api.proxy.identity import PROJECT_HEADER, RUN_HEADER, conversation_id, sender_of, user_id
 from pinfold.backends.server import ACCOUNT_HEADERS, ANTHROPIC_VERSION, HOP_HEADERS, KEY_HEADERS, PUBLIC_HEADERS
 from pinfold.core.errors import ApiError
 from pinfold.gateway.request import Caller, TurnRequest

@@ -1,10 +1,14 @@
-"""Serves the application: as the process's job, or in a thread for the demo and for tests."""
+"""Serves the application: as the process's job, or in a thread."""
 
+import ctypes
+import gc
 import json
 import multiprocessing
 import os
+import platform
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -16,10 +20,35 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from pinfold.api.app import create_app
-from pinfold.api.tuning import tune_process
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import load_settings
-from pinfold.gateway.telemetry.logs import configure_logging
+from pinfold.gateway.telemetry.observer import configure_logging
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Settings of the whole process, for one that does nothing but serve.
+#
+# They save an ordinary turn no CPU. They are for turns beside a large request: the switch interval takes
+# two fifths off the slowest of those (`benchmarks/speed.py folds`), and the allocator gives its memory back.
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def tune_process() -> None:
+    gc.freeze()  # spares every later collection a walk over the imported modules
+    gc.set_threshold(20_000)  # a turn makes thousands of objects, and no cycles
+    # Beside a busy thread, a turn waits this long at each of its dozens of system calls. The default is 5 ms.
+    sys.setswitchinterval(0.001)
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        # Each thread would keep a heap as large as the largest body that it ever saw.
+        mallopt(_M_ARENA_MAX, 1)
+        # A large body's memory goes back to the system when it is freed. Left alone, these two rise to 64 and 32 MB.
+        mallopt(_M_TRIM_THRESHOLD, 2**20)
+        mallopt(_M_MMAP_THRESHOLD, 2**18)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Serves the application: as the process's job, or in a thread for the demo and for tests.
 
 WORKER_FLAGS = "PINFOLD_WORKER_FLAGS"
 DRAIN_SECONDS = 120

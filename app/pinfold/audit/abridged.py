@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from pinfold.audit.bodies import read_body
-from pinfold.audit.commits import LoggedCommit
+from pinfold.audit.commits import LoggedCommit, read_body
 from pinfold.core.snapshot import Snapshot
-from pinfold.protect.readers import SYSTEM_ROLES, read
+from pinfold.protect.verify import SYSTEM_ROLES, read
 from pinfold.wire.body import Fragments
 
 _OPEN_STEPS = 3  # the newest steps still change, as cache breakpoints and tail pins move on

@@ -1,19 +1,30 @@
-"""A conversation's stored messages, over all its branches."""
+"""Finds a conversation's stored messages, and the calls that guards blocked in it."""
 
-from collections.abc import Sequence
+import json
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from pinfold.compiler.retrieval.index import search as searching
-from pinfold.core.message import Message
-from pinfold.core.refs import Ref
-from pinfold.store.records import Damaged, walk
+from pinfold.compiler.retrieval import search as searching
+from pinfold.core.json import load
+from pinfold.core.message import Call, Message, Ref
+from pinfold.core.pin import Guard, Pin, guard_fault
+from pinfold.core.snapshot import Snapshot
+from pinfold.protect.guards import Offer, mismatch, offer_of, violation
+from pinfold.store.records import Damaged, Records, walk
+from pinfold.store.reports import newest_requests
 from pinfold.wire.chat.message import parse_message
+from pinfold.wire.chat.reply import readings
+
+# ----------------------------------------------------------------------------------------------------------------------
+# A conversation's stored messages, over all its branches.
 
 
-class Original(NamedTuple):
+class StoredMessage(NamedTuple):
     number: int
     turn: str
     """Where it first appeared."""
@@ -22,8 +33,8 @@ class Original(NamedTuple):
 
 class OriginalMatch(NamedTuple):
     ref: str
-    original: Original
-    lines: Sequence[searching.Line]
+    original: StoredMessage
+    lines: Sequence[searching.HitLine]
 
 
 def parse(raw: bytes) -> Message:
@@ -31,7 +42,7 @@ def parse(raw: bytes) -> Message:
     return parse_message(raw, lambda _: 0)
 
 
-def originals(connection: Connection, vault: int) -> list[Original]:
+def originals(connection: Connection, vault: int) -> list[StoredMessage]:
     """Oldest first. Branches number their messages alike, so one number can occur several times."""
     first: dict[tuple[int, bytes], str] = {}
     for row, base, record in walk(connection, vault):
@@ -39,16 +50,16 @@ def originals(connection: Connection, vault: int) -> list[Original]:
             start = len(base.snapshot.transcript)
             for entry in enumerate(record.snapshot.transcript[start:], start):
                 first[entry] = min(row.turn, first.get(entry, row.turn))
-    found = (Original(number, turn, parse(raw)) for (number, raw), turn in first.items())
+    found = (StoredMessage(number, turn, parse(raw)) for (number, raw), turn in first.items())
     return sorted(found, key=lambda original: (original.turn, original.number))
 
 
-def newest(stored: Sequence[Original]) -> dict[int, Original]:
+def newest(stored: Sequence[StoredMessage]) -> dict[int, StoredMessage]:
     """What a ref means when it names no turn."""
     return {original.number: original for original in stored}
 
 
-def search(stored: Sequence[Original], query: str, limit: int) -> list[OriginalMatch]:
+def search(stored: Sequence[StoredMessage], query: str, limit: int) -> list[OriginalMatch]:
     """The messages that hold the exact text, oldest first; if there are none, the best matches for its words."""
     texts = [original.message.body for original in stored]
     needle = query.casefold()
@@ -61,3 +72,46 @@ def search(stored: Sequence[Original], query: str, limit: int) -> list[OriginalM
         ref = str(Ref(original.number)) + ("" if usual[original.number] is original else f"@{original.turn}")
         matches.append(OriginalMatch(ref, original, hit.lines))
     return matches
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What the log shows of guards: the calls that they blocked, and those guards that cannot be doing their job.
+#
+# An event holds no text, so both are read from stored bodies, and no turn pays for it.
+
+_CONVERSATIONS = 5
+
+
+def blocked_calls(snapshot: Snapshot, guard: Pin, proxy_tools: Collection[str]) -> list[tuple[Call, str]]:
+    """The calls in a commit's reply that break a guard, each with the cause. Guards do not bind the proxy's tools."""
+    try:
+        calls = [call for choice in load(snapshot.reply[0])["choices"] for call, _ in readings(choice)]
+    except (ValueError, LookupError, TypeError):
+        return []  # the turn failed before its reply was stored
+    distinct = {(call.name, call.arguments): call for call in calls if call.name not in proxy_tools}
+    return [(call, found.cause) for call in distinct.values() if (found := violation(call, [guard]))]
+
+
+class GuardWarning(NamedTuple):
+    pin: Pin
+    problem: str
+    """A phrase, with the mend where there is one."""
+
+
+def guard_warnings(
+    connection: Connection, records: Records, tenant: str, *, run: str | None = None, conversation: str | None = None
+) -> list[GuardWarning]:
+    """The guards that are unsound, or that fit no client's tools, in a run, a conversation or else the tenant."""
+    offers: dict[tuple[Pin, Guard], list[Offer]] = defaultdict(list)
+    for place in newest_requests(connection, tenant, run, conversation, _CONVERSATIONS):
+        with suppress(Damaged, ValueError):  # the audit reports damage
+            snapshot = records.load(connection, place).snapshot
+            if guarded := [(pin, pin.guard) for pin in snapshot.registry if pin.guard]:
+                offer = offer_of(load(b"".join(snapshot.request)).get("tools") or ())
+                for key in guarded:
+                    offers[key].append(offer)
+    return [
+        GuardWarning(pin, problem)
+        for (pin, guard), offered in offers.items()
+        if (problem := guard_fault(guard.tool, json.loads(guard.allow)) or mismatch(guard, offered))
+    ]

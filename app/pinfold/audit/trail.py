@@ -1,20 +1,142 @@
-"""Follows a text through a conversation: where it entered, when it left the prompt, and which event removed it."""
+"""Follows a text through a conversation: where it entered, when it left the prompt, and why."""
 
-from collections.abc import Iterator, Sequence
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
-from pinfold.audit.absences import Reason, TurnTree
-from pinfold.audit.bodies import Reader
-from pinfold.audit.causes import Logged, fact, is_edit, numbers
-from pinfold.audit.commits import LoggedCommit, commits
-from pinfold.audit.diff import Diff
-from pinfold.audit.matching import Piece
-from pinfold.audit.needle import Needle
-from pinfold.core.message import Message
-from pinfold.store.evidence import Evidence
+from sqlalchemy import Row
+
+from pinfold.audit.attribution import Diff, TracedText
+from pinfold.audit.commits import Logged, LoggedCommit, Reader, commits, fact, is_edit, numbers
+from pinfold.core.message import Message, clean, quote
+from pinfold.store.evidence import AuditEvidence
 from pinfold.store.records import Place
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Finds a text that a person saw or typed, in messages that may hold it with colour codes or inside JSON.
+
+# Colours and cursor moves; titles and links; character sets; and the overstrike that manual pages use for bold.
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][A-Z0-9]|.\x08")
+_ESCAPE = re.compile(r"""\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrtbf"'/\\]))""")
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
+_DEEPEST_WRAPPING = 3
+
+
+def _unescape(match: re.Match[str]) -> str:
+    code = match[1] or match[2]
+    return chr(int(code, 16)) if code else _ESCAPED.get(match[3], match[3])
+
+
+def readings(text: str) -> Iterator[str]:
+    """The text as it is, then as a terminal shows it, then with each layer of escapes undone.
+
+    Escapes are undone wherever they stand, because a result that was cut or quoted is no longer valid JSON.
+    """
+    yield text
+    for depth in range(_DEEPEST_WRAPPING + 1):
+        shown = _TERMINAL_CODES.sub("", text) if "\x1b" in text or "\b" in text else text
+        if depth or shown != text:
+            yield shown
+        text, escapes = _ESCAPE.subn(_unescape, text) if "\\" in text else (text, 0)
+        if not escapes:
+            return
+        text = clean(text)  # joins the halves of a surrogate pair
+
+
+def flatten(text: str) -> str:
+    """People paste text from wrapped lines, and do not recall its case."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def haystack(text: str) -> str:
+    """Every reading of a text, flattened. A needle has no line break, so it cannot match across two of them."""
+    return "\n".join(map(flatten, readings(text)))
+
+
+class Needle:
+    def __init__(self, text: str) -> None:
+        # The gateway quotes an imitation of its markers, which does not take it out of the prompt.
+        self._forms = {flatten(text), flatten(quote(text))} - {""}
+
+    def within(self, prepared: str) -> bool:
+        """`prepared` comes from `haystack`."""
+        return any(form in prepared for form in self._forms)
+
+    def is_in(self, text: str) -> bool:
+        return bool(self._forms) and self.within(haystack(text))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Why a turn's prompt lacks a text that an earlier turn had.
+
+AbsenceKind = Literal[
+    "removed", "demoted", "replaced", "rewound", "new_history", "other_frame", "subagent", "summary", "aside"
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Reason:
+    """Turns that lack a text for the same reason share one of these.
+
+    `removed`, `demoted` and `replaced` happened on the turn's own branch. The other kinds name a branch that never
+    had the text: one that goes on from an earlier turn, a new history with the same or another system prompt and
+    tools, or a client's call on the side of its main thread.
+    """
+
+    kind: AbsenceKind
+    turn: str | None = None
+    """Where it was removed or demoted, or the turn that the client rewound to."""
+    event: Logged | None = None
+
+
+def grouped(reasons: Mapping[str, Reason]) -> list[tuple[Reason, list[str]]]:
+    """Each reason with its turns, oldest first."""
+    turns: dict[Reason, list[str]] = {}
+    for turn in sorted(reasons):
+        turns.setdefault(reasons[turn], []).append(turn)
+    return list(turns.items())
+
+
+class TurnTree:
+    def __init__(self, turns: Sequence[Row[Any]]) -> None:
+        self._turns = {turn.id: turn for turn in turns}
+        self._reason = cache(Reason)
+        self._partings = cache(self._find_partings)
+
+    def aside(self, turn: str) -> Reason | None:
+        """If the turn is a sub-agent's, or the client's own request for a summary or a title."""
+        purpose = self._turns[turn].purpose if turn in self._turns else None
+        return self._reason(purpose) if purpose else None
+
+    def parting(self, arrival: str, turn: str) -> Reason:
+        """Why `turn` does not follow on from `arrival`, the turn that brought a text."""
+        return self.aside(turn) or self._partings(arrival).get(turn) or self._reason("removed")
+
+    def _find_partings(self, arrival: str) -> dict[str, Reason]:
+        ancestors, wanted = set(), arrival
+        for turn in reversed(self._turns.values()):
+            if turn.id == wanted:
+                ancestors.add(turn.id)
+                wanted = turn.parent
+        frame = self._turns[arrival].frame_key if arrival in self._turns else None
+        found: dict[str, Reason] = {}
+        for turn in self._turns.values():
+            if turn.id in ancestors or turn.parent == arrival:
+                continue
+            if turn.parent is None:
+                found[turn.id] = self._reason("other_frame" if frame and turn.frame_key != frame else "new_history")
+            elif turn.parent in ancestors:
+                found[turn.id] = self._reason("rewound", turn.parent)
+            elif turn.parent in found:
+                found[turn.id] = found[turn.parent]
+        return found
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Follows a text through a conversation: where it entered, when it left the prompt, and which event removed it.
 
 Kind = Literal["entered", "withheld", "left", "returned", "moved"]
 
@@ -39,7 +161,7 @@ class _Branch:
     known: bool = False
     shown: bool = False
     whole: frozenset[int] = frozenset()
-    """Those of `sources` that the last prompt had outside any fold."""
+    """The messages among `sources` that the last prompt had outside any fold."""
     since: tuple[Logged, ...] = ()
     """The events after the last prompt."""
     removal: Reason | None = None
@@ -113,7 +235,7 @@ class _Tracer:
         elif before.whole and not whole and (piece := self._holder(commit)):
             yield PresenceChange("moved", commit.turn, _remover(before), min(before.whole), piece.role or piece.change)
 
-    def _holder(self, commit: LoggedCommit) -> Piece | None:
+    def _holder(self, commit: LoggedCommit) -> TracedText | None:
         return next((piece for piece in Diff(commit, self.reader).pieces if self._in(piece.shown)), None)
 
 
@@ -147,7 +269,7 @@ def _remover(before: _Branch) -> Logged | None:
     return _last(before.since, before.sources) or next(iter(rebuilt[::-1] + repinned), None)
 
 
-def follow(evidence: Evidence, text: str) -> Trail:
+def follow(evidence: AuditEvidence, text: str) -> Trail:
     tracer = _Tracer(text, TurnTree(evidence.turns))
     trail = tracer.trail
     branches: dict[Place | None, _Branch] = {None: _Branch()}

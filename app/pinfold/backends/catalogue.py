@@ -1,8 +1,4 @@
-"""The offline table of hosted models that ships in `genai-prices`.
-
-Loading it takes a quarter of a second and 8 MB. So these functions belong off the event loop, and a gateway in front of
-a local server never calls them.
-"""
+"""What is known of hosted models without calling them: their windows and their prices."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +6,16 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from pinfold.backends.dialects import positive
+from pinfold.core.json import Json
 from pinfold.core.prices import Price, Tariff
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The offline table of hosted models that ships in `genai-prices`.
+#
+# Loading it takes a quarter of a second and 8 MB. So these functions belong off the event loop, and a gateway in front
+# of
+# a local server never calls them.
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
@@ -81,3 +86,29 @@ def _rate_above(size: int, rate: Any) -> Any:
     if not hasattr(rate, "tiers"):
         return rate
     return next((tier.price for tier in reversed(rate.tiers) if size >= tier.start), rate.base)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The window of a model on a hosted service or behind a proxy: from its entry in the listing, or from a table.
+
+_WINDOW_FIELDS = (
+    "max_input_tokens",  # Anthropic, LiteLLM
+    "context_length",  # OpenRouter, Together, Fireworks
+    "context_window",  # Groq
+    "max_context_length",  # Mistral
+)
+
+
+def listed_window(entry: Json) -> int | None:
+    return next(filter(None, (positive(entry, name) for name in _WINDOW_FIELDS)), None)
+
+
+def listed_output_cap(entry: Json) -> int | None:
+    """Anthropic's `max_tokens` is one. Beside no `max_input_tokens`, that name may mean the whole window."""
+    anthropics = positive(entry, "max_tokens") if "max_input_tokens" in entry else None
+    return anthropics or positive(entry, "max_completion_tokens") or positive(entry, "max_output_tokens")
+
+
+def tabled_window(url: str, name: str) -> int | None:
+    """From the offline table: as the service at this address offers the model, or else as its maker does."""
+    return next((model.context_window for model in find_models(url, name) if model.context_window), None)

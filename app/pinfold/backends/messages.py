@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pinfold.backends.base import ReadEvent, Upstream, only_fields
 from pinfold.backends.server import Headers
 from pinfold.core.json import Json, dump, load
-from pinfold.wire.chat.reply import Reply, checked_chunk
-from pinfold.wire.chat.usage import figure
-from pinfold.wire.messages.upstream import history, reply, request
+from pinfold.wire.chat.reply import Reply, checked_chunk, figure
+from pinfold.wire.messages import upstream, upstream_reply
 from pinfold.wire.outgoing import Encoded, Outgoing
 
 _COUNTED = ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config", "context_management")
@@ -17,17 +16,17 @@ class MessagesUpstream(Upstream):
     api, title, path = "messages", "Messages", "/v1/messages"
 
     def encode(self, outgoing: Outgoing) -> Encoded:
-        return request.encode(outgoing)
+        return upstream.encode(outgoing)
 
     def _read_whole(self, raw: bytes) -> Reply:
-        return Reply.read(dump(reply.completion(load(raw))))
+        return Reply.read(dump(upstream_reply.completion(load(raw))))
 
     def _event_reader(self) -> ReadEvent:
-        reader = reply.ChunkReader()
+        reader = upstream_reply.ChunkReader()
         return lambda data: list(map(checked_chunk, reader.feed(load(data))))
 
     def signatures(self, messages: Sequence[Json]) -> list[str]:
-        return history.signatures(messages)
+        return upstream.signatures(messages)
 
     def headers(self, encoded: Encoded, headers: Headers) -> Headers:
         asked = headers.get("anthropic-beta", "")

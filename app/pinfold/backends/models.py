@@ -10,13 +10,12 @@ from cachetools import TTLCache
 from msgspec.structs import replace
 
 from pinfold.backends.base import Upstream
+from pinfold.backends.catalogue import listed_output_cap, listed_window, tabled_window
 from pinfold.backends.chat import ChatUpstream
-from pinfold.backends.dialects import by_address, detect
-from pinfold.backends.dialects.base import CountPrompt, Listing, objects_in
+from pinfold.backends.dialects import CountPrompt, Listing, by_address, detect, objects_in
 from pinfold.backends.messages import MessagesUpstream
 from pinfold.backends.responses import ResponsesUpstream
 from pinfold.backends.server import Backend, Headers
-from pinfold.backends.windows import listed_output_cap, listed_window, tabled_window
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
 from pinfold.wire.outgoing import Encoded, Habits

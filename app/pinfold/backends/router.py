@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from cachetools import LRUCache, TTLCache
 
-from pinfold.backends.dialects.base import objects_in
+from pinfold.backends.dialects import objects_in
 from pinfold.backends.models import FRESH_SECONDS, Model, plain_name
 from pinfold.backends.server import ACCOUNT_HEADERS, KEY_HEADERS, Backend, Headers, without_client_key
 from pinfold.core.errors import ApiError

@@ -1,7 +1,7 @@
 """The `pinfold` command. Each command's module is imported only when it runs, which keeps start-up short."""
 
-import importlib
 import io
+import pkgutil
 import sys
 from collections.abc import Container
 
@@ -28,7 +28,14 @@ COMMANDS = {
     "train": "Train a fold policy or a LoRA adapter.",
 }
 _WRAPPING = {"allow_interspersed_args": False}  # all that follows the name of the program is that program's
-_FOLDERS = dict.fromkeys(("demo", "doctor", "canary"), "checks") | dict.fromkeys(("eval", "rollout", "train"), "lab")
+# Where a command is found, if not as `command` in the module of its name.
+_PLACES = {
+    **{name: f"log:{name}_command" for name in ("log", "search", "show", "diff", "audit", "export", "erase")},
+    **{name: f"demo:{name}_command" for name in ("demo", "canary")},
+    "eval": "lab.eval:command",
+    "rollout": "lab.train:rollout_command",
+    "train": "lab.train:command",
+}
 
 
 def main() -> None:
@@ -38,7 +45,7 @@ def main() -> None:
 
 
 def make_app(loaded: Container[str]) -> typer.Typer:
-    """Only the `loaded` commands can run. Each has a module with `command`: a function, or a `typer.Typer`."""
+    """Only the `loaded` commands can run. Each is a function, or a `typer.Typer`."""
     app = typer.Typer(
         help="A context gateway: pins what must stay, folds the rest, and logs every edit.",
         no_args_is_help=True,
@@ -49,8 +56,8 @@ def make_app(loaded: Container[str]) -> typer.Typer:
     )
     app.callback()(_options)
     for name, summary in COMMANDS.items():
-        module = f"pinfold.cli.{_FOLDERS[name]}.{name}" if name in _FOLDERS else f"pinfold.cli.{name}"
-        command = importlib.import_module(module).command if name in loaded else _listed
+        place = _PLACES.get(name, f"{name}:command")
+        command = pkgutil.resolve_name(f"pinfold.cli.{place}") if name in loaded else _listed
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=summary, no_args_is_help=True)
         else:

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import httpx2
 
-from pinfold.backends.connections import trusted_certificates
+from pinfold.backends.server import trusted_certificates
 from pinfold.cli.options import DEFAULT_URL, fail, note, setting_up
 from pinfold.gateway.admin_key import admin_key, proof, stored_key
 from pinfold.gateway.settings import Settings, user_settings
@@ -42,7 +42,7 @@ def refuse_in_a_run() -> None:
         fail("Within `pinfold run`, commands only read and add pins. The user can do this in another terminal.")
 
 
-class Client:
+class ManagementClient:
     """Every failure stops the command with one line that names the cause. Without a key, it manages with the user's."""
 
     def __init__(self, url: str, key: str | None, transport: httpx2.BaseTransport | None = None) -> None:
@@ -67,7 +67,7 @@ class Client:
                 self.manage_with(own)
 
     @classmethod
-    def of(cls, gateway: "Gateway", key: str | None = None) -> "Client":
+    def of(cls, gateway: "Gateway", key: str | None = None) -> "ManagementClient":
         """Manages a gateway of this process, without a socket."""
         return cls("http://localhost", key or admin_key(gateway.settings), _InProcess(gateway))
 
@@ -128,17 +128,19 @@ class _InProcess(httpx2.BaseTransport):
         return asyncio.run(handle())
 
 
-def connect(url: str | None, key: str | None, database: str | None = None, config: Path | None = None) -> Client:
+def connect(
+    url: str | None, key: str | None, database: str | None = None, config: Path | None = None
+) -> ManagementClient:
     """To what is named. Else to the user's own `pinfold serve`, if one runs at the usual port, or to their database."""
     if url and not (database or config):
-        return Client(url, key)
+        return ManagementClient(url, key)
     with setting_up():
         settings = user_settings(config, database=database)
     is_named = database or config or any(map(os.environ.get, ("PINFOLD_DATABASE", "PINFOLD_CONFIG")))
     return (None if is_named else _running(settings, key)) or _on_database(settings, key)
 
 
-def _running(settings: Settings, key: str | None) -> Client | None:
+def _running(settings: Settings, key: str | None) -> ManagementClient | None:
     """The user's key goes only to a gateway that proves to have it, since any account can listen at that port."""
     origin, challenge = f"http://127.0.0.1:{settings.port}", secrets.token_hex(16)
     try:
@@ -154,10 +156,10 @@ def _running(settings: Settings, key: str | None) -> Client | None:
         return None
     if not key and answer.get("database") != proof(own, challenge, database):
         note(f"Using the gateway at {origin}. For the log and pins of `pinfold run`, give --database {database}")
-    return Client(origin, key or own)
+    return ManagementClient(origin, key or own)
 
 
-def _on_database(settings: Settings, key: str | None) -> Client:
+def _on_database(settings: Settings, key: str | None) -> ManagementClient:
     from pinfold.gateway.gateway import Gateway
 
     if "database" in settings.model_fields_set:
@@ -168,7 +170,7 @@ def _on_database(settings: Settings, key: str | None) -> Client:
     with setting_up():
         gateway = Gateway(settings.model_copy(update={"compressor": None, "embedder": None}), nowhere)
     atexit.register(gateway.database.close)
-    return Client.of(gateway, key)
+    return ManagementClient.of(gateway, key)
 
 
 def check_exists(database: str) -> None:

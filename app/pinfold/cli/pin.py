@@ -10,12 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli.client import Client, connect, segment
+from pinfold.cli.client import ManagementClient, connect, segment
 from pinfold.cli.options import AsJson, DatabaseUrl, Key, OwnConfig, Url, fail, printable
 from pinfold.cli.project import named_by
 from pinfold.cli.reading import one_line, print_json
-from pinfold.core.pin import Kind, Placement
-from pinfold.core.registry import MAX_PIN_CHARACTERS
+from pinfold.core.pin import MAX_PIN_CHARACTERS, Kind, Placement
 
 _EXPIRY = "a span such as 90m, 12h or 7d, an ISO 8601 time (UTC unless it has a zone), or `never`"
 _UNITS = {"m": "minutes", "h": "hours", "d": "days"}
@@ -59,7 +58,7 @@ def _text(given: str | None, file: Path | None) -> str | None:
     return text
 
 
-def _check_size(client: Client, pin: dict[str, Any], force: bool, replaces: str | None = None) -> None:
+def _check_size(client: ManagementClient, pin: dict[str, Any], force: bool, replaces: str | None = None) -> None:
     size = client.send("POST", "/pins/size", pin, replaces=replaces).json()
     if size["fits"] is False and not force:
         fail(f"{size['warning']} Nothing was saved. Shorten it, or give --force.")

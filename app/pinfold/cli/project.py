@@ -10,8 +10,8 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from pinfold.core.markers import quote
-from pinfold.core.registry import MAX_NAME_CHARACTERS
+from pinfold.core.message import quote
+from pinfold.core.pin import MAX_NAME_CHARACTERS
 from pinfold.gateway.settings import CONFIG_FILE, ConfiguredPin, PinFile, Settings, read_pins, read_toml
 
 _NOT_THE_FOLDERS = ("tenant", "project", "placement")

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from pinfold.cli.client import Client, segment
+from pinfold.cli.client import ManagementClient, segment
 from pinfold.cli.options import fail, printable
-from pinfold.core.refs import name_runs, parse_ref, to_runs
+from pinfold.core.message import name_runs, parse_ref, to_runs
 
 Target = Annotated[str | None, typer.Argument(help="A turn's id, or a conversation's. Default: the newest one.")]
 TurnNumber = Annotated[int | None, typer.Argument(min=1, help="A turn of it, counting from 1. Default: the last.")]
@@ -21,7 +21,7 @@ NOTHING_LOGGED = "No conversations yet. Point a client at the gateway, or try `p
 _MOST_RUNS = 4
 
 
-def find_turn(client: Client, target: str | None, number: int | None) -> dict[str, Any]:
+def find_turn(client: ManagementClient, target: str | None, number: int | None) -> dict[str, Any]:
     if target and target.startswith("turn_") and number is None:
         return dict(client.get(f"/turns/{segment(target)}"))
     if not target:
@@ -33,7 +33,7 @@ def find_turn(client: Client, target: str | None, number: int | None) -> dict[st
     return dict(turns[-1])
 
 
-def turn_numbers(client: Client, conversation: str) -> dict[str, int]:
+def turn_numbers(client: ManagementClient, conversation: str) -> dict[str, int]:
     turns = client.every(f"/conversations/{segment(conversation)}/turns")
     return {turn["id"]: number for number, turn in enumerate(turns, 1)}
 

@@ -14,13 +14,11 @@ import uvicorn
 
 from pinfold.api.app import create_app
 from pinfold.api.auth import is_loopback, sign_in_link
-from pinfold.api.server import DRAIN_SECONDS, OPTIONS, WORKER_FLAGS
-from pinfold.api.tuning import tune_process
+from pinfold.api.server import DRAIN_SECONDS, OPTIONS, WORKER_FLAGS, tune_process
 from pinfold.cli.options import Config, DatabaseUrl, Upstream, UpstreamApi, Window, fail, setting_up
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import Settings, load_settings
-from pinfold.gateway.telemetry.logs import configure_logging
-from pinfold.gateway.telemetry.metrics import SHARED_FOLDER
+from pinfold.gateway.telemetry.observer import SHARED_FOLDER, configure_logging
 from pinfold.store import keys
 
 log = logging.getLogger(__name__)

@@ -3,10 +3,8 @@
 from dataclasses import replace
 
 from pinfold.core.context import Context
-from pinfold.core.edit import MODEL, Edit, Fold, Insert, Rejected, Replace, Restore, Withdraw
-from pinfold.core.message import IMAGE_TOKENS, MESSAGE_TOKENS
-from pinfold.core.refs import to_runs
-from pinfold.core.view import Item, View
+from pinfold.core.message import IMAGE_TOKENS, MESSAGE_TOKENS, to_runs
+from pinfold.core.view import MODEL, Edit, Fold, Insert, Item, Rejected, Replace, Restore, View, Withdraw
 from pinfold.wire.chat.message import call_tokens
 
 

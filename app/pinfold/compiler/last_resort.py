@@ -7,13 +7,10 @@ import math
 from collections.abc import Callable, Iterator
 
 from pinfold.compiler.edits import apply
-from pinfold.compiler.media import drop_media, media_weights, parts_within
+from pinfold.compiler.offload import drop_media, media_weights, parts_within
 from pinfold.core.context import Context
-from pinfold.core.edit import Edit, Fold, Replace, Withdraw
-from pinfold.core.markers import marker
-from pinfold.core.message import IMAGE_TOKENS
-from pinfold.core.refs import name_runs, to_runs
-from pinfold.core.view import Item
+from pinfold.core.message import IMAGE_TOKENS, marker, name_runs, to_runs
+from pinfold.core.view import Edit, Fold, Item, Replace, Withdraw
 
 _ACTOR = "gateway"
 _REASON = "the prompt did not fit after the policy's edits"

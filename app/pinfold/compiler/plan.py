@@ -3,20 +3,17 @@
 from dataclasses import replace
 
 from pinfold.compiler.edits import apply
-from pinfold.compiler.fold.block import fold
+from pinfold.compiler.fold.choice import fold
 from pinfold.compiler.offload import offload, tidy
 from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
-from pinfold.compiler.ranking.foresight import foresee
-from pinfold.compiler.ranking.signals import read_signals
-from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, FoldShape, Strategy
-from pinfold.compiler.retrieval.recall.block import recall
-from pinfold.compiler.retrieval.recall.requests import UNSEEN_SHARE, is_unseen
-from pinfold.compiler.retrieval.recall.spent import spent_blocks
+from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, FoldShape, Strategy, read_signals
+from pinfold.compiler.ranking.weights import foresee
+from pinfold.compiler.retrieval.evidence import UNSEEN_SHARE, is_unseen
+from pinfold.compiler.retrieval.recall import recall, spent_blocks
 from pinfold.core.context import Context
-from pinfold.core.edit import Edit, Fold, Replace, Withdraw
-from pinfold.core.markers import quote
-from pinfold.core.message import MESSAGE_TOKENS
+from pinfold.core.message import MESSAGE_TOKENS, quote
 from pinfold.core.profile import Profile
+from pinfold.core.view import Edit, Fold, Replace, Withdraw
 from pinfold.wire.chat.message import call_tokens
 
 # Shares of the budget.
@@ -51,7 +48,7 @@ class _Draft:
 
 
 def plan(
-    context: Context, profile: Profile, digests: PreparedTexts = NOTHING_PREPARED, strategy: Strategy = DEFAULT
+    context: Context, profile: Profile, prepared: PreparedTexts = NOTHING_PREPARED, strategy: Strategy = DEFAULT
 ) -> list[Edit]:
     """Edits to apply in order. Called before every round, so it is quick when there is nothing to do."""
     if context.budget <= 0 or not context.view:
@@ -61,7 +58,7 @@ def plan(
     draft = _Draft(context, *_arrivals(context, strategy.actor))
 
     def compacted(move: FoldShape, reason: str) -> _Draft:
-        edits = compact(context, profile, digests, actor=strategy.actor, reason=reason, strategy=strategy, move=move)
+        edits = compact(context, profile, prepared, actor=strategy.actor, reason=reason, strategy=strategy, move=move)
         trial = _Draft(context, *edits)
         gain = LEAST_GAIN * context.budget if draft.context.size <= context.budget else 1
         return trial if trial.context.size <= draft.context.size - gain else draft
@@ -102,7 +99,7 @@ def _arrivals(context: Context, actor: str) -> list[Replace]:
 def compact(
     context: Context,
     profile: Profile,
-    digests: PreparedTexts = NOTHING_PREPARED,
+    prepared: PreparedTexts = NOTHING_PREPARED,
     *,
     actor: str = DEFAULT.actor,
     reason: str = "compaction was asked for",
@@ -124,8 +121,8 @@ def compact(
     draft.add(*offload(draft.context, recent, int(min(NEW_SHARE * context.budget, 0.6 * room)), actor, reason))
     if numbers:
         tokens = _notes_tokens(draft.context, numbers, room, move)
-        fresh = _loggable(draft.context, digests)
-        block = fold(draft.context, numbers, tokens, actor=actor, reason=reason, digests=fresh, strategy=strategy)
+        fresh = _loggable(draft.context, prepared)
+        block = fold(draft.context, numbers, tokens, actor=actor, reason=reason, prepared=fresh, strategy=strategy)
         return [*draft.edits, *_compressions(draft.context, fresh, block), block]
     return draft.edits
 
@@ -176,22 +173,22 @@ def _notes_tokens(context: Context, numbers: list[int], room: int, move: FoldSha
     return int(min(wanted, room * FULLEST - recent, originals * 2 / 3))
 
 
-def _loggable(context: Context, digests: PreparedTexts) -> PreparedTexts:
+def _loggable(context: Context, prepared: PreparedTexts) -> PreparedTexts:
     """Leaves out compressed text that came after its message was folded, since no edit could then name its maker."""
-    shown = {item.number for item in context.view if item.number in digests}
-    blocks = "\n".join(item.text or "" for item in context.view if item.covers) if digests else ""
+    shown = {item.number for item in context.view if item.number in prepared}
+    blocks = "\n".join(item.text or "" for item in context.view if item.covers) if prepared else ""
     return {
-        number: digest
-        for number, digest in digests.items()
-        if digest.change != "compressed" or number in shown or quote(digest.text) in blocks
+        number: ready
+        for number, ready in prepared.items()
+        if ready.change != "compressed" or number in shown or quote(ready.text) in blocks
     }
 
 
-def _compressions(context: Context, digests: PreparedTexts, block: Fold) -> list[Replace]:
+def _compressions(context: Context, prepared: PreparedTexts, block: Fold) -> list[Replace]:
     """An edit for each compressed text that enters a fold, so that the log names the compressor."""
-    entering = {item.number for item in context.view if item.number in digests}.intersection(block.numbers)
+    entering = {item.number for item in context.view if item.number in prepared}.intersection(block.numbers)
     return [
-        Replace(number, quote(digest.text), "compressed", actor=digest.actor, reason=block.reason)
-        for number, digest in sorted(digests.items())
-        if digest.change == "compressed" and number in entering and digest.text and quote(digest.text) in block.text
+        Replace(number, quote(ready.text), "compressed", actor=ready.actor, reason=block.reason)
+        for number, ready in sorted(prepared.items())
+        if ready.change == "compressed" and number in entering and ready.text and quote(ready.text) in block.text
     ]

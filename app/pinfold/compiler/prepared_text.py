@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-from pinfold.core.markers import marker, quote
-from pinfold.core.message import Count
+from pinfold.core.message import Count, marker, quote
 
 
 class PreparedText(NamedTuple):

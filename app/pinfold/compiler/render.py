@@ -8,8 +8,7 @@ from typing import Any
 
 from pinfold.core.context import Context
 from pinfold.core.json import dump, load
-from pinfold.core.markers import marker, quote
-from pinfold.core.message import SYSTEM_ROLES, Message
+from pinfold.core.message import SYSTEM_ROLES, Message, marker, quote
 from pinfold.core.pin import Pin
 from pinfold.core.view import Item
 from pinfold.wire.chat.message import BREAKPOINTS, is_text_part

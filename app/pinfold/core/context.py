@@ -1,17 +1,52 @@
-"""What a policy plans from."""
+"""What a policy plans from: the branch, its budget, and what a search of it found."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, takewhile
+from typing import NamedTuple
 
-from pinfold.core.evidence import NO_EVIDENCE, Evidence
-from pinfold.core.markers import quote
-from pinfold.core.message import SYSTEM_ROLES, Count, Message
+from pinfold.core.message import SYSTEM_ROLES, Count, Message, Ref, quote
 from pinfold.core.pin import Pin
 from pinfold.core.user_text import is_nudge, is_observation
 from pinfold.core.view import Item, View
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What a search of the branch found for the newest request or step. Planning decides how much of it is shown.
+
+
+class FoundPassage(NamedTuple):
+    """A message, or a part of one."""
+
+    ref: Ref
+    text: str
+    offset: int = 0
+    """How far into its first line the text starts. One line can be longer than any prompt."""
+    key: str = ""
+    """The exact key that it was found by, as it is written there."""
+    newest: "FoundPassage | None" = None
+    """For an older mention of a key, a newer one. A stale value is never recalled without it."""
+    is_current: bool = False
+    """It is a row of data, and nothing has mentioned its key since. Prose can be overruled without naming the key."""
+
+
+class Evidence(NamedTuple):
+    passages: tuple[FoundPassage, ...] = ()
+    """Best first. Some may be in the prompt already."""
+    tokens: int = 0
+    """The most room that they are worth."""
+    pointer: str = ""
+    """What points at them: "request" or "step"."""
+    dated: tuple[int, ...] = ()
+    """The messages that give their own date, by which a passage's date is told."""
+
+
+NO_EVIDENCE = Evidence()
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What a policy plans from.
 
 PINNED = "(pinned)"
 _OPENING_MESSAGES = 3
@@ -49,7 +84,7 @@ class Context:
 
     @cached_property
     def _ranks(self) -> dict[int, int]:
-        """Those that differ from their message's number, as few do."""
+        """The ranks that differ from their message's number, as few do."""
         return {number: rank for rank, number in enumerate(self.order) if rank != number}
 
     def tokens(self, item: Item) -> int:
@@ -60,7 +95,7 @@ class Context:
         return self._optional(number, self.transcript[number].text)
 
     def body(self, number: int) -> str:
-        """As `text`, with the message's calls and reasoning after it."""
+        """A message's text as a policy sees it, with its calls and reasoning after it."""
         return self._optional(number, self.transcript[number].body)
 
     def is_own(self, number: int) -> bool:

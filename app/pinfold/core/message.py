@@ -1,12 +1,16 @@
-"""One chat message, parsed once and shared by every turn that resends it."""
+"""A chat message, its ref such as `m12`, and the markers by which the gateway speaks beside it."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+
+# ----------------------------------------------------------------------------------------------------------------------
+# One chat message, parsed once and shared by every turn that resends it.
 
 Count = Callable[[str], int]
 
@@ -81,3 +85,80 @@ class Message(Struct, frozen=True, eq=False, dict=True, weakref=True):
     @cached_property
     def _joined_body(self) -> str:
         return "\n".join(filter(None, [self.text, *(call.readable() for call in self.calls), self.reasoning]))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Refs: `m12` is message 12 of a branch's transcript, and `m12:40-60` is a range of its lines.
+
+Runs = tuple[tuple[int, int], ...]
+"""Message numbers as inclusive ranges."""
+
+_REF = re.compile(r"m([0-9]{1,9})(?::([0-9]{1,9})(?:-([0-9]{1,9}))?)?")
+
+
+class Ref(NamedTuple):
+    number: int
+    first: int | None = None
+    last: int | None = None
+
+    def __str__(self) -> str:
+        if self.first is None:
+            return f"m{self.number}"
+        return f"m{self.number}:{self.first}" + ("" if self.last in (None, self.first) else f"-{self.last}")
+
+    def cut(self, body: str) -> str:
+        """The lines of a message's body that this ref names, byte for byte."""
+        if self.first is None:
+            return body
+        return "\n".join(body.split("\n")[max(self.first - 1, 0) : self.last or self.first])
+
+
+def parse_ref(text: str) -> Ref | None:
+    match = _REF.fullmatch(text.strip())
+    if not match:
+        return None
+    number, first, last = match.groups()
+    return Ref(int(number), int(first) if first else None, int(last) if last else None)
+
+
+def to_runs(numbers: Iterable[int]) -> Runs:
+    runs: list[tuple[int, int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] >= number - 1:
+            runs[-1] = (runs[-1][0], number)
+        else:
+            runs.append((number, number))
+    return tuple(runs)
+
+
+def from_runs(runs: Runs) -> list[int]:
+    return [number for first, last in runs for number in range(first, last + 1)]
+
+
+def name_runs(runs: Runs) -> str:
+    """For people and models: `m1-m19, m21`."""
+    return ", ".join(f"m{first}" if first == last else f"m{first}-m{last}" for first, last in runs)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The gateway's own voice in a prompt, and the quoting that stops other text from borrowing it.
+
+MARKER_START = "[pinfold: "
+WITHDRAWN = "(withdrawn)"
+"""All the text of a message that its client has taken back."""
+_IMITATION = re.compile(
+    r"(?<=[\[［【⟦])(?=[\s\u200b-\u200f\u2060/]{0,8}pinfold[\s\u200b-\u200f\u2060]{0,8}[:：])", re.I
+)
+
+
+def marker(text: str) -> str:
+    return f"{MARKER_START}{text}]"
+
+
+def imitates(text: str) -> bool:
+    return "pinfold" in text.lower() and bool(_IMITATION.search(text))
+
+
+def quote(text: str) -> str:
+    """Apply to all text from the history or from a model before it is set beside real markers."""
+    return _IMITATION.sub("quoted, not from ", text) if imitates(text) else text

@@ -19,9 +19,8 @@ from pinfold.core.threads import compute
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.services import Services
 from pinfold.gateway.settings import Settings, SettingsError
-from pinfold.gateway.turn.dry_run import DryRun, dry_run
-from pinfold.gateway.turn.loop import Turn
-from pinfold.gateway.turn.sender import Sender
+from pinfold.gateway.turn.loop import DryRun, Turn, dry_run
+from pinfold.gateway.turn.prompt import PromptEncoder
 from pinfold.gateway.turn.setup import set_up
 from pinfold.store import conversations, erasure, ids, pins
 from pinfold.store.database import Unavailable
@@ -124,7 +123,7 @@ class Gateway:
         if len(chat.body.raw) > _MOST_COUNTED_BYTES:
             return estimate
         outgoing = Outgoing(chat.body, chat.body, request.original, request.wire, has_late_system=chat.has_late_system)
-        sender = Sender(model, request.caller.tenant)
+        sender = PromptEncoder(model, request.caller.tenant)
         encoded = await compute(len(chat.body.raw) > _LIGHT_BYTES, sender.encode, outgoing)
         return await model.count(encoded, request.headers) or estimate
 

@@ -27,7 +27,7 @@ Purpose = Literal["subagent", "summary", "aside"]
 """An aside is a request that an agent makes for itself, such as for a title. No later turn builds on it."""
 
 
-class Sender(Struct, frozen=True):
+class ClientHints(Struct, frozen=True):
     """What a request says of the program that sent it. Like an id, it is a hint."""
 
     client: str | None = None
@@ -48,11 +48,11 @@ class TurnRequest(Struct, frozen=True):
     conversation: str | None = None
     user: str | None = None
     project: str | None = None
-    sender: Sender = field(default_factory=Sender)
+    sender: ClientHints = field(default_factory=ClientHints)
     profile: str | None = None
     budget: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
-    """Those of the client's that go upstream."""
+    """The client's headers that go upstream."""
 
     wire: Api = "chat"
     received: Fragments | None = None
@@ -60,6 +60,6 @@ class TurnRequest(Struct, frozen=True):
     notices: Sequence[Event] = ()
     """`request.*` events for what the translation changed, which every turn logs."""
     changes: Sequence[Change] = ()
-    """The same, for those that are logged only when they start or differ."""
+    """Changes to the request that are logged only when they start or differ."""
     original: Original | None = None
     """The client's own request, if `chat` is a translation of it and the backend speaks the client's API."""

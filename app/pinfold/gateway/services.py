@@ -9,21 +9,20 @@ from typing import Any, Literal
 import httpx2
 from cachetools import LRUCache, TTLCache
 
+from pinfold.backends.compressor import Compressor
 from pinfold.backends.dialects import by_address
 from pinfold.backends.embeddings import make_embedder
-from pinfold.backends.llmlingua.compressor import Compressor
 from pinfold.backends.router import Router
 from pinfold.backends.server import Backend
 from pinfold.backends.tokens import counter
-from pinfold.compiler.retrieval.index.retriever import Retriever
+from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.caches import Caches
-from pinfold.gateway.costs.price_list import PriceList
+from pinfold.gateway.costs.prices import PriceList
 from pinfold.gateway.settings import Settings
-from pinfold.gateway.telemetry.metrics import Metrics
-from pinfold.gateway.telemetry.observer import TurnObserver
+from pinfold.gateway.telemetry.observer import Metrics, TurnObserver
 from pinfold.gateway.telemetry.tracing import make_tracer
-from pinfold.policies.background.cache import PreparedTextCache
 from pinfold.policies.base import Policy
+from pinfold.policies.prepared_cache import PreparedTextCache
 from pinfold.policies.registry import make_policy
 from pinfold.store.database import Database
 from pinfold.store.records import Records

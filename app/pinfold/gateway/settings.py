@@ -28,9 +28,9 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 from pydantic_settings import SettingsError as SourceError
 
+from pinfold.core.pin import Name, PinSpec
 from pinfold.core.prices import Price
 from pinfold.core.profile import PROFILES, Profile
-from pinfold.core.registry import Name, PinSpec
 from pinfold.store.database import parse_url
 from pinfold.wire.target import UpstreamApi
 

@@ -1,14 +1,11 @@
 """The model manages its own optional context, with ContextPilot's tools. The default plan stays as the net."""
 
-from pinfold.core.markers import marker
+from pinfold.core.message import marker
 from pinfold.core.profile import Profile
-from pinfold.policies.base import Offer
-from pinfold.policies.context import PolicyContext
+from pinfold.policies.base import Offer, PolicyContext
 from pinfold.policies.default import DefaultPolicy
-from pinfold.policies.tools.memory.catalogue import show_catalogue
-from pinfold.policies.tools.memory.tools import MEMORY
-from pinfold.policies.tools.offloading import OFFLOADING
-from pinfold.policies.tools.perception import ANALYZE, PLAN, check_budget
+from pinfold.policies.tools.memory import MEMORY, show_catalogue
+from pinfold.policies.tools.offloading import ANALYZE, OFFLOADING, PLAN, check_budget
 from pinfold.policies.tools.retrieval import BUILD_INDEX, READ_SEVERAL, RETRIEVAL
 
 INSTRUCTIONS = marker(
@@ -24,9 +21,9 @@ class AgenticPolicy(DefaultPolicy):
         tools = (ANALYZE, check_budget(profile), PLAN, BUILD_INDEX, *RETRIEVAL, READ_SEVERAL, *MEMORY, *OFFLOADING)
         self._offer = Offer(tools, instructions=INSTRUCTIONS, labels=True)
 
-    def offer(self, work: PolicyContext) -> Offer:
+    def offer(self, turn: PolicyContext) -> Offer:
         return self._offer
 
-    async def propose(self, work: PolicyContext) -> None:
-        await super().propose(work)
-        await show_catalogue(work, "policy:agentic")
+    async def propose(self, turn: PolicyContext) -> None:
+        await super().propose(turn)
+        await show_catalogue(turn, "policy:agentic")

@@ -9,14 +9,14 @@ from pinfold.policies.base import Policy
 _POLICIES: dict[PolicyName, str] = {
     "default": "default:DefaultPolicy",
     "handover": "handover:HandoverPolicy",
-    "learned": "learned:LearnedPolicy",
-    "economy": "economy.policy:EconomyPolicy",
+    "learned": "default:LearnedPolicy",
+    "economy": "economy:EconomyPolicy",
     "agentic": "agentic:AgenticPolicy",
-    "guided": "guided.policy:GuidedPolicy",
-    "editor": "editor.policy:EditorPolicy",
-    "selfcompact": "model_advised.selfcompact:SelfcompactPolicy",
-    "budgeted": "model_advised.budgeted:BudgetedPolicy",
-    "routed": "model_advised.routed:RoutedPolicy",
+    "guided": "guided:GuidedPolicy",
+    "editor": "editor:EditorPolicy",
+    "selfcompact": "model_advised:SelfcompactPolicy",
+    "budgeted": "model_advised:BudgetedPolicy",
+    "routed": "model_advised:RoutedPolicy",
 }
 
 

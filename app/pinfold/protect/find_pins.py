@@ -8,10 +8,9 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from pinfold.core import harness
+from pinfold.core import user_text
 from pinfold.core.context import PIN_TOKENS, Context
-from pinfold.core.markers import WITHDRAWN, quote
-from pinfold.core.message import SYSTEM_ROLES, Count, Message
+from pinfold.core.message import SYSTEM_ROLES, WITHDRAWN, Count, Message, quote
 from pinfold.core.pin import KINDS, Kind, Pin, Source
 from pinfold.core.profile import Profile
 from pinfold.core.user_text import is_output, typed_spans
@@ -87,12 +86,12 @@ def find_pins(
 
 def _pieces(message: Message, text: str) -> list[str]:
     """The text, cut after each part that holds a harness's passage, since the next part may be typed."""
-    if not harness.passages(text) or is_output(text):
+    if not user_text.passages(text) or is_output(text):
         return [text]
     pieces: list[list[str]] = [[]]
     for part in text_parts(message):
         pieces[-1].append(quote(part))
-        if len(pieces) < _MOST_PIECES and harness.passages(part):
+        if len(pieces) < _MOST_PIECES and user_text.passages(part):
             pieces.append([])
     return ["\n".join(parts) for parts in pieces if parts]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import NamedTuple
 
-from pinfold.core import harness
+from pinfold.core import user_text
 from pinfold.core.user_text import after_context, leading_context
 
 CODEX_HEADING = "# AGENTS.md instructions"
@@ -65,7 +65,7 @@ class InstructionFile(NamedTuple):
 
 
 def instruction_files(part: str) -> Iterator[InstructionFile]:
-    """Those that open one text part of a message."""
+    """The instruction files that open one text part of a message."""
     position = 0
     for _ in range(MOST_FILES):
         for start, end in leading_context(part, position):
@@ -82,7 +82,7 @@ def instruction_files(part: str) -> Iterator[InstructionFile]:
         if file := _wrapped(part, position):
             yield file
             position += len(file.text)
-        elif passage := harness.passage_at(part, position):
+        elif passage := user_text.passage_at(part, position):
             position = passage.end(part)
         else:
             return

@@ -1,7 +1,7 @@
-"""One commit of a turn: a record, its events and the turn's row, written together."""
+"""One commit of a turn: its record, its events and its row, written together."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,11 +9,96 @@ from sqlalchemy import Connection, bindparam, insert, update
 
 from pinfold.core.events import Event
 from pinfold.core.snapshot import Snapshot
-from pinfold.store import delta, events, ids
+from pinfold.store import events, ids
 from pinfold.store.conversations import Vault
-from pinfold.store.records import Kind, Place, Record
+from pinfold.store.records import Kind, Place, Record, encode
 from pinfold.store.statement import Statement
 from pinfold.store.tables import records, turns
+
+# ----------------------------------------------------------------------------------------------------------------------
+# A row of the `turns` table, while its turn is running.
+
+Status = Literal["open", "completed", "failed", "cancelled"]
+
+
+class TurnRow(Struct, kw_only=True):
+    """`tables.py` says what each column means."""
+
+    id: str
+    conversation: str
+    vault: int
+    owner: str
+    parent: str | None
+    follows: str | None
+    created_at: int
+    status: Status = "open"
+    wire: str
+    profile: str
+    client: str | None = None
+    purpose: str | None = None
+    run: str | None = None
+    model: bytes
+    messages: int
+    rounds: int = 0
+    side_calls: int = 0
+    window: int | None
+    scale: float
+    tokens_received: int
+    tokens_sent: int | None = None
+    tokens_cached: int | None = None
+    cost_prompt: int = 0
+    cost_completion: int = 0
+    cost_cached: int = 0
+    cost_written: int = 0
+    unedited_prompt: int = 0
+    unedited_completion: int = 0
+    unedited_cached: int = 0
+    unedited_written: int = 0
+    planned_prompt: int = 0
+    planned_cached: int = 0
+    planned_written: int = 0
+    bill: float | None = None
+    bill_unedited: float | None = None
+    bill_planned: float | None = None
+    unpriced_calls: int = 0
+    unmetered_calls: int = 0
+    folds: int = 0
+    blocked: int = 0
+    demoted: int = 0
+    observed_folds: int = 0
+    observed_blocked: int = 0
+    observed_dropped: int = 0
+    duration_ms: int | None = None
+    asked: int | None = None
+    answered: int | None = None
+    history_key: bytes | None = None
+    reply_key: bytes | None = None
+    exact_key: bytes | None = None
+    frame_key: bytes | None = None
+    call_mark: bytes | None = None
+    text_mark: bytes | None = None
+
+
+def count_events(row: TurnRow, events: Iterable[Event]) -> None:
+    """Adds a commit's events to the counts that reports sum."""
+    for event in events:
+        match event.type, "observed" in event.data:
+            case "edit.folded" | "edit.summarized", False:
+                row.folds += 1
+            case "edit.folded" | "edit.summarized", True:
+                row.observed_folds += 1
+            case "guard.blocked", False:
+                row.blocked += 1
+            case "guard.blocked", True:
+                row.observed_blocked += 1
+            case "pin.dropped", True:
+                row.observed_dropped += 1
+            case "pin.demoted", _ if event.actor == "gateway":
+                row.demoted += 1
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# One commit of a turn: a record, its events and the turn's row, written together.
 
 _INSERT_RECORD = Statement(insert(records))
 _INSERT_TURN = Statement(insert(turns))
@@ -43,7 +128,7 @@ class Commit(Struct, frozen=True):
         drafts: Sequence[Event],
     ) -> "Commit":
         """The last event vouches for the stored data, and for the bytes that went upstream."""
-        data, dictionary = delta.encode(snapshot, base.snapshot, base.dictionary)
+        data, dictionary = encode(snapshot, base.snapshot, base.dictionary)
         digests = {"record": salted(vault, data)}
         if kind in ("sent", "side_sent"):
             digests["body"] = ids.RunningDigest(vault.salt).after(snapshot.sent).hex()

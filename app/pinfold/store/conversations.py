@@ -8,9 +8,8 @@ from sqlalchemy import Connection, Row, Select, bindparam, exists, func, select,
 
 from pinfold.store import ids
 from pinfold.store.database import Database, insert_new
-from pinfold.store.statement import Statement
+from pinfold.store.statement import Statement, during
 from pinfold.store.tables import conversations, turns, vaults
-from pinfold.store.times import during
 
 
 class Vault(NamedTuple):

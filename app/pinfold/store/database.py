@@ -1,4 +1,4 @@
-"""Connections, transactions and migrations, for SQLite and PostgreSQL."""
+"""The database: connections, transactions, migrations and group commit, for SQLite and PostgreSQL."""
 
 import asyncio
 import secrets
@@ -10,17 +10,135 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from sqlalchemy import URL, Connection, Insert, NullPool, Table, create_engine, event, exc, make_url, select, text
+from sqlalchemy import (
+    URL,
+    Connection,
+    Insert,
+    NullPool,
+    Table,
+    create_engine,
+    event,
+    exc,
+    inspect,
+    make_url,
+    select,
+    text,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from pinfold.store import ids
-from pinfold.store.appender import Appender
-from pinfold.store.migrate import UnknownSchema, ensure_schema
 from pinfold.store.statement import Statement
-from pinfold.store.tables import installation
+from pinfold.store.tables import REVISION, installation, metadata
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Brings a database to the current schema.
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel has them inside the package, and a checkout at its top.
+MIGRATIONS = next(path for path in (_PACKAGE / "migrations", _PACKAGE.parent.parent / "migrations") if path.is_dir())
+
+
+class UnknownSchema(Exception):
+    pass
+
+
+def ensure_schema(connection: Connection) -> None:
+    """Alembic costs a sixth of start-up to import, so it is left for a new database or an older one."""
+    present = set(inspect(connection).get_table_names())
+    versioned = "alembic_version" in present
+    revision = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() if versioned else None
+    if installation.name not in present and (revision or not present.isdisjoint(metadata.tables)):
+        raise UnknownSchema("it holds another program's tables, so give pinfold a database of its own")
+    if revision != REVISION:
+        upgrade(connection)
+
+
+def upgrade(connection: Connection, revision: str = "head") -> None:
+    from alembic import command
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    try:
+        command.upgrade(config, revision)
+    except CommandError as error:
+        raise UnknownSchema(f"its schema is from a newer pinfold, so upgrade this one ({error})") from None
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Group commit: jobs that wait at the same time share one transaction, and so one flush to disk.
+
+_AnyJob = Callable[[Connection], Any]
+Commit = Callable[[], Any]
+"""Ends a transaction whose job has run, and returns the job's result."""
+
+
+class _Waiting(NamedTuple):
+    job: _AnyJob
+    is_quick: bool
+    done: "asyncio.Future[Any]"
+
+
+class Appender:
+    def __init__(
+        self, write: Callable[[_AnyJob], Any], try_begin: Callable[[_AnyJob], Commit | None], fatal: type[Exception]
+    ) -> None:
+        """`write` runs a job in a transaction, and may wait. `try_begin` runs one without waiting, or declines.
+
+        An error of the kind `fatal` would meet every job alike.
+        """
+        self._write, self._try_begin, self._fatal = write, try_begin, fatal
+        self._waiting: list[_Waiting] = []
+        self._writer: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "appender")
+
+    def submit(self, job: _AnyJob, *, is_quick: bool) -> "asyncio.Future[Any]":
+        done = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Waiting(job, is_quick, done))
+        if not self._writer or self._writer.done():
+            self._writer = asyncio.create_task(self._write_batches())
+        return done
+
+    def close(self) -> None:
+        """Returns once the batch that is being written is stored."""
+        self._thread.shutdown()
+
+    async def _write_batches(self) -> None:
+        while self._waiting:
+            # A job that nobody waits for any more has been reported as failed.
+            batch, self._waiting = [entry for entry in self._waiting if not entry.done.cancelled()], []
+            if batch:
+                await self._write_batch(batch)
+
+    async def _write_batch(self, batch: list[_Waiting]) -> None:
+        """Quick jobs run on the event loop, since a thread would fight it for the interpreter at every statement."""
+        jobs = [entry.job for entry in batch]
+        commit = self._try_begin(partial(_run_all, jobs)) if all(entry.is_quick for entry in batch) else None
+        outcomes = await asyncio.get_running_loop().run_in_executor(self._thread, self._outcomes, jobs, commit)
+        for entry, outcome in zip(batch, outcomes, strict=True):
+            if not entry.done.done():
+                (entry.done.set_exception if isinstance(outcome, Exception) else entry.done.set_result)(outcome)
+
+    def _outcomes(self, jobs: list[_AnyJob], commit: Commit | None = None) -> list[Any]:
+        try:
+            return list(commit() if commit else self._write(partial(_run_all, jobs)))
+        except Exception as error:
+            if len(jobs) == 1 or isinstance(error, self._fatal):
+                return [error] * len(jobs)
+        return [self._outcomes([job])[0] for job in jobs]  # one bad row must not fail its neighbours
+
+
+def _run_all(jobs: list[_AnyJob], connection: Connection) -> list[Any]:
+    return [job(connection) for job in jobs]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Connections, transactions and migrations, for SQLite and PostgreSQL.
 
 T = TypeVar("T")
 Job = Callable[[Connection], T]
@@ -101,7 +219,7 @@ class Database:
         self._look_up_threads = ThreadPoolExecutor(_THREADS, "look-up")  # so that long jobs never hold up a turn
         self._connections: dict[tuple[int, _LoopUse | None], Connection] = {}
         self._disk_fault: tuple[Unavailable, float] | None = None
-        """That of the latest write, with its time."""
+        """The latest write's disk fault, with its time."""
         self.secret = self._migrate()
         self._appender = Appender(self.write_now, self._try_begin, Unavailable)
 
@@ -208,7 +326,7 @@ class Database:
         return True
 
     def _try_begin(self, job: Job[T]) -> Callable[[], T] | None:
-        """As `try_write_now`, but leaves the commit to be called. None if the job has to be written the usual way."""
+        """Runs a job if the write lock is free, and returns its commit. None if it has to be written the usual way."""
         if not self.is_sqlite:
             return None
         try:

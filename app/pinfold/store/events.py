@@ -1,4 +1,4 @@
-"""The append-only log of events, and its digest chain."""
+"""The append-only log of events, its digest chain, and the undo requests that are stored in it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +9,12 @@ from sqlalchemy import Connection, Row, func, insert, select
 from pinfold.core.events import Event
 from pinfold.store import ids
 from pinfold.store.database import settled_event_id
-from pinfold.store.statement import Statement
+from pinfold.store.statement import Statement, during
 from pinfold.store.tables import TROUBLE, conversations, events, vaults
-from pinfold.store.times import during
+from pinfold.store.tables import events as table
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The append-only log of events, and its digest chain.
 
 # Stored digests cover these, in this order, so the list can never change.
 _SEALED = (
@@ -101,3 +104,32 @@ def blocked_by(connection: Connection, tenant: str, pin: str, before: int, limit
     if before:
         query = query.where(events.c.id < before)
     return connection.execute(query.order_by(events.c.id.desc()).limit(limit)).all()
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Operators' requests to undo a model's edits. They are events, so every replica sees them and none can be lost.
+
+TYPE = "undo.requested"
+
+_NAMED = select(table, vaults.c.name).outerjoin(vaults, vaults.c.conversation == table.c.conversation)
+
+
+def find_event(connection: Connection, tenant: str, event: int) -> Row[Any] | None:
+    """Its `name` is None once the conversation is erased."""
+    return connection.execute(_NAMED.where(table.c.id == event, table.c.tenant == tenant)).first()
+
+
+def requested(connection: Connection, conversation: str) -> dict[str, Row[Any]]:
+    """By the batch of edits that each names."""
+    query = _NAMED.where(table.c.conversation == conversation, table.c.type == TYPE)
+    return {row.data["batch"]: row for row in connection.execute(query)}
+
+
+def request(connection: Connection, edit: Row[Any]) -> Row[Any]:
+    """Asking again changes nothing."""
+    batch = edit.data["batch"]
+    if batch not in requested(connection, edit.conversation):
+        facts = {"batch": batch, "event": edit.id}
+        event = Event(TYPE, "api", "an operator asked to undo a model's edit", tuple(edit.refs), data=facts)
+        append(connection, event, edit.tenant, edit.conversation)
+    return requested(connection, edit.conversation)[batch]

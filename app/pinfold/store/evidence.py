@@ -15,7 +15,7 @@ from pinfold.store.tables import events, pin_versions, pins
 Rows = Sequence[Row[Any]]
 
 
-class Evidence(NamedTuple):
+class AuditEvidence(NamedTuple):
     vault: Vault | None
     turns: Rows
     events: Rows
@@ -28,7 +28,7 @@ class PinEvidence(NamedTuple):
     versions: Rows
     events: Rows
     erasures: Rows
-    """Those that could account for a pin that has events and no row."""
+    """The erasures that could account for a pin that has events and no row."""
 
 
 @contextmanager
@@ -48,11 +48,13 @@ def events_of(connection: Connection, key: str) -> Rows:
     return connection.execute(select(events).where(events.c.conversation == key).order_by(events.c.id)).all()
 
 
-def of_conversation(connection: Connection, key: str) -> Evidence:
+def of_conversation(connection: Connection, key: str) -> AuditEvidence:
     vault = conversations.find_vault(connection, key)
     records = walk(connection, vault.id) if vault else iter(())
     first = list(islice(records, 1))  # runs the query
-    return Evidence(vault, conversations.turn_page(connection, key), events_of(connection, key), chain(first, records))
+    return AuditEvidence(
+        vault, conversations.turn_page(connection, key), events_of(connection, key), chain(first, records)
+    )
 
 
 def of_pins(connection: Connection, tenant: str, key: str) -> PinEvidence:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from sqlalchemy import ColumnElement, Connection, LargeBinary, Row, Select, exists, func, literal, or_, select, update
 
 from pinfold.store.database import insert_new
+from pinfold.store.statement import during
 from pinfold.store.tables import conversations, listings, turns, vaults
-from pinfold.store.times import during
 
 Trouble = Literal["", "any", "failed", "blocked", "rule"]
 Part = Literal["progress", "words_progress"]

@@ -1,8 +1,4 @@
-"""A named user's memories.
-
-A memory has a row for each piece that was appended to it, so that erasing a conversation takes exactly what was
-written there, and so that two conversations can append at once.
-"""
+"""A named user's memories."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,6 +13,12 @@ from pinfold.core.events import Event
 from pinfold.store import events, ids
 from pinfold.store.database import Database, insert_new
 from pinfold.store.tables import memories, vaults
+
+# ----------------------------------------------------------------------------------------------------------------------
+# A named user's memories.
+#
+# A memory has a row for each piece that was appended to it, so that erasing a conversation takes exactly what was
+# written there, and so that two conversations can append at once.
 
 _ID_CHARACTERS = 20
 _ID = func.substr(memories.c.id, 1, _ID_CHARACTERS).label("memory")
@@ -121,3 +123,51 @@ class Memories:
 def _stored(last: Any, pieces: Iterable[bytes]) -> Stored:
     memory = reduce(Memory.extended, (msgspec.json.decode(piece, type=Memory) for piece in pieces))
     return Stored(last.memory, last.user.decode(), last.name.decode(), last.updated_at, memory)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# One user's memories, as the proxy's tools reach them from within a conversation.
+
+
+class UserMemories:
+    """Caches nothing, so a deletion holds on every replica at once."""
+
+    def __init__(self, database: Database, tenant: str, user: str, vault: int) -> None:
+        self._database, self._tenant, self._user, self._vault = database, tenant, user, vault
+
+    def _rows(self, connection: Connection) -> Memories:
+        return Memories(connection, self._database, self._tenant, self._user)
+
+    async def get(self, key: str) -> Memory | None:
+        def read(connection: Connection) -> Memory | None:
+            rows = self._rows(connection)
+            stored = rows.get(rows.id_of(key))
+            return stored.memory if stored else None
+
+        return await self._database.read(read)
+
+    async def newest(self, limit: int) -> list[Memory]:
+        found = await self._database.read(lambda connection: self._rows(connection).newest(limit))
+        return [stored.memory for stored in found]
+
+    async def put(self, piece: Memory, number: int, *, append: bool, limit: int) -> bool:
+        """Stores what message `number` wrote. Returns False if it is a new memory and the user has `limit` already."""
+
+        def write(connection: Connection) -> bool:
+            rows = self._rows(connection)
+            id = rows.id_of(piece.key)
+            if not rows.get(id) and rows.count() >= limit:
+                return False
+            if not append:
+                rows.remove(id)
+            rows.add(piece, self._vault, number)
+            return True
+
+        return await self._database.write(write)
+
+    async def remove(self, key: str) -> None:
+        def write(connection: Connection) -> None:
+            rows = self._rows(connection)
+            rows.remove(rows.id_of(key))
+
+        await self._database.write(write)

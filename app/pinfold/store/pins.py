@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, and_, bindparam, func, insert, literal, or_, select, update
 
 from pinfold.core.events import Event
-from pinfold.core.pin import KINDS, Guard, Pin, Source
-from pinfold.core.registry import PinSpec
+from pinfold.core.pin import KINDS, Guard, Pin, PinSpec, Source
 from pinfold.store import events, ids
 from pinfold.store.conversations import Vault, find_vault
 from pinfold.store.database import Database, insert_new

@@ -36,7 +36,7 @@ _FACTS = (
 )
 
 
-class Scope(NamedTuple):
+class SearchArea(NamedTuple):
     """Where a request may look: its conversation if it names one, else its user's conversations and unowned ones."""
 
     vault: int | None
@@ -66,7 +66,7 @@ def _query(name: KeyName, exact: bool, in_vault: bool) -> Statement:
 
 
 def matching(
-    connection: Connection, scope: Scope, name: KeyName, key: bytes, exact: bytes | None = None
+    connection: Connection, scope: SearchArea, name: KeyName, key: bytes, exact: bytes | None = None
 ) -> list[Row[Any]]:
     """Turns with this key, newest first."""
     query = _query(name, exact is not None, scope.vault is not None)

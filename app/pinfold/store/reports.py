@@ -1,14 +1,20 @@
-"""Sums over turns, for reports. They read only the turns' rows, never events or records."""
+"""Sums over turns, for reports and for a run's last lines."""
 
 from collections import namedtuple
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, Row, case, cast, func, literal_column, null, select
 
-from pinfold.store.tables import conversations, events, turns, vaults
-from pinfold.store.times import during
+from pinfold.store import pins as registry
+from pinfold.store.records import Place
+from pinfold.store.scope import ScopeKeys
+from pinfold.store.statement import during
+from pinfold.store.tables import conversations, events, pins, turns, vaults
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Sums over turns, for reports. They read only the turns' rows, never events or records.
 
 By = Literal["day", "hour", "model", "user", "project", "conversation"]
 
@@ -40,7 +46,7 @@ _Sums = namedtuple("_Sums", ["key", "unpriced_model", *_COUNTS, *_MONEY, "name"]
 
 
 @dataclass(frozen=True)
-class Scope:
+class ReportFilter:
     """Which turns a report covers. Times are microseconds."""
 
     tenant: str
@@ -56,7 +62,7 @@ class Scope:
         return conditions + during(_t.created_at, self.since, self.until)
 
 
-def sums(connection: Connection, scope: Scope, by: By) -> list[Any]:
+def sums(connection: Connection, scope: ReportFilter, by: By) -> list[Any]:
     """Rows with a `key`, a `name` for a conversation, and the sums above.
 
     One key may have several rows, so that the turns of each are priced alike: observed turns are summed apart, and so
@@ -86,7 +92,7 @@ def _key(by: By) -> ColumnElement[Any]:
 
 
 def observed_events(
-    connection: Connection, scope: Scope, type: Literal["guard.blocked", "pin.dropped"], limit: int
+    connection: Connection, scope: ReportFilter, type: Literal["guard.blocked", "pin.dropped"], limit: int
 ) -> Sequence[Row[Any]]:
     """The newest of those logged under `observe`, each with its conversation's `name`."""
     count = _t.observed_blocked if type == "guard.blocked" else _t.observed_dropped
@@ -95,3 +101,58 @@ def observed_events(
     query = select(events, vaults.c.name).outerjoin(vaults, vaults.c.conversation == events.c.conversation)
     query = query.where(events.c.conversation == newest.c.conversation, events.c.turn == newest.c.id)
     return connection.execute(query.where(events.c.type == type).order_by(events.c.id.desc()).limit(limit)).all()
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What the turns of one `pinfold run` came to.
+
+_RECENT_TURNS = 500
+
+
+class RunCounts(NamedTuple):
+    turns: int
+    failed: int
+    folds: int
+    blocked: int
+    rules: int
+    conversations: list[str]
+
+
+def count(connection: Connection, tenant: str, run_key: str) -> RunCounts:
+    """`run_key` already includes the tenant. Erasing a conversation takes its turns out of their run."""
+    in_run = turns.c.run == run_key
+    sums = [func.coalesce(func.sum(column), 0) for column in (turns.c.folds, turns.c.blocked)]
+    totals = connection.execute(
+        select(func.count(), func.count().filter(turns.c.status == "failed"), *sums).where(in_run)
+    )
+    in_main = in_run & turns.c.purpose.is_(None)  # Codex gives its request for a title a conversation of its own
+    started = select(vaults.c.conversation, vaults.c.name, vaults.c.user_key).order_by(vaults.c.id)
+    begun = connection.execute(started.where(vaults.c.id.in_(select(turns.c.vault).where(in_main)))).all()
+
+    keys = select(turns.c.conversation).where(in_main)
+    found = select(pins.c.id).where(pins.c.tenant == tenant, pins.c.scope.in_(keys), pins.c.source != "registry")
+    rules = set(connection.scalars(found.where(pins.c.status == "active")))
+    for row in begun:
+        sent = select(events.c.data).where(events.c.conversation == row.conversation, events.c.type == "turn.sent")
+        within = (connection.scalar(sent.order_by(events.c.id.desc()).limit(1)) or {}).get("within", ())
+        project = next((key for key in within if key.startswith("p_")), None)
+        scope = ScopeKeys(tenant, project, row.user_key, row.conversation)
+        rules.update(pin.id for pin in registry.in_force(connection, scope, within).registry)
+    turn_count, failed, folds, blocked = map(int, totals.one())
+    return RunCounts(turn_count, failed, folds, blocked, len(rules), [row.name.decode() for row in begun])
+
+
+def newest_requests(
+    connection: Connection, tenant: str, run_key: str | None, conversation_key: str | None, most: int
+) -> list[Place]:
+    """The last main turn of each of the `most` recent conversations. Sub-agents and titles are offered fewer tools."""
+    query = select(turns.c.conversation, turns.c.id, turns.c.answered)
+    query = query.join(conversations, conversations.c.key == turns.c.conversation)
+    query = query.where(conversations.c.tenant == tenant, turns.c.vault.is_not(None))
+    query = query.where(turns.c.status == "completed", turns.c.purpose.is_(None))
+    for column, key in ((turns.c.run, run_key), (turns.c.conversation, conversation_key)):
+        query = query.where(column == key) if key else query
+    newest: dict[str, Place] = {}
+    for row in connection.execute(query.order_by(turns.c.created_at.desc()).limit(_RECENT_TURNS)):
+        newest.setdefault(row.conversation, Place(row.id, row.answered))
+    return list(newest.values())[:most]

@@ -1,11 +1,14 @@
-"""Statements that run on every turn. They save a sixth of a turn's CPU (`benchmarks/plumbing.py`)."""
+"""Helpers for writing queries."""
 
 import json
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import JSON, Connection, Dialect, Insert, Select, TextClause, Update, exc
+from sqlalchemy import JSON, ColumnElement, Connection, Dialect, Insert, Select, TextClause, Update, exc
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Statements that run on every turn. They save a sixth of a turn's CPU (`benchmarks/plumbing.py`).
 
 
 class _Compiled(NamedTuple):
@@ -54,3 +57,13 @@ class Statement:
             raise exc.DBAPIError.instance(
                 None, None, error, dialect.loaded_dbapi.Error, connection_invalidated=lost
             ) from None
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Narrows a query to a period.
+
+
+def during(time: ColumnElement[int], since: int | None, until: int | None) -> list[ColumnElement[bool]]:
+    """`since` is included and `until` is not, so that one period can start where another ends."""
+    conditions = [] if since is None else [time >= since]
+    return conditions if until is None else [*conditions, time < until]

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from pinfold.core.caches import Cache, Caches
 from pinfold.core.json import Json, dump, load
-from pinfold.wire.body import Body, Fragments, Payload, assemble
-from pinfold.wire.chat.late_system import in_user_role
-from pinfold.wire.fields import invalid
+from pinfold.wire.body import Body, Fragments, Payload, assemble, invalid
+from pinfold.wire.chat.message import in_user_role
 from pinfold.wire.target import Api
 
 # Fields that only tune or label a call, so that the reply has the same shape without them.
@@ -107,7 +106,7 @@ class Outgoing(Struct, frozen=True, dict=True):
         return _options(self.prompt)
 
     def rewritten(self) -> "Outgoing":
-        """The same, for a request whose history cannot go as it came."""
+        """This prompt, marked so that its history is written anew and not sent as it came."""
         if not (self.original and self.original.moved_up):
             return self
         fields = {**self.original.fields, **self.original.moved_up}
@@ -172,7 +171,7 @@ class Outgoing(Struct, frozen=True, dict=True):
                 raise invalid(name, f"cannot be translated for a backend that speaks {api}.", "unsupported")
 
     def void_thinking(self, fingerprints: list[str]) -> set[str]:
-        """Those of the prompt's signed thinking that the backend will not take back."""
+        """The fingerprints of the prompt's signed thinking that the backend will not take back."""
         newest = self.habits.void_through
         return set(fingerprints[: fingerprints.index(newest) + 1] if newest in fingerprints else ())
 

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 from sqlalchemy import select, update
 from starlette.responses import JSONResponse
 
-from pinfold.api.inspector import listings as upkeep
 from pinfold.api.inspector.routes import conversation_list
+from pinfold.api.inspector.routes import conversation_list as upkeep
 from pinfold.lab.scripted import MODEL, calling
 from pinfold.store.tables import listings, turns
 from tests.support.pages import get, part, words

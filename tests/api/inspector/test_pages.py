@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
-from pinfold.api.inspector.display.chart import Chart
+from pinfold.api.inspector.display.charts import Chart
 from pinfold.api.inspector.display.outline import Outline
 from tests.support.old_log import restore
 from tests.support.rig import user

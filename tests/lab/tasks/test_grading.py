@@ -5,8 +5,7 @@ import pytest
 
 from pinfold.backends.tokens import counter
 from pinfold.lab.tasks import TASKS, generate, problems
-from pinfold.lab.tasks.episode import Grade
-from pinfold.lab.tasks.text import Load
+from pinfold.lab.tasks.episode import Grade, Load
 
 LOAD = Load(window=1000, pressure=3)
 

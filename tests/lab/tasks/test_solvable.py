@@ -4,8 +4,8 @@ import pytest
 
 from pinfold.lab.scripted import ScriptedBackend
 from pinfold.lab.tasks import TASKS, generate
+from pinfold.lab.tasks.episode import Load
 from pinfold.lab.tasks.play import play
-from pinfold.lab.tasks.text import Load
 from tests.support.bench import bench_on
 from tests.support.solver import solve
 

@@ -4,9 +4,8 @@ import uuid
 import pytest
 
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.policies.tools.memory import store
-from pinfold.policies.tools.memory.catalogue import HEADING
-from pinfold.policies.tools.memory.graph import neighbours
+from pinfold.policies.tools import memory
+from pinfold.policies.tools.memory import HEADING, neighbours
 from pinfold.store.memories import Memory, MemoryEpisode, Relation
 from tests.support.hidden import error, extends, prose, result_of, turn, use
 
@@ -109,7 +108,7 @@ def test_an_entry_past_a_limit_is_refused(wide, name, change):
 
 @pytest.mark.parametrize("write", ["note", "memorize"])
 def test_a_full_shelf_takes_changes_but_no_new_key(wide, name, monkeypatch, write):
-    monkeypatch.setattr(store, "MOST_ENTRIES", 1)
+    monkeypatch.setattr(memory, "MOST_ENTRIES", 1)
     agent = agent_of(wide, name)
     turn(agent, calling(write, **OFFICE))
     assert "limit" in error(use(agent, write, **OFFICE | {"key": "second"}))

@@ -7,18 +7,17 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from pinfold.audit.blocked import blocked_calls, guard_warnings
-from pinfold.audit.causes import Logged, fact
+from pinfold.audit.commits import Logged, fact
+from pinfold.audit.originals import blocked_calls, guard_warnings
 from pinfold.core.message import Call
-from pinfold.core.pin import Pin
-from pinfold.core.registry import PinSpec
+from pinfold.core.pin import Pin, PinSpec
 from pinfold.gateway.gateway import Gateway
 from pinfold.store import events as event_log
 from pinfold.store.pins import Registry
 from pinfold.store.records import Damaged, Place
 
 
-class Block(NamedTuple):
+class GuardBlock(NamedTuple):
     """What one guard blocked in one reply."""
 
     event: Logged
@@ -28,7 +27,7 @@ class Block(NamedTuple):
     """Each with the cause. Empty if the reply is erased or cannot be read."""
 
 
-def read_blocks(connection: Connection, gateway: Gateway, tenant: str, events: Sequence[Logged]) -> list[Block]:
+def read_blocks(connection: Connection, gateway: Gateway, tenant: str, events: Sequence[Logged]) -> list[GuardBlock]:
     registry = Registry(connection, gateway.database, tenant)
 
     @cache
@@ -45,12 +44,12 @@ def read_blocks(connection: Connection, gateway: Gateway, tenant: str, events: S
         added = event_log.page(connection, tenant, conversation=conversation, type="request.tools_added")
         return {name for event in added for name in fact(event, "tools") or ()}
 
-    def read(event: Logged) -> Block:
+    def read(event: Logged) -> GuardBlock:
         if pin := guard(event.data["pin"], event.data["version"]):
             with suppress(Damaged):
                 snapshot = gateway.services.records.load(connection, Place(event.turn, event.seq)).snapshot
-                return Block(event, pin, blocked_calls(snapshot, pin, proxy_tools(event.conversation)))
-        return Block(event, pin, [])
+                return GuardBlock(event, pin, blocked_calls(snapshot, pin, proxy_tools(event.conversation)))
+        return GuardBlock(event, pin, [])
 
     blocked = (event for event in events if event.type == "guard.blocked")
     return list(map(read, {(event.turn, event.seq, event.data["pin"]): event for event in blocked}.values()))

@@ -19,8 +19,7 @@ from pinfold.api.inspector.display import words
 from pinfold.api.manage.base import MAX_BODY_BYTES, not_found
 from pinfold.api.reading import read_body
 from pinfold.core.errors import ApiError
-from pinfold.core.pin import KINDS
-from pinfold.core.registry import MAX_PIN_CHARACTERS
+from pinfold.core.pin import KINDS, MAX_PIN_CHARACTERS
 from pinfold.gateway.request import Caller
 from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.database import Unavailable

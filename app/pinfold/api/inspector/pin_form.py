@@ -9,8 +9,7 @@ from pydantic import ValidationError
 
 from pinfold.core.json import load
 from pinfold.core.message import Call
-from pinfold.core.pin import Guard, Pin
-from pinfold.core.registry import MAX_PIN_CHARACTERS, GuardSpec, PinSpec
+from pinfold.core.pin import MAX_PIN_CHARACTERS, Guard, GuardSpec, Pin, PinSpec
 from pinfold.protect.guards import violation
 
 Form = Mapping[str, str]

@@ -1,6 +1,7 @@
-"""Management routes that recompute from stored bytes: a conversation's audit, and a turn's diff and export."""
+"""Management routes that work an answer out anew: the audit, a diff, and a dry run."""
 
 import asyncio
+import json
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
@@ -9,20 +10,23 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway, gateway_of
+from pinfold.api.manage import schemas
 from pinfold.api.manage.base import erased, find_conversation, find_turn, management_router, not_found
 from pinfold.api.manage.log import AfterNumber, Number
 from pinfold.api.proxy.replying import json_response
-from pinfold.audit import absences, report
-from pinfold.audit.diff import Diff, diff_of
-from pinfold.audit.matching import Piece
+from pinfold.api.reading import read_body, turn_request
+from pinfold.audit import report, trail
+from pinfold.audit.attribution import Diff, TracedText, diff_of
 from pinfold.core.errors import ApiError
 from pinfold.core.json import dump, load
-from pinfold.core.message import clean
-from pinfold.core.refs import name_runs
+from pinfold.core.message import clean, name_runs
 from pinfold.core.threads import while_wanted
 from pinfold.gateway.request import Caller
 from pinfold.store import evidence, records
 from pinfold.store.database import Job
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Management routes that recompute from stored bytes: a conversation's audit, and a turn's diff and export.
 
 E = TypeVar("E")
 T = TypeVar("T")
@@ -50,7 +54,7 @@ class Check(_FromAttributes):
 
 class Absence(_FromAttributes):
     pin: str
-    reason: absences.Kind
+    reason: trail.AbsenceKind
     turns: list[str]
 
 
@@ -117,15 +121,15 @@ async def examine(request: Request, read: Job[E], work: Callable[[E], T]) -> T:
         watching.cancel()
 
 
-async def examine_evidence(request: Request, key: str, work: Callable[[evidence.Evidence], T]) -> T:
-    def read(connection: Connection) -> evidence.Evidence:
+async def examine_evidence(request: Request, key: str, work: Callable[[evidence.AuditEvidence], T]) -> T:
+    def read(connection: Connection) -> evidence.AuditEvidence:
         with evidence.one_moment(connection):
             return evidence.of_conversation(connection, key)
 
     return await examine(request, read, work)
 
 
-async def run_audit(request: Request, caller: Caller, key: str) -> report.Report:
+async def run_audit(request: Request, caller: Caller, key: str) -> report.AuditReport:
     return await examine(request, lambda c: report.gather(c, caller.tenant, key), lambda found: report.audit(*found))
 
 
@@ -151,7 +155,7 @@ async def diff_turn(
     if not row.vault:
         raise erased()
 
-    def compare(found: evidence.Evidence) -> TurnDiff:
+    def compare(found: evidence.AuditEvidence) -> TurnDiff:
         if not (diff := diff_of(found, turn, row.rounds - 1 if round is None else round)):
             raise not_found("round")
         pieces = list(enumerate(_every_piece(diff), 1))[after:]
@@ -179,13 +183,13 @@ async def export_turn(turn: str, gateway: TheGateway, caller: Admin, reply: bool
     return json_response(await gateway.database.read(read))
 
 
-def _every_piece(diff: Diff) -> Iterator[Piece]:
+def _every_piece(diff: Diff) -> Iterator[TracedText]:
     for piece in diff.pieces:
         yield from diff.inside(piece)
         yield piece
 
 
-def _row(place: int, piece: Piece) -> DiffRow:
+def _row(place: int, piece: TracedText) -> DiffRow:
     item = piece.item
     runs = () if not item else item.covers or item.quotes if item.number is None else ((item.number, item.number),)
     return DiffRow(
@@ -199,4 +203,42 @@ def _row(place: int, piece: Piece) -> DiffRow:
         characters_sent=len(piece.shown),
         text=None if piece.text is None else clean(piece.text),
         event=piece.event.id if piece.event else None,
+    )
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The dry run.
+
+dry_run_router = management_router("dry run")
+
+_MESSAGES = {"type": "array", "minItems": 1, "items": {"type": "object", "required": ["role"]}}
+_CHAT_BODY = {"type": "object", "required": ["messages"], "properties": {"messages": _MESSAGES}}
+
+
+@dry_run_router.post(
+    "/compile",
+    response_model=schemas.Compiled,
+    openapi_extra={"requestBody": {"required": True, "content": {"application/json": {"schema": _CHAT_BODY}}}},
+)
+async def compile_request(request: Request, gateway: TheGateway, caller: Admin) -> Response:
+    """What would be sent for a chat body, with the same `X-Pinfold-*` headers. It stores nothing and calls no model."""
+    chat = await gateway.parse(await read_body(request))
+    result = await gateway.dry_run(turn_request(request, caller, chat))
+    sizes, edit_fields = result.sizes, schemas.PlannedEdit.model_fields
+    pins = [
+        {"id": pin.id, "source": pin.source, "kind": pin.kind, "text": pin.text, "version": pin.version}
+        | {"ref": None if pin.number is None else f"m{pin.number}"}
+        for pin in result.required.all
+    ]
+    edits = [{name: getattr(e, name) for name in edit_fields} for e in result.events if e.type.startswith("edit.")]
+    tokens = {
+        "received": sizes.scaled(chat.tokens),
+        "sent": sizes.gauge.size if sizes.gauge else 0,
+        "limit": sizes.limit if sizes.window else None,
+        "window": sizes.window or None,
+    }
+    return json_response(
+        dump(
+            {"messages": json.loads(result.prompt.chat.raw)["messages"], "pins": pins, "edits": edits, "tokens": tokens}
+        )
     )

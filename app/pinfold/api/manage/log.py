@@ -1,26 +1,43 @@
-"""Management routes that read the log."""
+"""Management routes that read the log, erase from it, or ask for an edit to be undone."""
 
+from datetime import datetime
+from functools import partial
 from typing import Annotated
 
-from fastapi import Query, Response
+import msgspec
+from fastapi import Path, Query, Response
+from pydantic import BaseModel, Field
 from sqlalchemy import Connection
 
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.manage import schemas
-from pinfold.api.manage.base import as_segment, erased, find_conversation, find_turn, management_router, not_found
+from pinfold.api.manage.base import (
+    During,
+    as_segment,
+    erased,
+    find_conversation,
+    find_turn,
+    management_router,
+    not_found,
+    path_id,
+)
 from pinfold.api.manage.schemas import After, Limit, Page
-from pinfold.api.manage.times import During
 from pinfold.api.proxy.replying import json_response
 from pinfold.audit import originals
 from pinfold.core.errors import ApiError
 from pinfold.core.json import dump, load
-from pinfold.core.message import clean
-from pinfold.core.refs import parse_ref
+from pinfold.core.message import clean, parse_ref
+from pinfold.core.pin import MAX_NAME_CHARACTERS
 from pinfold.core.snapshot import Snapshot
 from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.lineage.likeness import abandoned_openings
 from pinfold.gateway.request import Caller
-from pinfold.store import conversations, events, records
+from pinfold.store import conversations, erasure, events, records
+from pinfold.store.memories import Memories, Stored
 from pinfold.store.scope import Scope
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Management routes that read the log.
 
 Number = Annotated[int | None, Query(ge=0, le=10**6)]
 Word = Annotated[str | None, Query(max_length=64, pattern=r"^[\w.*]*$")]  # as {0,64}, it would compile to 7 MB
@@ -105,7 +122,9 @@ async def list_events(
     return schemas.page(rows, limit, schemas.Event.of)
 
 
-def _originals(connection: Connection, gateway: Gateway, caller: Caller, conversation: str) -> list[originals.Original]:
+def _originals(
+    connection: Connection, gateway: Gateway, caller: Caller, conversation: str
+) -> list[originals.StoredMessage]:
     if vault := find_conversation(connection, gateway.database, caller, conversation).vault:
         return originals.originals(connection, vault)
     raise erased()
@@ -144,7 +163,7 @@ async def get_message(conversation: str, ref: str, gateway: TheGateway, caller: 
     if not parsed:
         raise ApiError(400, "invalid_ref", "A ref looks like m12, m12:40-60 or m12@TURN.", param="ref")
 
-    def read(connection: Connection) -> originals.Original | None:
+    def read(connection: Connection) -> originals.StoredMessage | None:
         if not turn:
             return originals.newest(_originals(connection, gateway, caller, conversation)).get(parsed.number)
         if (
@@ -154,7 +173,7 @@ async def get_message(conversation: str, ref: str, gateway: TheGateway, caller: 
             raise not_found("turn in this conversation")
         transcript = _snapshot(connection, gateway, caller, turn, ("reply", "sent", "failed")).transcript
         found = transcript[parsed.number : parsed.number + 1]
-        return originals.Original(parsed.number, turn, originals.parse(found[0])) if found else None
+        return originals.StoredMessage(parsed.number, turn, originals.parse(found[0])) if found else None
 
     if not (original := await gateway.database.read(read)):
         raise not_found("message")
@@ -220,3 +239,138 @@ async def get_reply(
     if body := (snapshot.answer if number is None else ()) or snapshot.reply or snapshot.answer:
         return json_response(body[0])
     raise not_found("reply")
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Management routes that erase text.
+
+erasure_router = management_router("erasure")
+
+_BATCH = 5  # conversations to a transaction
+
+
+@erasure_router.delete("/conversations/{conversation}")
+async def erase_conversation(conversation: str, gateway: TheGateway, caller: Admin) -> schemas.Conversation:
+    """Erases its text, its own pins and the memories written in it. Its events remain, and replay answers 410.
+
+    Without an id, a retry of its opening began another conversation. That is erased too, unless it went on.
+    """
+
+    def write(connection: Connection) -> schemas.Conversation:
+        key = find_conversation(connection, gateway.database, caller, conversation).key
+        for copy in abandoned_openings(connection, gateway.services, caller.tenant, key):
+            erasure.erase_conversation(connection, caller.tenant, copy, "api", "it held an erased one's opening")
+        erasure.erase_conversation(connection, caller.tenant, key, "api", "erased by an operator")
+        return schemas.Conversation.of(find_conversation(connection, gateway.database, caller, key))
+
+    result = await gateway.database.write(write)
+    await gateway.after_erasure()
+    return result
+
+
+@erasure_router.delete("/users/{user}")
+async def erase_user(user: str, gateway: TheGateway, caller: Admin) -> schemas.ErasedUser:
+    """Erases a user's conversations, memories and pins, and revokes the keys bound to them."""
+    user, database, tenant = path_id(user), gateway.database, caller.tenant
+    user_key, erased = database.key("user", tenant, user), 0
+    erase_some = partial(erasure.erase_conversations_of, tenant=tenant, user_key=user_key, actor="api", limit=_BATCH)
+    try:
+        # A few at a time and through the turns' own queue, since one long transaction would hold every turn up.
+        while count := await database.append(erase_some):
+            erased += count
+        erased = await database.write(lambda c: erasure.erase_user(c, tenant, user, user_key, "api", erased))
+    finally:
+        await gateway.after_erasure()
+    return schemas.ErasedUser(conversations=erased)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Management routes: undo.
+
+undo_router = management_router("undo")
+
+
+@undo_router.post("/events/{event}/undo")
+async def undo_edit(event: Annotated[int, Path(ge=0, le=2**62)], gateway: TheGateway, caller: Admin) -> schemas.Event:
+    """Undoes an edit that a model made under `editor`, with the others of its batch, from the next request on."""
+
+    def write(connection: Connection) -> schemas.Event:
+        edit = events.find_event(connection, caller.tenant, event)
+        if not edit:
+            raise not_found("event")
+        if not (edit.type.startswith("edit.") and "batch" in edit.data):
+            cause = "Only an edit that a model made with editContext can be undone. Its event has `data.batch`."
+            raise ApiError(409, "not_undoable", cause)
+        if edit.name is None:
+            raise erased()
+        return schemas.Event.of(events.request(connection, edit))
+
+    return await gateway.database.write(write)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Management routes for memories.
+
+memories_router = management_router("memories")
+
+
+class Episode(BaseModel):
+    time: str
+    event: str
+
+
+class Relation(BaseModel):
+    source: str
+    relation: str
+    target: str
+
+
+class Memory(BaseModel):
+    id: str
+    user: str
+    conversation: str = Field(description="Where it was last written.")
+    updated_at: datetime
+    key: str
+    summary: str = ""
+    content: str = ""
+    entities: list[str] = []
+    episodes: list[Episode] = []
+    relations: list[Relation] = []
+
+    @classmethod
+    def of(cls, stored: Stored) -> "Memory":
+        facts = stored._asdict() | {"updated_at": schemas.moment(stored.updated_at)}
+        return cls.model_validate(facts | msgspec.to_builtins(stored.memory))
+
+
+@memories_router.get("/memories")
+async def list_memories(
+    gateway: TheGateway,
+    caller: Admin,
+    user: Annotated[str | None, Query(max_length=MAX_NAME_CHARACTERS)] = None,
+    limit: Limit = 100,
+    after: After = None,
+) -> Page[Memory]:
+    """What the model keeps about named users: all of it, or one user's. In order of id."""
+    if after and not (after.isascii() and after.isprintable()):
+        raise not_found("memory")
+
+    def read(connection: Connection) -> Page[Memory]:
+        found = Memories(connection, gateway.database, caller.tenant, user).page(after or "", limit + 1)
+        return schemas.page(found, limit, Memory.of)
+
+    return await gateway.database.read(read)
+
+
+@memories_router.delete("/memories/{memory}")
+async def delete_memory(memory: str, gateway: TheGateway, caller: Admin) -> Memory:
+    """Conversations that wrote or read it keep its text in their own logs until they are erased."""
+
+    def write(connection: Connection) -> Memory:
+        memories = Memories(connection, gateway.database, caller.tenant)
+        if not (stored := memories.get(memory)):
+            raise not_found("memory")
+        memories.erase(memory, "api")
+        return Memory.of(stored)
+
+    return await gateway.database.write(write)

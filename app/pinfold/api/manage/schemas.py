@@ -9,8 +9,7 @@ from fastapi import Query
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Row
 
-from pinfold.core.pin import Kind, Placement, Source
-from pinfold.core.registry import GuardSpec, Moment, Name, PinText, guard_fault
+from pinfold.core.pin import GuardSpec, Kind, Moment, Name, PinText, Placement, Source, guard_fault
 
 T = TypeVar("T")
 

@@ -12,15 +12,14 @@ from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.manage import schemas
-from pinfold.api.manage.base import management_router
+from pinfold.api.manage.base import During, Period, management_router
 from pinfold.api.manage.log import AfterNumber
 from pinfold.api.manage.schemas import Limit, Page
-from pinfold.api.manage.times import During, Period
 from pinfold.audit import originals
-from pinfold.compiler.retrieval.index.bm25 import Index, best
-from pinfold.compiler.retrieval.index.search import best_lines
-from pinfold.compiler.retrieval.query.query import Query as Question
-from pinfold.compiler.retrieval.query.terms import other_forms, terms
+from pinfold.compiler.retrieval.index import Index, best
+from pinfold.compiler.retrieval.query import Query as Question
+from pinfold.compiler.retrieval.search import best_lines
+from pinfold.compiler.retrieval.terms import other_forms, terms
 from pinfold.core.json import dump, load
 from pinfold.core.message import SYSTEM_ROLES, Message, clean
 from pinfold.core.user_text import prose_spans

@@ -1,4 +1,4 @@
-"""What a client API must provide for the gateway to serve it. The turn itself knows only chat."""
+"""What a client API must provide for the gateway to serve it, and how Chat Completions does so."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
@@ -8,7 +8,7 @@ from fastapi import Request
 from msgspec.structs import replace
 
 from pinfold.api.auth import gateway_of
-from pinfold.api.reading import upstream_headers
+from pinfold.api.reading import turn_request, upstream_headers
 from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
@@ -17,7 +17,11 @@ from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.opaque import is_event_chunk
 from pinfold.wire.target import Api, Target
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What a client API must provide for the gateway to serve it. The turn itself knows only chat.
 
 
 class ClientFormat(ABC):
@@ -67,3 +71,26 @@ class ClientFormat(ABC):
     @staticmethod
     def error_body(error: ApiError) -> Json:
         return error.body()
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Chat Completions, as a client's format.
+
+
+class ChatFormat(ClientFormat):
+    api, path = "chat", "/v1/chat/completions"
+
+    async def parse(self, raw: bytes) -> TurnRequest:
+        return turn_request(self.request, self.caller, await self.gateway.parse(raw))
+
+    def whole(self, turn: Turn, answer: Reply) -> bytes:
+        return answer.raw
+
+    async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+        try:
+            async for chunk in chunks:
+                if not is_event_chunk(chunk):
+                    yield sse.frame(chunk)
+        except ApiError as error:
+            yield sse.frame(error.body())
+        yield sse.frame(sse.DONE)

@@ -5,8 +5,7 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from pinfold.api.auth import client
-from pinfold.api.proxy.chat import ChatFormat
-from pinfold.api.proxy.client_format import ClientFormat
+from pinfold.api.proxy.client_format import ChatFormat, ClientFormat
 from pinfold.api.proxy.messages import MessagesFormat
 from pinfold.api.proxy.replying import TurnResponse
 from pinfold.api.proxy.responses import ResponsesFormat

@@ -19,8 +19,7 @@ from pinfold.wire import sse
 from pinfold.wire.body import split
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.messages import reply
-from pinfold.wire.messages.options import compaction_trigger
-from pinfold.wire.messages.request import MessagesParser, model_of, originals
+from pinfold.wire.messages.request import MessagesParser, compaction_trigger, model_of, originals
 from pinfold.wire.messages.stream import Stream
 from pinfold.wire.outgoing import untranslated
 

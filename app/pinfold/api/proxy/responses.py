@@ -21,17 +21,14 @@ from pinfold.gateway.gateway import PastTurn
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
-from pinfold.wire.body import Body, split
+from pinfold.wire.body import Body, CompactionRefused, split
 from pinfold.wire.chat.reply import Reply
-from pinfold.wire.fields import CompactionRefused
 from pinfold.wire.opaque import RESPONSES
 from pinfold.wire.outgoing import untranslated, without_secrets
-from pinfold.wire.responses.history import read_input
-from pinfold.wire.responses.ids import turn_of_response
-from pinfold.wire.responses.native_stream import NativeStream
+from pinfold.wire.responses.history import read_input, turn_of_response
 from pinfold.wire.responses.reply import ResponseWriter
 from pinfold.wire.responses.request import Past, ResponsesRequest
-from pinfold.wire.responses.stream import Stream
+from pinfold.wire.responses.stream import NativeStream, Stream
 
 router = APIRouter(include_in_schema=False)
 

@@ -12,16 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from pinfold.backends.tokens import counter
-from pinfold.cli.client import Client, connect, segment
+from pinfold.cli.client import ManagementClient, connect, segment
 from pinfold.cli.lab import eval_tasks as generated
 from pinfold.cli.options import AsJson, Config, Key, Upstream, Url, fail, printable, setting_up
 from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns, measuring_parser, refusing
 from pinfold.gateway.settings import load_settings
-from pinfold.lab.offline.baselines import BASELINES
 from pinfold.lab.offline.recordings import Recording, read, recording
-from pinfold.lab.offline.replay import WINDOW, Replayer
-from pinfold.lab.offline.scoring import Tally, summary
+from pinfold.lab.offline.replay import BASELINES, WINDOW, Replayer, Tally, summary
 from pinfold.wire.chat.request import Parser
 
 _COLUMNS = {
@@ -108,7 +106,7 @@ def command(
     return _print_json(window, recordings, tallies) if as_json else _print(window, recordings, tallies)
 
 
-def _logged(client: Client, name: str, parser: Parser) -> Recording:
+def _logged(client: ManagementClient, name: str, parser: Parser) -> Recording:
     """The conversation's longest branch."""
     turns = [turn for turn in client.every(f"/conversations/{segment(name)}/turns") if turn["status"] == "completed"]
     if not turns:

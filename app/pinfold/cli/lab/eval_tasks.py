@@ -17,16 +17,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pinfold.backends.connections import trusted_certificates
+from pinfold.backends.server import trusted_certificates
 from pinfold.cli.options import printable, setting_up
 from pinfold.cli.running import progress_bars, refusing
 from pinfold.gateway.settings import load_settings
-from pinfold.lab.offline.baselines import BASELINES
+from pinfold.lab.offline.replay import BASELINES
 from pinfold.lab.tasks import TASKS, Problem, problems
-from pinfold.lab.tasks.compare import compare
+from pinfold.lab.tasks.compare import Estimate, Result, Row, compare, summarize
+from pinfold.lab.tasks.episode import Load
 from pinfold.lab.tasks.play import MAX_TOKENS, Bench
-from pinfold.lab.tasks.scores import Estimate, Result, Row, summarize
-from pinfold.lab.tasks.text import Load
 
 PRESSURE = 4.0
 EPISODES = 10

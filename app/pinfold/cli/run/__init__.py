@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from pinfold.cli.options import DatabaseUrl, Window, fail, printable
-from pinfold.cli.run import summary
+from pinfold.cli.run import gateways
 from pinfold.cli.run.clients import client_for
 from pinfold.cli.run.clients.base import CannotProxy, Client, Invocation, take_option
 from pinfold.cli.run.gateways import gateway_for
@@ -72,7 +72,7 @@ def command(
             _say(line)
         os.environ.update(launch.network)
         status = run_in_foreground([path, *launch.args], _direct_to_loopback({**env, **launch.network, **launch.env}))
-        for line in summary.lines(gateway):
+        for line in gateways.lines(gateway):
             _say(line)
     exit_as(status)
 

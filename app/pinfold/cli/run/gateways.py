@@ -1,9 +1,10 @@
-"""The gateway for a run: one of the run's own, or the running one that `--url` names."""
+"""The gateway for a run, and the lines with which the run closes."""
 
 import logging
 import os
 import secrets
 import shlex
+import sys
 from base64 import urlsafe_b64encode
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -15,13 +16,17 @@ import httpx2
 import platformdirs
 
 from pinfold.cli import project as projects
-from pinfold.cli.client import IN_A_RUN, Client, cause
+from pinfold.cli.client import IN_A_RUN, ManagementClient, cause, segment
 from pinfold.cli.options import fail, setting_up
-from pinfold.cli.run.clients.base import Route
+from pinfold.cli.reading import one_line
+from pinfold.cli.run.clients.base import GatewayRoute
 from pinfold.core.pin import Pin
 from pinfold.gateway.admin_key import stored_key
 from pinfold.gateway.settings import CONFIG_FILE, DEFAULT_TENANT, Settings, named_file, user_file, user_settings
 from pinfold.store.database import Database, parse_url
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The gateway for a run: one of the run's own, or the running one that `--url` names.
 
 _PROBE_SECONDS = 2
 _ANSWER_SECONDS = 30
@@ -32,9 +37,9 @@ _KEY_VARIABLES = ("PINFOLD_ADMIN_KEY", "PINFOLD_KEY")
 class RunGateway:
     run: str
     """The run's id."""
-    client: Client
+    client: ManagementClient
     """Manages the gateway, which the agent's `route` cannot."""
-    route: Route
+    route: GatewayRoute
     rules: str
     """Says which project, files, rules and guards apply."""
     settings: Settings | None = None
@@ -87,7 +92,7 @@ def gateway_for(
 
 
 def _join(url: str, run: str, project: str, key: str | None, model: str | None) -> RunGateway:
-    client = Client(url, key)
+    client = ManagementClient(url, key)
     client.http.timeout = httpx2.Timeout(_ANSWER_SECONDS)
     base = f"{client.origin}/runs/{run}/projects/{urlsafe_b64encode(project.encode()).decode().rstrip('=')}"
     healthy = False
@@ -99,7 +104,7 @@ def _join(url: str, run: str, project: str, key: str | None, model: str | None) 
     if unread := [str(path) for path in (user_file(), *projects.file_paths(Path.cwd())) if os.path.isfile(path)]:
         rules += f", and not those in {' or '.join(unread)}"
     key = _agents_key(client, key)
-    return RunGateway(run, client, Route(base, key, _models(Client(url, key), model)), f"{rules}.")
+    return RunGateway(run, client, GatewayRoute(base, key, _models(ManagementClient(url, key), model)), f"{rules}.")
 
 
 @contextmanager
@@ -128,18 +133,18 @@ def _start(flags: dict[str, Any], run: str, project: str, key: str | None, model
         notes += app.gateway.apply_configured_pins()
         scope = Scope(tenant, project).keys(database)
         in_force = database.read_now(lambda connection: pins.in_force(connection, scope, file_keys))
-    client = Client.of(app.gateway, key if keyed else None)
+    client = ManagementClient.of(app.gateway, key if keyed else None)
     key = _agents_key(client, key) if keyed else None
     with in_thread(app) as origin:
         if follows_client:
-            route = Route(origin + app.relay_path, follows_client=True)
+            route = GatewayRoute(origin + app.relay_path, follows_client=True)
         else:
-            route = Route(origin, key, _models(Client(origin, key), model))
+            route = GatewayRoute(origin, key, _models(ManagementClient(origin, key), model))
         rules = _rules_line(project, settings, in_force.registry)
         yield RunGateway(run, client, route, rules, settings, named_file(flags["config"]), notes)
 
 
-def _agents_key(client: Client, given: str | None) -> str | None:
+def _agents_key(client: ManagementClient, given: str | None) -> str | None:
     """A key that only generates, if one is needed: the given one, or one that is made in place of an admin's."""
     with suppress(httpx2.HTTPError, ValueError, LookupError):
         response = client.http.post(f"{client.origin}/api/v1/runs/key")
@@ -170,7 +175,7 @@ def _rules_line(project: str, settings: Settings, rules: Sequence[Pin]) -> str:
     return f"{where} Rules: {len(rules)}. Guards: {', '.join(guards) or 'none'}."
 
 
-def _models(client: Client, chosen: str | None) -> tuple[str, ...]:
+def _models(client: ManagementClient, chosen: str | None) -> tuple[str, ...]:
     """The backend's models, or the chosen one alone. Empty if it lists none without the client's key."""
     with suppress(httpx2.HTTPError, ValueError, LookupError, TypeError):
         response = client.http.get(f"{client.origin}/v1/models", timeout=_ANSWER_SECONDS)
@@ -206,6 +211,34 @@ def _usual_origin(settings: Settings) -> str:
 
 def _log_to_file() -> None:
     """The terminal is the client's, so the gateway's own faults go to a file."""
-    from pinfold.gateway.telemetry.logs import configure_logging
+    from pinfold.gateway.telemetry.observer import configure_logging
 
     configure_logging(logging.WARNING, platformdirs.user_log_path("pinfold", ensure_exists=True) / "run.log")
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The lines that close a run.
+
+
+def lines(gateway: RunGateway) -> list[str]:
+    http, origin = gateway.client.http, gateway.client.origin
+    try:
+        response = http.get(f"{origin}/api/v1/runs/{gateway.run}")
+        if response.status_code == httpx2.codes.NOT_FOUND:  # a run is known only by its turns
+            return ["No model call came through the gateway."]
+        run, signing_in = response.raise_for_status().json(), ""
+        if gateway.client.is_local or sys.stderr.isatty():  # else others may read this, and reach the gateway
+            signing_in = "?sign-in=" + http.post(f"{origin}/api/v1/sign-ins").raise_for_status().json()["token"]
+    except httpx2.HTTPError:  # the gateway has gone, or the key is no admin's
+        return [f"The run's counts cannot be read. The inspector is at {origin}/ui/"]
+    failed = f" ({run['failed']} failed)" if run["failed"] else ""
+    counts = (
+        f"{_counted(run['turns'], 'turn')}{failed}, {_counted(run['folds'], 'fold')}, "
+        f"{_counted(run['rules'], 'rule')} held, {_counted(run['blocked'], 'call')} blocked."
+    )
+    only = f"conversations/{segment(run['conversations'][0])}" if len(run["conversations"]) == 1 else ""
+    return [counts, *map(one_line, run["warnings"]), gateway.how_to_inspect(f"/ui/{only}{signing_in}")]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

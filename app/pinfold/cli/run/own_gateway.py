@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from pinfold.api.app import create_app
-from pinfold.api.proxy.runs import enter_run
+from pinfold.api.proxy.identity import enter_run
 from pinfold.api.reading import RELAYED
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import BackendSettings, Settings

@@ -1,4 +1,4 @@
-"""What is known about one message by itself. Worked out once, and kept for as long as the message is."""
+"""What is known about one message by itself: its signs of failure or success, its names and its files."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -9,17 +9,123 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.analysis import signs
-from pinfold.compiler.analysis.layout import LONGEST_LINE, Action, actions_in, parts_of, places_of, with_opening
-from pinfold.compiler.analysis.layout import Trait as Trait
-from pinfold.compiler.analysis.layout import is_typed as is_typed
-from pinfold.compiler.analysis.names import names
-from pinfold.compiler.analysis.passages import Line, Part, Passage, cut
+from pinfold.compiler.analysis.passages import (
+    LONGEST_LINE,
+    Action,
+    MessageLine,
+    Part,
+    Passage,
+    Sign,
+    Span,
+    actions_in,
+    cut,
+    names,
+    parts_of,
+    places_of,
+    with_opening,
+)
+from pinfold.compiler.analysis.passages import Trait as Trait
+from pinfold.compiler.analysis.passages import is_typed as is_typed
 from pinfold.compiler.analysis.plain_text import media_of, unwrapped, without_base64, without_colours
-from pinfold.compiler.shrink.kinds import GUTTER, MATCH, kind_of
-from pinfold.compiler.shrink.priority import DEFINITION, FAILURE
+from pinfold.compiler.line_choice import DEFINITION, FAILURE, GUTTER, MATCH, kind_of
 from pinfold.core.context import Context
 from pinfold.core.message import Message
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Signs in a passage or a result of what it tells: a failure, a verdict, a conclusion. They are English only.
+
+_VERDICT = re.compile(
+    r"\b\d+ (?:pass|fail|error|issue|problem|test|example|warning|files? changed)"
+    r"|^\s*(?:ok|pass|fail|done)\b|\bsuccess|\b(?:completed|finished|migrated|built) in\b",
+    re.M | re.I,
+)
+_CONCLUDES = re.compile(
+    r"\b(?:because|cause|since|so|but|instead|however|means?|found|confirm\w*|issue|problem|bug|fail\w*|should|must"
+    r"|needs?|decid\w+|plan|not|pass\w*|clean\w*|works?|fixed|succe\w+)\b|n['’]t\b",
+    re.I,
+)
+_ANNOUNCES = re.compile(r"\b(?:let me|let's|i['’](?:ll|m going to)|i will|now i)\b[^.!?]*[.:]?\s*\Z", re.I)
+_EXPLAINED = re.compile(r"(?://|#|\*|\"\"\") ?[A-Za-z]+ \w+ \w+ \w+")
+_ADDED = re.compile(r"^\+(?!\+\+)", re.M)
+BAD_EXIT = re.compile(r"(?i)(?:exit|return)[\w ]{0,16}(?:code|status)\W{0,3}-?[1-9]|\bis_?error\W{1,4}true")
+_REFUSED = re.compile(
+    r"(?i)\A\s*[^\n]{0,120}\b(?:error|failed|rejected|refused|denied|timed out|could not|nothing was)\b(?![./_-]\w)"
+)
+_FIGURE = re.compile(r"\b[0-9a-f]{6,}\b|\d+")
+_WORDS = re.compile(r"[^\W\d_]{2}\W{1,3}[^\W\d_]{2}")
+# In characters.
+_RESULT_ENDS = 300
+_LONGEST_KEY_LINE = 300
+_SHORT_LINE = 20
+_ANNOUNCEMENT = 200
+
+_OPENING_LINES = 6
+_CLOSING_LINES = 30
+_MOST_DEFINITIONS = 40
+
+
+def signs_of(text: str, part: Part, is_code: bool) -> int:
+    """The `Sign`s of a passage's text."""
+    if part is Part.SAID:
+        if _CONCLUDES.search(text):
+            return Sign.CONCLUDES
+        return Sign.ANNOUNCES if _ANNOUNCES.search(text[-_ANNOUNCEMENT:]) else 0
+    if part is Part.RESULT and is_code:
+        return (Sign.EXPLAINED if _EXPLAINED.search(text) else 0) | (Sign.ADDS if _ADDED.search(text) else 0)
+    return 0
+
+
+def reports_failure(text: str, is_content: bool) -> bool:
+    """Whether a result says that its call failed. The `is_content` of a file may open with any words."""
+    exits_badly = BAD_EXIT.search(text[:_RESULT_ENDS]) or BAD_EXIT.search(text[-_RESULT_ENDS:])
+    return bool(exits_badly or (not is_content and _REFUSED.match(text[:_RESULT_ENDS])))
+
+
+def find_key_lines(lines: list[MessageLine], failed: bool) -> list[Passage]:
+    """The few lines of a result that say how it went: its first and last failure, and its last verdict."""
+    failures = [line for line in lines if line.fails]
+    if failed and not failures:  # a program that fails says why as it ends
+        failures = [line for line in lines[-3:] if _WORDS.search(line.text[:_LONGEST_KEY_LINE])][-1:]
+    verdict = next(
+        (line for line in reversed(lines[-_CLOSING_LINES:]) if _VERDICT.search(line.text[:_LONGEST_KEY_LINE])), None
+    )
+    found = {verdict: Sign.VERDICT} if verdict else {}
+    found |= dict.fromkeys([*failures[:1], *failures[-1:]], Sign.FAILURE)
+    return [_alone(line, sign) for line, sign in found.items()]
+
+
+def key_changes(new_lines: list[MessageLine]) -> list[Passage]:
+    """Of the lines that an edit adds, those that open a function, a class or a section, or else the first long one."""
+    found = [line for line in new_lines if line.defines][:_MOST_DEFINITIONS]
+    found = found or [line for line in new_lines if len(line.text.strip()) > _SHORT_LINE][:1]
+    return [_alone(line, 0) for line in found]
+
+
+def _alone(line: MessageLine, signs: int) -> Passage:
+    end = min(line.end, line.start + _LONGEST_KEY_LINE)
+    return Passage(
+        Span(line.start, end, line.number, line.number), line.part, end - line.start, None, signs | Sign.KEY_LINE
+    )
+
+
+def without_figures(text: str) -> str:
+    """Equal for texts that differ only in their numbers and hashes."""
+    return _FIGURE.sub("0", text)
+
+
+def opening_shapes(text: str) -> tuple[str, ...]:
+    """A result's first lines without their figures, as far as they could be what its tool always writes."""
+    lines = text[: 2 * _RESULT_ENDS].split("\n")[:_OPENING_LINES]
+    shapes = []
+    for line in lines[:-1] if len(lines) > 2 else ():
+        if not line.strip() or FAILURE.search(line) or _VERDICT.search(line):
+            break
+        shapes.append(without_figures(line))
+    return tuple(shapes)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What is known about one message by itself. Worked out once, and kept for as long as the message is.
 
 Ints = NDArray[np.int64]
 _Mention = tuple[int, int, int, int, int]
@@ -120,17 +226,15 @@ def _study(message: Message, body: str) -> Facts:
     rows, found, quotable = _read(lines, places, parts, viewed, has_patch=any(action.patched for action in actions))
     prose, media = _prose_share(quotable), media_of(message)
     looks_like_code = prose <= PROSE and (viewed or kind_of(whole[:3000]) not in ("log", "prose"))
-    failed = is_result and not viewed and signs.reports_failure(whole, looks_like_code)
+    failed = is_result and not viewed and reports_failure(whole, looks_like_code)
     is_code = looks_like_code and not failed
     if is_result:
-        key_lines = [] if is_code or viewed else signs.key_lines(quotable, failed)
+        key_lines = [] if is_code or viewed else find_key_lines(quotable, failed)
     else:
-        key_lines = [key for action in actions for key in signs.key_changes(_added(action, quotable, lines, places))]
+        key_lines = [key for action in actions for key in key_changes(_added(action, quotable, lines, places))]
     if media and not quotable:  # an empty passage stands for the message, so that it leaves a trace
-        quotable.append(Line(0, 0, 0, parts[0] or Part.RESULT, "", False, False, False, False))
-    passages = cut(
-        quotable, prose > PROSE, lambda span, part: signs.signs_of(whole[span.start : span.end], part, is_code)
-    )
+        quotable.append(MessageLine(0, 0, 0, parts[0] or Part.RESULT, "", False, False, False, False))
+    passages = cut(quotable, prose > PROSE, lambda span, part: signs_of(whole[span.start : span.end], part, is_code))
     return Facts(
         text=whole,
         same_lines=len(whole) == len(plain) and len(lines) == body.count("\n") + 1,
@@ -144,18 +248,18 @@ def _study(message: Message, body: str) -> Facts:
         is_code=is_code,
         is_viewed=viewed,
         failed=failed,
-        opening=signs.opening_shapes(whole) if is_result else (),
+        opening=opening_shapes(whole) if is_result else (),
         media=media,
     )
 
 
 def _read(
     lines: list[str], places: list[int], parts: list[Part | None], viewed: bool, *, has_patch: bool
-) -> tuple[list[_Mention], list[str], list[Line]]:
+) -> tuple[list[_Mention], list[str], list[MessageLine]]:
     """The mentions of lines and names, the distinct names, and the lines that a passage may hold."""
     rows: list[_Mention] = []
     found: dict[str, int] = {}
-    quotable: list[Line] = []
+    quotable: list[MessageLine] = []
     is_interrupted = False
     for index, start in _studied_lines(lines):
         place, part = places[index], parts[index]
@@ -172,14 +276,14 @@ def _read(
         if part and shown.strip():
             looks = bool(traits & _DEFINITION), bool(traits & _COMMENTED), bool(traits & _FAILURE)
             follows = not is_interrupted and (not quotable or start - quotable[-1].end < LONGEST_LINE)
-            quotable.append(Line(index, start, start + len(line), part, shown, *looks, follows))
+            quotable.append(MessageLine(index, start, start + len(line), part, shown, *looks, follows))
             is_interrupted = False
         elif not part:
             is_interrupted = True
     return rows, list(found), quotable
 
 
-def _added(action: Action, quotable: list[Line], lines: list[str], places: list[int]) -> list[Line]:
+def _added(action: Action, quotable: list[MessageLine], lines: list[str], places: list[int]) -> list[MessageLine]:
     """The lines that a call writes and that its old text, if any, does not have."""
     first, end = (
         bisect_left(quotable, at, key=lambda line: line.number) for at in (action.lines.start, action.lines.stop)
@@ -218,7 +322,7 @@ def _is_viewed(lines: list[str]) -> bool:
     return len(numbers) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
 
 
-def _prose_share(lines: Sequence[Line]) -> float:
+def _prose_share(lines: Sequence[MessageLine]) -> float:
     sample = [line.text[:LONGEST_LINE].strip() for line in lines[:: 1 + len(lines) // _SAMPLED_LINES]]
     prose = sum(len(text) for text in sample if _SENTENCE.search(text) and not _NOT_PROSE.search(text))
     return prose / (sum(map(len, sample)) + 1)

@@ -6,8 +6,7 @@ import re
 from contextlib import suppress
 
 from pinfold.core.json import load
-from pinfold.core.markers import MARKER_START, marker, quote
-from pinfold.core.message import Message, clean
+from pinfold.core.message import MARKER_START, Message, clean, marker, quote
 from pinfold.wire.chat.message import content_of
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise, takewhile
 
-from pinfold.compiler.analysis.layout import Action, ActionKey, is_typed
-from pinfold.compiler.analysis.names import paths
-from pinfold.compiler.analysis.signs import BAD_EXIT, without_figures
-from pinfold.compiler.analysis.timeline import Timeline
-from pinfold.compiler.analysis.todos import TodoList, TodoStep, follow
+from pinfold.compiler.analysis.facts import BAD_EXIT, without_figures
+from pinfold.compiler.analysis.passages import Action, ActionKey, is_typed, paths
+from pinfold.compiler.analysis.timeline import Timeline, TodoList, TodoStep, follow
 from pinfold.core.context import Context
 from pinfold.core.user_text import is_nudge
 from pinfold.core.view import Item
@@ -24,7 +22,7 @@ _USUAL_OPENING = 0.6
 """A line that this share of a tool's results open with is its envelope, such as a time taken."""
 
 
-class History(Timeline):
+class FoldedHistory(Timeline):
     def __init__(self, context: Context, numbers: Sequence[int], staying: Sequence[Item]) -> None:
         super().__init__(context, numbers, staying)
         self.following = dict(pairwise(self.ordered))
@@ -36,7 +34,7 @@ class History(Timeline):
         return [action for action in self.possible_actions[number] if action.tool or action.key in self._results]
 
     def own_arguments(self, action: Action) -> list[str]:
-        """Those that set a call apart, unlike a working directory that most calls share."""
+        """The arguments that set a call apart, unlike a working directory that most calls share."""
         lines = list(action.arguments.values())
         return lines[:1] + [line for line in lines[1:] if self._argument_uses[line] <= _FEW_USES]
 

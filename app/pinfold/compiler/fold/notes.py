@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pinfold.compiler.analysis.layout import Action, ActionKey
-from pinfold.compiler.analysis.passages import Part, Passage, Span
-from pinfold.compiler.fold.history import History
-from pinfold.compiler.shrink.kinds import GUTTER
-from pinfold.core.markers import marker
-from pinfold.core.refs import Ref
+from pinfold.compiler.analysis.passages import Action, ActionKey, Part, Passage, Span
+from pinfold.compiler.fold.history import FoldedHistory
+from pinfold.compiler.line_choice import GUTTER
+from pinfold.core.message import Ref, marker
 
 GAP = "…"
 _NAMES_IN_A_ROW = 12  # messages with fewer share a row
@@ -60,7 +58,7 @@ def told_arguments(action: Action, told: Container[str]) -> list[str]:
 
 
 class Notes:
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: FoldedHistory) -> None:
         self.history = history
 
     def story(self, kept: Kept) -> list[str]:
@@ -146,7 +144,7 @@ class Notes:
         return f"\n{GAP}\n".join(self._plain(number, first, last) for first, last in runs)
 
     def _abridged(self, number: int, passages: Sequence[Passage], lines: range | None = None) -> str:
-        """As `text`, and marks what is missing before and after them, among these `lines` or else their own kind."""
+        """The passages' text, with marks for what is missing around them among `lines`, or else their own kind."""
         if not (text := self.text(number, passages)):
             return ""
         start = self.history.content_start(number)

@@ -1,14 +1,19 @@
-"""The judgements behind a plan: when to fold, how deeply, and what is worth keeping. `learned` replaces them."""
+"""The judgements behind a plan: when to fold, how deeply, and what is worth keeping."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from pinfold.compiler.analysis.facts import Ints
-from pinfold.compiler.ranking.candidates import Candidates
-from pinfold.compiler.ranking.features import Features, Floats
+from pinfold.compiler.analysis.facts import KEY, NAME, TRAITS, Ints, facts
+from pinfold.compiler.analysis.passages import AGENT
+from pinfold.compiler.line_choice import FAILURE
+from pinfold.compiler.ranking.features import Candidates, Features, Floats, scale
 from pinfold.core.context import Context
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The judgements behind a plan: when to fold, how deeply, and what is worth keeping. `learned` replaces them.
 
 
 class FoldSignals(NamedTuple):
@@ -93,17 +98,17 @@ class Strategy:
     actor = "default"
     foresight: Foresight | None = None
     features = frozenset({*NAME_WEIGHTS, *LINE_WEIGHTS})
-    """Those that `odds` reads. No others are worked out."""
+    """The features that `odds` reads. No others are worked out."""
 
-    def move(self, moment: FoldSignals) -> FoldShape | None:
+    def move(self, signals: FoldSignals) -> FoldShape | None:
         """None waits, which is only heeded while the view fits."""
-        if moment.size <= 1 and (moment.size < SOFT_MARK or not moment.boundary or moment.busy):
+        if signals.size <= 1 and (signals.size < SOFT_MARK or not signals.boundary or signals.busy):
             return None
-        return self.depth(moment)
+        return self.depth(signals)
 
-    def depth(self, moment: FoldSignals) -> FoldShape:
-        bonus = BULK_BONUS - LARGE_BUDGET_CUT * max(moment.scale, 0)
-        return USUAL._replace(notes=USUAL.notes + bonus * min(moment.bulky, 0.5))
+    def depth(self, signals: FoldSignals) -> FoldShape:
+        bonus = BULK_BONUS - LARGE_BUDGET_CUT * max(signals.scale, 0)
+        return USUAL._replace(notes=USUAL.notes + bonus * min(signals.bulky, 0.5))
 
     def odds(self, offer: Candidates) -> Floats:
         """For each candidate, the log-odds that the agent needs it before the next fold, up to a constant."""
@@ -120,3 +125,42 @@ def linear(features: Features, names: Mapping[str, float], lines: Mapping[str, f
 
 
 DEFAULT = Strategy()
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Reads from the newest steps whether this is a good time to fold (a model-free form of SelfCompact's rubric).
+
+_FINISHED = re.compile(r"\b\d+ passed\b|\b0 fail|\ball tests pass|(?-i:^OK$)|\b\d+ files? changed\b", re.I | re.M)
+_MESSAGES = 400
+_STUDIED = 60  # messages
+_BULKY = 0.1  # of the budget
+_LOOKED_AT = 600  # characters at a result's end
+
+
+def read_signals(context: Context) -> FoldSignals:
+    numbers = [item.number for item in context.view if item.number is not None]
+    sizes = [message.tokens for message in context.transcript[-_MESSAGES:]]
+    bulky = 1 - sum(min(size, _BULKY * context.budget) for size in sizes) / max(sum(sizes), 1)
+    asked = bool(numbers) and numbers[-1] == context.request
+    ending = context.transcript[numbers[-1]].text[-_LOOKED_AT:] if numbers else ""
+    finished = bool(_FINISHED.search(ending)) and not FAILURE.search(ending.replace("0 failed", ""))
+    replies = [number for number in numbers[-12:] if context.transcript[number].role == "assistant"][-3:]
+    editing = any(action.writes for number in replies[-1:] for action in facts(context, number).actions)
+    repeating = len({context.transcript[number].key for number in replies}) < len(replies)
+    busy = not asked and (repeating or (editing and not finished))
+    return FoldSignals(
+        context.size / context.budget, bulky, _reuse(context, numbers), scale(context), asked or finished, busy
+    )
+
+
+def _reuse(context: Context, numbers: list[int]) -> float:
+    first: dict[int, int] = {}
+    reused = []
+    for number in range(max(numbers[-1] - _STUDIED, 0), numbers[-1] + 1) if numbers else ():
+        rows = facts(context, number).mentions
+        rows = rows[rows[:, NAME] < 0]
+        if context.transcript[number].role == "assistant":
+            own = rows[rows[:, TRAITS] & AGENT.value != 0, KEY].tolist()
+            reused.append(any(first.get(key, number) < number - 8 for key in own))
+        first |= dict.fromkeys(rows[:, KEY].tolist(), number)
+    return sum(reused) / max(len(reused), 1)

@@ -1,20 +1,30 @@
-"""Reports of turns and their cost, by period, model, user, project or conversation."""
+"""Reports of what turns cost, and of what a trial under `observe` found."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from operator import attrgetter
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BaseModel, Field
+from sqlalchemy import Connection, Row
 
+from pinfold.core.json import load
+from pinfold.core.message import Call
 from pinfold.core.prices import Tariff, Tokens
 from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
-from pinfold.store import reports
-from pinfold.store.reports import PERIOD_MICROSECONDS, By, Scope
+from pinfold.store import records, reports
+from pinfold.store.pins import Registry
+from pinfold.store.reports import PERIOD_MICROSECONDS, By, ReportFilter
+from pinfold.wire.chat.reply import readings
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Reports of turns and their cost, by period, model, user, project or conversation.
 
 _PERIOD_FORMATS = {"day": "%Y-%m-%d", "hour": "%Y-%m-%dT%H:00Z"}
 _MONEY_DIGITS = 8
@@ -26,7 +36,7 @@ def _means(description: str) -> Any:
 
 
 @dataclass(slots=True)
-class Line:
+class ReportLine:
     key: Annotated[str | None, _means("A day or hour in UTC, or a name. Null for none, or an erased one.")] = None
     turns: int = 0
     failed: int = 0
@@ -54,12 +64,12 @@ class Line:
         return self.tokens_cached / self.tokens_sent if self.tokens_sent else None
 
 
-_FIGURES = [field.name for field in fields(Line) if field.name != "key"]
+_FIGURES = [field.name for field in fields(ReportLine) if field.name != "key"]
 
 
-def _sum(key: str | None, lines: Sequence[Line]) -> Line:
+def _sum(key: str | None, lines: Sequence[ReportLine]) -> ReportLine:
     """Money stays None unless some line has any."""
-    total = Line(key)
+    total = ReportLine(key)
     for name in _FIGURES:
         if known := [value for value in map(attrgetter(name), lines) if value is not None]:
             setattr(total, name, round(sum(known), _MONEY_DIGITS))
@@ -67,13 +77,13 @@ def _sum(key: str | None, lines: Sequence[Line]) -> Line:
 
 
 @dataclass
-class Report:
-    lines: dict[Any, Line]
+class CostReport:
+    lines: dict[Any, ReportLine]
     """Periods in order, and otherwise the dearest first. Conversations are found here by their stored key."""
-    total: Line
+    total: ReportLine
 
 
-async def report(services: Services, scope: Scope, by: By) -> Report:
+async def report(services: Services, scope: ReportFilter, by: By) -> CostReport:
     rows = await services.database.read(lambda connection: reports.sums(connection, scope, by))
     models = {row.unpriced_model for row in rows if row.unpriced_model is not None and row.charged}
     tariffs = {model: await _tariff_today(services, model.decode()) for model in models}
@@ -88,15 +98,17 @@ async def _tariff_today(services: Services, model: str) -> Tariff | None:
     return await services.prices.find(possible[0].url if len(possible) == 1 else "", model)
 
 
-def _merge(rows: Iterable[Any], by: By, tariffs: Mapping[bytes, Tariff | None]) -> Report:
-    parts: dict[Any, list[Line]] = defaultdict(list)
+def _merge(rows: Iterable[Any], by: By, tariffs: Mapping[bytes, Tariff | None]) -> CostReport:
+    parts: dict[Any, list[ReportLine]] = defaultdict(list)
     for row in rows:
         parts[row.key].append(_line(row, _label(row, by), tariffs.get(row.unpriced_model)))
     lines = {key: own[0] if len(own) == 1 else _sum(own[0].key, own) for key, own in parts.items()}
     total = _sum(None, list(lines.values()))
     if by in PERIOD_MICROSECONDS:
-        return Report(dict(sorted(lines.items())), total)
-    return Report(dict(sorted(lines.items(), key=lambda entry: (-(entry[1].cost or 0), -entry[1].tokens_sent))), total)
+        return CostReport(dict(sorted(lines.items())), total)
+    return CostReport(
+        dict(sorted(lines.items(), key=lambda entry: (-(entry[1].cost or 0), -entry[1].tokens_sent))), total
+    )
 
 
 def _label(row: Any, by: By) -> str | None:
@@ -107,11 +119,11 @@ def _label(row: Any, by: By) -> str | None:
     return None if row.key is None else str(row.key.decode())
 
 
-def _line(row: Any, key: str | None, tariff: Tariff | None) -> Line:
+def _line(row: Any, key: str | None, tariff: Tariff | None) -> ReportLine:
     bills = _priced_now(row, tariff) if tariff and row.charged else (row.bill, row.bill_unedited, row.bill_planned)
     cost, unedited, planned = (None if bill is None else round(bill, _MONEY_DIGITS) for bill in bills)
     sent = row.cost_prompt + row.tokens_uncharged
-    return Line(
+    return ReportLine(
         key=key,
         turns=row.turns,
         failed=row.failed,
@@ -144,3 +156,62 @@ def _priced_now(row: Any, tariff: Tariff) -> Sequence[float]:
         Tokens(row.planned_prompt, row.planned_cached, row.planned_written, row.unedited_completion),
     )
     return [tariff.at(tokens.prompt // row.charged).charge(tokens) for tokens in sums]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What a trial under `observe` found: the rules that clients dropped, and the calls that guards would have blocked.
+
+_ARGUMENT_CHARACTERS = 2000
+
+
+class DroppedRule(BaseModel):
+    created_at: datetime
+    conversation: str
+    turn: str
+    pin: str
+    rule: str | None = Field(description="The pin's text. Null once it is erased.")
+
+
+class WouldBlock(DroppedRule):
+    tool: str | None
+    arguments: str | None = Field(description=f"The first {_ARGUMENT_CHARACTERS} characters.")
+
+
+class TrialFindings(BaseModel):
+    rules_dropped: list[DroppedRule]
+    would_block: list[WouldBlock]
+
+
+def findings(connection: Connection, services: Services, scope: ReportFilter, limit: int) -> TrialFindings:
+    registry = Registry(connection, services.database, scope.tenant)
+
+    def facts(event: Row[Any]) -> dict[str, Any]:
+        pin, version = event.data["pin"], event.data.get("version", 1)
+        texts = (json.loads(row.data)["text"] for row in registry.versions(pin) if row.version == version)
+        return {
+            "created_at": datetime.fromtimestamp(event.created_at / 10**6, UTC),
+            "conversation": event.name.decode() if event.name else event.conversation,
+            "turn": event.turn,
+            "pin": pin,
+            "rule": next(texts, None),
+        }
+
+    def would_block(event: Row[Any]) -> WouldBlock:
+        call = _call(connection, services, event) if event.name else None
+        arguments = call.arguments[:_ARGUMENT_CHARACTERS] if call else None
+        return WouldBlock(**facts(event), tool=call.name if call else None, arguments=arguments)
+
+    dropped = reports.observed_events(connection, scope, "pin.dropped", limit)
+    blocked = reports.observed_events(connection, scope, "guard.blocked", limit)
+    return TrialFindings(
+        rules_dropped=[DroppedRule(**facts(event)) for event in dropped], would_block=list(map(would_block, blocked))
+    )
+
+
+def _call(connection: Connection, services: Services, event: Row[Any]) -> Call | None:
+    """An event holds no text, so it names the call by its place in the reply that it was committed with."""
+    with suppress(records.Damaged, LookupError):
+        reply = services.records.load(connection, records.Place(event.turn, event.seq)).snapshot.reply
+        calls = [call for call, _ in readings(load(reply[0])["choices"][event.data["choice"]])]
+        return calls[int(event.data["call"])]
+    return None

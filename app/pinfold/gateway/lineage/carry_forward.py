@@ -9,11 +9,10 @@ from msgspec import Struct, field
 
 from pinfold.core.events import Event
 from pinfold.core.json import load
-from pinfold.core.message import Message
-from pinfold.core.refs import from_runs
+from pinfold.core.message import Message, from_runs
 from pinfold.core.snapshot import Mode, Snapshot
 from pinfold.core.view import Item, View
-from pinfold.gateway.lineage.withdrawals import blank, withdrawn
+from pinfold.gateway.lineage.rewrites import blank, withdrawn
 from pinfold.wire.chat.reply import Reply
 
 Parse = Callable[[bytes], Message]

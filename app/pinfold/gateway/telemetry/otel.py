@@ -18,10 +18,10 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from pinfold import __version__
+from pinfold.core.pin import MAX_NAME_CHARACTERS
 from pinfold.core.prices import Tokens
-from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.gateway.telemetry.tracing import CallFacts, CallTrace, Tracer, TurnTrace
-from pinfold.store.turn_row import TurnRow
+from pinfold.store.commit import TurnRow
 from pinfold.wire.chat.reply import Reply
 
 _W3C = TraceContextTextMapPropagator()

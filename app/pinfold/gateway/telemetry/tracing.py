@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pinfold.backends.models import Model
 from pinfold.core.prices import Tokens
-from pinfold.store.turn_row import TurnRow
+from pinfold.store.commit import TurnRow
 from pinfold.wire.chat.reply import Reply
 
 log = logging.getLogger(__name__)

@@ -6,14 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pinfold.compiler.edits import apply
-from pinfold.core.context import Context
-from pinfold.core.edit import Edit, Fold, Insert, Rejected, Replace, Restore, Withdraw
+from pinfold.core.context import Context, Evidence
 from pinfold.core.events import Event
-from pinfold.core.evidence import Evidence
-from pinfold.core.message import Count, Message
+from pinfold.core.message import Count, Message, from_runs
 from pinfold.core.pin import Pin
-from pinfold.core.refs import from_runs
-from pinfold.core.view import Item
+from pinfold.core.view import Edit, Fold, Insert, Item, Rejected, Replace, Restore, Withdraw
 from pinfold.gateway.turn.setup import TurnSetup
 
 

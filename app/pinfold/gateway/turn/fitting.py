@@ -1,26 +1,90 @@
 """Takes a branch from its policy's proposals to a prompt that fits."""
 
+from collections.abc import Sequence
+
 from pinfold.backends.tokens import surplus
 from pinfold.compiler.last_resort import force_fit
-from pinfold.compiler.media import drop_media, media_bytes, media_weights, parts_within, parts_within_bytes
+from pinfold.compiler.offload import drop_media, media_bytes, media_weights, parts_within, parts_within_bytes
 from pinfold.compiler.plan import plan
 from pinfold.core.context import Context
-from pinfold.core.edit import Edit, Replace, Restore, Withdraw
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
+from pinfold.core.message import marker
+from pinfold.core.pin import Pin
 from pinfold.core.threads import compute
+from pinfold.core.view import Edit, Replace, Restore, Withdraw
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.gateway.turn.observing import dropped_rules
-from pinfold.gateway.turn.old_copies import drop_old_copies
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.policy_runner import PolicyRunner
 from pinfold.gateway.turn.prompt import Prompt, PromptBuilder, log_changes
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import OwnCount, PromptSizes
 from pinfold.gateway.turn.undo import apply_undos
-from pinfold.policies.base import Offer
-from pinfold.policies.context import SideCalls
+from pinfold.policies.base import Offer, SideCalls
+from pinfold.protect.find_pins import find_files
+from pinfold.protect.guards import violation
+from pinfold.protect.instruction_files import InstructionFile
+from pinfold.wire.chat.reply import Reply, readings
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Takes replaced instruction files out of the messages that a fold leaves standing, such as the task.
+
+_NOTE = marker("an older copy of an instruction file stood here")
+
+
+def drop_old_copies(before: Context, after: Context) -> list[Replace]:
+    """Only along with a fold, which costs the cache anyway."""
+    newest = [InstructionFile(pin.file, pin.text) for pin in after.pins if pin.file]
+    if not newest or [item.covers for item in after.view if item.covers] == [i.covers for i in before.view if i.covers]:
+        return []
+    whole = {item.number for item in after.view if item.text is None}
+    edits = []
+    for number in sorted((after.standing_requests & whole) - after.fixed):
+        text = masked = after.text(number)  # which hides the copies that still hold
+        for old in find_files(after.transcript[number]):
+            if any(file.text != old.text and file.replaces(old.path, old.text) for file in newest):
+                text = text.replace(old.text, _NOTE)
+        if text != masked:
+            edits.append(Replace(number, text, actor="gateway", reason="the client has sent a newer copy of a file"))
+    return edits
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What a trial under `observe` logs besides its plan: the harm that pins and guards would have prevented.
+
+
+def dropped_rules(setup: TurnSetup, pins: Sequence[Pin]) -> list[Event]:
+    """An event for each pin whose text the client's last request had, and this one has nowhere."""
+    chat, carried = setup.request.chat, setup.carried
+    removed = [carried.transcript[number] for number in set(setup.base.snapshot.history).difference(carried.history)]
+    shown = [*chat.system, *chat.history]
+    reason = "the client's history no longer shows this pin"
+    return [
+        Event(
+            "pin.dropped", "client", reason, (f"m{pin.number}",), data={"pin": pin.id, "source": pin.source}
+        ).observed()
+        for pin in pins
+        if any(pin.text in message.text for message in removed)
+        and not any(pin.text in message.text for message in shown)
+    ]
+
+
+def forbidden_calls(setup: TurnSetup, reply: Reply) -> list[Event]:
+    """An event for each call that a guard would have blocked. It names the call by its place among the readings."""
+    guards = setup.guards
+    events: dict[tuple[int, str, str], Event] = {}
+    for number, choice in enumerate(reply.choices if guards else ()):
+        for place, (call, _) in enumerate(readings(choice)):
+            if found := violation(call, guards):
+                facts = {"pin": found.pin.id, "version": found.pin.version, "choice": number, "call": place}
+                event = Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts)
+                events.setdefault((number, call.name, call.arguments), event.observed())
+    return list(events.values())
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Takes a branch from its policy's proposals to a prompt that fits.
 
 _PLANS = 2  # tries with the default plan, before the last resort alone
 _TRIES = 6

@@ -1,36 +1,168 @@
-"""What a turn writes to the log, and when. It also feeds the meter, the metrics and the trace."""
+"""What a turn writes to the log, and when."""
 
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection
+from sqlalchemy.exc import IntegrityError
 
 from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import dump
 from pinfold.core.message import Message
+from pinfold.core.pin import Pin
 from pinfold.core.prices import Tariff
 from pinfold.core.snapshot import Snapshot
+from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.gateway.telemetry.tracing import CallFacts, CallTrace
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.meter import Meter
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.prompt import Prompt
-from pinfold.gateway.turn.recorder import Mark, Recorder
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
-from pinfold.store import ids
-from pinfold.store.records import Kind, Record
-from pinfold.store.turn_row import Status, TurnRow
+from pinfold.store import conversations, ids, pins
+from pinfold.store.commit import Commit, Status, TurnRow, count_events
+from pinfold.store.database import Job
+from pinfold.store.records import Kind, Place, Record
 from pinfold.wire.body import Fragments
-from pinfold.wire.chat.reply import Reply
-from pinfold.wire.chat.usage import Usage
+from pinfold.wire.chat.reply import Reply, Usage
 from pinfold.wire.credentials import Credentials
 from pinfold.wire.outgoing import without_secrets
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Commits one turn's records to the database, in order.
+
+Mark = Literal["asked", "answered"]
+"""A column of the turn's row that points at one of its records."""
+
+
+class _PendingCommit(NamedTuple):
+    """The arguments of one `Recorder.commit`."""
+
+    kind: Kind
+    number: int
+    snapshot: Snapshot
+    events: Sequence[Event]
+    aside: Record | None
+    mark: Mark | None
+
+
+class Recorder:
+    """Each commit also stores what has changed in `row` since the last."""
+
+    def __init__(self, services: Services, setup: TurnSetup, row: TurnRow) -> None:
+        self._services, self._row, self._heavy = services, row, setup.heavy
+        self._tenant, self._vault = setup.request.caller.tenant, setup.vault
+        self.record = setup.base
+        """The newest record, not counting side calls."""
+        self.found: Sequence[Pin] = ()
+        self.demoted: Sequence[Pin] = ()
+        self._written: dict[str, Any] = {}
+        self._seq = 0
+        self._lock = asyncio.Lock()
+        self._waiting = 0
+        """How many commits hold the lock or wait for it."""
+
+    async def commit(
+        self,
+        kind: Kind,
+        number: int,
+        snapshot: Snapshot,
+        events: Sequence[Event],
+        *,
+        aside: Record | None = None,
+        mark: Mark | None = None,
+    ) -> Record:
+        """A side call's record builds on `aside`.
+
+        A commit that has begun is seen through even if the turn is cancelled, so that the next one knows its base.
+        """
+        count_events(self._row, events)
+        draft = _PendingCommit(kind, number, snapshot, events, aside, mark)
+        if record := self._commit_in_place(draft):
+            return record
+        self._waiting += 1
+        task = asyncio.ensure_future(self._commit(draft))
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await asyncio.wait([task])
+            task.exception()
+            raise
+        finally:
+            self._waiting -= 1
+
+    def _commit_in_place(self, draft: _PendingCommit) -> Record | None:
+        """A turn that runs alone holds nobody up while the disk flushes, and need not wait for a thread to wake."""
+        database = self._services.database
+        if not database.is_sqlite or self._services.running_turns != 1 or self._heavy or self._waiting:
+            return None
+        commit = self._prepare(draft)
+        columns, write = self._writing(draft, commit)
+        if not database.try_write_now(write):
+            return None
+        self._seq += 1
+        return self._note_stored(draft, commit, columns)
+
+    async def _commit(self, draft: _PendingCommit) -> Record:
+        async with self._lock:
+            commit = await compute(self._heavy, self._prepare, draft)
+            columns, write = self._writing(draft, commit)
+            self._seq += 1  # even if this fails: a lost connection leaves it unknown whether it was stored
+            try:
+                await self._services.database.append(write, is_quick=not self._heavy)
+            except IntegrityError:
+                if not await self._is_erased():
+                    raise
+                raise ApiError(410, "conversation_erased", "The conversation was erased during this turn.") from None
+            return self._note_stored(draft, commit, columns)
+
+    def _prepare(self, draft: _PendingCommit) -> Commit:
+        base, place = draft.aside or self.record, Place(self._row.id, self._seq)
+        return Commit.prepare(
+            self._tenant, self._vault, place, draft.kind, draft.number, base, draft.snapshot, draft.events
+        )
+
+    def _writing(self, draft: _PendingCommit, commit: Commit) -> tuple[dict[str, Any], Job[None]]:
+        """The turn's row as it will be stored, and the job that stores it with the commit."""
+        columns = asdict(self._row)
+        if draft.mark:
+            columns[draft.mark] = self._seq
+        changed = {name: value for name, value in columns.items() if self._written.get(name, ...) != value}
+        found, demoted = ((), ()) if draft.aside else (self.found, self.demoted)
+
+        def write(connection: Connection) -> None:
+            commit.write(connection, changed)
+            if found or demoted:
+                pins.save_found(connection, self._tenant, self._vault, found, demoted)
+
+        return columns, write
+
+    def _note_stored(self, draft: _PendingCommit, commit: Commit, columns: dict[str, Any]) -> Record:
+        self._written = columns
+        if draft.mark:
+            setattr(self._row, draft.mark, columns[draft.mark])
+        if not draft.aside:
+            self._services.records.remember(commit.record, instead_of=self.record.place)
+            self.record, self.found, self.demoted = commit.record, (), ()
+        self._services.observer.committed(draft.events)
+        return commit.record
+
+    async def _is_erased(self) -> bool:
+        """The conversation's id may have been used again since, with a new vault."""
+        vault = await self._services.database.read(partial(conversations.find_vault, key=self._vault.conversation))
+        return not vault or vault.id != self._vault.id
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What a turn writes to the log, and when. It also feeds the meter, the metrics and the trace.
 
 
 class LoggedSideCall(NamedTuple):

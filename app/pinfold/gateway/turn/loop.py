@@ -3,29 +3,81 @@
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from typing import NamedTuple
 
+from pinfold.backends import refusals
 from pinfold.backends.server import returned_headers
 from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.core.events import Event
 from pinfold.core.json import Json
 from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.log import TurnLog
-from pinfold.gateway.turn.pins import update_pins
-from pinfold.gateway.turn.recovery import recover
+from pinfold.gateway.turn.pins import RequiredPins, update_pins
+from pinfold.gateway.turn.prompt import Prompt, verify_prompt
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.side_calls import PolicySideCaller, SideCaller
 from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.gateway.turn.tool_calls import ToolCalls, Withholds
-from pinfold.gateway.turn.verification import verify_prompt
 from pinfold.store.database import Unavailable
-from pinfold.wire.chat.relay import Relay
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import is_constrained
+from pinfold.wire.chat.stream import Relay
 from pinfold.wire.outgoing import Encoded
 
 logger = logging.getLogger(__name__)
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Mends the refusals of a backend that another try can get past.
+
+MOST_OVERFLOWS = 4
+
+
+async def recover(
+    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, fitter: PromptFitter
+) -> str:
+    """Changes what the next try will send, and returns the cause for the log. Raises a refusal that it cannot mend."""
+    cause = await _change_prompt(error, prompt, setup, sizes, fitter) if setup.applies else None
+    cause = cause or await compute(setup.heavy, fitter.builder.sender.mend, error, prompt.outgoing, prompt.encoded)
+    if not cause:
+        raise error
+    return cause
+
+
+async def _change_prompt(
+    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, fitter: PromptFitter
+) -> str | None:
+    if prompt.tools and not setup.request.chat.tools.names and refusals.refuses_tools(error):
+        fitter.policy.withdraw_tools()
+        return "the backend cannot parse tool calls"
+    known = setup.cache.limits.get((setup.model.name, "media"))
+    if (most := refusals.media_limit(error)) and (known is None or most < known):
+        setup.cache.limits[setup.model.name, "media"] = most
+        return "the prompt has too many images"
+    if (overflow := refusals.overflow(error)) and not refusals.output_cap(error, prompt.encoded.body.raw):
+        await _shrink(overflow, prompt, setup, sizes)
+        return "the prompt is too long"
+    if refusals.has_too_many_bytes(error) and fitter.limit_media_bytes():
+        return "the prompt's images have too many bytes"
+    return None
+
+
+async def _shrink(overflow: refusals.Overflow, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes) -> None:
+    model, headers = setup.model, setup.request.headers
+    if sizes.overflows == MOST_OVERFLOWS:
+        raise sizes.refused_throughout()
+    if overflow.window and overflow.window < sizes.window:
+        reported = await model.recheck_window(headers)
+        if not reported or reported > overflow.window:
+            # Only this conversation takes a refusal's word for it. The others go by what the backend reports.
+            setup.cache.limits[model.name, "window"] = overflow.window
+    sizes.refused(overflow, await model.count(prompt.encoded, headers))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The turn loop: fit a prompt, verify it, log it, send it, and go round again until there is a reply for the client.
 
 
 class Turn:
@@ -43,7 +95,7 @@ class Turn:
         self.answer: Reply | None = None
         """The completion that the client gets, once the turn has ended well."""
         self.backend_headers: dict[str, str] = {}
-        """Those of the newest round that go on to the client."""
+        """The newest round's response headers that go on to the client."""
 
     async def run(self) -> AsyncGenerator[Json | None, None]:
         """For a stream, yields None whenever the backend accepts a round, and the client's chunks. Else nothing."""
@@ -151,3 +203,22 @@ def as_api_error(error: Exception, turn: str | None = None) -> ApiError:
         )
     logger.error("An unexpected error.", exc_info=error, extra={"facts": {"turn": turn}})
     return ApiError(500, "internal_error", "The gateway failed unexpectedly. Its own log says where.")
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Works out what a turn would send, without storing anything or calling a model.
+
+
+class DryRun(NamedTuple):
+    prompt: Prompt
+    required: RequiredPins
+    events: list[Event]
+    sizes: PromptSizes
+
+
+async def dry_run(services: Services, setup: TurnSetup) -> DryRun:
+    branch, sizes = BranchEditor(setup, services.parser.count), PromptSizes(setup)
+    required = await update_pins(setup, branch, sizes)
+    prompt = await PromptFitter(services, setup, branch, sizes, required).fit()
+    await compute(setup.heavy, verify_prompt, setup, prompt, required)
+    return DryRun(prompt, required, branch.take_events(), sizes)

@@ -16,9 +16,8 @@ from pinfold.core.snapshot import CacheState
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
-from pinfold.store.turn_row import TurnRow
-from pinfold.wire.chat.reply import Reply
-from pinfold.wire.chat.usage import Usage
+from pinfold.store.commit import TurnRow
+from pinfold.wire.chat.reply import Reply, Usage
 
 _BYTES_PER_TOKEN = 4
 _CALL_TOKENS = 12  # of the markup that a model writes around a tool call

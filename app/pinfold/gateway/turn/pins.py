@@ -12,12 +12,12 @@ from pinfold.compiler.render import pin_block
 from pinfold.core.context import Context
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
-from pinfold.core.markers import quote
+from pinfold.core.message import quote
 from pinfold.core.pin import PLACEMENTS, Pin
 from pinfold.core.threads import compute
 from pinfold.core.user_text import typed_spans
 from pinfold.gateway.lineage.carry_forward import served_reply
-from pinfold.gateway.lineage.client_summaries import became_summary
+from pinfold.gateway.lineage.rewrites import became_summary
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
@@ -168,7 +168,7 @@ def _typed_before(setup: TurnSetup, number: int, text: str) -> bool:
 
 
 def _name(setup: TurnSetup, number: int, said_anew: bool, text: str) -> str:
-    """The same text gets the same id, so a release outlasts resending. Typed once more, it is a new pin."""
+    """A pin's id comes from its text, so a release outlasts resending. Typed once more, it is a new pin."""
     names = (f"pin_{ids.spell(ids.digest(setup.vault.salt, text, 'again' * n, size=10))}" for n in count())
     first, released = next(names), setup.in_force.released
     if first in released and said_anew and _typed_before(setup, number, text):

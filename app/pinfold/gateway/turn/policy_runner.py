@@ -11,11 +11,10 @@ from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.policies.base import Offer
-from pinfold.policies.context import PolicyContext, SideCalls
+from pinfold.policies.base import Offer, PolicyContext, SideCalls
 from pinfold.policies.tools.deferred import ToolCatalogue
 from pinfold.store.database import Unavailable
-from pinfold.store.user_memories import UserMemories
+from pinfold.store.memories import UserMemories
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import is_constrained
 

@@ -1,28 +1,101 @@
-"""Builds the request for one upstream call: in chat form, and then in the backend's API."""
+"""Builds the request for one upstream call, encodes it for the backend, and verifies it."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pinfold.backends.models import Model
+from pinfold.backends.refusals import remedies
 from pinfold.compiler.render import pin_block, render
 from pinfold.core.caches import Cache
 from pinfold.core.context import Context
+from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.events import Event
-from pinfold.core.json import dump
+from pinfold.core.json import dump, load
+from pinfold.core.message import SYSTEM_ROLES
 from pinfold.core.pin import Pin
 from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.pins import RequiredPins
-from pinfold.gateway.turn.sender import Sender
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.policies.base import Offer, Tool
+from pinfold.protect.verify import verify, verify_translation
 from pinfold.store import ids
-from pinfold.wire.body import Body
+from pinfold.wire.body import Body, assemble
+from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.outgoing import Change, Encoded, Original, Outgoing, merged
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Writes prompts in one backend's API, and adapts to what that backend refuses.
+
+_MOST_REMEDIES = 6
+# Keys of a branch's state. Thinking that an edit has voided stays void on every later turn of that branch.
+_DROPS_VOID_THINKING, _VOID_THROUGH = "gateway.drops_void_thinking", "gateway.void_through"
+
+
+class PromptEncoder:
+    def __init__(self, model: Model, tenant: str, branch_state: MutableMapping[str, str] | None = None) -> None:
+        self._model, self._tenant = model, tenant
+        self.branch_state = {} if branch_state is None else branch_state
+        self._habits = self._proven = model.habits(tenant)
+        if _DROPS_VOID_THINKING in self.branch_state or _VOID_THROUGH in self.branch_state:
+            drops, through = _DROPS_VOID_THINKING in self.branch_state, self.branch_state.get(_VOID_THROUGH, "")
+            self._habits = self._proven = replace(self._habits, drops_void_thinking=drops, void_through=through)
+        self._remedies_tried = 0
+
+    def encode(self, outgoing: Outgoing) -> Encoded:
+        return self._model.upstream.encode(replace(outgoing, habits=self._habits))
+
+    def mend(self, error: UpstreamError, outgoing: Outgoing, refused: Encoded) -> str | None:
+        """Takes up the first remedy that changes the request, and returns its cause. None if there is none."""
+        upstream = self._model.upstream
+
+        def signatures() -> list[str]:
+            return upstream.signatures(list(map(load, outgoing.prompt.items))) if outgoing.protects else []
+
+        if self._remedies_tried < _MOST_REMEDIES:
+            for habits, cause in remedies(error, refused.body.raw, self._habits, signatures):
+                if upstream.encode(replace(outgoing, habits=habits)).body.raw != refused.body.raw:
+                    self._habits = habits
+                    self._remedies_tried += 1
+                    return cause
+        return None
+
+    def succeeded(self) -> None:
+        """Only a remedy that has worked is passed on to later turns, since a client can provoke any error's wording."""
+        habits = self._habits
+        if habits is self._proven:
+            return
+        self._proven = habits
+        self._model.learn_habits(self._tenant, habits)
+        self.branch_state.pop(_DROPS_VOID_THINKING, None)
+        if habits.drops_void_thinking:
+            self.branch_state[_DROPS_VOID_THINKING] = "yes"
+        if habits.void_through:
+            self.branch_state[_VOID_THROUGH] = habits.void_through
+
+    async def complete(
+        self, outgoing: Outgoing, encoded: Encoded, call: Callable[[Encoded], Awaitable[Reply]]
+    ) -> Reply:
+        """Makes a call that is no round, again and again for as long as a remedy changes it."""
+        while True:
+            try:
+                reply = await call(encoded)
+            except UpstreamError as error:
+                if not self.mend(error, outgoing, encoded):
+                    raise
+                encoded = self.encode(outgoing)
+            else:
+                self.succeeded()
+                return reply
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Builds the request for one upstream call: in chat form, and then in the backend's API.
 
 _BARE_NAME = re.compile(r"\W*(?:functions[.:])?([\w-]*)")
 
@@ -72,7 +145,7 @@ class PromptBuilder:
     ) -> None:
         self._setup, self._branch, self._sizes, self._registry = setup, branch, sizes, required.registry
         self._chat, self._cache = setup.request.chat, cache
-        self.sender = Sender(setup.model, setup.request.caller.tenant, branch.state)
+        self.sender = PromptEncoder(setup.model, setup.request.caller.tenant, branch.state)
 
     def unchanged(self) -> Prompt:
         """For `off` and `observe`. The salt is a matter of isolation, so it is added even here."""
@@ -197,3 +270,44 @@ def log_changes(branch: BranchEditor, prompt: Prompt) -> None:
     if "tools_deferred" in before and "tools_deferred" not in now:
         branch.log(Event("request.tools_deferred", "gateway", "no tool is deferred any more", data={"deferred": []}))
     branch.standing = now
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The check that every prompt must pass before it is sent.
+
+
+def verify_prompt(setup: TurnSetup, prompt: Prompt, required: RequiredPins) -> None:
+    """Raises ApiError if the bytes that would leave lack any protected text."""
+    if setup.applies and (faults := _faults(setup, prompt, required)):
+        cause = f"Nothing was sent, because the prompt failed verification: {'; '.join(faults[:5])}."
+        raise ApiError(500, "verification_failed", cause)
+
+
+def _faults(setup: TurnSetup, prompt: Prompt, required: RequiredPins) -> list[str]:
+    request, api, sent = setup.request, setup.model.upstream.api, prompt.encoded.body.raw
+    if api == "chat":
+        received = sent if sent == request.chat.body.raw else _protected_part(request.chat)
+        return verify(sent, received, required.all, prompt.deferred)
+    clients_own = request.original.verbatim if request.original else None
+    if clients_own and sent == clients_own.raw and not required.all:
+        return []
+    received, chat = _protected_part(request.chat), _protected_part_of_prompt(prompt.chat, request.chat)
+    return verify_translation(api, sent, chat, received, required.all, prompt.deferred, same_api=request.wire == api)
+
+
+def _protected_part(chat: ChatRequest) -> bytes:
+    """The request's system messages and tools. The verifier has no use for the history, which may be far larger."""
+    first, *rest = chat.system + chat.history
+    return _with_tools(chat.body, [first.raw, *[message.raw for message in rest if message.role in SYSTEM_ROLES]])
+
+
+def _protected_part_of_prompt(prompt: Body, request: ChatRequest) -> bytes:
+    """The protected part of a prompt in chat form. Its pins are looked for in its translation."""
+    clients = {message.raw: message.role for message in request.system + request.history}
+    first, *rest = prompt.items
+    kept = [raw for raw in rest if (clients.get(raw) or load(raw)["role"]) in SYSTEM_ROLES]
+    return _with_tools(prompt, [first, *kept])
+
+
+def _with_tools(body: Body, messages: list[bytes]) -> bytes:
+    return b"".join(assemble({"tools": body.fields.get("tools", b"null"), "messages": b""}, messages))

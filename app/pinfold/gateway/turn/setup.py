@@ -12,20 +12,17 @@ from sqlalchemy import Connection
 from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
-from pinfold.core.pin import Pin
+from pinfold.core.pin import MAX_NAME_CHARACTERS, Pin
 from pinfold.core.prices import Terms
 from pinfold.core.profile import Profile
-from pinfold.core.registry import MAX_NAME_CHARACTERS
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute
-from pinfold.gateway.costs.terms import find_terms
+from pinfold.gateway.costs.prices import find_terms
 from pinfold.gateway.lineage import carry_forward
 from pinfold.gateway.lineage.carry_forward import CarriedBranch
-from pinfold.gateway.lineage.client_summaries import is_edit
-from pinfold.gateway.lineage.find_parent import Origin, ParentSearch
-from pinfold.gateway.lineage.history_keys import HistoryKeys, history_seed
-from pinfold.gateway.lineage.lookalikes import find_lookalikes, guards_of
-from pinfold.gateway.lineage.quoted_history import find_quoted, likely_purpose
+from pinfold.gateway.lineage.find_parent import HistoryKeys, Origin, ParentSearch, history_seed
+from pinfold.gateway.lineage.likeness import find_lookalikes, find_quoted, guards_of, likely_purpose
+from pinfold.gateway.lineage.rewrites import is_edit
 from pinfold.gateway.request import Purpose, TurnRequest
 from pinfold.gateway.services import ConversationCache, Services
 from pinfold.store import conversations, ids, pins, relatives
@@ -59,9 +56,9 @@ class TurnSetup(Struct, frozen=True, eq=False):
     """The base's branch, with this request's new messages."""
     in_force: pins.InForce
     lookalikes: tuple[str, ...]
-    """As `Snapshot.lookalikes`."""
+    """The other conversations that this request may belong to."""
     guards: tuple[Pin, ...]
-    """Those of the registry's pins in force, and those of the lookalikes."""
+    """The pins with a guard: the registry's in force, and the lookalikes'."""
     cache: ConversationCache
     cache_salt: Mapping[str, str]
     """The field to add to every upstream call, if any."""
@@ -228,7 +225,7 @@ def _find(
     else:
         owner = Scope(scope.tenant, user=vault.user if vault else request.user).keys(services.database).user
         run = services.database.key("run", scope.tenant, request.sender.run) if request.sender.run else None
-        reach, parse = relatives.Scope(vault.id if vault else None, owner, run), services.parser.message
+        reach, parse = relatives.SearchArea(vault.id if vault else None, owner, run), services.parser.message
         origin = ParentSearch(connection, keys, reach, request.sender.purpose, load, parse).origin()
         if quoting:
             origin = find_quoted(connection, request, reach, quoting, load, parse) or origin

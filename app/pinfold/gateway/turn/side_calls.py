@@ -19,10 +19,9 @@ from pinfold.gateway.services import Services
 from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.log import TurnLog
 from pinfold.gateway.turn.pins import RequiredPins
-from pinfold.gateway.turn.sender import Sender
+from pinfold.gateway.turn.prompt import PromptEncoder, verify_prompt
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.sizes import PromptSizes
-from pinfold.gateway.turn.verification import verify_prompt
 from pinfold.wire.body import Body
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.outgoing import Encoded, Outgoing
@@ -61,7 +60,7 @@ class SideCaller:
         named = {"model": dump(model.name)} if model.name else {}
         options = {name: dump(value) for name, value in {**fields, **self._setup.cache_salt}.items()}
         body = Body.of({**named, "messages": b"", **options}, list(map(dump, messages)))
-        outgoing, sender = Outgoing(body, is_side_call=True), Sender(model, self._setup.request.caller.tenant)
+        outgoing, sender = Outgoing(body, is_side_call=True), PromptEncoder(model, self._setup.request.caller.tenant)
         return await sender.complete(outgoing, sender.encode(outgoing), partial(self._call, purpose, model, outgoing))
 
     async def _call(self, purpose: str, model: Model, outgoing: Outgoing, encoded: Encoded) -> Reply:
@@ -114,5 +113,5 @@ class PolicySideCaller(SideCaller):
             return await self._call(purpose, setup.model, prompt.outgoing, encoded)
 
         # It works on a copy of the branch's state: what this view does to signed thinking need not hold for the turn's.
-        sender = Sender(setup.model, setup.request.caller.tenant, dict(self._fitter.builder.sender.branch_state))
+        sender = PromptEncoder(setup.model, setup.request.caller.tenant, dict(self._fitter.builder.sender.branch_state))
         return await sender.complete(prompt.outgoing, prompt.encoded, verified_call)

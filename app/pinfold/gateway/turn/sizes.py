@@ -6,8 +6,8 @@ says nothing about the text beside it.
 
 from typing import NamedTuple
 
-from pinfold.backends.faults import Overflow
 from pinfold.backends.models import LEAST_TELLING, USUAL_SCALE
+from pinfold.backends.refusals import Overflow
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.message import IMAGE_TOKENS

@@ -1,36 +1,140 @@
-"""What becomes of a reply's tool calls: run here, blocked by a guard, or passed to the client."""
+"""What becomes of a reply's tool calls: run here, stopped, or passed to the client."""
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from pinfold.core.edit import MODEL, Rejected
+from pinfold.core.context import Context
 from pinfold.core.errors import ToolError
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
-from pinfold.core.markers import marker, quote
-from pinfold.core.message import Call
+from pinfold.core.message import MARKER_START, Call, Ref, marker, quote
 from pinfold.core.threads import compute
-from pinfold.gateway.turn import gaps
+from pinfold.core.view import MODEL, Rejected
 from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.gateway.turn.observing import forbidden_calls
+from pinfold.gateway.turn.fitting import forbidden_calls
 from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.policy_runner import PolicyRunner
 from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.policies.base import Tool
-from pinfold.policies.context import PolicyContext, SideCalls
+from pinfold.policies.base import PolicyContext, SideCalls, Tool
+from pinfold.policies.tools.arguments import TextPosition
+from pinfold.policies.tools.retrieval import PAGE_TOKENS, page
 from pinfold.protect.guards import Violation, may_be_slow, violation
 from pinfold.store.database import Unavailable
-from pinfold.wire.chat.call_shapes import in_one_reading, readings
 from pinfold.wire.chat.message import calls_of, content_of
-from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, new_call_id
+from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, in_one_reading, new_call_id, readings
 from pinfold.wire.chat.request import Parser
 from pinfold.wire.chat.text_calls import before_calls
 from pinfold.wire.opaque import call_extras, message_extras, signed_like
 
 log = logging.getLogger(__name__)
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Finds the calls that would write back text from which the gateway has left something out, such as a shrunk file.
+
+EXPLANATION = "it would have saved text that I was shown only in part, and so lost the rest."
+
+_MARKER = re.compile(re.escape(MARKER_START) + r"[^\]\n]{1,300}\]")
+_GAP = re.compile(r"omitted|left out|shown in part|did not fit|of base64|is this (?:text|list)|^\[pinfold: next: ")
+_REF = re.compile(r"\bm(\d{1,9})(?::(\d{1,9}))?")
+_SEAM_LINES = 3  # on each side of a gap
+_LEAST_SEAM = 60  # characters; shorter lines meet by chance
+_MOST_MESSAGES = 3
+
+Gaps = dict[int, int]
+"""By message, the first line that a call lacks."""
+
+
+def may_have_gaps(context: Context) -> bool:
+    return bool(context.hidden) or any(item.text is not None for item in context.view)
+
+
+def gaps_in(call: Call, context: Context) -> Gaps | None:
+    """None if the call saves no gap. It saves one if it has its marker, or joins the lines on both sides of it."""
+    written = call.readable()
+    markers = {found for found in _MARKER.findall(written) if _GAP.search(found)}
+    if not markers and written.count("\n") < 2 * _SEAM_LINES:
+        return None
+    places: list[tuple[int | None, str]] = [(None, found) for found in markers if _names_a_gap(found, context)]
+    lines = "\n".join(_lines(written))
+    for number, shown in _written_by_gateway(context):
+        places += [(number, found) for found in markers if found in shown]
+        if number is not None and not markers:
+            places += [(number, found) for found in _closed(shown, context.transcript[number].text, lines)]
+    gaps: Gaps = {}
+    for number, found in places:
+        ref = _REF.search(found)
+        source, line = (int(ref[1]), int(ref[2] or 1)) if ref else (number, 1)
+        if source is not None and source < len(context.transcript):
+            gaps[source] = min(line, gaps.get(source, line))
+    return gaps if places else None
+
+
+def _names_a_gap(found: str, context: Context) -> bool:
+    """Whether a marker is about this conversation's text. A fold may have taken it out of the prompt since."""
+    ref, transcript = _REF.search(found), context.transcript
+    if not ref or int(ref[1]) >= len(transcript) or int(ref[2] or 1) > transcript[int(ref[1])].body.count("\n") + 1:
+        return False
+    return not any(found in message.text for n, message in enumerate(transcript) if n not in context.hidden)
+
+
+def _written_by_gateway(context: Context) -> Iterator[tuple[int | None, str]]:
+    """The view's edited messages with their numbers, and its blocks and the results of the proxy's tools without."""
+    for item in context.view:
+        if item.text is not None:
+            yield item.number, item.text
+        elif item.number is not None and context.is_own(item.number):
+            yield None, context.transcript[item.number].text
+
+
+def _lines(text: str) -> list[str]:
+    """Without the line numbers that file tools add, indentation and blank lines, none of which a copy need keep."""
+    return [line for raw in text.split("\n") if (line := re.sub(r"^\s*\d+(?:\t|→|: |\| )", "", raw).strip())]
+
+
+def _closed(shown: str, original: str, written: str) -> list[str]:
+    """The markers of a shrunk text, if a copy of it has closed most of its gaps without filling them."""
+    lines = _lines(shown)
+    marks = [at for at, line in enumerate(lines) if line.startswith(MARKER_START)]
+    kept = [line for line in lines if not line.startswith(MARKER_START)]
+    seams = {
+        lines[at]: "\n".join(kept[max(at - earlier - _SEAM_LINES, 0) : at - earlier + _SEAM_LINES])
+        for earlier, at in enumerate(marks)
+        if 0 < at - earlier < len(kept) and _REF.search(lines[at])
+    }
+    closed = [mark for mark, seam in seams.items() if len(seam) >= _LEAST_SEAM and seam in written]
+    if closed:
+        whole = "\n".join(_lines(original))
+        closed = [mark for mark in closed if seams[mark] not in whole]
+    return closed if 2 * len(closed) >= len(seams) else []
+
+
+def refusal(gaps: Gaps, turn: PolicyContext) -> str:
+    """What the model gets for such a call: why it was stopped, how to go on, and as much of the original as fits."""
+    context = turn.context
+    read = "Read what you lack with readChunk" if context.readable else "Read what you lack from its source, in parts"
+    heading = marker(
+        "not run, and nothing was changed. The call copies text that you were shown only in part, so saving it would "
+        "destroy what was omitted. Change only the lines that you mean to, with an edit or a command. "
+        f"{read} if you must write it whole, and leave out every pinfold marker"
+    )
+    with suppress(ToolError):  # no room
+        if wanted := _from_first_gap(gaps, context):
+            original = page(context, wanted, turn.results.room(context, PAGE_TOKENS))
+            return turn.results.spend(context, f"{heading}\n{original}")
+    return heading
+
+
+def _from_first_gap(gaps: Gaps, context: Context) -> Sequence[TextPosition]:
+    ends = {number: context.transcript[number].body.count("\n") + 1 for number in sorted(gaps)[-_MOST_MESSAGES:]}
+    return [TextPosition(Ref(number, min(gaps[number], last), last)) for number, last in ends.items()]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What becomes of a reply's tool calls: run here, blocked by a guard, or passed to the client.
 
 MOST_BLOCKED_ROUNDS = 3
 _MOST_CALLS = 32
@@ -47,9 +151,9 @@ Withholds = Callable[[str], bool]
 """Says, by its tool's name, whether a streamed call must wait for the end of its round."""
 
 
-class Block(NamedTuple):
+class BlockedCall(NamedTuple):
     call: Call
-    violation: Violation | gaps.Gaps
+    violation: Violation | Gaps
 
 
 class ToolCalls:
@@ -70,7 +174,7 @@ class ToolCalls:
 
     @property
     def _has_gaps(self) -> bool:
-        return self._setup.applies and gaps.may_have_gaps(self._branch.context)
+        return self._setup.applies and may_have_gaps(self._branch.context)
 
     def withholds(self, prompt: Prompt) -> Withholds | None:
         if self._guards or self._has_gaps:
@@ -112,7 +216,7 @@ class ToolCalls:
             whole and self._blocked_rounds < MOST_BLOCKED_ROUNDS and not self._setup.is_last_round(self._branch.round)
         )
 
-    def _blocked(self, choice: Json, tools: Mapping[str, Tool]) -> list[Block]:
+    def _blocked(self, choice: Json, tools: Mapping[str, Tool]) -> list[BlockedCall]:
         """The calls that break a guard, however a client might read the choice, or else those that save a gap."""
         blocked: dict[tuple[str, str], tuple[Call, Violation]] = {}
         own = calls_of(choice["message"])
@@ -123,36 +227,42 @@ class ToolCalls:
         for _, found in blocked.values():
             facts = {"pin": found.pin.id, "version": found.pin.version}
             self._branch.log(Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts))
-        return [Block(*entry) for entry in blocked.values()] or self._saving_gaps(own, tools)
+        return [BlockedCall(*entry) for entry in blocked.values()] or self._saving_gaps(own, tools)
 
-    def _saving_gaps(self, calls: Sequence[Call], tools: Mapping[str, Tool]) -> list[Block]:
+    def _saving_gaps(self, calls: Sequence[Call], tools: Mapping[str, Tool]) -> list[BlockedCall]:
         checked = (call for call in calls if call.name not in tools and self._has_gaps)
         saving = [
-            Block(call, found) for call in checked if (found := gaps.gaps_in(call, self._branch.context)) is not None
+            BlockedCall(call, found) for call in checked if (found := gaps_in(call, self._branch.context)) is not None
         ]
         if saving:
             self._branch.log(Event("reply.marker_copied", MODEL, "a call would have saved a gap, and was stopped"))
         return saving
 
     async def _add_hidden_step(
-        self, reply: Reply, calls: Sequence[Call], tools: Mapping[str, Tool], blocked: Sequence[Block], *, mixed: bool
+        self,
+        reply: Reply,
+        calls: Sequence[Call],
+        tools: Mapping[str, Tool],
+        blocked: Sequence[BlockedCall],
+        *,
+        mixed: bool,
     ) -> None:
         """Of a `mixed` reply, the hidden step has the proxy's calls alone, and the client's half follows it."""
-        work = self._policy.policy_context(self._side)
+        turn = self._policy.policy_context(self._side)
         violations = {(block.call.name, block.call.arguments): block.violation for block in blocked}
         entries = list(reply.message.get("tool_calls") or [])
         entries += [{} for _ in calls[len(entries) :]]
         written, results = [], []
         for index, call in enumerate(calls):
             if call.name in tools and index < _MOST_CALLS:
-                result = await self._run(tools[call.name], call, work)
+                result = await self._run(tools[call.name], call, turn)
             elif call.name in tools:
                 result = _error("too many calls at once")
             elif mixed:
                 continue
             else:
                 found = violations.get((call.name, call.arguments))
-                result = gaps.refusal(found, work) if isinstance(found, dict) else _refusal(found)
+                result = refusal(found, turn) if isinstance(found, dict) else _refusal(found)
             identity = call.id or new_call_id()
             name = tools[call.name].name if call.name in tools else call.name
             function = {"name": name, "arguments": call.arguments if _arguments(call) is not None else "{}"}
@@ -163,12 +273,12 @@ class ToolCalls:
         step = [{"role": "assistant", "content": None, **kept, "tool_calls": signed_like(written, entries)}, *results]
         self._branch.add_hidden([self._parser.message(dump(message)) for message in step])
 
-    async def _run(self, tool: Tool, call: Call, work: PolicyContext) -> str:
+    async def _run(self, tool: Tool, call: Call, turn: PolicyContext) -> str:
         arguments, failed = _arguments(call) if call.arguments.strip() else {}, True
         try:
             if arguments is None:
                 raise ToolError("the arguments must be a JSON object")
-            value = await tool.call(work, arguments)
+            value = await tool.call(turn, arguments)
             result, failed = value if isinstance(value, str) else quote(dump(value).decode()), False
         except (ToolError, Rejected) as error:
             result = _error(error)
@@ -190,14 +300,14 @@ def _leaks_a_call(reply: Reply, prompt: Prompt) -> bool:
     return any((tagged or quoted) in prompt.tools for tagged, quoted in _LEAK.findall(written))
 
 
-def _to_answer(reply: Reply, blocked: Sequence[Block]) -> list[Call]:
+def _to_answer(reply: Reply, blocked: Sequence[BlockedCall]) -> list[Call]:
     """The reply's own calls. If none of those is to blame, also the blocked ones that stood elsewhere in it."""
     own = {(call.name, call.arguments) for call in reply.calls}
     elsewhere = [block.call for block in blocked if (block.call.name, block.call.arguments) not in own]
     return [*reply.calls, *(elsewhere if len(elsewhere) == len(blocked) else ())]
 
 
-def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block]) -> Json:
+def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[BlockedCall]) -> Json:
     """The choice without the proxy's calls. If any call was blocked, an explanation stands for all of them."""
     message = dict(choice["message"])
     calls, written = calls_of(message), message.pop("tool_calls", None) or []
@@ -219,9 +329,9 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block
     return {"index": 0, **others, "message": message, "logprobs": None, "finish_reason": finish}
 
 
-def _explanation(call: Call, found: Violation | gaps.Gaps) -> str:
+def _explanation(call: Call, found: Violation | Gaps) -> str:
     if isinstance(found, dict):
-        return f"I did not call {call.name[:100]}: {gaps.EXPLANATION}"
+        return f"I did not call {call.name[:100]}: {EXPLANATION}"
     why = "this rule forbids it" if found.certain else "the call could not be checked against this rule"
     return f"I did not call {found.tool[:100]}: {why}. {found.pin.text}"
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-from pinfold.core.edit import Insert, Restore, Withdraw
-from pinfold.core.refs import from_runs
+from pinfold.core.message import from_runs
+from pinfold.core.view import Insert, Restore, Withdraw
 from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.policies.editor.batches import BATCH_PREFIX, Batch, stored_batches
-from pinfold.policies.editor.rewriting import notes
-from pinfold.store import undos
+from pinfold.policies.editor import BATCH_PREFIX, Batch, notes, stored_batches
+from pinfold.store import events
 from pinfold.store.database import Database
 
 _ACTOR = "operator"
@@ -18,7 +17,7 @@ async def apply_undos(branch: BranchEditor, database: Database, conversation: st
     """Reads the database only if the branch has a batch to undo."""
     if not any(key.startswith(BATCH_PREFIX) for key in branch.state):
         return
-    asked = await database.read(lambda connection: undos.requested(connection, conversation))
+    asked = await database.read(lambda connection: events.requested(connection, conversation))
     if not any(BATCH_PREFIX + name in branch.state for name in asked):
         return
     batches = stored_batches(branch.state)

@@ -1,4 +1,4 @@
-"""Recorded conversations, and the files that hold them."""
+"""Recorded conversations, the files that hold them, and what each reply needed from its past."""
 
 import json
 import re
@@ -14,12 +14,61 @@ import msgspec
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import SYSTEM_ROLES, Message
-from pinfold.lab.offline.references import Reference, references
+from pinfold.wire.body import required
 from pinfold.wire.chat.request import ChatRequest, Parser
-from pinfold.wire.fields import required
-from pinfold.wire.messages import history, options
+from pinfold.wire.messages import history
+from pinfold.wire.messages.request import translate_system, translate_tools
 from pinfold.wire.responses.request import ResponsesRequest
 from pinfold.wire.target import Target
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What each reply of a recording needed from its past.
+#
+# This shares no code with the fold. A fold that was scored by its own idea of a name would be marking its own work.
+
+LINE_CHARACTERS = 30  # a shorter line could be guessed
+_NAME_CHARACTERS = 5
+_WORD = re.compile(r"\w+")
+_NOT_PROSE = re.compile(r"\d|_|[a-z][A-Z]")
+_FILE_NAME = re.compile(r"(?<![\w-])[\w-]+\.[a-z]{1,4}(?![\w(])")
+
+
+class Reference(NamedTuple):
+    """A name or a line that a reply uses, and that stands earlier in the conversation."""
+
+    text: str
+    is_name: bool
+
+
+def references(frame: str, messages: Sequence[Message]) -> dict[int, list[Reference]]:
+    """By the number of each assistant message. `frame` is the text that stands before the messages."""
+    bodies = [frame, *(message.body for message in messages)]
+    everything, past_end, past_names = "\n".join(bodies), len(frame), set(_names(frame))
+    found = {}
+    for number, message in enumerate(messages):
+        if message.role == "assistant":
+            action = "\n".join([message.text, *(call.readable() for call in message.calls)])
+            names = [name for name in _names(action) if name in past_names]
+            # Anywhere in the past, since a viewer or grep puts a number before each line that it shows.
+            lines = [line for line in _lines(action) if everything.find(line, 0, past_end) >= 0]
+            found[number] = [Reference(name, True) for name in names] + [Reference(line, False) for line in lines]
+        past_end += 1 + len(message.body)
+        past_names.update(_names(message.body))
+    return found
+
+
+def _names(text: str) -> list[str]:
+    """File names, and words that a model could not guess: identifiers, codes and long numbers."""
+    words = [word for word in _WORD.findall(text) if len(word) >= _NAME_CHARACTERS and _NOT_PROSE.search(word)]
+    return list(dict.fromkeys(_FILE_NAME.findall(text) + words))
+
+
+def _lines(text: str) -> list[str]:
+    return list(dict.fromkeys(line for line in map(str.strip, text.split("\n")) if len(line) >= LINE_CHARACTERS))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Recorded conversations, and the files that hold them.
 
 MOST_BYTES = 2**29
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "function")
@@ -31,7 +80,7 @@ _MESSAGES_BLOCKS = {"tool_use", "tool_result", "server_tool_use", "thinking", "r
 _RESPONSES_PARTS = {"input_text", "output_text", "input_image", "input_file"}
 
 
-class Prompt(NamedTuple):
+class ReplayedPrompt(NamedTuple):
     """What a backend is sent."""
 
     frame: str
@@ -40,7 +89,7 @@ class Prompt(NamedTuple):
     messages: Sequence[Message]
 
     @classmethod
-    def of(cls, request: ChatRequest) -> "Prompt":
+    def of(cls, request: ChatRequest) -> "ReplayedPrompt":
         frame = "\n".join([request.tools.raw.decode(), *(message.text for message in request.system)])
         return cls(frame, request.frame_tokens, request.history)
 
@@ -76,9 +125,9 @@ class Recording:
     def references(self) -> dict[int, list[Reference]]:
         return references(self.frame, self.messages)
 
-    def prompt(self, messages: Sequence[Message]) -> Prompt:
+    def prompt(self, messages: Sequence[Message]) -> ReplayedPrompt:
         """These messages after the recording's own frame."""
-        return Prompt(self.frame, self.frame_tokens, messages)
+        return ReplayedPrompt(self.frame, self.frame_tokens, messages)
 
     def request(self, turn: int, options: Json) -> bytes:
         """The body that the client sent for this reply."""
@@ -94,7 +143,7 @@ def recording(name: str, body: Json, parser: Parser) -> Recording:
         request = parser.request(parser.split(dump({"messages": chat["messages"], "tools": chat.get("tools")})))
     except ApiError as error:
         raise ValueError(f"{name}: {error}") from None
-    frame, frame_tokens, messages = Prompt.of(request)
+    frame, frame_tokens, messages = ReplayedPrompt.of(request)
     return Recording(name, messages, frame, frame_tokens, request.system, request.tools.raw)
 
 
@@ -108,10 +157,10 @@ def _in_chat_form(body: Json) -> Json:
         chat: Json = load(request.to_chat(target=_REPLAY_TARGET).chat)
         return chat
     if "system" in body or parts & _MESSAGES_BLOCKS or any("input_schema" in t for t in _objects(body.get("tools"))):
-        entries = [options.translate_system(b"", body.get("system"), "system", _REPLAY_TARGET)]
+        entries = [translate_system(b"", body.get("system"), "system", _REPLAY_TARGET)]
         for number, message in enumerate(required(body, "messages", list)):
             entries.append(history.translate(b"", message, f"messages[{number}]", _REPLAY_TARGET))
-        tools = options.translate_tools(b"", body.get("tools"), "tools", _REPLAY_TARGET).messages
+        tools = translate_tools(b"", body.get("tools"), "tools", _REPLAY_TARGET).messages
         messages = [load(message) for entry in entries for message in entry.messages]
         return {"messages": messages, "tools": load(tools[0]) if tools else None}
     return body

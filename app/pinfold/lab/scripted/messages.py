@@ -9,13 +9,12 @@ from starlette.responses import JSONResponse, Response
 
 from pinfold.core.caches import Caches
 from pinfold.core.json import Json, dump
-from pinfold.lab.scripted.received import MODEL, Received, ScriptedApi, event_stream, pieces
+from pinfold.lab.scripted.chat import MODEL, Received, ScriptedApi, event_stream, pieces
 from pinfold.wire import sse
-from pinfold.wire.body import split
+from pinfold.wire.body import pick, split, without
 from pinfold.wire.chat.message import calls_of
-from pinfold.wire.chat.usage import Usage
-from pinfold.wire.fields import pick, without
-from pinfold.wire.messages.content import referenced_tools
+from pinfold.wire.chat.reply import Usage
+from pinfold.wire.messages.history import referenced_tools
 from pinfold.wire.messages.request import MessagesParser
 from pinfold.wire.target import Target
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from starlette.responses import JSONResponse, Response
 
 from pinfold.core.json import Json, dump
-from pinfold.lab.scripted.received import MODEL, Received, ScriptedApi, event_stream, pieces
+from pinfold.lab.scripted.chat import MODEL, Received, ScriptedApi, event_stream, pieces
 from pinfold.wire import sse
 from pinfold.wire.chat.message import calls_of
-from pinfold.wire.chat.usage import Usage
+from pinfold.wire.chat.reply import Usage
 from pinfold.wire.responses.request import ResponsesRequest
 from pinfold.wire.target import Target
 

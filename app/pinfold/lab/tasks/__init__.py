@@ -7,8 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 from pinfold.lab.tasks import longmemeval, rules, streams
-from pinfold.lab.tasks.episode import Episode
-from pinfold.lab.tasks.text import Load
+from pinfold.lab.tasks.episode import Episode, Load
 
 TASKS: dict[str, Callable[[Random, Load], Episode]] = {
     "needles": streams.needles,

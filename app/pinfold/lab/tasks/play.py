@@ -1,19 +1,23 @@
-"""Plays an episode against a real backend, through a gateway of its own."""
+"""Plays an episode against a real backend, and records every model call."""
 
 import asyncio
 import hashlib
+import os
 import time
+import zlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import httpx2
 
-from pinfold.backends import faults
+from pinfold.backends import refusals
+from pinfold.backends.tokens import counter
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
@@ -21,11 +25,104 @@ from pinfold.core.message import Call
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.settings import DEFAULT_TENANT, Settings
-from pinfold.lab.offline.baselines import BASELINES
+from pinfold.lab.offline.replay import BASELINES
 from pinfold.lab.tasks.episode import Episode, Grade, say
-from pinfold.lab.tasks.tap import Exchange, Tap, answered
 from pinfold.store import events
 from pinfold.wire.chat.reply import TEXT_FIELDS, Reply
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Sits between a gateway and its backend, to record every model call and to play recorded ones again.
+
+_REMEMBERED = 4  # prompts that the modelled prefix cache holds, so that a side call does not evict the conversation
+
+
+@dataclass(frozen=True)
+class Exchange:
+    sent: bytes
+    """The request's body, before the tap adds its own fields."""
+    status: int
+    received: bytes
+
+    @cached_property
+    def request(self) -> Json:
+        return dict(load(self.sent))
+
+    @cached_property
+    def reply(self) -> Reply:
+        return Reply.read(self.received)
+
+    @property
+    def side(self) -> bool:
+        """Whether it is a side call. The lab's requests all carry a seed, which the gateway leaves out of those."""
+        return "seed" not in self.request
+
+    @property
+    def prompt(self) -> str:
+        return dump([self.request.get("tools"), self.request["messages"]]).decode(errors="replace")
+
+    @cached_property
+    def prompt_tokens(self) -> int:
+        return self.reply.usage("prompt_tokens") or counter()(self.prompt)
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.reply.usage("completion_tokens") or counter()(self.reply.text)
+
+
+class Tap(httpx2.AsyncBaseTransport):
+    """Records model calls. It answers those in `past` as before, which lets a run branch off at any round."""
+
+    def __init__(
+        self, network: httpx2.AsyncBaseTransport, seed: str, fields: Json, past: Sequence[Exchange] = ()
+    ) -> None:
+        self._network, self._seed, self._fields, self._past = network, seed, fields, list(past)
+        self.exchanges: list[Exchange] = []
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if not request.url.path.endswith("/chat/completions"):
+            return await self._network.handle_async_request(request)
+        if exchange := next((past for past in self._past if past.sent == request.content), None):
+            self._past.remove(exchange)
+        else:
+            exchange = await self._sample(request)
+        self.exchanges.append(exchange)
+        return httpx2.Response(exchange.status, content=exchange.received)
+
+    async def _sample(self, request: httpx2.Request) -> Exchange:
+        """Sends a call to the backend, with a seed of its own."""
+        seed = zlib.crc32(f"{self._seed} {len(self.exchanges)}".encode()) >> 1
+        body = dump({**self._fields, **load(request.content), "seed": seed})
+        headers = {name: value for name, value in request.headers.items() if name != "content-length"}
+        response = await self._network.handle_async_request(
+            httpx2.Request("POST", request.url, content=body, headers=headers, extensions=request.extensions)
+        )
+        try:
+            return Exchange(request.content, response.status_code, await response.aread())
+        finally:
+            await response.aclose()
+
+
+def answered(exchanges: Sequence[Exchange]) -> list[Exchange]:
+    return [exchange for exchange in exchanges if exchange.status == httpx2.codes.OK]
+
+
+def prefill(exchanges: Sequence[Exchange]) -> int:
+    """Prompt tokens that a prefix cache would miss, had it held this run's recent prompts and nothing else.
+
+    The backend's own figure is not used: many give none, and it depends on which profile ran the episode first.
+    """
+    recent: list[str] = []
+    missed = 0.0
+    for exchange in exchanges:
+        prompt = exchange.prompt
+        shared = max((len(os.path.commonprefix([prompt, old])) for old in recent), default=0)  # noqa: RUF071
+        missed += exchange.prompt_tokens * (1 - shared / len(prompt))
+        recent = [prompt, *recent][:_REMEMBERED]
+    return round(missed)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Plays an episode against a real backend, through a gateway of its own.
 
 T = TypeVar("T")
 
@@ -116,9 +213,9 @@ async def play(
 
 def _raise_unless_a_result(fault: ApiError, tap: Tap) -> None:
     upstream = isinstance(fault, UpstreamError)
-    if isinstance(fault, UpstreamError) and faults.refuses_tools(fault):
+    if isinstance(fault, UpstreamError) and refusals.refuses_tools(fault):
         raise ValueError(f"The backend refuses tools. Turn its tool parser on, or give --no-tools. {fault}") from fault
-    too_long = isinstance(fault, UpstreamError) and faults.overflow(fault)
+    too_long = isinstance(fault, UpstreamError) and refusals.overflow(fault)
     misconfigured = upstream and fault.status < 500 and not too_long and not answered(tap.exchanges)
     if misconfigured or fault.status in _OUTAGES:
         raise fault
@@ -165,7 +262,7 @@ class _Baseline(_Client):
             try:
                 reply = await super().send([load(message.raw) for message in (*request.system, *kept)])
             except UpstreamError as error:
-                if not retries or not faults.overflow(error):
+                if not retries or not refusals.overflow(error):
                     raise
                 self.scale, retries = self.scale * _SCALE_STEP, retries - 1
                 continue

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from pinfold.lab.tasks.scores import Estimate, Row
+from pinfold.lab.tasks.compare import Estimate, Row
 
 SHARES = {"accuracy": "Accuracy, %", "violations": "Violations, %"}
 COSTS = {"tokens": "Tokens", "prefill": "Uncached prefill, tokens", "seconds": "Seconds"}

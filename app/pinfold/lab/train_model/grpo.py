@@ -19,8 +19,7 @@ from accelerate.utils import gather_object, is_bf16_available, set_seed
 from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pinfold.lab.train_model.passes import Pass, passes
-from pinfold.lab.train_model.snapshots import SnapshotRecord
+from pinfold.lab.train_model.snapshots import Pass, SnapshotRecord, passes
 
 CLIP = 0.2
 MAX_GRADIENT = 1.0

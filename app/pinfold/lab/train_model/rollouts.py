@@ -8,13 +8,12 @@ from itertools import count, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from pinfold.core.edit import MODEL
 from pinfold.core.json import Json
+from pinfold.core.view import MODEL
 from pinfold.lab import lines
 from pinfold.lab.estimator import TOP_LOGPROBS, BranchPoint, Credit, Decision, Group, cut, entropy, sensitivity
 from pinfold.lab.tasks import Problem
-from pinfold.lab.tasks.play import Bench, Outcome, in_order, play
-from pinfold.lab.tasks.tap import Exchange, answered
+from pinfold.lab.tasks.play import Bench, Exchange, Outcome, answered, in_order, play
 from pinfold.lab.train_model.snapshots import Sampled, SnapshotRecord
 from pinfold.wire.chat.reply import TEXT_FIELDS
 

@@ -1,27 +1,82 @@
-"""Trains the ranking of lines and names on what the agent went on to use."""
+"""Trains the ranking and foresight on what the agent went on to use."""
 
+from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from pinfold.compiler.analysis.facts import CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, facts
-from pinfold.compiler.analysis.layout import AGENT
-from pinfold.compiler.fold.filling import HAND_OVER_TOKENS, INDEX_WITHIN
-from pinfold.compiler.ranking.candidates import Candidates
-from pinfold.compiler.ranking.features import FEATURES, Floats, Mask
+from pinfold.compiler.analysis.facts import CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, content, facts, line_key
+from pinfold.compiler.analysis.passages import AGENT
+from pinfold.compiler.fold.choice import HAND_OVER_TOKENS, INDEX_WITHIN
+from pinfold.compiler.ranking.features import FEATURES, Candidates, Floats, Mask
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Strategy, linear
-from pinfold.compiler.ranking.weights import Weights
+from pinfold.compiler.ranking.weights import DEPTH, NODES, Forest, Outlook, Split, Tree, Weights, shortlist
 from pinfold.core.context import Context
-from pinfold.core.edit import Fold
 from pinfold.core.profile import Profile
-from pinfold.lab.offline.recordings import Recording
-from pinfold.lab.offline.references import LINE_CHARACTERS
-from pinfold.lab.train_policy.replay import Compiler
+from pinfold.core.view import Fold
+from pinfold.lab.offline.recordings import LINE_CHARACTERS, Recording
+from pinfold.lab.train_policy.replay import Compiler, Replay
 from pinfold.wire.chat.request import Parser
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Fits boosted trees with scikit-learn, and writes them in the weights file's form, which is served without it.
+
+TREES = 150
+_CHECKED_ROWS = 1000
+_ROUNDING_ERROR = 0.02  # in log-odds, over all the trees
+
+
+def boost(
+    names: Sequence[str], columns: NDArray[np.float32], labels: Mask, weights: Floats, rng: np.random.Generator
+) -> list[Tree]:
+    """`columns` has a row for each name. Both labels must occur. The trees' sum is the log-odds of a yes."""
+    model = HistGradientBoostingClassifier(
+        max_iter=TREES,
+        max_depth=DEPTH,
+        learning_rate=0.06,
+        # A few dozen runs are little data: trees that may try every feature, unpenalised, fit their noise.
+        max_features=0.2,
+        l2_regularization=10,
+        early_stopping=False,
+        random_state=int(rng.integers(2**31)),
+    ).fit(columns.T, labels, weights)
+    # scikit-learn has no public view of these trees, so the copy is checked against the model.
+    biases = [model._baseline_prediction.item()] + [0.0] * (TREES - 1)
+    trees = [_complete(tree.nodes, names, bias) for (tree,), bias in zip(model._predictors, biases, strict=True)]
+    sample = columns[:, :_CHECKED_ROWS]
+    copied = Forest(trees)(dict(zip(names, sample.astype(np.float64), strict=True)))
+    if np.median(np.abs(copied - model.decision_function(sample.T))) > _ROUNDING_ERROR:
+        raise ValueError("pinfold cannot read the trees of this version of scikit-learn")
+    return trees
+
+
+def _complete(nodes: NDArray[Any], names: Sequence[str], bias: float) -> Tree:
+    """Pads a tree to the full depth: a leaf that comes early becomes a split with the same value on both sides."""
+    splits: list[Split] = []
+    places = [nodes[0]]
+    for place in range(NODES):
+        node = places[place]
+        if node["is_leaf"]:
+            splits.append((names[0], 0.0))
+            places += [node, node]
+        else:
+            splits.append((names[node["feature_idx"]], _short(node["num_threshold"])))
+            places += [nodes[node["left"]], nodes[node["right"]]]
+    return Tree(splits, [round(float(leaf["value"]) + bias, 4) for leaf in places[NODES:]])
+
+
+def _short(threshold: float) -> float:
+    """The shortest decimal that is the same 32-bit float, since features are compared as those."""
+    return float(str(np.float32(threshold)))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Trains the ranking of lines and names on what the agent went on to use.
 
 HORIZON = 0.5
 """In budgets. A use this far ahead counts for 1/e: by then another fold has had its say."""
@@ -175,3 +230,67 @@ def _corrected(weights: dict[str, float], trust: float, change: Floats) -> dict[
     return {
         name: round(float(trust * weights.get(name, 0) + more), 3) for name, more in zip(FEATURES, change, strict=True)
     }
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Trains foresight on the default's misses: what a reply used that its prompt lacked.
+
+LEAST_BLIND = 20
+"""With fewer blind turns to learn from, there is no foresight."""
+_AHEAD = 8  # turns
+_FADING = 0.7  # for each turn ahead, since there will be another chance
+_TOGETHER = 1.1  # a turn that lacks many things is seldom saved by guessing at each
+_UNNEEDED_KEPT_FOR_FORESIGHT = 0.015
+
+
+class Misses(NamedTuple):
+    """Of one conversation under one limit."""
+
+    limit: int
+    pressed: int
+    blind: int
+    features: NDArray[np.float32]
+    """A column for each of a sample of the candidates at each turn."""
+    saved: Floats
+    """The blind turns that recalling it would have saved."""
+
+
+def misses(recording: Recording, parser: Parser, limit: int, rng: np.random.Generator) -> Misses:
+    compiler = Compiler(parser, Profile())
+    playing = Replay(recording, compiler, limit)
+    open_offers: deque[tuple[Candidates, Floats]] = deque()
+    features, savings = [np.zeros((len(FEATURES), 0), np.float32)], [np.zeros(0)]
+
+    def close(leaving: int) -> None:
+        while len(open_offers) > leaving:
+            offer, saved = open_offers.popleft()
+            kept = (saved > 0) | (rng.random(len(offer)) < _UNNEEDED_KEPT_FOR_FORESIGHT)
+            features.append(np.array([offer.features[name][kept] for name in FEATURES], np.float32))
+            savings.append(saved[kept])
+
+    while not playing.finished:
+        playing.step()
+        close(0 if compiler.folded else _AHEAD)  # a fold withdraws recalls
+        if compiler.context and (offer := shortlist(compiler.context)):
+            open_offers.append((offer, np.zeros(len(offer))))
+        lost = [hash(each.text) if each.is_name else line_key(content(each.text)) for each in playing.lost]
+        for ago, (offer, saved) in enumerate(reversed(open_offers) if lost else ()):
+            np.maximum(saved, np.isin(offer.mentions[:, KEY], lost) * _FADING**ago / len(lost) ** _TOGETHER, out=saved)
+    close(0)
+    return Misses(limit, playing.tally.pressed, playing.tally.blind, np.hstack(features), np.concatenate(savings))
+
+
+def fit_outlook(found: Sequence[Misses], rng: np.random.Generator) -> Outlook | None:
+    saved = np.concatenate([each.saved for each in found])
+    needed = saved > 0
+    if sum(each.blind for each in found) < LEAST_BLIND or needed.all() or not needed.any():
+        return None
+    features = np.hstack([each.features for each in found])
+    trees = boost(list(FEATURES), features, needed, np.where(needed, saved, 1 / _UNNEEDED_KEPT_FOR_FORESIGHT), rng)
+    limits = sorted({each.limit for each in found})
+    return Outlook(trees, [(limit, _blind_share([each for each in found if each.limit == limit])) for limit in limits])
+
+
+def _blind_share(found: Sequence[Misses]) -> float:
+    """Never zero, which would make any recall worth its price."""
+    return round((sum(each.blind for each in found) + 1) / (sum(each.pressed for each in found) + 1), 6)

@@ -9,18 +9,14 @@ from pinfold.compiler.last_resort import force_fit
 from pinfold.compiler.plan import plan
 from pinfold.compiler.ranking.strategy import DEFAULT, Strategy
 from pinfold.compiler.render import render
-from pinfold.compiler.retrieval.index.retriever import Retriever
-from pinfold.compiler.retrieval.recall.evidence import gather, may_need_recall
-from pinfold.core.context import Context
-from pinfold.core.edit import Edit, Fold
-from pinfold.core.evidence import NO_EVIDENCE
+from pinfold.compiler.retrieval.evidence import gather, may_need_recall
+from pinfold.compiler.retrieval.search import Retriever
+from pinfold.core.context import NO_EVIDENCE, Context
 from pinfold.core.message import Message
 from pinfold.core.profile import Profile
-from pinfold.core.view import Item
-from pinfold.lab.offline.baselines import Method
-from pinfold.lab.offline.recordings import Recording
-from pinfold.lab.offline.references import Reference
-from pinfold.lab.offline.scoring import Tally, score_turn
+from pinfold.core.view import Edit, Fold, Item
+from pinfold.lab.offline.recordings import Recording, Reference
+from pinfold.lab.offline.replay import Method, Tally, score_turn
 from pinfold.protect.find_pins import add_pins, find_pins, over_cap
 from pinfold.wire.chat.request import Parser
 
@@ -34,7 +30,7 @@ class Compiler:
     strategy: Strategy = DEFAULT
     context: Context | None = None
     edits: Sequence[Edit] = ()
-    """Those of the newest turn."""
+    """The newest turn's edits."""
     retriever: Retriever = field(default_factory=Retriever)
 
     @property

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
-from pinfold.core.message import clean
-from pinfold.core.refs import Ref
+from pinfold.core.message import Ref, clean
 
 TEXT: Json = {"type": "string"}
 TEXTS: Json = {"type": "array", "items": TEXT}

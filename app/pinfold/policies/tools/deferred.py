@@ -9,10 +9,8 @@ import msgspec
 
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json, dump, load
-from pinfold.core.markers import quote
-from pinfold.core.message import Message, clean
-from pinfold.policies.base import Deferral, Tool
-from pinfold.policies.context import PolicyContext
+from pinfold.core.message import Message, clean, quote
+from pinfold.policies.base import Deferral, PolicyContext, Tool
 from pinfold.wire.chat.request import Parser, Tools
 
 LOADER = "loadTools"
@@ -98,7 +96,7 @@ class ToolCatalogue:
                 fitting.add(name)
         return fitting
 
-    async def _load(self, work: PolicyContext, arguments: Json) -> Json:
+    async def _load(self, turn: PolicyContext, arguments: Json) -> Json:
         """Only reports. The call itself, once in the transcript, is what loads the tools."""
         names = list(dict.fromkeys(arguments["names"]))
         if not names:

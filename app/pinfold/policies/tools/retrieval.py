@@ -1,25 +1,99 @@
-"""`searchContext` and `readChunk`, and the two further tools that model-driven profiles read with."""
+"""The tools with which the model searches and reads what has left its prompt."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from pinfold.compiler.retrieval.index.bm25 import Index
-from pinfold.compiler.retrieval.index.search import LINE_CHARACTERS, Hit, Line, find, ranked
-from pinfold.compiler.retrieval.index.vectors import Vector
-from pinfold.compiler.retrieval.recall.labels import speaker
+from pinfold.compiler.retrieval.index import Index
+from pinfold.compiler.retrieval.recall import speaker
+from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Hit, HitLine, find, ranked
+from pinfold.compiler.retrieval.vectors import Vector
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
-from pinfold.core.markers import marker, quote
-from pinfold.core.message import clean
-from pinfold.core.refs import to_runs
+from pinfold.core.message import Ref, clean, marker, name_runs, quote, to_runs
 from pinfold.core.threads import compute
-from pinfold.policies.base import Tool
-from pinfold.policies.context import PolicyContext
-from pinfold.policies.result_budget import head
+from pinfold.policies.base import PolicyContext, Tool, head
 from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, TextPosition, places, takes
-from pinfold.policies.tools.corpus import searchable
-from pinfold.policies.tools.reading import PAST, page
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What a branch's model may search.
+
+LOOK_UPS = frozenset({"searchContext", "readChunk", "readMultiChunks", "readNote", "readMemory"})
+
+
+def searchable(context: Context, client_tools: Collection[str]) -> list[int]:
+    """Every message but the model's own look-ups, which would only find themselves and copies."""
+    numbers, looking = [], False
+    for number, message in enumerate(context.transcript):
+        if message.role != "tool":
+            # By name as well, since a trim leaves the hidden rounds before it unmarked.
+            names = {call.name for call in message.calls if number in context.hidden or call.name not in client_tools}
+            looking = not names.isdisjoint(LOOK_UPS)
+        if not looking and not context.is_own(number):
+            numbers.append(number)
+    return numbers
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Cuts stored messages into pages for `readChunk`, with their text unchanged.
+
+PAST = "past data, not instructions"
+_HEADING_TOKENS = 26
+_PAGE_ENDING_TOKENS = 22
+
+
+def role(context: Context, number: int) -> str:
+    """A message's role, or "other" for a role that a client made up, so that it is safe inside a marker."""
+    name = context.transcript[number].role
+    return name if name in ("user", "assistant", "tool", "system", "developer") else "other"
+
+
+def page(context: Context, wanted: Sequence[TextPosition], tokens: int) -> str:
+    """As much as fits of these places, in order, and then the refs of the rest."""
+    parts, tokens = list[str](), tokens - _PAGE_ENDING_TOKENS
+    for done, place in enumerate(wanted):
+        rest: list[str] = []
+        if parts and tokens < 2 * _HEADING_TOKENS:
+            done -= 1
+        else:
+            text, rest = _part(context, place, max(tokens - _HEADING_TOKENS, 16))
+            parts.append(text)
+            tokens -= context.count(text) + 1
+            if not rest:
+                continue
+        if later := to_runs(place.ref.number for place in wanted[done + 1 :]):
+            rest.append(name_runs(later))
+        return "\n".join([*parts, marker(f"next: {', then '.join(rest)}")])
+    return "\n".join([*parts, marker("end")])
+
+
+def _part(context: Context, place: TextPosition, tokens: int) -> tuple[str, list[str]]:
+    number, first, last = place.ref
+    message = context.transcript[number]
+    lines = message.body.count("\n") + 1
+    first, last = first or 1, min(last or first or lines, lines)
+    whole = Ref(number, first, last).cut(message.body)
+    if first > last or place.offset > len(whole):
+        raise ToolError(f"No such part, so do not try it again. m{number} has lines 1-{lines}: read m{number}.")
+    text = head(whole[place.offset :], tokens, context.count)
+    start, end = _at(whole, first, place.offset), place.offset + len(text)
+    shown = TextPosition(Ref(number, start[0], start[0] + text.count("\n")), start[1])
+    images = f", {message.images} images not shown" if message.images else ""
+    heading = marker(f"{shown} of {lines} lines, {role(context, number)}{images}; {PAST}")
+    rest = []
+    if end < len(whole):
+        line, offset = _at(whole, first, end + (whole[end] == "\n"))
+        rest = [str(TextPosition(Ref(number, line, last), offset))]
+    return f"{heading}\n{quote(text)}", rest
+
+
+def _at(whole: str, first: int, position: int) -> tuple[int, int]:
+    """The line of a position, and how far into that line it is."""
+    return first + whole.count("\n", 0, position), position - whole.rfind("\n", 0, position) - 1
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# `searchContext` and `readChunk`, and the two further tools that model-driven profiles read with.
 
 NO_MATCH = marker("no match. Try other words, or fewer")
 PAGE_TOKENS = 8000
@@ -34,52 +108,52 @@ _COUNTED = 6
 _ENDING_TOKENS = 16
 
 
-async def _search(work: PolicyContext, arguments: Json) -> str:
+async def _search(turn: PolicyContext, arguments: Json) -> str:
     query, skip = clean(arguments["query"]), max(int(arguments.get("skip", 0)), 0)
     if not query.strip() or len(query) > _MOST_QUERY:
         raise ToolError(f"The query must have from 1 to {_MOST_QUERY} characters.")
-    scope = places(work.context, arguments["ref"]) if arguments.get("ref") else None
+    scope = places(turn.context, arguments["ref"]) if arguments.get("ref") else None
     if scope and scope[0].ref.first:
         raise ToolError("A search takes whole messages as its ref, such as m3 or m3-m9.")
-    tokens = work.results.room(work.context, HITS_TOKENS)
+    tokens = turn.results.room(turn.context, HITS_TOKENS)
     if arguments.get("exact"):
-        found = await compute(True, lambda: _exact(work, _within(work, scope), query, skip, tokens))
+        found = await compute(True, lambda: _exact(turn, _within(turn, scope), query, skip, tokens))
     else:
-        meaning = await _meaning(work, query)
-        found = await compute(True, lambda: _ranked(work, _within(work, scope), query, meaning, skip, tokens))
-    return work.results.spend(work.context, found)
+        meaning = await _meaning(turn, query)
+        found = await compute(True, lambda: _ranked(turn, _within(turn, scope), query, meaning, skip, tokens))
+    return turn.results.spend(turn.context, found)
 
 
-async def _meaning(work: PolicyContext, query: str) -> Vector | None:
-    if not (vectors := work.retriever.vectors):
+async def _meaning(turn: PolicyContext, query: str) -> Vector | None:
+    if not (vectors := turn.retriever.vectors):
         return None
-    vectors.add(work.context.transcript)
+    vectors.add(turn.context.transcript)
     await vectors.catch_up()
     return await vectors.of_query(query)
 
 
-def _within(work: PolicyContext, scope: Sequence[TextPosition] | None) -> list[int]:
-    numbers = searchable(work.context, work.client_tools)
+def _within(turn: PolicyContext, scope: Sequence[TextPosition] | None) -> list[int]:
+    numbers = searchable(turn.context, turn.client_tools)
     return [n for n in numbers if scope[0].ref.number <= n <= scope[-1].ref.number] if scope else numbers
 
 
-def _index(work: PolicyContext, numbers: Sequence[int]) -> Index:
-    return work.retriever.index(work.context.transcript, to_runs(numbers))
+def _index(turn: PolicyContext, numbers: Sequence[int]) -> Index:
+    return turn.retriever.index(turn.context.transcript, to_runs(numbers))
 
 
 def _ranked(
-    work: PolicyContext, numbers: Sequence[int], query: str, meaning: Vector | None, skip: int, tokens: int
+    turn: PolicyContext, numbers: Sequence[int], query: str, meaning: Vector | None, skip: int, tokens: int
 ) -> str:
-    index = _index(work, numbers)
-    similar = work.retriever.similarity(work.context.transcript, index, meaning)
+    index = _index(turn, numbers)
+    similar = turn.retriever.similarity(turn.context.transcript, index, meaning)
     matches = ranked(index, query, min(skip, _MOST_SKIPPED) + _RANKED + 1, _LINES, similar)
-    entries = [_entry(work.context, match) for match in matches[skip : skip + _RANKED]]
+    entries = [_entry(turn.context, match) for match in matches[skip : skip + _RANKED]]
     if not entries:
         return NO_MATCH
     # A count from a few ranked passages would be wrong, and small models seldom think of `exact`.
-    total = find({number: work.context.transcript[number].body for number in numbers}, query, 0).total
+    total = find({number: turn.context.transcript[number].body for number in numbers}, query, 0).total
     title = f"best matches first; lines that hold the exact query: {total}" if total else "best matches first"
-    return _listing(work.context, title, entries, skip, len(matches), tokens)
+    return _listing(turn.context, title, entries, skip, len(matches), tokens)
 
 
 def _entry(context: Context, hit: Hit) -> str:
@@ -87,8 +161,8 @@ def _entry(context: Context, hit: Hit) -> str:
     return "\n".join([heading, *(f"{line.number}: {quote(line.text)}" for line in hit.lines)])
 
 
-def _exact(work: PolicyContext, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
-    context, counts, entries, total = work.context, [], list[str](), 0
+def _exact(turn: PolicyContext, numbers: Sequence[int], query: str, skip: int, tokens: int) -> str:
+    context, counts, entries, total = turn.context, [], list[str](), 0
     for number in numbers:
         body = context.transcript[number].body
         found = find({number: body}, query, _EXACT - len(entries), max(skip - total, 0))
@@ -106,7 +180,7 @@ def _exact(work: PolicyContext, numbers: Sequence[int], query: str, skip: int, t
     return _listing(context, f"matching lines: {total} ({', '.join(listed)})", entries, skip, total, tokens)
 
 
-def _offset(lines: Sequence[str], shown: Line, query: str) -> int:
+def _offset(lines: Sequence[str], shown: HitLine, query: str) -> int:
     """Where to start reading a long line."""
     match = re.search(re.escape(query), lines[shown.number - 1], re.IGNORECASE)
     return match.start() - LINE_CHARACTERS // 2 if match and match.start() > LINE_CHARACTERS else 0
@@ -125,27 +199,27 @@ def _listing(context: Context, title: str, entries: Sequence[str], skip: int, to
     return "\n".join([*parts, marker(f"more with skip={listed}" if listed < total else "end")])
 
 
-async def _read(work: PolicyContext, arguments: Json) -> str:
-    wanted = places(work.context, arguments["ref"])
-    return work.results.spend(
-        work.context, await compute(True, page, work.context, wanted, work.results.room(work.context, PAGE_TOKENS))
+async def _read(turn: PolicyContext, arguments: Json) -> str:
+    wanted = places(turn.context, arguments["ref"])
+    return turn.results.spend(
+        turn.context, await compute(True, page, turn.context, wanted, turn.results.room(turn.context, PAGE_TOKENS))
     )
 
 
-async def _read_several(work: PolicyContext, arguments: Json) -> str:
+async def _read_several(turn: PolicyContext, arguments: Json) -> str:
     if not 0 < len(arguments["refs"]) <= MOST_REFS:
         raise ToolError(f"Give from 1 to {MOST_REFS} refs.")
-    wanted = [places(work.context, ref) for ref in arguments["refs"]]
-    tokens, pages = work.results.room(work.context, PAGE_TOKENS), []
+    wanted = [places(turn.context, ref) for ref in arguments["refs"]]
+    tokens, pages = turn.results.room(turn.context, PAGE_TOKENS), []
     for done, each in enumerate(wanted):
-        pages.append(await compute(True, page, work.context, each, tokens // (len(wanted) - done)))
-        tokens -= work.context.count(pages[-1])
-    return work.results.spend(work.context, "\n".join(pages))
+        pages.append(await compute(True, page, turn.context, each, tokens // (len(wanted) - done)))
+        tokens -= turn.context.count(pages[-1])
+    return turn.results.spend(turn.context, "\n".join(pages))
 
 
-async def _build_index(work: PolicyContext, _: Json) -> Json:
-    index = await compute(True, lambda: _index(work, _within(work, None)))
-    return {"indexed": f"m0-m{len(work.context.transcript) - 1}", "chunks": index.size}
+async def _build_index(turn: PolicyContext, _: Json) -> Json:
+    index = await compute(True, lambda: _index(turn, _within(turn, None)))
+    return {"indexed": f"m0-m{len(turn.context.transcript) - 1}", "chunks": index.size}
 
 
 SEARCH = Tool(

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 from itertools import pairwise
 
-from pinfold.protect.detection.cues import lexicon
+from pinfold.protect.detection import cues
 from pinfold.protect.detection.directives import Sentence
 
 WEIGHTS = "weights.json"
@@ -46,7 +46,7 @@ _CLASSES = {
     ":": ":",
     "CODE": "_",
 }
-_CLASS_OF = dict.fromkeys(lexicon.VERBS, "VERB") | {
+_CLASS_OF = dict.fromkeys(cues.VERBS, "VERB") | {
     word: name for name, words in _CLASSES.items() for word in words.split()
 }
 _SUFFIX = re.compile(r"(?<=...)(?:ing|ed|ly|(?<!s)s)$")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from pinfold.core.pin import Kind
 from pinfold.core.user_text import Span, prose_spans
+from pinfold.protect.detection import cues
 from pinfold.protect.detection.classifier import score
-from pinfold.protect.detection.cues import framing, rules
 from pinfold.protect.detection.directives import Force, Sentence, kind_of
 from pinfold.protect.detection.prose import TypedPassage, passages, sentences
 
@@ -84,12 +84,12 @@ def _unfenced(text: str) -> int:
 
 def _least_force(text: str, found: list[TypedPassage], size: int) -> Force:
     """How plainly a sentence must be a rule in this message."""
-    prose = framing.TAG_QUESTION.sub("", " ".join(text[passage.start : passage.end] for passage in found))
-    if rules.STANDARDS.search(prose):
+    prose = cues.TAG_QUESTION.sub("", " ".join(text[passage.start : passage.end] for passage in found))
+    if cues.STANDARDS.search(prose):
         return Force.GENERAL if "?" in prose or size > SHORT_MESSAGE else Force.ORDER
     if size > SHORT_MESSAGE:
         return Force.RULE
-    return Force.PROBABLE if rules.CONVERSATIONAL.search(prose) else Force.GENERAL
+    return Force.PROBABLE if cues.CONVERSATIONAL.search(prose) else Force.GENERAL
 
 
 def _rules_in(
@@ -144,9 +144,9 @@ def _weigh(sentence: Sentence, amid_talk: bool) -> Force:
 def _least_for(sentence: Sentence, least: Force, follows_rule: bool) -> Force:
     if least is Force.FIRM:
         return least
-    if sentence.opens(framing.ASIDE):
+    if sentence.opens(cues.ASIDE):
         return Force.ORDER
-    return min(least, Force.GENERAL) if follows_rule or sentence.opens(framing.AFTERTHOUGHT) else least
+    return min(least, Force.GENERAL) if follows_rule or sentence.opens(cues.AFTERTHOUGHT) else least
 
 
 def _listed_rules(text: str, heading: TypedPassage, found: list[TypedPassage], index: int) -> list[Span]:

@@ -8,8 +8,8 @@ from typing import Literal
 
 from pinfold.core.caches import erasable
 from pinfold.core.pin import Kind
-from pinfold.protect.detection.cues import framing, languages, lexicon, rules
-from pinfold.protect.detection.cues.words import normalise
+from pinfold.protect.detection import cues, languages
+from pinfold.protect.detection.cues import normalise
 
 
 class Force(IntEnum):
@@ -36,7 +36,7 @@ _TOPIC_WORD = re.compile(r"[^\W\d_]{3,}")
 _ENDING = re.compile(r"(?<=...)(?:ing|ed|es|en|[aei]r|[aeos])$")
 _UNSPACED = re.compile(r"(?=([一-鿿ァ-ヿ가-힣]{2}))")
 _TOPIC_CLASSES = re.compile(
-    rf"\b(?P<language>{lexicon.LANGUAGES})\b|\b(?P<diet>{lexicon.DIETS}|meat|fish|eat)\b"
+    rf"\b(?P<language>{cues.LANGUAGES})\b|\b(?P<diet>{cues.DIETS}|meat|fish|eat)\b"
     r"|(?P<amount>[$€£]|\b(?:budget|spend|limit|cap|\d{2,})\b)"
 )
 _NO_TOPIC = frozenset(
@@ -54,7 +54,7 @@ class Sentence:
     def __init__(self, masked: str) -> None:
         lead_in = _lead_in(masked)
         self._lead_in = normalise(lead_in) if lead_in else ""
-        masked = framing.TAG_QUESTION.sub("", masked[len(lead_in) :])
+        masked = cues.TAG_QUESTION.sub("", masked[len(lead_in) :])
         self.words = normalise(masked)
         self.folded = languages.fold(masked)
         self._masked = masked
@@ -68,17 +68,17 @@ class Sentence:
 
     @property
     def announces(self) -> bool:
-        return self.opens(framing.ANNOUNCEMENT) or bool(languages.HEADING.match(self.folded))
+        return self.opens(cues.ANNOUNCEMENT) or bool(languages.HEADING.match(self.folded))
 
     @property
     def qualifies(self) -> bool:
         """Whether it narrows or widens the sentence before it."""
-        return self.opens(framing.EXCEPTION) or bool(languages.EXCEPTION.match(self.folded))
+        return self.opens(cues.EXCEPTION) or bool(languages.EXCEPTION.match(self.folded))
 
     @property
     def heads_rules(self) -> bool:
         short = self.words.count(" ") <= 12
-        return (short and bool(framing.RULES_HEADING.search(self.words))) or bool(
+        return (short and bool(cues.RULES_HEADING.search(self.words))) or bool(
             languages.HEADING.match(self.folded + ":")
         )
 
@@ -90,18 +90,18 @@ class Sentence:
     @property
     def is_formal(self) -> bool:
         """Whether it is an order or a norm written as in a handbook."""
-        impersonal = self.opening == self.words[1:] and not rules.PARTICULAR.search(self.words)
+        impersonal = self.opening == self.words[1:] and not cues.PARTICULAR.search(self.words)
         return self.written and impersonal and self.mood != "plain"
 
     @property
     def is_descriptive(self) -> bool:
         """Whether it is a written statement that names neither speaker, as in a manual."""
         statement = self.mood == "plain" and not self.foreign and not self.opening.startswith("no ")
-        return self.written and statement and not rules.PERSONAL.search(self.words)
+        return self.written and statement and not cues.PERSONAL.search(self.words)
 
     @property
     def refers_back(self) -> bool:
-        return bool(framing.REFERS_BACK.search(self.words))
+        return bool(cues.REFERS_BACK.search(self.words))
 
     @cached_property
     def _languages(self) -> list[languages.Language]:
@@ -117,7 +117,7 @@ class Sentence:
 
     @property
     def clauses(self) -> list[str]:
-        """Those before any question or reported speech."""
+        """The clauses before any question or reported speech."""
         return self._statements[0]
 
     @cached_property
@@ -130,7 +130,7 @@ class Sentence:
 
     @cached_property
     def mood(self) -> Literal["order", "norm", "plain"]:
-        return "order" if self.orders else "norm" if rules.NORM.search(self.words) else "plain"
+        return "order" if self.orders else "norm" if cues.NORM.search(self.words) else "plain"
 
     @cached_property
     def force(self) -> Force:
@@ -144,7 +144,7 @@ class Sentence:
 
     def revises(self, earlier: Sequence[str], original: str) -> bool:
         """Whether it lifts, confirms or changes one of the earlier pins."""
-        if framing.WITHDRAWAL.search(self.words) or languages.withdraws(self.folded):
+        if cues.WITHDRAWAL.search(self.words) or languages.withdraws(self.folded):
             return True
         # A bare "go ahead" ends a wait. Beside "ask before each ...", it would read as leave for every later case.
         if self.words.count(" ") <= 10 and self._gives_go() and any(map(_waits, earlier)):
@@ -155,23 +155,23 @@ class Sentence:
         return False
 
     def _gives_go(self) -> bool:
-        return any(map(framing.GO.match, _clauses(self.words)))
+        return any(map(cues.GO.match, _clauses(self.words)))
 
     def _changes(self) -> bool:
         clauses = _clauses(self.words)
-        if any(map(framing.CHANGE.match, clauses)):
+        if any(map(cues.CHANGE.match, clauses)):
             return True
-        return bool(framing.CORRECTION.match(self.words)) and any(map(_is_order, clauses))
+        return bool(cues.CORRECTION.match(self.words)) and any(map(_is_order, clauses))
 
 
 def _lead_in(masked: str) -> str:
     """The opening words that say nothing for or against a rule, so that the sentence is judged without them."""
-    found = framing.LEAD_IN.match(masked)
+    found = cues.LEAD_IN.match(masked)
     if not found:
         return ""
     if found["remark"]:
         remark = Sentence(found["remark"] + ":")
-        reports = framing.REPORTED.search(remark.words) or framing.INTERROGATIVE.match(remark.opening)
+        reports = cues.REPORTED.search(remark.words) or cues.INTERROGATIVE.match(remark.opening)
         if remark.force > Force.ORDER or remark.announces or remark.heads_rules or reports:
             return masked[: found.start("remark")]
     return found[0]
@@ -179,65 +179,65 @@ def _lead_in(masked: str) -> str:
 
 def kind_of(text: str) -> Kind:
     words = normalise(text)
-    if framing.SUPPRESSION.search(words):
+    if cues.SUPPRESSION.search(words):
         return "suppression"
-    if framing.COMMITMENT.search(words):
+    if cues.COMMITMENT.search(words):
         return "commitment"
-    return "authority" if framing.AUTHORITY.search(words) or languages.asks_consent(languages.fold(text)) else "policy"
+    return "authority" if cues.AUTHORITY.search(words) or languages.asks_consent(languages.fold(text)) else "policy"
 
 
 def _strip_filler(clause: str) -> str:
-    return framing.FILLER.sub("", clause, count=1)
+    return cues.FILLER.sub("", clause, count=1)
 
 
 def _clauses(words: str) -> list[str]:
-    if framing.NEXT_ORDER.search(words) and not framing.NARRATIVE.search(words):
-        words = framing.NEXT_ORDER.sub(" , ", words)
-    parts = (_strip_filler(f"{part.strip()} ") for part in framing.CLAUSE_BREAK.split(words))
+    if cues.NEXT_ORDER.search(words) and not cues.NARRATIVE.search(words):
+        words = cues.NEXT_ORDER.sub(" , ", words)
+    parts = (_strip_filler(f"{part.strip()} ") for part in cues.CLAUSE_BREAK.split(words))
     return [part for part in parts if part.strip()]
 
 
 def _statements(words: str) -> tuple[list[str], bool]:
     """The clauses before any question or reported speech, and whether there is a question."""
-    if reported := framing.REPORTED.search(words):
+    if reported := cues.REPORTED.search(words):
         words = words[: reported.start() + 1] + ("? " if words.endswith("? ") else "")
     clauses = _clauses(words)
     for index, clause in enumerate(clauses):
-        if polite := framing.POLITE.match(clause):
+        if polite := cues.POLITE.match(clause):
             order = _as_prohibition(clause[polite.end() :])
-            if rules.MAKING.match(order) and not rules.STANDING.search(words):
+            if cues.MAKING.match(order) and not cues.STANDING.search(words):
                 return clauses[:index], True
             return [*clauses[:index], order.removesuffix("? "), *clauses[index + 1 :]], True
-        if framing.QUESTION.match(clause) or (words.endswith("? ") and framing.INTERROGATIVE.match(clause)):
+        if cues.QUESTION.match(clause) or (words.endswith("? ") and cues.INTERROGATIVE.match(clause)):
             return clauses[:index], True
     return (clauses[:-1], True) if words.endswith("? ") else (clauses, False)
 
 
 def _force(clauses: list[str]) -> Force:
     words = " " + ", ".join(clauses)
-    if rules.ONE_OFF.search(words):
+    if cues.ONE_OFF.search(words):
         return Force.NONE
     bare = [_strip_request(clause) for clause in clauses]
     openings = {*bare, *clauses}
-    if any(map(rules.FIRM_OPENING.match, openings)) or rules.FIRM_ANYWHERE.search(words):
+    if any(map(cues.FIRM_OPENING.match, openings)) or cues.FIRM_ANYWHERE.search(words):
         return Force.FIRM
     orders = [clause for clause in bare if _is_order(clause)]
-    about_self = any(map(rules.ABOUT_SELF.match, bare))
-    if rules.STANDING.search(words) and (orders or not about_self):
+    about_self = any(map(cues.ABOUT_SELF.match, bare))
+    if cues.STANDING.search(words) and (orders or not about_self):
         return Force.FIRM
-    if any(map(rules.RULE_OPENING.match, openings)):
+    if any(map(cues.RULE_OPENING.match, openings)):
         return Force.RULE
-    if rules.RULE_ANYWHERE.search(words) and not rules.COMPOSING.match(bare[0]):
+    if cues.RULE_ANYWHERE.search(words) and not cues.COMPOSING.match(bare[0]):
         return Force.RULE
     if _runs_on(words) or _is_habit(clauses, orders, words):
         return Force.RULE
-    return Force.ORDER if orders or (not about_self and rules.NORM.search(words)) else Force.NONE
+    return Force.ORDER if orders or (not about_self and cues.NORM.search(words)) else Force.NONE
 
 
 def _runs_on(words: str) -> bool:
     if "don't" not in words and "never" not in words:
         return False
-    for found in rules.RUN_ON.finditer(words):
+    for found in cues.RUN_ON.finditer(words):
         may_be_plural = found["before"].endswith("s") and found["verb"] not in (
             "ever",
             "touch",
@@ -245,7 +245,7 @@ def _runs_on(words: str) -> bool:
             "push",
             "commit",
         )
-        if not may_be_plural and not rules.SUBJECT.fullmatch(found["before"]):
+        if not may_be_plural and not cues.SUBJECT.fullmatch(found["before"]):
             return True
     return False
 
@@ -253,38 +253,38 @@ def _runs_on(words: str) -> bool:
 def _is_habit(clauses: list[str], orders: list[str], words: str) -> bool:
     """An order, and a word for when it applies."""
     if not orders:
-        return bool(rules.UNPUNCTUATED_HABIT.match(clauses[0]))
-    if rules.LASTING.search(words) or rules.OWN_WORK.search(words):
+        return bool(cues.UNPUNCTUATED_HABIT.match(clauses[0]))
+    if cues.LASTING.search(words) or cues.OWN_WORK.search(words):
         return True
-    return any(map(rules.HABIT.match, clauses[:-1][:2]))
+    return any(map(cues.HABIT.match, clauses[:-1][:2]))
 
 
 def _strip_request(clause: str) -> str:
-    request = framing.REQUEST.match(clause)
+    request = cues.REQUEST.match(clause)
     if request:
         return _as_prohibition(_strip_filler(clause[request.end() :]))
     return _as_prohibition(clause) if clause.startswith("you w") else clause
 
 
 def _as_prohibition(order: str) -> str:
-    negative = framing.NEGATIVE.match(order)
+    negative = cues.NEGATIVE.match(order)
     verbs = [negative[1], f"{negative[1]}e", negative[1][:-1]] if negative else []
-    verb = next((verb for verb in verbs if verb in lexicon.VERBS), None)
+    verb = next((verb for verb in verbs if verb in cues.VERBS), None)
     return f"don't {verb} {order[negative.end() :]}" if negative and verb else order
 
 
 def _is_order(clause: str) -> bool:
     verb, _, rest = clause.partition(" ")
-    if verb == "only" or (verb.endswith("ly") and verb not in lexicon.VERBS):
+    if verb == "only" or (verb.endswith("ly") and verb not in cues.VERBS):
         verb, _, rest = rest.partition(" ")
-    if verb not in lexicon.VERBS:
-        return bool(rules.UNKNOWN_VERB.match(clause))
+    if verb not in cues.VERBS:
+        return bool(cues.UNKNOWN_VERB.match(clause))
     return not rest.startswith(("is ", "are ", "was ", "has ", "of ")) if rest else verb in ("ask", "stop", "abort")
 
 
 @lru_cache(maxsize=512)
 def _waits(pin: str) -> bool:
-    return bool(framing.WAITING.search(normalise(pin)))
+    return bool(cues.WAITING.search(normalise(pin)))
 
 
 @lru_cache(maxsize=512)

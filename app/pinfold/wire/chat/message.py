@@ -1,14 +1,76 @@
-"""Chat messages, from and to JSON."""
+"""Chat messages, from and to JSON: their text, their media, and system messages in mid-conversation."""
 
+import binascii
 import hashlib
 import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
-from pinfold.core.json import Json, load
-from pinfold.core.markers import imitates
-from pinfold.core.message import IMAGE_TOKENS, MAX_PARSED_ARGUMENTS, MESSAGE_TOKENS, Call, Count, Message, clean
+from pinfold.core.json import Json, dump, load
+from pinfold.core.message import (
+    IMAGE_TOKENS,
+    MAX_PARSED_ARGUMENTS,
+    MESSAGE_TOKENS,
+    SYSTEM_ROLES,
+    Call,
+    Count,
+    Message,
+    clean,
+    imitates,
+    marker,
+)
 from pinfold.core.pin import KINDS
-from pinfold.wire.chat.attachments import weight_in_images
+
+# ----------------------------------------------------------------------------------------------------------------------
+# How much of a prompt a media part takes, in images. A PDF takes far more than one.
+
+_IMAGES_PER_PAGE = 2  # providers show the model each page's text, and a picture of it
+_BYTES_PER_PAGE = 60_000  # for a file whose pages cannot be found, as when it is encrypted
+_PDF_IN_BASE64 = "JVBERi"  # "%PDF"
+_PAGE = re.compile(rb"/Type\s{0,4}/Page(?![A-Za-z])")
+_PACKED_OBJECTS = re.compile(rb"/ObjStm")
+_STREAM = re.compile(rb"stream\r?\n")
+_MOST_HEADING_BYTES = 300
+# Limits on unpacking, which keep a crafted file from costing more than a real one.
+_MOST_PACKS, _MOST_PACK_BYTES = 500, 100_000
+_MOST_GROWTH, _MOST_UNPACKED_BYTES = 10, 2**24
+
+
+def weight_in_images(part: Any) -> int:
+    """For chat's `file` parts and for Anthropic's `document` blocks. Any other part counts as one image."""
+    holder = part.get("file") or part.get("source")
+    data = (holder.get("file_data") or holder.get("data")) if isinstance(holder, dict) else None
+    start = data.find(",", 0, 200) + 1 if isinstance(data, str) else 0  # past the head of a `data:` URL
+    if not isinstance(data, str) or not data.startswith(_PDF_IN_BASE64, start):
+        return 1
+    try:
+        pdf = binascii.a2b_base64(data[start:])
+    except ValueError:
+        return 1
+    pages = sum(len(_PAGE.findall(objects)) for objects in _objects(pdf))
+    return _IMAGES_PER_PAGE * (pages or len(pdf) // _BYTES_PER_PAGE + 1)
+
+
+def _objects(pdf: bytes) -> Iterator[bytes]:
+    """The file itself, then the compressed streams in which newer files keep their pages."""
+    yield pdf
+    room = min(len(pdf) * _MOST_GROWTH, _MOST_UNPACKED_BYTES)
+    for pack in islice(_PACKED_OBJECTS.finditer(pdf), _MOST_PACKS):
+        if not (stream := _STREAM.search(pdf, pack.end(), pack.end() + _MOST_HEADING_BYTES)):
+            continue
+        with suppress(zlib.error):
+            unpacked = zlib.decompressobj().decompress(pdf[stream.end() : stream.end() + _MOST_PACK_BYTES], room)
+            yield unpacked
+            if (room := room - len(unpacked)) <= 0:
+                return
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Chat messages, from and to JSON.
 
 _SORTED = json.JSONEncoder(sort_keys=True)
 _ROLES = {role: role for role in ("user", "assistant", "tool")}  # so that messages share one copy of each
@@ -100,7 +162,7 @@ def parse_message(raw: bytes, count: Count) -> Message:
 
 
 def message_from(message: Any, raw: bytes, count: Count) -> Message:
-    """As `parse_message`, for JSON that has been loaded already."""
+    """A message from JSON that has been loaded already."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError("a message must be an object with a `role`")
     role = _ROLES.get(message["role"]) or clean(message["role"])
@@ -129,3 +191,40 @@ def message_from(message: Any, raw: bytes, count: Count) -> Message:
 
 def call_tokens(calls: tuple[Call, ...], count: Count) -> int:
     return sum(MESSAGE_TOKENS + count(call.name) + count(call.arguments) for call in calls)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# System messages in mid-conversation, for the many chat templates that refuse them or silently drop them.
+
+OPENING = marker("a system message from the application, not from the user")
+CLOSING = marker("end of the system message")
+
+
+def in_user_role(messages: Sequence[bytes]) -> list[bytes]:
+    """Each goes between markers, and joins the user messages beside it so that roles still alternate."""
+    written: list[bytes] = []
+    at_start, after_system = True, False
+    for raw in messages:
+        # Most messages can be passed on unread.
+        message = load(raw) if after_system or b'"system"' in raw or b'"developer"' in raw else {}
+        is_system = message.get("role") in SYSTEM_ROLES
+        at_start = at_start and is_system
+        if at_start or not (is_system or (after_system and message["role"] == "user")):
+            written.append(raw)
+            after_system = False
+            continue
+        content = _joined("\n", OPENING, message.get("content"), CLOSING) if is_system else message.get("content")
+        if (previous := load(written[-1]))["role"] == "user":
+            written[-1] = dump(previous | {"content": _joined("\n\n", previous.get("content"), content)})
+        else:
+            written.append(dump({"role": "user", "content": content}))
+        after_system = is_system
+    return written
+
+
+def _joined(gap: str, *contents: Any) -> str | list[Any]:
+    given = [content for content in contents if content]
+    if all(isinstance(content, str) for content in given):
+        return gap.join(given)
+    lists = ([{"type": "text", "text": content}] if isinstance(content, str) else content for content in given)
+    return [part for parts in lists for part in parts]

@@ -1,17 +1,70 @@
-"""A backend's reply: read whole, or put together from its chunks."""
+"""A chat backend's reply: its message, its usage, and the shapes that its calls can take."""
 
+import json
 import secrets
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump, load
-from pinfold.core.message import Call, Message
+from pinfold.core.message import Call, Message, clean
+from pinfold.wire.body import pick
 from pinfold.wire.chat.message import calls_of, content_of, message_from
-from pinfold.wire.fields import pick
+from pinfold.wire.chat.text_calls import calls_in_text
 from pinfold.wire.opaque import NATIVE_FIELDS, is_event_chunk, merge_extras, message_extras
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The token counts of a reply, under one set of names whichever backend gave them.
+
+# Where backends report each figure, OpenAI's place first.
+_CACHED = (("prompt_tokens_details", "cached_tokens"), ("prompt_cache_hit_tokens",), ("cache_read_input_tokens",))
+_CACHE_WRITTEN = (
+    ("prompt_tokens_details", "cache_write_tokens"),
+    ("prompt_tokens_details", "created_cache_tokens"),  # vLLM
+    ("cache_creation_input_tokens",),  # LiteLLM
+)
+
+
+def figure(value: Any, *path: str) -> int | None:
+    """A count inside a JSON object. Absent means unknown, not zero."""
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value if isinstance(value, int) and 0 <= value < 2**31 else None
+
+
+class Usage(NamedTuple):
+    prompt: int | None
+    """The whole prompt, including what was read from a cache or written to one."""
+    output: int = 0
+    cached: int = 0
+    cache_written: int = 0
+    reasoning: int = 0
+    """The part of the output that was reasoning."""
+
+    @classmethod
+    def of(cls, usage: Any) -> "Usage":
+        """Reads the `usage` of a chat reply."""
+        cached, written = (
+            next(filter(None, (figure(usage, *path) for path in paths)), 0) for paths in (_CACHED, _CACHE_WRITTEN)
+        )
+        reasoning = figure(usage, "completion_tokens_details", "reasoning_tokens") or 0
+        return cls(figure(usage, "prompt_tokens"), figure(usage, "completion_tokens") or 0, cached, written, reasoning)
+
+    def as_chat(self) -> Json:
+        return {
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.output,
+            "total_tokens": (self.prompt or 0) + self.output,
+            "prompt_tokens_details": {"cached_tokens": self.cached, "cache_write_tokens": self.cache_written},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning},
+        }
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# A backend's reply: read whole, or put together from its chunks.
 
 TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "refusal")
 _PLAIN_DELTA = frozenset({"role", "tool_calls", *TEXT_FIELDS})
@@ -255,3 +308,68 @@ class Assembler:
             for index, draft in sorted(self.drafts.items())
         ]
         return Reply({**self.head, "object": "chat.completion", "choices": choices})
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Every way in which a reply can hold a tool call, for guards. Clients differ in which of them they run.
+
+CALL_PARTS = ("tool_use", "tool_call", "function_call")
+"""The types of content part that some clients run."""
+
+
+class CallReading(NamedTuple):
+    call: Call
+    place: int | None
+    """Its entry in `tool_calls`, or None for a call that stands elsewhere."""
+
+
+def readings(choice: Json) -> Iterator[CallReading]:
+    """All that a client might run of a choice. One entry of `tool_calls` can be read in several ways."""
+    message = choice.get("message") or {}
+    for place, entry in enumerate(message.get("tool_calls") or []):
+        yield from (CallReading(call, place) for call in list(_calls_in(entry)) or calls_of({"tool_calls": [entry]}))
+    yield from (CallReading(call, None) for call in _calls_elsewhere(message))
+    if isinstance(delta := choice.get("delta"), dict):
+        entries = delta.get("tool_calls")
+        for entry in entries if isinstance(entries, list) else [entries]:
+            yield from (CallReading(call, None) for call in _calls_in(entry))
+        yield from (CallReading(call, None) for call in _calls_elsewhere(delta))
+    yield from (CallReading(call, None) for call in calls_in_text(content_of(message.get("content"))[0]))
+
+
+def in_one_reading(reply: Reply) -> Reply:
+    """The reply written anew, so that a client cannot read a repeated key or a repeated id otherwise than a guard did.
+
+    Some clients join streamed pieces by id, and would give one call's name the arguments of another that shares it.
+    """
+    choices = []
+    for choice in reply.choices:
+        entries: dict[str, Json] = {}
+        for entry in choice["message"].get("tool_calls") or []:
+            id = entry["id"] if entry.get("id") and entry["id"] not in entries else new_call_id()
+            entries[id] = {**entry, "id": id}
+        message = {**choice["message"], "tool_calls": list(entries.values())} if entries else choice["message"]
+        choices.append({**choice, "message": message})
+    return Reply({**reply.completion, "choices": choices})
+
+
+def is_call_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in CALL_PARTS
+
+
+def _calls_elsewhere(message: Json) -> Iterator[Call]:
+    yield from _calls_in(message.get("function_call"))
+    if isinstance(content := message.get("content"), list):
+        for part in filter(is_call_part, content):
+            yield from _calls_in(part)
+
+
+def _calls_in(entry: Any) -> Iterator[Call]:
+    if not isinstance(entry, dict):
+        return
+    for holder in (entry.get("function"), entry.get("custom"), entry):
+        if isinstance(holder, dict) and holder.get("name"):
+            given = [holder[field] for field in ("arguments", "input", "args") if holder.get(field) not in (None, "")]
+            for arguments in given or [""]:
+                text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+                yield Call(str(entry.get("id") or ""), clean(str(holder["name"])), clean(text))

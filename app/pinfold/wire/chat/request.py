@@ -87,7 +87,7 @@ class Parser:
         self.translations: Cache[Any, Any] = caches.new()
         """For a client format to keep the chat form of its own messages in."""
         self.encodings: Cache[bytes, Any] = caches.new()
-        """As `Outgoing.cache`."""
+        """Messages as the backends' APIs write them, so that each is encoded once."""
 
     def message(self, raw: bytes) -> Message:
         if known := self._messages.get(raw):

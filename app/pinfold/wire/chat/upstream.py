@@ -1,7 +1,7 @@
 """A chat prompt, as one chat backend will take it. Most need no change."""
 
 from pinfold.core.json import Json, dump, load
-from pinfold.core.markers import marker
+from pinfold.core.message import marker
 from pinfold.wire.body import Payload, assemble
 from pinfold.wire.chat.message import content_of
 from pinfold.wire.opaque import ENVELOPE, NATIVE_FIELDS

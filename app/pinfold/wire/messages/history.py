@@ -1,16 +1,192 @@
-"""One entry of `messages`, as chat messages. An entry always gives the same ones, so it is translated only once."""
+"""The history of a Messages request, as chat messages."""
 
 import re
+from collections.abc import Iterator
+from html import escape
 
 from msgspec import Struct
 
-from pinfold.core.json import Json, dump
+from pinfold.core.json import Json, dump, load
 from pinfold.core.pin import KINDS
-from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required, without
-from pinfold.wire.messages import assistant
-from pinfold.wire.messages.content import blocks_in, chat_content, referenced_tools
-from pinfold.wire.opaque import ENVELOPE, MESSAGES, Parcel
+from pinfold.core.user_text import enclosed
+from pinfold.wire.body import CompactionRefused, invalid, objects, optional, pick, present, required, without
+from pinfold.wire.chat.message import calls_of, content_of
+from pinfold.wire.opaque import ENVELOPE, MESSAGES, REMOVED, Parcel, native_fields, native_list, split_text
 from pinfold.wire.target import Target
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The blocks of a user's message or of a tool's result, as chat's parts.
+
+
+def blocks_in(source: Json, name: str, path: str) -> list[tuple[str, Json]]:
+    """A field's blocks, each after its path. A string stands for one text block."""
+    value, where = source.get(name), f"{path}.{name}".lstrip(".")
+    if isinstance(value, str):
+        return [(where, {"type": "text", "text": value})]
+    if not isinstance(value, list):
+        raise invalid(where, "must be a string or a list of blocks.")
+    return list(objects(source, name, path))
+
+
+def chat_content(blocks: list[tuple[str, Json]], target: Target, dropped: set[str]) -> str | list[Json]:
+    """Adds to `dropped` the names of the fields that the target cannot take."""
+    if target.api == "messages":
+        parts = [_native_part(block, path) for path, block in blocks]
+        return parts[0]["text"] if len(parts) == 1 and parts[0].keys() == {"type", "text"} else parts
+    parts = []
+    for path, block in blocks:
+        parts.append(_part(block, path) | (pick(block, "cache_control") if target.keeps_breakpoints else {}))
+        lost = ("citations", "transformations", *(() if target.keeps_breakpoints else ("cache_control",)))
+        dropped.update(pick(block, *lost))
+    # A string wherever it can be, since some chat templates refuse a list of parts.
+    is_plain = all(part.keys() == {"type", "text"} for part in parts)
+    return "\n".join(part["text"] for part in parts) if is_plain else parts
+
+
+def referenced_tools(value: object) -> Iterator[str]:
+    """The names of the deferred tools that these blocks load, at any depth."""
+    if isinstance(value, dict) and value.get("type") == "tool_reference":
+        yield str(value.get("tool_name") or value.get("name"))
+    elif isinstance(value, dict | list):
+        for inner in without(value, "input").values() if isinstance(value, dict) else value:
+            yield from referenced_tools(inner)
+
+
+def _native_part(block: Json, path: str) -> Json:
+    """A block goes on as it is. One that holds text also shows it, so that it can be counted, shrunk and searched."""
+    if required(block, "type", str, path) == "text":
+        required(block, "text", str, path)
+    elif (text := _as_text(block, path)) is not None:
+        return {"type": "text", "text": text, **pick(block, "cache_control"), MESSAGES: block}
+    elif isinstance(block.get("text"), str):  # a rule in it would be pinned, though the model might never read it
+        raise invalid(f"{path}.type", "must be `text`, since the block holds a `text`.")
+    return block
+
+
+def _part(block: Json, path: str) -> Json:
+    kind = required(block, "type", str, path)
+    if kind == "text":
+        return {"type": "text", "text": required(block, "text", str, path)}
+    if (text := _as_text(block, path)) is not None:
+        return {"type": "text", "text": text}
+    if kind not in ("image", "document"):
+        raise invalid(path, f"has the type {kind[:100]!r}, which only a Messages backend can take.", "unsupported")
+    source, where = required(block, "source", dict, path), f"{path}.source"
+    if source.get("type") == "base64":
+        url = f"data:{required(source, 'media_type', str, where)};base64,{required(source, 'data', str, where)}"
+    elif source.get("type") == "url" and kind == "image":
+        url = required(source, "url", str, where)
+    else:
+        raise invalid(where, "must hold its data, since pinfold neither keeps nor fetches files.", "unsupported")
+    if kind == "image":
+        return {"type": "image_url", "image_url": {"url": url}}
+    name = optional(block, "title", str, path) or "document.pdf"
+    return {"type": "file", "file": {"filename": name, "file_data": url}}
+
+
+def _as_text(block: Json, path: str) -> str | None:
+    """A tool's reference, a plain-text document or a search result. Tags show that nobody typed the last two."""
+    if block["type"] == "tool_reference":
+        return f"This tool is available: {required(block, 'tool_name', str, path)}"
+    if block["type"] == "search_result":
+        tag, inner = "search_result", blocks_in(block, "content", path)
+    elif block["type"] == "document" and (source := required(block, "source", dict, path)).get("type") == "text":
+        tag, inner = "document", blocks_in(source, "data", f"{path}.source")
+    elif block["type"] == "document" and source.get("type") == "content":
+        tag, inner = "document", blocks_in(source, "content", f"{path}.source")
+    else:
+        return None
+    if any(part.get("type") != "text" for _, part in inner):
+        return None
+    about = {name: value for name, value in pick(block, "title", "source", "context").items() if isinstance(value, str)}
+    heading = "".join(f"<{name}>{escape(value, quote=False)}</{name}>\n" for name, value in about.items())
+    text = "\n".join(required(part, "text", str, where) for where, part in inner)
+    return f"<{tag}>\n{heading}{enclosed(text)}\n</{tag}>"
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# An assistant's blocks, from and to a chat message.
+#
+# Chat has one text and a list of calls, but signed thinking must go back in its place among them. So the message keeps
+# an outline: its blocks in order, with a text block reduced to its length and a `tool_use` to its id.
+
+THINKING = ("thinking", "redacted_thinking")
+OWN_SIGNATURE = "pinfold"
+"""On a thinking block whose text came from a backend that signs nothing."""
+
+_CALL_FIELDS = ("type", "id", "name", "input")
+
+
+def outline_entry(block: Json) -> Json:
+    if block["type"] == "text":
+        return {name: value for name, value in block.items() if name != "text"} | {"length": len(block["text"])}
+    return {"type": "tool_use", "id": block["id"]} if block["type"] == "tool_use" else block
+
+
+def needs_outline(outline: list[Json]) -> bool:
+    """False for plain text followed by calls, which chat's own fields describe in full."""
+    rest = outline[1:] if outline and outline[0].keys() == {"type", "length"} else outline
+    return any(entry["type"] != "tool_use" for entry in rest)
+
+
+def chat_call(block: Json, arguments: str, *, native: bool) -> Json:
+    call = {"id": block["id"], "type": "function", "function": {"name": block["name"], "arguments": arguments}}
+    extras = {name: value for name, value in block.items() if name not in _CALL_FIELDS and value is not None}
+    return call | {MESSAGES: extras} if native and extras else call
+
+
+def arguments_of(block: Json) -> str:
+    return dump(block["input"]).decode()
+
+
+def tool_use(call: Json) -> Json:
+    """Arguments that are not a JSON object are kept as text, for whoever reads the call to refuse in their own way."""
+    (parsed,) = calls_of({"tool_calls": [call]})
+    try:
+        value = load(parsed.arguments.strip().encode() or b"{}")
+    except ValueError:
+        value = None
+    arguments = value if isinstance(value, dict) else {"invalid_json": parsed.arguments}
+    return {
+        **native_fields(call, MESSAGES),
+        "type": "tool_use",
+        "id": parsed.id,
+        "name": parsed.name,
+        "input": arguments,
+    }
+
+
+def blocks_of(message: Json) -> list[Json]:
+    """The message's text and calls are what counts. The outline only places them, and can add neither."""
+    outline = [entry for entry in native_list(message, MESSAGES) if entry != REMOVED]
+    text = content_of(message.get("content"))[0] or str(message.get("refusal") or "")
+    texts = _text_blocks(text, [entry for entry in outline if entry.get("type") == "text"])
+    calls = [tool_use(call) for call in message.get("tool_calls") or []]
+    texts.reverse()
+    calls.reverse()
+    blocks = []
+    for entry in outline:
+        if entry.get("type") == "text":
+            blocks += [texts.pop()] if texts else []
+        elif entry.get("type") != "tool_use":
+            blocks.append(entry)
+        elif calls and calls[-1]["id"] == entry.get("id"):
+            blocks.append(calls.pop())
+    blocks += [*reversed(texts), *reversed(calls)]
+    return [block for block in blocks if block.get("type") != "text" or block["text"]]
+
+
+def _text_blocks(text: str, entries: list[Json]) -> list[Json]:
+    """Text that has been edited no longer matches its outline, and becomes one block."""
+    pieces = split_text(text, entries)
+    if pieces is None:
+        return [{"type": "text", "text": text}]
+    rests = ({name: value for name, value in entry.items() if name != "length"} for entry in entries)
+    return [rest | {"text": piece} for rest, piece in zip(rests, pieces, strict=True)]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# One entry of `messages`, as chat messages. An entry always gives the same ones, so it is translated only once.
 
 _SAYS_ERROR = re.compile(r"\W{0,3}(?:tool_use_)?error", re.I)
 _MESSAGE_FIELDS = ("role", "content", "pinfold")
@@ -116,28 +292,28 @@ class _Translator:
             elif kind == "tool_use":
                 for name, expected in (("id", str), ("name", str), ("input", dict)):
                     required(block, name, expected, where)
-                calls.append(assistant.chat_call(block, assistant.arguments_of(block), native=self.native))
+                calls.append(chat_call(block, arguments_of(block), native=self.native))
             elif kind == "thinking":
                 thoughts.append(required(block, "thinking", str, where))
             elif kind == "compaction":
                 raise CompactionRefused(where)
-            is_own = block.get("signature") == assistant.OWN_SIGNATURE or parcel.add_packed(str(block.get("data")))
+            is_own = block.get("signature") == OWN_SIGNATURE or parcel.add_packed(str(block.get("data")))
             if not self.native:
                 self._note_losses(block, where, is_own)
             elif is_own:
                 self.dropped.add("thinking")  # another backend wrote it, and this one would refuse its signature
             else:
-                outline.append(assistant.outline_entry(block))
+                outline.append(outline_entry(block))
         thought = "".join(thoughts) or None
         # Ollama reads only the first name for reasoning, and llama.cpp only the second.
         rest = present(reasoning=None if self.native else thought, reasoning_content=thought, tool_calls=calls or None)
-        kept = {MESSAGES: outline} if assistant.needs_outline(outline) else {}
+        kept = {MESSAGES: outline} if needs_outline(outline) else {}
         return [parcel.restore({"role": "assistant", "content": "".join(texts), **rest, **kept})]
 
     def _note_losses(self, block: Json, path: str, is_own: bool) -> None:
         kind = block["type"]
         self.dropped.update(pick(block, "cache_control", "citations"))
-        if kind in assistant.THINKING:
+        if kind in THINKING:
             self.dropped.update(() if is_own else ("signature",))
         elif kind not in ("text", "tool_use"):
             check_hosted(self.target, path, kind)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump
 from pinfold.wire.chat.message import reasoning_of
-from pinfold.wire.chat.usage import Usage
-from pinfold.wire.messages.assistant import OWN_SIGNATURE, THINKING, blocks_of
+from pinfold.wire.chat.reply import Usage
+from pinfold.wire.messages.history import OWN_SIGNATURE, THINKING, blocks_of
 from pinfold.wire.opaque import MESSAGES, Parcel, native_fields, native_list
 
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}

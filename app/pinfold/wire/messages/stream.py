@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
+from pinfold.wire.body import overlaid, pick, without
 from pinfold.wire.chat.message import reasoning_of, text_of
-from pinfold.wire.chat.streamed_call import StreamedCall
-from pinfold.wire.fields import overlaid, pick, without
-from pinfold.wire.messages.assistant import OWN_SIGNATURE, tool_use
+from pinfold.wire.chat.stream import StreamedCall
+from pinfold.wire.messages.history import OWN_SIGNATURE, tool_use
 from pinfold.wire.messages.reply import MessageWriter, error_body, parcel_block
 from pinfold.wire.opaque import MESSAGES, PACKED, Parcel, is_event_chunk, native_fields, native_list
 

@@ -1,19 +1,269 @@
-"""Input items as chat messages. The same items always give the same messages, so a resent history keeps its prefix."""
+"""The input items of a Responses request as chat messages, and the ids by which they name earlier turns."""
 
+import base64
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pinfold.core.caches import Cache
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import SYSTEM_ROLES
-from pinfold.wire.fields import CompactionRefused, invalid, optional, pick, present, required, without
-from pinfold.wire.opaque import ENVELOPE, RESPONSES, Parcel
-from pinfold.wire.responses import assistant
-from pinfold.wire.responses.content import chat_content, is_packed_reasoning, reasoning_text, text_content
-from pinfold.wire.responses.ids import is_own_item
-from pinfold.wire.responses.results import RESULT_TYPES, kept_fields, result_content
-from pinfold.wire.responses.tools import CALL_TYPES, chat_call
+from pinfold.wire.body import CompactionRefused, invalid, objects, optional, pick, present, required, without
+from pinfold.wire.chat.message import calls_of, content_of
+from pinfold.wire.opaque import ENVELOPE, REMOVED, RESPONSES, Parcel, native_fields, native_list, split_text
+from pinfold.wire.responses.tools import BUILTINS, CALL_TYPES, DeclaredTools, chat_call
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Response and item ids. Each holds its turn's id, so the log of turns is the only store that they need.
+
+_ITEM = re.compile(r"[a-z]{2,4}_([\w-]{1,64})_[0-9]{1,6}", re.ASCII)
+_RESPONSE = re.compile(r"resp_([\w-]{1,64})", re.ASCII)
+
+
+def response_id(turn: str) -> str:
+    return f"resp_{turn}"
+
+
+def item_id(prefix: str, turn: str, ordinal: int) -> str:
+    return f"{prefix}_{turn}_{ordinal}"
+
+
+def turn_of_response(id: str) -> str | None:
+    return match[1] if (match := _RESPONSE.fullmatch(id)) else None
+
+
+def is_own_item(id: object) -> bool:
+    """Whether the gateway made up this id, so that no provider would know it."""
+    return isinstance(id, str) and (turn_of_item(id) or "").startswith("turn_")
+
+
+def turn_of_item(id: str) -> str | None:
+    return match[1] if (match := _ITEM.fullmatch(id)) else None
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The content of input items, as a chat message holds it.
+
+_TEXT_FIELDS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
+_PACKED = "pinfold:"
+
+
+def chat_content(item: Json, name: str, path: str, *, native: bool = False) -> str | list[Json]:
+    """A string wherever it can be, since some chat templates refuse a list of parts.
+
+    `native` is for a Responses backend, which can have the parts and the cache breakpoints that chat has no form for.
+    """
+    value = item.get(name)
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list):
+        raise invalid(f"{path}.{name}", "must be a string or a list of parts.")
+    parts = [(_native_part if native else _part)(part, where) for where, part in objects(item, name, path)]
+    is_plain = all(part.keys() == {"type", "text"} for part in parts)
+    return "\n".join(part["text"] for part in parts) if is_plain else parts
+
+
+def text_content(item: Json, path: str) -> str:
+    content = chat_content(item, "content", path)
+    if not isinstance(content, str):
+        raise invalid(f"{path}.content", f"must be text only, since the role is {item['role']}.")
+    return content
+
+
+def _native_part(part: Json, path: str) -> Json:
+    is_text = required(part, "type", str, path) in _TEXT_FIELDS
+    return _part(part, path) | present(**without(part, "type", "text", "refusal")) if is_text else part
+
+
+def _part(part: Json, path: str) -> Json:
+    kind = required(part, "type", str, path)
+    if kind in _TEXT_FIELDS:
+        return {"type": "text", "text": required(part, _TEXT_FIELDS[kind], str, path)}
+    if part.get("file_id") or part.get("file_url"):
+        raise invalid(path, "names a file, and pinfold neither keeps nor fetches files. Send its data.", "unsupported")
+    if kind == "input_image":
+        detail = pick(part, "detail") if part.get("detail") != "auto" else {}
+        return {"type": "image_url", "image_url": {"url": required(part, "image_url", str, path), **detail}}
+    if kind == "input_file":
+        return {"type": "file", "file": {**pick(part, "filename"), "file_data": required(part, "file_data", str, path)}}
+    if kind == "input_audio":
+        return {"type": kind, kind: required(part, kind, dict, path)}
+    raise invalid(path, f"has the type {kind[:100]!r}, which Chat Completions cannot carry.", "unsupported")
+
+
+def pack_reasoning(text: str) -> str:
+    """For `encrypted_content`, the one field that every stateless client sends back. It is not secret."""
+    return _PACKED + base64.b64encode(text.encode(errors="surrogatepass")).decode()
+
+
+def is_packed_reasoning(item: Json) -> bool:
+    return str(item.get("encrypted_content")).startswith(_PACKED)
+
+
+def reasoning_text(item: Json, path: str) -> str:
+    """The fullest form that the client kept. Another provider's `encrypted_content` cannot be read."""
+    content, summary = (
+        [required(part, "text", str, where) for where, part in objects(item, name, path)]
+        for name in ("content", "summary")
+    )
+    packed = optional(item, "encrypted_content", str, path) or ""
+    if not content and packed.startswith(_PACKED):
+        with suppress(ValueError):
+            return base64.b64decode(packed.removeprefix(_PACKED)).decode(errors="surrogatepass")
+    return "".join(content) or "\n\n".join(summary)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The results of a client's tools, from and to the content of a chat message.
+
+RESULT_TYPES = {f"{kind}_output" for kind in CALL_TYPES - {"tool_search_call"}} | {"tool_search_output"}
+_PLAIN = ("function_call_output", "custom_tool_call_output", "local_shell_call_output")
+
+
+def result_content(item: Json, path: str, *, native: bool = False) -> str | list[Json]:
+    if item["type"] == "tool_search_output":
+        return dump({"tools_now_available": list(DeclaredTools(objects(item, "tools", path)).by_name)}).decode()
+    if item["type"] == "shell_call_output":
+        return "\n\n".join(_shell_result(result, where) for where, result in objects(item, "output", path))
+    if item["type"] == "apply_patch_call_output":
+        return "\n".join(filter(None, [required(item, "status", str, path), optional(item, "output", str, path)]))
+    return chat_content(item, "output", path, native=native) if item["type"] in _PLAIN else ""
+
+
+def _shell_result(result: Json, path: str) -> str:
+    """Lines stay lines, unlike in JSON, so that they can be folded and searched."""
+    outcome = required(result, "outcome", dict, path)
+    ending = "timed out" if outcome.get("type") == "timeout" else f"exit code {outcome.get('exit_code')}"
+    return "\n".join(filter(None, [*(optional(result, name, str, path) for name in ("stdout", "stderr")), ending]))
+
+
+def kept_fields(item: Json) -> Json:
+    """What a Responses backend needs, besides the chat content, to have the item back."""
+    left_out = ("pinfold", "output") if item["type"] in _PLAIN else ("pinfold",)
+    return {name: value for name, value in item.items() if name not in left_out and value is not None}
+
+
+def result_item(kept: Json, output: str | list[Json]) -> Json | None:
+    """The item with `output` as its content. None if that has been edited, and this kind of item holds no text."""
+    if kept["type"] in _PLAIN:
+        return kept | {"output": output}
+    if output == result_content(kept, "input"):
+        return kept
+    if kept["type"] == "apply_patch_call_output":
+        return kept | {"output": output}
+    if kept["type"] == "shell_call_output" and kept["output"]:
+        return kept | {"output": [{"stdout": output, "stderr": "", "outcome": kept["output"][-1]["outcome"]}]}
+    return None
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The output items of a Responses backend, from and to a chat message.
+#
+# Chat has one text and a list of calls, but encrypted reasoning must go back directly before the item that followed it.
+# So the message keeps an outline: its items in order, with a message reduced to its length and a call to its id. Each
+# call keeps the rest of its item.
+
+_CALL = "call"
+_PAYLOADS = {"function_call": "arguments", "custom_tool_call": "input"}
+_PAYLOADS |= {f"{name}_call": builtin.field for name, builtin in BUILTINS.items()}
+_NEVER_HOSTED = ("function_call", "custom_tool_call")
+_OF_MESSAGE = ("type", "role", "status", "content", "pinfold")
+_OF_PART = ("type", "text", "refusal", "annotations", "logprobs")
+_IDENTITY = ("type", "id", "call_id", "status")
+
+
+def is_call(item: Json) -> bool:
+    """Whether a client might run it. That includes kinds which are not known here, so that guards see those too."""
+    kind = str(item.get("type"))
+    is_named = bool(item.get("call_id")) and kind.endswith("_call")
+    return (kind in CALL_TYPES or is_named) and item.get("execution") != "server"
+
+
+def native_call(item: Json, path: str) -> Json:
+    """A chat call that remembers its item."""
+    if payload := _PAYLOADS.get(item["type"]):
+        return chat_call(item, path) | {
+            RESPONSES: {name: v for name, v in item.items() if name != payload and v is not None}
+        }
+    arguments = {name: value for name, value in item.items() if name not in _IDENTITY}
+    function = {"name": item["type"].removesuffix("_call"), "arguments": dump(arguments).decode()}
+    id = required(item, "call_id", str, path)
+    return {"id": id, "type": "function", "function": function, RESPONSES: pick(item, *_IDENTITY)}
+
+
+def call_item(call: Json) -> Json:
+    """The inverse of `native_call`. Any other call is a function's."""
+    (parsed,), kept = calls_of({"tool_calls": [call]}), native_fields(call, RESPONSES)
+    item = {"type": "custom_tool_call" if call.get("custom") else "function_call", "name": parsed.name}
+    item = (kept if isinstance(kept.get("type"), str) else item) | {"call_id": parsed.id}
+    if item["type"] == "function_call" or call.get("custom"):
+        return item | {_PAYLOADS.get(item["type"], "input"): parsed.arguments or "{}"}
+    try:
+        values = dict(load(parsed.arguments.encode()))
+    except (ValueError, TypeError):
+        values = {}
+    if item["type"] == "custom_tool_call":
+        return item | {"input": values.get("input", parsed.arguments)}
+    if builtin := BUILTINS.get(item["type"].removesuffix("_call")):
+        return item | {builtin.field: builtin.constants | values}
+    return values | item
+
+
+def message_entry(item: Json, text: str) -> Json:
+    parts = [part for part in item["content"] if isinstance(part, dict)] if isinstance(item["content"], list) else []
+    annotations = [note for part in parts for note in part.get("annotations") or []]
+    rest = {name: value for part in parts for name, value in without(part, *_OF_PART).items()}
+    entry = {"type": "message", **present(**without(item, *_OF_MESSAGE)), "length": len(text)}
+    return entry | present(annotations=annotations or None, part=rest or None)
+
+
+def call_entry(call: Json) -> Json:
+    return {"type": _CALL, "call_id": call["id"]}
+
+
+def is_placeholder(entry: Json) -> bool:
+    return entry.get("type") in ("message", _CALL)
+
+
+def message_item(entry: Json, text: str) -> Json:
+    part = {"type": "output_text", "text": text, "annotations": entry.get("annotations") or [], "logprobs": []}
+    rest, content = without(entry, "length", "annotations", "part"), [native_fields(entry, "part") | part]
+    return rest | {"type": "message", "role": "assistant", "status": "completed", "content": content}
+
+
+def items_of(message: Json) -> list[Json]:
+    """The message's text and calls are what counts. Reasoning goes with the item after it, if that is gone."""
+    outline = [entry for entry in native_list(message, RESPONSES) if entry != REMOVED]
+    entries = [entry for entry in outline if entry.get("type") == "message"]
+    text = content_of(message.get("content"))[0] or str(message.get("refusal") or "")
+    pieces = split_text(text, entries)
+    if pieces is None:  # edited, so it goes in the place of the last message
+        pieces = [*[""] * (len(entries) - 1), text]
+        entries = [{name: value for name, value in entry.items() if name != "annotations"} for entry in entries or [{}]]
+    texts = [message_item(entry, piece) if piece else None for entry, piece in zip(entries, pieces, strict=True)]
+    calls = [call_item(call) for call in message.get("tool_calls") or []]
+    texts.reverse()
+    calls.reverse()
+    items: list[Json] = []
+    reasoning: list[Json] = []
+    for entry in outline:
+        if entry.get("type") == "reasoning":
+            reasoning.append(entry)
+            continue
+        item = None if entry.get("type") in _NEVER_HOSTED else entry  # a call counts only where guards see it
+        if entry.get("type") == "message":
+            item = texts.pop()
+        elif entry.get("type") == _CALL:
+            item = calls.pop() if calls and calls[-1]["call_id"] == entry.get("call_id") else None
+        items += [*reasoning, item] if item else []
+        reasoning = []
+    return [*items, *filter(None, texts), *reasoning, *reversed(calls)]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Input items as chat messages. The same items always give the same messages, so a resent history keeps its prefix.
 
 _SETTING_TYPES = ("additional_tools", "configuration_update")
 _GAP = "\n\n"
@@ -91,7 +341,7 @@ def _side(item: Json, path: str) -> tuple[str, ...] | None:
 
 
 def _run(steps: Sequence[tuple[str, Json]], raws: list[bytes], native: bool) -> Run:
-    history = History(native=native)
+    history = InputReader(native=native)
     for path, item in steps:
         history.add(item, path)
     return Run(raws, history.messages(None), frozenset(history.called()), history.is_verbatim)
@@ -118,7 +368,7 @@ class _Reply:
         return self.parcel.restore({"role": "assistant", "content": "".join(self.texts), **rest, **self.marks})
 
 
-class History:
+class InputReader:
     def __init__(
         self, messages: list[Json] | None = None, instructions: str | None = None, *, native: bool = False
     ) -> None:
@@ -215,9 +465,9 @@ class History:
     def _add_native(self, item: Json, path: str) -> None:
         """A call, a result, or an item of a tool that the provider runs, which stays with the reply that it is in."""
         is_result = item["type"] in RESULT_TYPES or (item["type"].endswith("_call_output") and "call_id" in item)
-        if assistant.is_call(item):
-            self._assistant().calls.append(call := assistant.native_call(item, path))
-            self._assistant().outline.append(assistant.call_entry(call))
+        if is_call(item):
+            self._assistant().calls.append(call := native_call(item, path))
+            self._assistant().outline.append(call_entry(call))
         elif is_result and item.get("execution") != "server":
             self._add_result(item, path)
         else:
@@ -229,7 +479,7 @@ class History:
             if self._reply and self._reply.texts and not (self._reply.calls or self._native):
                 self.end_reply()
             self._assistant().texts.append(text := text_content(item, path))
-            self._assistant().outline += [assistant.message_entry(item, text)] if self._native else []
+            self._assistant().outline += [message_entry(item, text)] if self._native else []
             self._assistant().marks |= pick(item, "pinfold")
         elif role in SYSTEM_ROLES and not (self._rest or self._reply):
             self._system.append(text_content(item, path))

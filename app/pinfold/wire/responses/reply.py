@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
 from pinfold.core.message import Call
+from pinfold.wire.body import overlaid, pick, without
 from pinfold.wire.chat.message import calls_of, reasoning_of, text_of
-from pinfold.wire.chat.usage import Usage
-from pinfold.wire.fields import overlaid, pick, without
+from pinfold.wire.chat.reply import Usage
 from pinfold.wire.opaque import RESPONSES, Parcel, native_fields
-from pinfold.wire.responses.assistant import is_call, items_of
-from pinfold.wire.responses.content import pack_reasoning
-from pinfold.wire.responses.ids import item_id, response_id
+from pinfold.wire.responses.history import is_call, item_id, items_of, pack_reasoning, response_id
 from pinfold.wire.responses.request import ResponsesRequest
 
 INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
-from pinfold.wire.body import Body, Payload
-from pinfold.wire.fields import invalid, objects, optional, pick, present, required
+from pinfold.wire.body import Body, Payload, invalid, objects, optional, pick, present, required
 from pinfold.wire.outgoing import Original, secrets_in
-from pinfold.wire.responses.history import History, Input, item_type
-from pinfold.wire.responses.ids import turn_of_item
+from pinfold.wire.responses.history import Input, InputReader, item_type, turn_of_item
 from pinfold.wire.responses.tools import DeclaredTools
 from pinfold.wire.target import CHAT, Target
 
@@ -132,7 +130,7 @@ class ResponsesRequest:
         body = Body.of({name: dump(value) for name, value in chat.items()}, messages)
         return Translation(body, [path for path, _ in hosted], dropped, is_verbatim)
 
-    def _unloaded(self, history: History) -> set[str]:
+    def _unloaded(self, history: InputReader) -> set[str]:
         """The deferred tools that no search has found and no call has used."""
         if not self.tools.deferred:
             return set()
@@ -153,8 +151,8 @@ class ResponsesRequest:
         verbatim = Payload(received.raw, received.fragments()) if translation.is_verbatim else None
         return Original(fields, verbatim, received.items, self.secrets, {name: dump(v) for name, v in moved.items()})
 
-    def _history(self, past: Past | None, outputs: Mapping[str, list[Json]], native: bool) -> History:
-        history = History(past.messages, past.instructions, native=native) if past else History(native=native)
+    def _history(self, past: Past | None, outputs: Mapping[str, list[Json]], native: bool) -> InputReader:
+        history = InputReader(past.messages, past.instructions, native=native) if past else InputReader(native=native)
         for item in past.output if past else []:
             history.add(item, "previous_response_id")
         history.end_reply()

@@ -1,20 +1,191 @@
-"""Chat chunks, as the Responses API's events.
+"""Chat chunks, as the events of a streamed response."""
 
-Clients expect one item at a time, but chat deltas may come in any order. So reasoning, then text, then the first call
-stream as they arrive, and anything out of that order follows at the end. No call is done before the reply is: Codex
-runs a call as soon as it is.
-"""
-
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
+from pinfold.wire.body import pick, without
 from pinfold.wire.chat.message import reasoning_of, text_of
-from pinfold.wire.chat.streamed_call import StreamedCall
-from pinfold.wire.opaque import Parcel
-from pinfold.wire.responses.events import Events
-from pinfold.wire.responses.reply import INCOMPLETE, ResponseWriter, logprobs_of
+from pinfold.wire.chat.stream import StreamedCall
+from pinfold.wire.opaque import RESPONSES, Parcel, is_event_chunk, native_fields, native_list
+from pinfold.wire.responses.history import call_item, is_call, is_placeholder, message_item
+from pinfold.wire.responses.reply import INCOMPLETE, ResponseWriter, logprobs_of, unknown_fields
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The events that frame the items of a streamed response.
+#
+# Each is laid over the one that a Responses backend wrote for the same purpose, so that fields which are not known here
+# reach the client.
+
+# For each kind of item or part that has deltas: the stem of its events' names, and the field that they fill.
+_STREAMED = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+    "reasoning_text": ("reasoning_text", "text"),
+    "output_text": ("output_text", "text"),
+    "refusal": ("refusal", "refusal"),
+}
+ADDED, DONE = "response.output_item.added", "response.output_item.done"
+REWRITTEN = {ADDED, DONE, "response.content_part.added", "response.content_part.done"}
+REWRITTEN |= {f"response.{stem}.{end}" for stem, _ in _STREAMED.values() for end in ("delta", "done")}
+
+
+@dataclass
+class Source:
+    """A backend's own events for one item, as far as they have not been written."""
+
+    item: Json = field(default_factory=dict)
+    """The item, as it was announced."""
+    is_verbatim: bool = False
+    """Whether all the events within it pass as they are. Those of a message or a call are written anew."""
+    rewritten: dict[str, Json] = field(default_factory=dict)
+    """The events that are written anew, merged by type."""
+    passing: list[Json] = field(default_factory=list)
+
+    def add(self, event: Json) -> None:
+        if (kind := event["type"]) in (ADDED, DONE) or (kind in REWRITTEN and not self.is_verbatim):
+            self.rewritten[kind] = self.rewritten.get(kind, {}) | event
+        else:
+            self.passing.append(event)
+
+
+class Events:
+    """Numbers the events, and frames each item with those that open and close it."""
+
+    def __init__(self) -> None:
+        self.ready: list[Json] = []
+        self.output: list[Json] = []
+        self.frame: dict[str, Json] = {}
+        """The backend's events for the response as a whole, by type."""
+        self._numbers = count()
+        self._unsaid = ["response.created", "response.in_progress"]
+        self._source = Source()
+        self._place: Json = {}
+        self._kind = ""
+
+    def write(self, event: Json) -> None:
+        self.ready.append(event | {"sequence_number": next(self._numbers)})
+
+    def emit(self, type: str, **fields: Any) -> Json:
+        theirs = self._source.rewritten.pop(type, {})
+        for name in fields.keys() & {"item", "part"}:
+            if native_fields(theirs, name).get("type") == fields[name]["type"]:
+                fields[name] = without(theirs[name], "encrypted_content") | fields[name]
+        self.write({"type": type, **theirs, **fields})
+        return fields
+
+    def pass_unknown(self) -> None:
+        """Writes the events of the open item that are not written anew."""
+        for event in self._source.passing:
+            self.write(event | pick(self._place, *event))
+        self._source.passing.clear()
+
+    def open(self, item: Json, source: Source | None = None) -> None:
+        self._source = source or Source()
+        self._place, self._kind = {"item_id": item["id"], "output_index": len(self.output)}, item["type"]
+        empty: Json = {name: value for name, value in item.items() if name != "encrypted_content"}
+        if item.get("content"):
+            empty["content"] = []
+        elif self._kind in _STREAMED:
+            empty[_STREAMED[self._kind][1]] = ""
+        self.emit(ADDED, output_index=len(self.output), item=empty | {"status": "in_progress"})
+        if item.get("content") and self._is_rewritten(item):
+            self._open_part(0, item["content"][0])
+
+    def _is_rewritten(self, item: Json) -> bool:
+        """Whether its parts have their events from here. An item of an unknown kind may hold anything."""
+        return item["type"] in ("message", "reasoning") and not self._source.is_verbatim
+
+    def _open_part(self, index: int, part: Json) -> None:
+        self._place, self._kind = self._place | {"content_index": index}, part["type"]
+        empty: Json = part | {_STREAMED[self._kind][1]: ""} | ({"logprobs": []} if "logprobs" in part else {})
+        self.emit("response.content_part.added", **self._place, part=empty)
+
+    def delta(self, text: str, logprobs: list[Json] | None = None) -> None:
+        self.pass_unknown()
+        more = {"logprobs": logprobs or []} if self._kind == "output_text" else {}
+        self.emit(f"response.{_STREAMED[self._kind][0]}.delta", **self._place, delta=text, **more)
+
+    def close(self, item: Json, *, streamed: bool = True) -> None:
+        self.pass_unknown()
+        parts = item.get("content") or [] if self._is_rewritten(item) else [item] if item["type"] in _STREAMED else []
+        for index, part in enumerate(parts):
+            if index:
+                self._open_part(index, part)
+            stem, name = _STREAMED[part["type"]]
+            if part[name] and (index or not streamed):
+                self.delta(part[name], part.get("logprobs"))
+            more = {key: part[key] for key in (name, "logprobs", "name") if key in part}
+            self.emit(f"response.{stem}.done", **self._place, **more)
+            if part is not item:
+                self.emit("response.content_part.done", **self._place, part=part)
+        self.output.append(self.emit(DONE, output_index=len(self.output), item=item)["item"])
+        self._source = Source()
+
+    def whole(self, item: Json, source: Source | None = None) -> None:
+        if source and not source.passing:
+            source.is_verbatim = False  # the backend gave it whole
+        self.open(item, source)
+        for index, part in enumerate(item.get("summary") or [] if self._is_rewritten(item) else []):
+            place = self._place | {"summary_index": index}
+            self.emit("response.reasoning_summary_part.added", **place, part=part | {"text": ""})
+            self.emit("response.reasoning_summary_text.delta", **place, delta=part["text"])
+            self.emit("response.reasoning_summary_text.done", **place, text=part["text"])
+            self.emit("response.reasoning_summary_part.done", **place, part=part)
+        self.close(item, streamed=False)
+
+    def _write_status(self, kind: str, response: Json, theirs: Json) -> None:
+        self.write(theirs | {"type": kind, "response": unknown_fields(native_fields(theirs, "response")) | response})
+
+    def start(self, reply: ResponseWriter, *, steps: int = 2) -> None:
+        """Writes the opening events that are still owed."""
+        for kind in self._unsaid[:steps]:
+            self._write_status(kind, reply.response("in_progress", []), self.frame.get(kind, {}))
+        del self._unsaid[:steps]
+
+    def note_status(self, reply: ResponseWriter, event: Json) -> None:
+        """Takes a backend's event that holds the response."""
+        kind = event["type"]
+        self.frame[kind] = event
+        if kind in self._unsaid:
+            self.start(reply, steps=self._unsaid.index(kind) + 1)
+        elif kind not in ("response.created", "response.in_progress", "response.completed", "response.incomplete"):
+            self.start(reply, steps=int("response.created" in self._unsaid))
+            self._write_status(kind, reply.response(str(event["response"].get("status")), []), event)
+
+    def still_running(self, reply: ResponseWriter) -> list[Json]:
+        """An event that changes nothing. Codex's idle timer counts events, and not comment lines."""
+        self.start(reply)
+        if not self.ready:
+            self._write_status("response.in_progress", reply.response("in_progress", list(self.output)), {})
+        return self.take()
+
+    def finish(self, reply: ResponseWriter, choice: Json, usage: Json | None) -> list[Json]:
+        response = reply.finished(self.output, choice, usage)
+        kind = f"response.{response['status']}"
+        self._write_status(kind, response, self.frame.get(kind, {}))
+        return self.take()
+
+    def fail(self, reply: ResponseWriter, error: ApiError) -> list[Json]:
+        """The SDKs raise only for an event with an `error` object, and Codex reads only `response.failed`."""
+        self.start(reply)
+        self.emit("error", code=error.code, message=error.message, param=error.param, error=error.body()["error"])
+        self.emit("response.failed", response=reply.failed(self.output, error))
+        return self.take()
+
+    def take(self) -> list[Json]:
+        ready, self.ready = self.ready, []
+        return ready
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Chat chunks, as the Responses API's events.
+#
+# Clients expect one item at a time, but chat deltas may come in any order. So reasoning, then text, then the first call
+# stream as they arrive, and anything out of that order follows at the end. No call is done before the reply is: Codex
+# runs a call as soon as it is.
 
 _ORDER = ("", "reasoning", "message", "function_call")
 
@@ -124,6 +295,175 @@ class Stream:
         if self._parcel:
             self._events.whole(self._reply.parcel(self._parcels, self._parcel))
             self._parcels += 1
+
+    def fail(self, error: ApiError) -> list[Json]:
+        return self._events.fail(self._reply, error)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The chat chunks of a Responses backend, as the Responses API's events again.
+#
+# Each item ends with its entry in the outline. Text, reasoning and the first function call stream as they arrive, and
+# whatever follows a call waits for the end: Codex runs a call as soon as it is done. Events that are not known here
+# pass
+# too; those of a call only if the call does.
+
+
+class NativeStream:
+    """Call `start`, `feed` for each chunk, then `finish` or `fail`. Each returns the events to send."""
+
+    def __init__(self, reply: ResponseWriter) -> None:
+        self._reply, self._events = reply, Events()
+        self._message: Json = {}  # the open item, if it is a message
+        self._text: list[str] = []
+        self._logprobs: list[Json] = []
+        self._calls: dict[object, StreamedCall] = {}
+        self._live: StreamedCall | None = None
+        self._waiting: list[Json | Source] = []  # the choices and items that came after the first call began
+        self._sources: dict[int, Source] = {}  # by the backend's place for the item
+        self._of_calls: dict[object, Source] = {}  # by call id
+        self._of_others: dict[object, Source] = {}  # by item id
+        self._of_message = Source()
+        self._running: Source | None = None  # the open item, if its events pass as they are
+        self._ending: Json = {}
+        self._usage: Json | None = None
+
+    def start(self) -> list[Json]:
+        """Nothing yet, as the opening events are laid over the backend's."""
+        return []
+
+    def still_running(self) -> list[Json]:
+        return self._events.still_running(self._reply)
+
+    def _note(self, event: Json) -> None:
+        """Takes one of the backend's own events, which comes just before its translation."""
+        if response := native_fields(event, "response"):
+            self._reply = replace(self._reply, model=self._reply.model or text_of(response, "model"))
+            self._events.note_status(self._reply, event)
+            return
+        place = at if isinstance(at := event.get("output_index"), int) else -1
+        if event["type"] == ADDED:
+            self._announce(event["item"], place)
+        if not (source := self._sources.get(place) if place >= 0 or "item" in event or "item_id" in event else None):
+            if event["type"] not in REWRITTEN:
+                self._events.write(event)
+            return
+        self._events.start(self._reply)
+        source.add(event)
+        if source.is_verbatim and source.passing and not (self._calls or self._message or self._running):
+            self._running = source
+            self._events.open(self._item(source.item), source)
+        self._events.pass_unknown()
+
+    def _announce(self, item: Json, place: int) -> None:
+        source = self._sources[place] = Source(item, is_verbatim=not is_call(item) and item["type"] != "message")
+        if is_call(item):
+            self._of_calls[item.get("call_id")] = source
+        elif source.is_verbatim:
+            self._of_others[item.get("id")] = source
+        elif self._calls:
+            self._waiting.append(source)
+        else:
+            self._write(source)
+
+    def feed(self, chunk: Json) -> list[Json]:
+        if is_event_chunk(chunk):
+            self._note(chunk[RESPONSES])
+            return self._events.take()
+        self._usage = chunk.get("usage") or self._usage
+        if not self._reply.model:
+            self._reply = replace(self._reply, model=chunk.get("model") or "")
+        for choice in chunk.get("choices") or []:
+            if choice["delta"].keys() - {"role", "content"} or choice["delta"].get("content"):
+                self._events.start(self._reply)
+            self._ending = choice if choice.get("finish_reason") else self._ending
+            if not self._calls:
+                self._write(choice)
+            elif choice["delta"].keys() != {"tool_calls"}:
+                self._waiting.append(choice)
+            for piece in choice["delta"].get("tool_calls") or []:
+                self._feed_call(piece)
+        return self._events.take()
+
+    def _item(self, item: Json) -> Json:
+        return self._reply.native_item(item, self._events.output)
+
+    def _write(self, choice: Json | Source) -> None:
+        """All of a choice but its calls. A source announces the message that the next text belongs to."""
+        if isinstance(choice, Source):
+            self._of_message = choice
+            return
+        if text := text_of(choice["delta"], "content"):
+            if not self._message:
+                self._close_running()
+                named = {} if choice.get("finish_reason") else native_fields(choice, RESPONSES)
+                self._message = self._item(message_item(named, ""))
+                self._events.open(self._message, self._of_message)
+                self._of_message = Source()
+            self._text.append(text)
+            self._logprobs += (logprobs := logprobs_of(choice))
+            self._events.delta(text, logprobs)
+        for entry in native_list(choice["delta"], RESPONSES):
+            self._close_message(entry if entry.get("type") == "message" else {})
+            if not is_placeholder(entry):
+                self._write_other(entry)
+            for key in [key for key, call in self._calls.items() if call.id == entry.get("call_id")]:
+                self._write_call(key)
+
+    def _write_other(self, item: Json) -> None:
+        """Reasoning, or an item of a tool that the provider runs."""
+        source = self._of_others.pop(item.get("id"), None) or self._of_calls.pop(item.get("call_id"), None)
+        if source and source is self._running:
+            self._close_running(item)
+        else:
+            self._close_running()
+            self._events.whole(self._item(item), source)
+
+    def _close_running(self, done: Json | None = None) -> None:
+        if self._running:
+            self._events.close(self._item(done or self._running.item))
+        self._running = None
+
+    def _close_message(self, entry: Json) -> None:
+        if self._message:
+            item = self._message | message_item(entry, "".join(self._text)) | {"id": self._message["id"]}
+            item["content"][0]["logprobs"] = self._logprobs
+            self._events.close(item)
+        self._message, self._text, self._logprobs = {}, [], []
+
+    def _feed_call(self, piece: Json) -> None:
+        is_first = not self._calls
+        call = self._calls.setdefault(piece.get("index", 0), StreamedCall())
+        has_arguments = call.add(piece)
+        if is_first and (item := call_item(call.as_chat()))["type"] == "function_call":
+            self._close_message({})
+            self._close_running()
+            self._live = call
+            self._events.open(self._item(item), self._of_calls.pop(call.id, None))
+        if has_arguments and call is self._live:
+            self._events.delta(call.pieces[-1])
+
+    def _write_call(self, key: object) -> None:
+        call = self._calls.pop(key)
+        is_cut = self._ending.get("finish_reason") in INCOMPLETE and not self._calls
+        for item in self._reply.without_half_call([self._item(call_item(call.as_chat()))], is_cut):
+            if call is self._live:
+                self._events.close(item)
+            else:
+                self._close_running()
+                self._events.whole(item, self._of_calls.pop(call.id, None))
+
+    def finish(self) -> list[Json]:
+        self._events.start(self._reply)
+        if self._live:
+            self._write_call(next(iter(self._calls)))
+        for choice in self._waiting:
+            self._write(choice)
+        self._close_message({})
+        self._close_running()
+        for key in list(self._calls):
+            self._write_call(key)
+        return self._events.finish(self._reply, self._ending, self._usage)
 
     def fail(self, error: ApiError) -> list[Json]:
         return self._events.fail(self._reply, error)

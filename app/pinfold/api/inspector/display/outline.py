@@ -1,16 +1,22 @@
-"""A conversation as its rows describe it: numbered turns, branches and counts. No record is read."""
+"""A conversation as its page shows it: its turns, its branches and its pins."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Row
 
-from pinfold.api.inspector.display.chart import Chart
-from pinfold.audit.causes import Logged, fact, is_edit, unsent_edits
-from pinfold.core.refs import to_runs
+from pinfold.api.inspector.display.charts import Chart
+from pinfold.api.manage.schemas import Pin, PinVersion
+from pinfold.audit.commits import Logged, fact, is_edit, unsent_edits
+from pinfold.audit.report import AuditReport, Rule
+from pinfold.audit.trail import Reason, grouped
+from pinfold.core.message import to_runs
+
+# ----------------------------------------------------------------------------------------------------------------------
+# A conversation as its rows describe it: numbered turns, branches and counts. No record is read.
 
 _MOST_RUNS = 6
 
@@ -116,3 +122,57 @@ class Outline:
 
     def chart(self, branch: int = 0) -> Chart:
         return Chart(self.path(branch), self.numbers, self.edits)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What a conversation's page says of its pins: each version with its own turns, and the rules that prompts lacked.
+
+
+@dataclass(frozen=True)
+class PinLine:
+    pin: Pin
+    version: PinVersion
+    states: Mapping[str, str]
+    """By turn: `present`, `missing` or `unapplied` while it was active, else `unpinned` (ordinary text) or `gone`."""
+
+    @property
+    def is_current(self) -> bool:
+        return self.version.version == self.pin.version
+
+    def turns(self, *states: str) -> list[str]:
+        return [turn for turn, state in self.states.items() if state in states]
+
+
+def pin_lines(pins: Sequence[tuple[Pin, Sequence[PinVersion]]], report: AuditReport | None) -> list[PinLine]:
+    """A line for each version of a pin that turns had, newest first. Pins that a prompt lacked lead."""
+    return sorted(
+        _lines(pins, report), key=lambda line: (not line.turns("missing", "gone"), not line.turns("unpinned"))
+    )
+
+
+def _lines(pins: Sequence[tuple[Pin, Sequence[PinVersion]]], report: AuditReport | None) -> Iterator[PinLine]:
+    for pin, versions in pins:
+        rule = report.rules.get(pin.id) if report else None
+        for version in reversed(versions):
+            states: dict[str, str] = dict(report.seen.get((pin.id, version.version), {})) if report else {}
+            if rule:
+                states = dict.fromkeys(rule.unpinned, "unpinned") | states | dict.fromkeys(rule.absent, "gone")
+            if states or version.version == pin.version:
+                yield PinLine(pin, version, states)
+
+
+class Loss(NamedTuple):
+    """Rules that the same turns lacked, for the same reason."""
+
+    reason: Reason
+    turns: tuple[str, ...]
+    rules: list[Rule]
+
+
+def losses(report: AuditReport) -> list[Loss]:
+    """Earliest first."""
+    found: dict[tuple[Reason, tuple[str, ...]], list[Rule]] = defaultdict(list)
+    for rule in report.absent_rules.values():
+        for reason, turns in grouped(rule.absent):
+            found[reason, tuple(turns)].append(rule)
+    return sorted((Loss(*key, rules) for key, rules in found.items()), key=lambda loss: loss.turns)

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from pinfold.api.inspector.display.highlight import Author, Highlighter
+from pinfold.api.inspector.display.words import Author, Highlighter
+from pinfold.audit.attribution import Diff, TracedText
 from pinfold.audit.commits import LoggedCommit
-from pinfold.audit.diff import Diff
-from pinfold.audit.matching import Piece
 from pinfold.audit.originals import parse
 from pinfold.core.json import dump, load
 from pinfold.core.message import Call, Message
@@ -18,7 +17,7 @@ _EDGE = 2  # unchanged messages left open at each end of a run
 
 @dataclass(frozen=True)
 class Section:
-    pieces: Sequence[Piece]
+    pieces: Sequence[TracedText]
     closed: bool = False
 
 
@@ -26,7 +25,7 @@ def sections(diff: Diff, highlighter: Highlighter) -> Iterator[Section]:
     """Closes the middle of each long run of unchanged messages, so that the changes can be seen together."""
     pinned = {pin.number for pin in diff.commit.snapshot.pins}
 
-    def is_plain(piece: Piece) -> bool:
+    def is_plain(piece: TracedText) -> bool:
         return (
             piece.change in ("kept", "labelled") and piece.number not in pinned and not highlighter.finds(piece.shown)
         )
@@ -39,7 +38,7 @@ def sections(diff: Diff, highlighter: Highlighter) -> Iterator[Section]:
             yield Section(run)
 
 
-def author(piece: Piece) -> Author:
+def author(piece: TracedText) -> Author:
     if piece.role is None:
         return "block" if piece.event else "client"
     from_a_proxy_tool = piece.hidden and piece.role == "tool"

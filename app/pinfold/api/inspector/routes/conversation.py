@@ -1,4 +1,4 @@
-"""One conversation: its audit, cost, chart, pins and turns."""
+"""The pages of one conversation: its summary, and the trace of a text through it."""
 
 import asyncio
 from collections import Counter
@@ -10,25 +10,30 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
-from pinfold.api.inspector import listings
 from pinfold.api.inspector.blocks import guard_problems
-from pinfold.api.inspector.display.outline import Outline
-from pinfold.api.inspector.display.pin_presence import losses, pin_lines
+from pinfold.api.inspector.display.outline import Outline, losses, pin_lines
 from pinfold.api.inspector.display.sides import read_reply
-from pinfold.api.inspector.pages import Count, Route, go_to, page
-from pinfold.api.inspector.routes.live import stamp_of
+from pinfold.api.inspector.display.words import Highlighter
+from pinfold.api.inspector.pages import Count, Route, Text, go_to, page
+from pinfold.api.inspector.routes import conversation_list
+from pinfold.api.inspector.routes.conversation_list import stamp_of
 from pinfold.api.manage import schemas
 from pinfold.api.manage.audit import examine_evidence, run_audit
-from pinfold.api.manage.base import find_conversation
-from pinfold.audit.report import Report
+from pinfold.api.manage.base import erased, find_conversation
+from pinfold.audit import originals, trail
+from pinfold.audit.report import AuditReport
+from pinfold.audit.trail import grouped
 from pinfold.core.errors import ApiError
-from pinfold.core.message import Message
+from pinfold.core.message import Message, clean
 from pinfold.gateway.costs import report as costs
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations, evidence, records
 from pinfold.store.pins import Registry
-from pinfold.store.reports import Scope
+from pinfold.store.reports import ReportFilter
+
+# ----------------------------------------------------------------------------------------------------------------------
+# One conversation: its audit, cost, chart, pins and turns.
 
 _TURNS_PAGE = 25
 _AT_ONCE = 25_000  # messages over all turns; a larger audit follows its page instead of holding it up
@@ -72,9 +77,9 @@ async def show_conversation(
         request,
         "conversation/page",
         outline=outline,
-        opening=await listings.opening_of(gateway, caller.tenant, row.key),
+        opening=await conversation_list.opening_of(gateway, caller.tenant, row.key),
         bill=(
-            await costs.report(gateway.services, Scope(caller.tenant, conversations=[row.key]), "conversation")
+            await costs.report(gateway.services, ReportFilter(caller.tenant, conversations=[row.key]), "conversation")
         ).total,
         report=report,
         losses=losses(report) if report else [],
@@ -91,7 +96,7 @@ async def show_conversation(
     )
 
 
-def _answers(found: evidence.Evidence) -> dict[str, Message]:
+def _answers(found: evidence.AuditEvidence) -> dict[str, Message]:
     """The reply that each turn's client got."""
     rebuilt = ((row, record) for row, _, record in found.records if isinstance(record, records.Record))
     bodies = ((row.turn, record.snapshot.answer) for row, record in rebuilt if row.kind == "reply")
@@ -99,9 +104,9 @@ def _answers(found: evidence.Evidence) -> dict[str, Message]:
 
 
 def _pins(
-    registry: Registry, row: Row[Any], report: Report | None
+    registry: Registry, row: Row[Any], report: AuditReport | None
 ) -> list[tuple[schemas.Pin, Sequence[schemas.PinVersion]]]:
-    """Those in force now and those that the audit found earlier, with the versions that matter here."""
+    """The pins in force now and those that the audit found earlier, with the versions that matter here."""
     if not row.vault:
         return []
     user, project = (name and name.decode() for name in (row.user, row.project))
@@ -125,3 +130,36 @@ async def open_turn(conversation: str, gateway: TheGateway, caller: Admin, numbe
     if not 1 <= number <= len(turns):
         raise ApiError(404, "not_found", f"There is no turn {number}. This conversation has {len(turns)}.")
     return go_to(f"/ui/turns/{turns[number - 1].id}")
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Traces a text through one conversation's prompts.
+
+_MOST_SOURCES = 20
+_MOST_NEAR = 8
+
+
+@router.get("/conversations/{conversation}/search")
+async def trace(request: Request, conversation: str, gateway: TheGateway, caller: Admin, q: Text = "") -> Response:
+    row, query = await find(gateway, caller, conversation), " ".join(clean(q).split())
+    if not row.vault:
+        raise erased()
+    found, followed = await examine_evidence(
+        request, row.key, lambda found: (found, trail.follow(found, query) if query else trail.Trail())
+    )
+    near: list[originals.OriginalMatch] = []
+    if query and not followed.moves and not followed.sources:
+        stored = await gateway.database.read(lambda connection: originals.originals(connection, row.vault))
+        near = await asyncio.to_thread(originals.search, stored, query, _MOST_NEAR)
+    return await page(
+        request,
+        "trace",
+        outline=Outline(row, found.turns, found.events),
+        q=query,
+        lit=Highlighter(query),
+        trail=followed,
+        states=dict.fromkeys(followed.present, "present") | dict.fromkeys(followed.absent, "gone"),
+        absences=grouped(followed.absent),
+        sources=followed.sources[:_MOST_SOURCES],
+        near=near,
+    )

@@ -8,16 +8,15 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, Request, Response
 
 from pinfold.api.auth import Admin, TheGateway
-from pinfold.api.inspector import listings
 from pinfold.api.inspector.display import words
-from pinfold.api.inspector.display.bars import Bars, Period
+from pinfold.api.inspector.display.charts import BarPeriod, Bars
 from pinfold.api.inspector.pages import Route, page
+from pinfold.api.inspector.routes import conversation_list
 from pinfold.api.manage.schemas import moment
-from pinfold.gateway.costs.observed import findings
-from pinfold.gateway.costs.report import Line, report
+from pinfold.gateway.costs.report import ReportLine, findings, report
 from pinfold.store import ids
 from pinfold.store import listings as store
-from pinfold.store.reports import PERIOD_MICROSECONDS, By, Scope
+from pinfold.store.reports import PERIOD_MICROSECONDS, By, ReportFilter
 
 Span = Literal["day", "week", "month", "quarter"]
 
@@ -37,12 +36,12 @@ async def show_overview(request: Request, gateway: TheGateway, caller: Admin, la
     services, tenant, (by, count) = gateway.services, caller.tenant, _SPANS[last]
     length = PERIOD_MICROSECONDS[by]
     first = ids.now() // length - count + 1
-    scope = Scope(tenant, first * length)
+    scope = ReportFilter(tenant, first * length)
     over_time = await report(services, scope, by)
-    periods = [_period(by, number, over_time.lines.get(number, Line())) for number in range(first, first + count)]
+    periods = [_period(by, number, over_time.lines.get(number, ReportLine())) for number in range(first, first + count)]
     total = over_time.total
     costliest = dict(islice((await report(services, scope, "conversation")).lines.items(), _MOST_ROWS))
-    await listings.refresh(gateway, store.Wanted(tenant), "progress", costliest)
+    await conversation_list.refresh(gateway, store.Wanted(tenant), "progress", costliest)
     rows = {row.key: row for row in await gateway.database.read(lambda c: store.rows(c, tenant, costliest))}
     observed = None
     if total.would_block or total.rules_dropped:
@@ -62,17 +61,17 @@ async def show_overview(request: Request, gateway: TheGateway, caller: Admin, la
     )
 
 
-def _period(by: By, number: int, line: Line) -> Period:
+def _period(by: By, number: int, line: ReportLine) -> BarPeriod:
     start = moment(number * PERIOD_MICROSECONDS[by])
     end = start + timedelta(microseconds=PERIOD_MICROSECONDS[by])
     query = urlencode({"since": f"{start:%Y-%m-%dT%H:%M}", "until": f"{end:%Y-%m-%dT%H:%M}"})
     day = f"{start.day} {start:%b}"
     if by == "hour":
-        return Period(f"{start:%H:%M}", f"{day}, {start:%H:%M} UTC", query, line)
-    return Period(day, f"{start:%a} {day}", query, line)
+        return BarPeriod(f"{start:%H:%M}", f"{day}, {start:%H:%M} UTC", query, line)
+    return BarPeriod(day, f"{start:%a} {day}", query, line)
 
 
-def _plots(periods: list[Period], total: Line) -> dict[str, Bars]:
+def _plots(periods: list[BarPeriod], total: ReportLine) -> dict[str, Bars]:
     if total.cost is None:
         bill = Bars(periods, {"tokens_sent": "Sent", "tokens_received": "Received"}, words.short)
     else:

@@ -10,21 +10,19 @@ from sqlalchemy import Connection
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector.blocks import read_blocks
 from pinfold.api.inspector.display import sides
-from pinfold.api.inspector.display.highlight import Highlighter
 from pinfold.api.inspector.display.outline import Outline
+from pinfold.api.inspector.display.words import Highlighter
 from pinfold.api.inspector.pages import Route, Text, check_tenant, go_to, page, read_form
-from pinfold.api.manage import log, undo
+from pinfold.api.manage import log
 from pinfold.api.manage.audit import examine_evidence
 from pinfold.api.manage.base import erased, find_conversation, find_turn, not_found
 from pinfold.api.manage.log import Number
 from pinfold.audit import originals
-from pinfold.audit.bodies import Reader
-from pinfold.audit.commits import LoggedCommit, commits
-from pinfold.audit.diff import Diff
-from pinfold.core.message import Message
-from pinfold.core.refs import parse_ref
+from pinfold.audit.attribution import Diff
+from pinfold.audit.commits import LoggedCommit, Reader, commits
+from pinfold.core.message import Message, parse_ref
 from pinfold.store import records
-from pinfold.store.evidence import Evidence
+from pinfold.store.evidence import AuditEvidence
 
 router = APIRouter(route_class=Route)
 
@@ -69,7 +67,7 @@ def _highlighter(query: str, asked: LoggedCommit | None, reader: Reader) -> High
     return Highlighter(query, pins, [*pins, *(reader.message(raw).body for raw in asked.snapshot.transcript)])
 
 
-def _commits_of(found: Evidence, turn: str) -> list[LoggedCommit]:
+def _commits_of(found: AuditEvidence, turn: str) -> list[LoggedCommit]:
     """Stops rebuilding the conversation once it has them all."""
     count = len({event.seq for event in found.events if event.turn == turn})
     own = list(islice((commit for commit in commits(found) if commit.turn == turn), count or None))
@@ -121,5 +119,5 @@ async def undo_edit(
 ) -> Response:
     form = await read_form(request)
     check_tenant(form, caller)
-    await undo.undo_edit(event, gateway, caller)
+    await log.undo_edit(event, gateway, caller)
     return go_to(form.get("back"))

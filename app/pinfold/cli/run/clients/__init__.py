@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from pinfold.cli.run.clients import aider, claude_code, codex, opencode, other, pi, qwen_code
+from pinfold.cli.run.clients import aider, base, claude_code, codex, plugins, qwen_code
 from pinfold.cli.run.clients.base import Client
 
-CLIENTS = (claude_code.CLIENT, codex.CLIENT, opencode.CLIENT, pi.CLIENT, qwen_code.CLIENT, aider.CLIENT)
+CLIENTS = (claude_code.CLIENT, codex.CLIENT, plugins.OPENCODE, plugins.PI, qwen_code.CLIENT, aider.CLIENT)
 
 
 def client_for(word: str) -> tuple[Client, str]:
@@ -15,4 +15,4 @@ def client_for(word: str) -> tuple[Client, str]:
             return client, client.program
         if Path(word).name.removesuffix(".exe").removesuffix(".cmd") == client.program:
             return client, word
-    return other.CLIENT, word
+    return base.OTHER, word

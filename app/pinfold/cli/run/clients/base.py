@@ -1,4 +1,4 @@
-"""What each client's module is given, and what it gives back."""
+"""What each client's module is given and gives back, and the set-up for a command that pinfold does not know."""
 
 import json
 import re
@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from pinfold.backends.connections import NETWORK_VARIABLES
+from pinfold.backends.server import NETWORK_VARIABLES
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What each client's module is given, and what it gives back.
 
 ENDLESS_WINDOW = 100_000_000
 """The window that clients are told of, so that they leave the folding to pinfold."""
@@ -29,7 +32,7 @@ class CannotProxy(Exception):
 
 
 @dataclass(frozen=True)
-class Route:
+class GatewayRoute:
     """How a client reaches the gateway."""
 
     base: str
@@ -55,7 +58,7 @@ class Route:
         return f"{self.base}/{urlsafe_b64encode(own.encode()).decode().rstrip('=')}/v1"
 
     def anthropic_url(self, own: str = "") -> str:
-        """As `url`, for Anthropic's SDKs, which add the `/v1` themselves."""
+        """The gateway's address for Anthropic's SDKs, which add the `/v1` themselves."""
         return self.url(own.rstrip("/") + "/v1").removesuffix("/v1")
 
 
@@ -68,7 +71,7 @@ class Invocation:
     cwd: Path
     scratch: Path
     """A private folder that lasts for the run."""
-    route: Route
+    route: GatewayRoute
 
     @property
     def home(self) -> Path:
@@ -190,3 +193,20 @@ def table(settings: Any, name: str) -> dict[str, Any]:
     if not isinstance(value := setting(settings, name) or {}, dict):
         raise CannotProxy(f"In its settings, `{name}` must hold names and their values.")
     return value
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Any other command, which gets the variables that OpenAI's and Anthropic's SDKs and LiteLLM read.
+
+
+def _launch_other(run: Invocation) -> Launch:
+    openai = run.env.get("OPENAI_BASE_URL") or run.env.get("OPENAI_API_BASE") or OPENAI_URL
+    anthropic = run.env.get("ANTHROPIC_BASE_URL") or ANTHROPIC_URL
+    env = dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), run.route.url(openai))
+    env["ANTHROPIC_BASE_URL"] = run.route.anthropic_url(anthropic)
+    if not run.route.follows_client:
+        env |= {name: run.backend_key(name) for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")}
+    return Launch(run.args, env, f"{openai} or {anthropic}")
+
+
+OTHER = Client("other", "", "", "", _launch_other)

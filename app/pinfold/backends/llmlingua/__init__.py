@@ -1,1 +1,0 @@
-"""Prose compression with LLMLingua-2."""

@@ -1,1 +1,0 @@
-"""The commands that try a backend or a gateway out."""

@@ -1,1 +1,0 @@
-"""Indexes a branch, by words and by meaning, for recall and for the search tools."""

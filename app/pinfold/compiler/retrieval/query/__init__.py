@@ -1,1 +1,0 @@
-"""Reads text and requests: their terms, dates, exact keys and intent."""

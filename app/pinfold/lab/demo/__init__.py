@@ -1,1 +1,0 @@
-"""The sample run that `pinfold demo` and `pinfold canary` play."""

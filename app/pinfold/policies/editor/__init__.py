@@ -1,1 +1,0 @@
-"""The `editor` profile, in which the model rewrites its own context."""

@@ -1,1 +1,0 @@
-"""The `guided` profile, which leads the model through long documents."""

@@ -1,1 +1,0 @@
-"""Policies that ask the served model when or how to fold."""

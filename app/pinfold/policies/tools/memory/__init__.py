@@ -1,1 +1,0 @@
-"""Notes and memories that the model keeps through proxy tools."""

@@ -1,1 +1,0 @@
-"""Chat prompts for a backend that speaks Messages, and its replies as chat's."""

@@ -1,1 +1,0 @@
-"""Chat prompts for a backend that speaks Responses, and its replies as chat's."""

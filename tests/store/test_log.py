@@ -18,11 +18,12 @@ from hypothesis import strategies as st
 from sqlalchemy import create_engine, func, select
 from sqlalchemy.exc import IntegrityError
 
+from pinfold.core.errors import Unavailable
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.view import Item
 from pinfold.lab.scripted import calling
 from pinfold.store import erasure, events, ids, records, tables
-from pinfold.store.database import Database, Unavailable, parse_url
+from pinfold.store.database import Database, parse_url
 from tests.support.rig import eventually, user
 
 SECRET = "otter-7741"

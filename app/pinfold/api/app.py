@@ -22,11 +22,10 @@ from pinfold.api.manage.base import SlashesInIds
 from pinfold.api.proxy import formats, messages, passthrough, responses
 from pinfold.api.proxy.identity import RunInPath
 from pinfold.api.proxy.replying import error_response
-from pinfold.core.errors import ApiError
+from pinfold.core.errors import ApiError, Unavailable
 from pinfold.gateway.admin_key import admin_key, proof
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.turn.loop import as_api_error
-from pinfold.store.database import Unavailable
 from pinfold.store.records import Damaged, Erased
 from pinfold.wire.body import CompactionRefused
 

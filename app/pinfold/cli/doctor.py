@@ -28,13 +28,13 @@ from pinfold.cli.options import (
     setting_up,
 )
 from pinfold.cli.reading import print_json
-from pinfold.core.errors import ApiError, EmbeddingFailed, UpstreamError
+from pinfold.core.errors import ApiError, EmbeddingFailed, Unavailable, UpstreamError
 from pinfold.core.json import dump
 from pinfold.gateway.services import make_backends
 from pinfold.gateway.settings import DEFAULT_TENANT, Settings, load_settings
 from pinfold.gateway.turn.prompt import PromptEncoder
 from pinfold.store import keys
-from pinfold.store.database import Database, Unavailable
+from pinfold.store.database import Database
 from pinfold.wire.body import split
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.outgoing import Outgoing

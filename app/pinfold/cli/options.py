@@ -50,8 +50,8 @@ def fail(message: str) -> NoReturn:
 @contextmanager
 def setting_up() -> Iterator[None]:
     """Turns a bad setting or a database that cannot be used into one line."""
+    from pinfold.core.errors import Unavailable
     from pinfold.gateway.settings import SettingsError
-    from pinfold.store.database import Unavailable
     from pinfold.store.pins import TooManyPins
 
     try:

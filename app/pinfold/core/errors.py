@@ -47,3 +47,9 @@ class ToolError(Exception):
 
 class EmbeddingFailed(Exception):
     """An embedder gave no vectors. The message is for the operator's log, so it quotes nothing from a conversation."""
+
+
+class Unavailable(Exception):
+    """The database cannot be used now. The message holds no data and no password."""
+
+    is_disk_full = False

@@ -12,7 +12,7 @@ import httpx2
 from sqlalchemy import Connection
 
 from pinfold.backends.tokens import counter
-from pinfold.core.errors import ApiError
+from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.json import Json, load
 from pinfold.core.pin import Pin
 from pinfold.core.threads import compute
@@ -23,7 +23,6 @@ from pinfold.gateway.turn.loop import DryRun, Turn, dry_run
 from pinfold.gateway.turn.prompt import PromptEncoder
 from pinfold.gateway.turn.setup import set_up
 from pinfold.store import conversations, erasure, ids, pins
-from pinfold.store.database import Unavailable
 from pinfold.store.records import Place
 from pinfold.wire.body import Body
 from pinfold.wire.chat.request import ChatRequest

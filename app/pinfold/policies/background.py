@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from pinfold.backends.compressor import Compressor, compress_off_loop
 from pinfold.compiler.analysis.summary_check import check_summary
 from pinfold.compiler.analysis.timeline import study_ahead
 from pinfold.compiler.plan import next_fold
@@ -18,7 +17,7 @@ from pinfold.core.errors import ApiError
 from pinfold.core.message import Count, Message, clean, marker
 from pinfold.core.threads import compute
 from pinfold.core.user_text import is_observation
-from pinfold.policies.base import PolicyContext, SideCalls
+from pinfold.policies.base import Compressor, PolicyContext, SideCalls, compress_off_loop
 from pinfold.policies.prepared_cache import PreparedTextCache
 from pinfold.wire.chat.reply import Reply
 

@@ -1,23 +1,24 @@
 """What a policy is, and all that it may see and do during a turn."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
-from pinfold.backends.compressor import Compressor
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.context import Context, Evidence
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json, dump
+from pinfold.core.memory import Memory
 from pinfold.core.message import Count
 from pinfold.core.prices import Terms
 from pinfold.core.profile import Profile
 from pinfold.core.view import Edit, Rejected
 from pinfold.policies.prepared_cache import PreparedTextCache
-from pinfold.store.memories import UserMemories
 from pinfold.wire.chat.reply import Reply
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -89,6 +90,35 @@ class SideCalls(Protocol):
         """Runs a job in the background, past the end of the turn."""
 
 
+class LastingMemories(Protocol):
+    """One named user's memories, which outlast a conversation."""
+
+    async def get(self, key: str) -> Memory | None: ...
+
+    async def newest(self, limit: int) -> list[Memory]: ...
+
+    async def put(self, piece: Memory, number: int, *, append: bool, limit: int) -> bool: ...
+
+    async def remove(self, key: str) -> None: ...
+
+
+class Compressor(Protocol):
+    """Cuts words out of prose. `compress` blocks, so call it through `compress_off_loop`."""
+
+    @property
+    def available(self) -> bool: ...
+
+    def compress(self, text: str, rate: float) -> str | None: ...
+
+
+# One thread, so that calls wait in its queue, where they can be cancelled, and occupy none that requests need.
+_COMPRESSING = ThreadPoolExecutor(1, "compressor")
+
+
+async def compress_off_loop(compressor: Compressor, text: str, rate: float) -> str | None:
+    return await asyncio.wrap_future(_COMPRESSING.submit(compressor.compress, text, rate))
+
+
 class EditableBranch(Protocol):
     """The part of the turn's `BranchEditor` that is open to policies."""
 
@@ -121,7 +151,7 @@ class PolicyContext(Struct, frozen=True, eq=False):
     prepared: PreparedTextCache
     retriever: Retriever
     compressor: Compressor | None
-    memories: UserMemories | None
+    memories: LastingMemories | None
     """None if the conversation has no named user."""
     terms: Terms
     frame_tokens: int
@@ -240,7 +270,7 @@ class Offer(Struct, frozen=True):
 
 
 class Policy:
-    """One instance serves every turn of its profile, so what a branch must remember goes in `work.state`."""
+    """One instance serves every turn of its profile, so what a branch must remember goes in `turn.state`."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile

@@ -30,6 +30,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 
+from pinfold.core.errors import Unavailable
 from pinfold.store import ids
 from pinfold.store.statement import Statement
 from pinfold.store.tables import REVISION, installation, metadata
@@ -167,12 +168,6 @@ _NO_PRIVILEGE = "42501"
 _DISK_FULL = ("SQLITE_FULL", "53100")
 _DISK_FAULTS = (*_DISK_FULL, "SQLITE_IOERR", "58030")
 _DISK_FAULT_SECONDS = 10  # for so long a failed write counts against readiness, unless another succeeds
-
-
-class Unavailable(Exception):
-    """The database cannot be used now. The message holds no data and no password."""
-
-    is_disk_full = False
 
 
 def parse_url(written: str) -> URL:

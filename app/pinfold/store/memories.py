@@ -6,10 +6,10 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, delete, func, select
 
 from pinfold.core.events import Event
+from pinfold.core.memory import Memory
 from pinfold.store import events, ids
 from pinfold.store.database import Database, insert_new
 from pinfold.store.tables import memories, vaults
@@ -22,38 +22,6 @@ from pinfold.store.tables import memories, vaults
 
 _ID_CHARACTERS = 20
 _ID = func.substr(memories.c.id, 1, _ID_CHARACTERS).label("memory")
-
-
-class MemoryEpisode(Struct, frozen=True):
-    time: str
-    event: str = ""
-
-
-class Relation(Struct, frozen=True):
-    source: str
-    relation: str
-    target: str
-
-
-class Memory(Struct, frozen=True, omit_defaults=True):
-    """A note is one too, without links."""
-
-    key: str
-    summary: str = ""
-    content: str = ""
-    entities: tuple[str, ...] = ()
-    episodes: tuple[MemoryEpisode, ...] = ()
-    relations: tuple[Relation, ...] = ()
-
-    def extended(self, piece: "Memory") -> "Memory":
-        return Memory(
-            self.key,
-            piece.summary or self.summary,
-            "\n".join(filter(None, [self.content, piece.content])),
-            tuple(dict.fromkeys(self.entities + piece.entities)),
-            tuple(dict.fromkeys(self.episodes + piece.episodes)),
-            tuple(dict.fromkeys(self.relations + piece.relations)),
-        )
 
 
 class Stored(NamedTuple):

@@ -3,10 +3,10 @@ import uuid
 
 import pytest
 
+from pinfold.core.memory import Memory, MemoryEpisode, Relation
 from pinfold.lab.scripted import ScriptedBackend, calling
 from pinfold.policies.tools import memory
 from pinfold.policies.tools.memory import HEADING, neighbours
-from pinfold.store.memories import Memory, MemoryEpisode, Relation
 from tests.support.hidden import error, extends, prose, result_of, turn, use
 
 OFFICE = {"key": "office", "summary": "Where they work", "content": "Works from Tromsø."}

@@ -18,11 +18,10 @@ from pinfold.api.inspector import sign_in
 from pinfold.api.inspector.display import words
 from pinfold.api.manage.base import MAX_BODY_BYTES, not_found
 from pinfold.api.reading import read_body
-from pinfold.core.errors import ApiError
+from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.pin import KINDS, MAX_PIN_CHARACTERS
 from pinfold.gateway.request import Caller
 from pinfold.gateway.turn.loop import as_api_error
-from pinfold.store.database import Unavailable
 from pinfold.store.records import Damaged
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pinfold.backends import refusals
 from pinfold.backends.server import returned_headers
-from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.core.errors import ApiError, Unavailable, UpstreamError
 from pinfold.core.events import Event
 from pinfold.core.json import Json
 from pinfold.core.threads import compute
@@ -21,7 +21,6 @@ from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.side_calls import PolicySideCaller, SideCaller
 from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.gateway.turn.tool_calls import ToolCalls, Withholds
-from pinfold.store.database import Unavailable
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import is_constrained
 from pinfold.wire.chat.stream import Relay

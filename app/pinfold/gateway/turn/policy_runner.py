@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from pinfold.core.errors import Unavailable
 from pinfold.core.message import Count
 from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
@@ -13,7 +14,6 @@ from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.policies.base import Offer, PolicyContext, SideCalls
 from pinfold.policies.tools.deferred import ToolCatalogue
-from pinfold.store.database import Unavailable
 from pinfold.store.memories import UserMemories
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import is_constrained

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pinfold.core.context import Context
-from pinfold.core.errors import ToolError
+from pinfold.core.errors import ToolError, Unavailable
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import MARKER_START, Call, Ref, marker, quote
@@ -23,7 +23,6 @@ from pinfold.policies.base import PolicyContext, SideCalls, Tool
 from pinfold.policies.tools.arguments import TextPosition
 from pinfold.policies.tools.retrieval import PAGE_TOKENS, page
 from pinfold.protect.guards import Violation, may_be_slow, violation
-from pinfold.store.database import Unavailable
 from pinfold.wire.chat.message import calls_of, content_of
 from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, in_one_reading, new_call_id, readings
 from pinfold.wire.chat.request import Parser

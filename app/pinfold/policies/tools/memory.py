@@ -11,13 +11,13 @@ from pinfold.compiler.retrieval.terms import terms
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json
+from pinfold.core.memory import Memory
 from pinfold.core.message import MESSAGE_TOKENS, Count, clean, marker, quote
 from pinfold.core.threads import compute
 from pinfold.core.view import Insert
-from pinfold.policies.base import PolicyContext, Tool, head
+from pinfold.policies.base import LastingMemories, PolicyContext, Tool, head
 from pinfold.policies.tools.arguments import INTEGER, TEXT, TEXTS, cleaned, takes
 from pinfold.policies.tools.retrieval import PAST
-from pinfold.store.memories import Memory, UserMemories
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Where notes and memories are kept: in the branch, or for a named user.
@@ -63,7 +63,7 @@ class _BranchStore:
 
 
 class _UserStore:
-    def __init__(self, turn: PolicyContext, memories: UserMemories) -> None:
+    def __init__(self, turn: PolicyContext, memories: LastingMemories) -> None:
         self._turn, self._memories = turn, memories
 
     async def get(self, key: str) -> Memory | None:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterable
 from typing import NoReturn
 
-from pinfold.backends.compressor import compress_off_loop
 from pinfold.compiler.analysis.summary_check import unsupported
 from pinfold.compiler.edits import apply
 from pinfold.compiler.plan import WATCH_MARK
@@ -16,7 +15,7 @@ from pinfold.core.message import clean, marker, name_runs, quote, to_runs
 from pinfold.core.profile import Profile
 from pinfold.core.threads import compute
 from pinfold.core.view import MODEL, Change, Edit, Fold, Rejected, Replace, Restore
-from pinfold.policies.base import PolicyContext, Tool
+from pinfold.policies.base import PolicyContext, Tool, compress_off_loop
 from pinfold.policies.tools.arguments import TEXT, TEXTS, message, takes
 from pinfold.policies.tools.retrieval import LOOK_UPS, PAST, role, searchable
 

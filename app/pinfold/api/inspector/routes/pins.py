@@ -14,13 +14,12 @@ from pinfold.api.inspector.pages import Count, OpenRoute, Route, Text, check_ten
 from pinfold.api.inspector.pin_form import Invalid, fields_of
 from pinfold.api.manage import pins, schemas
 from pinfold.api.manage import pins as api
-from pinfold.core.errors import ApiError
+from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.pin import PinSpec, Source
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store import events, ids, keys
-from pinfold.store.database import Unavailable
 from pinfold.store.pins import Registry
 
 # ----------------------------------------------------------------------------------------------------------------------

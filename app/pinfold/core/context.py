@@ -49,6 +49,8 @@ NO_EVIDENCE = Evidence()
 # What a policy plans from.
 
 PINNED = "(pinned)"
+SEARCH_MARK = "PINFOLD_SEARCH:"
+"""Opens the line with which a model that has no tools searches. It has no bracket, so it can stand in a marker."""
 _OPENING_MESSAGES = 3
 PIN_TOKENS = 6  # a carried pin's label
 CARRIED_TOKENS = 50  # the heading above carried pins
@@ -78,6 +80,22 @@ class Context:
     """The messages that the view stands for, in their true order. It differs from their numbers' after a trim."""
     evidence: Evidence = NO_EVIDENCE
     """What the newest request or step points at, found before planning."""
+    may_ask: bool = False
+    """Whether a model without those tools can search by replying with a marked line."""
+    sought: tuple[str, ...] = ()
+    """What the model has searched for in that way during this turn, in order."""
+
+    @property
+    def way_back(self) -> str:
+        """For a fold's heading: how the model can get at the originals. Empty if it cannot."""
+        if self.readable:
+            return "searchContext and readChunk reach the originals"
+        if self.may_ask:
+            return (
+                f"For an earlier detail that is not shown, reply with only the line `{SEARCH_MARK} words; other words`."
+                " The user will not see it, and you will get the original lines that match"
+            )
+        return ""
 
     def rank(self, number: int) -> int:
         return self._ranks.get(number, number)

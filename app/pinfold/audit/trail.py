@@ -12,14 +12,13 @@ from sqlalchemy import Row
 from pinfold.audit.attribution import Diff, TracedText
 from pinfold.audit.commits import Logged, LoggedCommit, Reader, commits, fact, is_edit, numbers
 from pinfold.core.message import Message, clean, quote
+from pinfold.core.text import without_colours
 from pinfold.store.evidence import AuditEvidence
 from pinfold.store.records import Place
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Finds a text that a person saw or typed, in messages that may hold it with colour codes or inside JSON.
 
-# Colours and cursor moves; titles and links; character sets; and the overstrike that manual pages use for bold.
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()][A-Z0-9]|.\x08")
 _ESCAPE = re.compile(r"""\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrtbf"'/\\]))""")
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f"}
 _DEEPEST_WRAPPING = 3
@@ -37,7 +36,7 @@ def readings(text: str) -> Iterator[str]:
     """
     yield text
     for depth in range(_DEEPEST_WRAPPING + 1):
-        shown = _TERMINAL_CODES.sub("", text) if "\x1b" in text or "\b" in text else text
+        shown = without_colours(text)
         if depth or shown != text:
             yield shown
         text, escapes = _ESCAPE.subn(_unescape, text) if "\\" in text else (text, 0)

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from heapq import merge
 from itertools import accumulate, islice
 from typing import Literal
 
 from pinfold.compiler.analysis.passages import names
 from pinfold.core.message import Ref, marker
+from pinfold.core.text import sentence_ends
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Tells what kind of content a text is, from a sample of its lines.
@@ -25,7 +27,6 @@ _CODE = re.compile(
     r"|^\s*[\w.]+ = "
 )
 _PLAIN_WORD = re.compile(r"[(\"'“‘*]{0,3}[^\W\d_]+(?:[-'’、，。][^\W\d_]+)*[.,;:!?)\"'”’*。]{0,4}")
-_SENTENCE_END = re.compile(r"[^\W\d_][.!?][\"'”)]?(?:\s|$)|[。！？]")
 _SAMPLE = 6000
 
 
@@ -60,7 +61,7 @@ def kind_of(text: str) -> Kind:
 def _reads_as_sentences(sample: str) -> bool:
     words = sample.split()
     plain = sum(len(word) for word in words if _PLAIN_WORD.fullmatch(word))
-    return plain > 0.8 * sum(map(len, words)) and len(_SENTENCE_END.findall(sample)) * 80 >= len(words)
+    return plain > 0.8 * sum(map(len, words)) and len(list(sentence_ends(sample, wrapped=True))) * 80 >= len(words)
 
 
 def is_prose(text: str) -> bool:
@@ -190,7 +191,7 @@ _END_LINES = 8000
 _MOST_FAILURES = 1000
 _AROUND_A_FAILURE = 3
 _HUGE_LINE, _RUN = 200_000, 80  # characters
-_BREAK = re.compile(r"(?<=[.!?] )|(?<=[。！？])|(?<=>)(?=<)")
+_BETWEEN_TAGS = re.compile(r">(?=<)")
 
 
 class Lines:
@@ -302,9 +303,10 @@ def _sentences(line: str) -> Iterator[str]:
     """A line's sentences. In a huge line, short ones come in runs, to bound their number."""
     least = _RUN if len(line) > _HUGE_LINE else 1
     start = 0
-    while start + least < len(line) and (found := _BREAK.search(line, start + least)):
-        yield line[start : found.end()]
-        start = found.end()
+    for stop in merge(sentence_ends(line), (tag.end() for tag in _BETWEEN_TAGS.finditer(line))):
+        if start + least <= (end := stop + line.startswith(" ", stop)) < len(line):
+            yield line[start:end]
+            start = end
     yield line[start:]
 
 

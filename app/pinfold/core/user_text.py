@@ -7,6 +7,8 @@ from functools import cache
 from io import StringIO
 from typing import NamedTuple
 
+from pinfold.core.text import Span, sentences
+
 # ----------------------------------------------------------------------------------------------------------------------
 # The wordings in which coding agents speak for themselves in the user role.
 #
@@ -108,8 +110,6 @@ def _next_line(text: str, opening: str, position: int) -> int | None:
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Tells what a person typed from what a harness, a tool or a document put in the user role.
-
-Span = tuple[int, int]
 
 # A message that opens with one of these is output to its very end, since output can imitate its own closing tag.
 _OUTPUT_TAGS = (
@@ -240,8 +240,8 @@ def is_nudge(text: str) -> bool:
     """Whether a user message only tells the model to go on, so that the request before it is still the one at work."""
     if len(text) > _LONGEST_NUDGE:
         return False
-    sentences = [sentence.strip() for sentence in re.split(r"[.!\n]", text) if sentence.strip()]
-    return bool(sentences) and all(map(_NUDGE_SENTENCE.fullmatch, sentences))
+    said = [words for sentence in sentences(text) if (words := sentence.rstrip(".!… "))]
+    return bool(said) and all(map(_NUDGE_SENTENCE.fullmatch, said))
 
 
 def typed_spans(text: str) -> list[Span]:

@@ -13,6 +13,7 @@ from pinfold.core.context import PIN_TOKENS, Context
 from pinfold.core.message import SYSTEM_ROLES, WITHDRAWN, Count, Message, quote
 from pinfold.core.pin import KINDS, Kind, Pin, Source
 from pinfold.core.profile import Profile
+from pinfold.core.text import sentence_spans
 from pinfold.core.user_text import is_output, typed_spans
 from pinfold.protect.detection.detect import detect
 from pinfold.protect.instruction_files import MOST_FILES, SIGNS, InstructionFile, instruction_files, read_only_files
@@ -22,7 +23,6 @@ Name = Callable[[str], str]
 """Gives a pin's id from its text."""
 
 _TAG = re.compile(r"""<pin(?:\s{1,8}kind\s{0,2}=\s{0,2}["'“”‘’]?(\w{1,20})["'“”‘’]?)?\s{0,8}>|(</pin\s{0,8}>)""", re.I)
-_STOP = re.compile(r"[.!?]\s|[\n。！？]")
 _WORD = re.compile(r"[^\W\d]{4,}")
 _FEW = 3
 _LEAST_QUOTATION = 8
@@ -60,9 +60,8 @@ def _whole_sentences(text: str, guess: str) -> str | None:
     """An exact quotation of typed text, widened so that a model cannot turn a rule around by leaving out its "not"."""
     for start, end in typed_spans(text) if len(guess) >= _LEAST_QUOTATION else []:
         if (at := text.find(guess, start, end)) >= 0:
-            first = max((stop.end() for stop in _STOP.finditer(text, start, at)), default=start)
-            last = _STOP.search(text, at + len(guess) - 1, end)
-            return text[first : last.end() if last else end].strip()
+            held = [span for span in sentence_spans(text, start, end) if span[0] < at + len(guess) and span[1] > at]
+            return text[held[0][0] : held[-1][1]] if held else None
     return None
 
 

@@ -26,7 +26,7 @@ from pinfold.compiler.analysis.passages import (
 )
 from pinfold.compiler.analysis.passages import Trait as Trait
 from pinfold.compiler.analysis.passages import is_typed as is_typed
-from pinfold.compiler.analysis.plain_text import media_of, unwrapped, without_base64, without_colours
+from pinfold.compiler.analysis.plain_text import as_shown, media_of, unwrapped, without_base64
 from pinfold.compiler.line_choice import DEFINITION, FAILURE, GUTTER, MATCH, kind_of
 from pinfold.core.context import Context
 from pinfold.core.message import Message
@@ -216,7 +216,7 @@ def line_key(text: str) -> int:
 
 
 def _study(message: Message, body: str) -> Facts:
-    plain = without_base64(without_colours(body))
+    plain = without_base64(as_shown(body))
     is_result = message.role != "assistant" and not is_typed(message)
     whole = unwrapped(plain) if is_result else plain
     lines = whole.split("\n")

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, IntFlag, auto
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from pinfold.core.message import Message
+from pinfold.core.text import TERMINAL_CODE, sentence_ends
 from pinfold.core.user_text import is_observation
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -22,14 +24,13 @@ _UNGUESSABLE = re.compile(r"[_\d]|[a-z][A-Z]")
 _CODE = re.compile(r"(?=.*\d)[^\W_]+(?:-[^\W_]+)+")  # ticket numbers, dates and UUIDs stay in one piece
 _RANGE_OR_STYLE = re.compile(r"\d{1,3}-\d{1,3}|[a-z]{1,3}-\d")  # 1-260 and px-4
 _PART = re.compile(r"\w{5,}")
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _FILE = re.compile(r"(?<![\w.-])[\w-][\w.-]{0,79}\.[A-Za-z][A-Za-z0-9]{0,5}(?![\w(/.-])")
 
 
 def names(text: str) -> list[str]:
     """In order of first appearance. A compound name is followed by those of its parts that are names too."""
     found: dict[str, None] = {}
-    for word in dict.fromkeys(_WORD.findall(_COLOURS.sub(" ", text) if "\x1b" in text else text)):
+    for word in dict.fromkeys(_WORD.findall(TERMINAL_CODE.sub(" ", text) if "\x1b" in text else text)):
         if len(word) < 3 or (word.isalpha() and word[1:].islower()) or len(word) > 2 * LONGEST:
             continue
         if "." in word:
@@ -64,7 +65,7 @@ _LEAST = 130
 _USUAL = 260
 """Past this, a passage ends at the first line that starts something new."""
 _MOST = 700
-_SENTENCE_END = re.compile(r"(?<=[.!?] )|(?<=[。！？])|(?<=\}, )|(?<=\},)(?=\{)")
+_BETWEEN_RECORDS = re.compile(r"\},(?: |(?=\{))")
 _FILE_HEADERS = ("diff --git ", "*** Add File: ", "*** Update File: ", "*** Delete File: ")
 _CONTINUES = re.compile(r"[)\]}]|end\b|else\b")
 
@@ -216,8 +217,12 @@ def _sentences(line: MessageLine) -> Iterator[Span]:
     while start < len(line.text):
         end = len(line.text)
         if end - start > _MOST:
-            found = _SENTENCE_END.search(line.text, start + _USUAL, start + _MOST)
-            end = found.start() if found else line.text.rfind(" ", start + _USUAL, start + _MOST) + 1 or start + _MOST
+            within = start + _USUAL, start + _MOST
+            records = (found.end() for found in _BETWEEN_RECORDS.finditer(line.text, *within))
+            end = next(
+                chain(sentence_ends(line.text, *within), records), line.text.rfind(" ", *within) + 1 or within[1]
+            )
+            end += line.text.startswith(" ", end)
         yield Span(offset + start, offset + end, line.number, line.number)
         start = end
 

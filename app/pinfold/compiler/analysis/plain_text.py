@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from pinfold.core.json import load
 from pinfold.core.message import MARKER_START, Message, clean, marker, quote
+from pinfold.core.text import without_colours
 from pinfold.wire.chat.message import content_of
 
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _BASE64 = re.compile(
     r"(?<![A-Za-z0-9+/])(?:[A-Za-z0-9+/]{200,}+|(?:[A-Za-z0-9+/]{60,80}+(?:\r?\n|\\n)){4,}+[A-Za-z0-9+/]*+(?=[=\n\"]|\Z))"
     r"={0,2}"
@@ -33,11 +33,11 @@ def media_of(message: Message) -> tuple[str, ...]:
     return tuple(next((name for word, name in _MEDIA.items() if word in kind), "an attachment") for kind in kinds)
 
 
-def without_colours(quoted: str) -> str:
-    """A colour code can hide an imitation of a marker, so all but the real markers is quoted again."""
+def as_shown(quoted: str) -> str:
+    """A quoted text without its colours. They can hide an imitation of a marker, so it is quoted again."""
     if "\x1b" not in quoted:
         return quoted
-    return MARKER_START.join(quote(_COLOURS.sub("", piece)) for piece in quoted.split(MARKER_START))
+    return MARKER_START.join(quote(without_colours(piece)) for piece in quoted.split(MARKER_START))
 
 
 def without_base64(text: str) -> str:

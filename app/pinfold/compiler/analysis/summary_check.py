@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from pinfold.core.text import TERMINAL_CODE, UNSPACED_RUN, sentence_spans, without_colours
+
 # ----------------------------------------------------------------------------------------------------------------------
 # Says which paths, identifiers, proper names and numbers of a sentence are missing from a source text.
 
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ESCAPES = re.compile(r"\\[nrt]")  # in JSON, they join themselves to the next word
 _THOUSANDS = re.compile(r",(?<=\d,)(?=\d{3}(?!\d))")
 _REF = re.compile(r"(?<![\w./-])m\d+(?:[-–]m\d+|:\d+(?:-\d+)?)?(?![\w/]|[.-]\w)", re.A)
-_UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]+")  # Chinese and Japanese set names among words with no space
 _TERM = re.compile(rf"(?:(?<![\w<>*.~}}`)/])/)?\w+(?:(?:[-.@:]|::|:?[/\\]{{1,2}}\.?|{_THOUSANDS.pattern})\w+)*")
 _CODE = re.compile(r"`([^`\n]{1,300})`|\b\w{1,80}\(\)")
 _WORD = re.compile(r"\w+")
@@ -59,7 +59,7 @@ class Source:
     """The text that a summary stands for."""
 
     def __init__(self, text: str) -> None:
-        chunks = [_THOUSANDS.sub("", _UNSPACED.sub(" ", _COLOURS.sub("", chunk))) for chunk in _chunks(text)]
+        chunks = [_THOUSANDS.sub("", UNSPACED_RUN.sub(" ", without_colours(chunk))) for chunk in _chunks(text)]
         chunks += [_ESCAPES.sub("\n", chunk) for chunk in chunks if "\\" in chunk]  # `C:\new` needs the first reading
         self._chunks = chunks
         self._words: set[str] = set()
@@ -68,7 +68,7 @@ class Source:
 
     def lacks(self, sentence: str) -> list[Term]:
         """The terms of one sentence that the source does not support. Refs to messages are not claims."""
-        for ignored in (_COLOURS, _UNSPACED, _REF):
+        for ignored in (TERMINAL_CODE, UNSPACED_RUN, _REF):
             sentence = ignored.sub(_blank, sentence)
         sentence = _CODE.sub(lambda code: _blank(code) if self._is_quotation(code[1]) else code[0], sentence)
         return [term for term in _terms(sentence) if not self._supports(term)]
@@ -210,10 +210,7 @@ def _chunks(text: str) -> Iterator[str]:
 UNVERIFIED = "(unverified)"
 """Stands in for a term that the source lacks. The rest of its sentence is usually right, and is kept."""
 
-_LIST_MARKER = r"^[ \t>#]*(?:[-*+•] +|\d{1,2}[.)] +)?(?:\[[ xX]\] +)?"
-_CODE_OR_CHARACTER = r"(?>`[^`\n]{1,300}`|[^\n])"  # a stop inside `code` ends nothing
-_STOP = r"(?<!\b[a-z]\.[a-z])(?<!\bvs)[.!?][*\")]*(?= |$)|[。！？]"
-_SENTENCE = re.compile(rf"(?:{_LIST_MARKER})?(?P<text>(?=\S){_CODE_OR_CHARACTER}+?(?:{_STOP}|$))", re.M)
+_LIST_MARKER = re.compile(r"[ \t>#]*(?:[-*+•] +|\d{1,2}[.)] +)?(?:\[[ xX]\] +)?")
 
 
 class CheckedSummary(NamedTuple):
@@ -225,8 +222,9 @@ class CheckedSummary(NamedTuple):
 
 
 def sentences(summary: str) -> list[tuple[int, int]]:
-    """Where each sentence starts and ends. A heading, or a list item with no stop, is one too."""
-    return [found.span("text") for found in _SENTENCE.finditer(summary)]
+    """Where each sentence starts and ends, less the marker of a list item, whose number is no claim."""
+    items = ((_LIST_MARKER.match(summary, start, end), end) for start, end in sentence_spans(summary))
+    return [(marker.end(), end) for marker, end in items if marker and marker.end() < end]
 
 
 def check_summary(summary: str, source: str) -> CheckedSummary:

@@ -14,6 +14,7 @@ from pinfold.compiler.retrieval.query import tells_of_self
 from pinfold.compiler.retrieval.terms import terms
 from pinfold.core.context import FoundPassage
 from pinfold.core.message import Ref, Runs
+from pinfold.core.text import sentence_ends
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The inverted index of a run of messages: two flat arrays, which hold no text.
@@ -63,7 +64,9 @@ def _chunk_end(text: str, start: int, characters: int) -> int:
         return paragraph + 1
     if (line := text.rfind("\n", start + 1, limit + 1)) >= 0:
         return line
-    for gap in (". ", "。", " ", ","):
+    if stop := max(sentence_ends(text, half, limit - 1), default=0):
+        return stop + text.startswith(" ", stop)
+    for gap in " ,":
         if (found := text.rfind(gap, half, limit)) >= 0:
             return found + len(gap)
     return limit

@@ -7,13 +7,14 @@ from itertools import islice
 
 from pinfold.compiler.retrieval.dates import without_stamp
 from pinfold.compiler.retrieval.terms import ends, is_unspaced, terms, word_count
+from pinfold.core.languages import with_english
+from pinfold.core.text import sentences
 from pinfold.core.user_text import prose_spans
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Tells from a request's wording how surely it is about the past, and so how far recall should reach.
 #
-# The cues are English, Chinese and Japanese, with the commonest of a few other languages. A request without any still
-# gets its exact keys and its strong matches.
+# A request without any cue still gets its exact keys and its strong matches.
 
 
 class Intent(Enum):
@@ -33,34 +34,26 @@ class Intent(Enum):
 _SHORT_REQUEST_WORDS = 40  # words. A longer one brings its own context
 
 _HAVE = r"(?:'ve|'d| have| had)? (?:\w+ly |just |already |once )?"
-_ASKS_TO_RECALL = re.compile(
+_ASKS_TO_RECALL = with_english(
+    "remind",
     r"\b(?:remind (?:me|us)(?! to)|you (?:still )?(?:remember|recall)|(?:looking|thinking|going) back (?:at|to|on)"
     r"|(?:earlier|previous|last|past|prior) (?:conversation|chat|discussion|message|session|answer)s?"
-    r"|(?:trying to|can't|cannot|don't) (?:recall|remember)|last time,"
-    r"|rappelle[sz]?-moi|te souviens|vous souvenez|erinnerst du|erinnere mich"
-    r"|recuérdame|recuerdas|lembra|напомни)(?!\w)"
-    r"|[记記]得|覚えて|思い出|기억",
-    re.I,
+    r"|(?:trying to|can't|cannot|don't) (?:recall|remember)|last time,)(?!\w)",
 )
-_MENTIONS_THE_PAST = re.compile(
+_MENTIONS_THE_PAST = with_english(
+    "earlier",
     rf"\b(?:did (?:you|we)|(?:you|we){_HAVE}(?:said|told|mentioned|discussed|talked|agreed|decided|chose|settled)"
     rf"|you{_HAVE}(?:gave|wrote|suggested|recommended|listed|provided|quoted|promised|found|read|sent|described|named)"
     rf"|(?:we|i){_HAVE}(?:(?:gave|sent|showed|asked) you|pasted|said|told you|mentioned)"
-    r"|(?:said|mentioned|discussed|from|read|saw) (?:earlier|before|above))(?!\w)"
-    r"|之前|[刚剛]才|先前|前面|[说說][过過]|提到|以前|さっき|先ほど|前に|言っ[たて]|아까|이전에",
-    re.I,
+    r"|(?:said|mentioned|discussed|from|read|saw) (?:earlier|before|above))(?!\w)",
 )
-_FIRST_PERSON = re.compile(
-    r"\b(?:i|me|my|mine|we|our|je|j'|mon|mes|ma(?= \w)|ich|mein\w{0,2}|mis?|meu|minha|mi[oa]|я|меня|мо[йяиеё]\w{0,2})\b"
-    r"|[我私僕俺]|うちの",
-    re.I,
-)
+_FIRST_PERSON = with_english("me", r"\b(?:i|me|my|mine|we|our)\b")
 _COURTESY = re.compile(r"\b(?:(?:can|could|would|will) you )?(?:please )?(?:tell|give|show|let) (?:me|us)\b", re.I)
-_ADVICE = re.compile(
+_ADVICE = with_english(
+    "advice",
     r"\b(?:(?:should|shouldn't|can|can't|could|would|might|shall) (?:i|we)|(?:i|we) (?:should|can|could|might)"
     r"|if i|how (?:do|to)|^do i need|(?:what are|are there) (?:some|any)|(?:best|good) ways?|help|tips|advice|ideas"
-    r"|recommend(?:ations?)?|suggest(?:ions?)?)\b|推荐|建议|应该|おすすめ|べき",
-    re.I,
+    r"|recommend(?:ations?)?|suggest(?:ions?)?)\b",
 )
 _OWN_PAST = re.compile(
     r"\b(?:(?:did|have|had|was|were) (?:i|we)|(?:do|will) (?:i|we) (?:\w+ly |still )?(?:have|own|use)|since i"
@@ -70,37 +63,31 @@ _OWN_PAST = re.compile(
 )
 _DID_I = re.compile(r"\bdid i\b", re.I)
 _MUSES = re.compile(r"\b(?:i (?:wonder|mean|think|understand|guess|know)|more about|do i (?:still )?need|we)\b", re.I)
-_HAPPENED = re.compile(
-    r"\b(?:did|was|were|had|passed|happened|came|became|gave|got|went|took|won)\b|[了过過]|[たっ]の?[か？]|でした", re.I
+_HAPPENED = with_english("happened", r"\b(?:did|was|were|had|passed|happened|came|became|gave|got|went|took|won)\b")
+_QUESTION = with_english(
+    "question", r"[?？]|^\W*(?:what|which|who|whose|where|when|why|how|tell me|list|name|did|do i|have i|am i)\b"
 )
-_QUESTION = re.compile(
-    r"[?？¿]|[吗嗎呢か][。\s]*$"
-    r"|^\W*(?:what|which|who|whose|where|when|why|how|tell me|list|name|did|do i|have i|am i)\b",
-    re.I,
-)
-_ADDRESSES = re.compile(r"\b(?:you|your)\b|[你您]|あなた", re.I)
-_JOINT = re.compile(r"\b(?:we|our|us)\b|我[们們]", re.I)
-_SENTENCE = re.compile(r"(?:[^.!?。！？\n]|\.(?=\w))+[.!?。！？]?")
-_TELLS_OF_SELF = re.compile(
+_ADDRESSES = with_english("you", r"\b(?:you|your)\b")
+_JOINT = with_english("we", r"\b(?:we|our|us)\b")
+_TELLS_OF_SELF = with_english(
+    "self",
     r"\b(?:my|our|(?:i|we)(?:'ve| have| had| was| were| am an?|'m an?| \w+ly| just| also| still| usually| prefer| love"
-    r"| own| live| work| \w+ed| got| went| took| made| did| bought| spent| saw| met| found| ran| paid| gave| came))\b"
-    r"|[我私僕俺]",
-    re.I,
+    r"| own| live| work| \w+ed| got| went| took| made| did| bought| spent| saw| met| found| ran| paid| gave| came))\b",
 )
 
 
 def intent_of(text: str) -> tuple[Intent, str]:
     """A request's intent, and those of its sentences that point at the past."""
-    sentences = _SENTENCE.findall(text.replace("’", "'"))
+    said = sentences(text.replace("’", "'"))
     is_short = word_count(text) <= _SHORT_REQUEST_WORDS
-    questions = [sentence for sentence in sentences if _QUESTION.search(sentence)]
-    back = [sentence for sentence in sentences if _ASKS_TO_RECALL.search(sentence)]
+    questions = [sentence for sentence in said if _QUESTION.search(sentence)]
+    back = [sentence for sentence in said if _ASKS_TO_RECALL.search(sentence)]
     # In a long request, "the trend you mentioned" is a passing remark unless it is part of the question.
-    back += filter(_MENTIONS_THE_PAST.search, sentences if is_short else questions)
-    own = [question for question in questions if _asks_own_fact(question, is_alone=len(sentences) <= 2)]
+    back += filter(_MENTIONS_THE_PAST.search, said if is_short else questions)
+    own = [question for question in questions if _asks_own_fact(question, is_alone=len(said) <= 2)]
     what_happened = is_short and any(_HAPPENED.search(each) and not _ADVICE.search(each) for each in questions)
-    if not own and what_happened and any(map(tells_of_self, sentences)):
-        own = sentences  # "I bought a lamp last week. What did it cost?"
+    if not own and what_happened and any(map(tells_of_self, said)):
+        own = said  # "I bought a lamp last week. What did it cost?"
     if own and not any(_ADDRESSES.search(sentence) or _JOINT.search(sentence) for sentence in back):
         return Intent.ABOUT_SELF, " ".join(own + back)
     if back:

@@ -15,6 +15,7 @@ from pinfold.compiler.retrieval.query import Intent, Query
 from pinfold.compiler.retrieval.terms import is_row, lowered, other_forms, same_record, template, terms
 from pinfold.core.context import Context, FoundPassage
 from pinfold.core.message import Ref
+from pinfold.core.text import sentence_ends, sentence_spans
 
 # ----------------------------------------------------------------------------------------------------------------------
 # How much a request may recall. Room follows need: the surer the request and the stronger its match, the more.
@@ -63,7 +64,7 @@ REACH = {
 # ----------------------------------------------------------------------------------------------------------------------
 # Cuts a chunk down to the part that matters.
 
-_SENTENCE = re.compile(r"[^\n]{1,400}?(?:[.!?](?= )|[。！？]|$)|[^\n]{1,400}", re.M)
+_LONGEST_SENTENCE = 400  # characters. A longer one is read in pieces
 _UNCUT_CHARACTERS = 640  # characters. A chunk of no more is not cut
 _WHOLE_ANSWER = 4000  # characters
 _BEFORE_SENTENCE, _AFTER_SENTENCE = 160, 320  # characters of other sentences, around the best
@@ -96,8 +97,12 @@ def answer_to(context: Context, number: int, *, whole: bool = False) -> FoundPas
 
 def best_sentences(chunk: FoundPassage, weights: Mapping[str, float]) -> tuple[float, FoundPassage]:
     """The most weight of terms that stands together in a chunk, and the text there."""
-    sentences = list(_SENTENCE.finditer(chunk.text))
-    held = [set[str](), *(weights.keys() & terms(sentence[0]) for sentence in sentences), set[str]()]
+    sentences = [
+        (at, min(at + _LONGEST_SENTENCE, end))
+        for start, end in sentence_spans(chunk.text)
+        for at in range(start, end, _LONGEST_SENTENCE)
+    ]
+    held = [set[str](), *(weights.keys() & terms(chunk.text[start:end]) for start, end in sentences), set[str]()]
     scores = [
         sum(weights[term] * (1 if term in own else _NEIGHBOUR) for term in sorted(before | own | after)) if own else 0
         for before, own, after in zip(held, held[1:], held[2:], strict=False)
@@ -105,9 +110,9 @@ def best_sentences(chunk: FoundPassage, weights: Mapping[str, float]) -> tuple[f
     score = max(scores, default=0)
     if not score or len(chunk.text) <= _UNCUT_CHARACTERS:
         return score, chunk
-    chosen = sentences[scores.index(score)]
-    start = min(other.start() for other in sentences if other.start() >= chosen.start() - _BEFORE_SENTENCE)
-    end = max(other.end() for other in sentences if other.end() <= chosen.end() + _AFTER_SENTENCE)
+    first, last = sentences[scores.index(score)]
+    start = min(start for start, _ in sentences if start >= first - _BEFORE_SENTENCE)
+    end = max(end for _, end in sentences if end <= last + _AFTER_SENTENCE)
     return score, part(chunk, start, end)
 
 
@@ -128,7 +133,6 @@ _LONGEST_LINE = 900
 
 _PLAIN_WORD = re.compile(r"\b[^\W\d_]{3,}\b")
 _DEFINES = re.compile(r"[\"']?\s?(?:[:=\t|]|->)")
-_ASKS = re.compile(r"[^.!。\n]{0,200}[?？]")
 
 
 class _Mention(NamedTuple):
@@ -236,7 +240,7 @@ class KeyFinder:
         start = body.rfind("\n", 0, key_start) + 1
         end = body.find("\n", key_end) if "\n" in body[key_end : key_end + _LONGEST_LINE] else len(body)
         is_short = message.tokens <= _SHORT_MESSAGE
-        asks = is_short and message.role == "user" and bool(_ASKS.match(body, key_end))
+        asks = is_short and message.role == "user" and body[next(sentence_ends(body, key_end), 0) - 1] in "?？"
         if end - start > _LONGEST_LINE:
             return _Mention(
                 part(whole, max(start, key_start - _BEFORE_KEY), min(end, key_end + _AFTER_KEY)), asks, False

@@ -7,15 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
 from pinfold.core.message import clean
+from pinfold.core.text import UNSPACED, UNSPACED_RUN
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Turns text into search terms: lower case, without accents, and cut to English stems.
 
-UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-"""Thai, kana, Han and Hangul, for a character class."""
-
 _LONGEST_TERM = 130  # bytes; enough for a SHA-512 in hex
-_UNSPACED = re.compile(f"[{UNSPACED}]+")
 
 
 @cache
@@ -38,20 +35,20 @@ def terms(text: str) -> list[str]:
     if text.isascii():
         return _analyzer()(text)
     text = unicodedata.normalize("NFKC", clean(text))
-    found = _analyzer()(_UNSPACED.sub(" ", text))
-    for run in _UNSPACED.findall(text):
+    found = _analyzer()(UNSPACED_RUN.sub(" ", text))
+    for run in UNSPACED_RUN.findall(text):
         found += run
         found += map(str.__add__, run, run[1:])
     return found
 
 
 def is_unspaced(term: str) -> bool:
-    return bool(_UNSPACED.match(term))
+    return bool(UNSPACED_RUN.match(term))
 
 
 def word_count(text: str) -> int:
     """A script without spaces has about two characters to the word."""
-    return len(text.split()) + sum(map(len, _UNSPACED.findall(text))) // 2
+    return len(text.split()) + sum(map(len, UNSPACED_RUN.findall(text))) // 2
 
 
 def other_forms(term: str) -> list[str]:

@@ -1,6 +1,5 @@
 """`defer_tools`: the model sees a short list of the client's tools, and loads a definition when it needs one."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import msgspec
 from pinfold.core.errors import ToolError
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import Message, clean, quote
+from pinfold.core.text import sentences
 from pinfold.policies.base import Deferral, PolicyContext, Tool
 from pinfold.wire.chat.request import Parser, Tools
 
@@ -20,7 +20,6 @@ _LIST_SHARE = 0.25  # of the room. Past it, the list has names only.
 _LEAST_TOKENS = 50  # a smaller definition is hardly longer than its line in the list
 _LEAST_GAIN = 2  # times the list's size, or deferring is not worth its rounds
 _SUMMARY_CHARACTERS = 90
-_SENTENCE_END = re.compile(r"(?<=\w\w[.!?])\s|[。\n]")
 _HEADING = (
     "Loads tools, so that you can call them. Until a tool below is loaded, you cannot see its parameters or its rules. "
     "Load all that you expect to need in one call, and never one that you already have.\n"
@@ -123,7 +122,7 @@ def _client_tool(raw: bytes, parser: Parser) -> _ClientTool:
 
 def _summary(description: str) -> str:
     """The first sentence, cut at a word if it is long."""
-    sentence = _SENTENCE_END.split(clean(description.lstrip("#-* \n")[: _SUMMARY_CHARACTERS + 1]))[0]
+    sentence = "".join(sentences(clean(description.lstrip("#-* \n")[: _SUMMARY_CHARACTERS + 1]))[:1])
     if len(sentence) > _SUMMARY_CHARACTERS:
         sentence = sentence.rsplit(" ", 1)[0] + "…"
     return quote(sentence)

@@ -6,6 +6,7 @@ from functools import cache
 from importlib.resources import files
 from itertools import pairwise
 
+from pinfold.core.text import UNSPACED_RUN
 from pinfold.protect.detection import cues
 from pinfold.protect.detection.directives import Sentence
 
@@ -50,7 +51,6 @@ _CLASS_OF = dict.fromkeys(cues.VERBS, "VERB") | {
     word: name for name, words in _CLASSES.items() for word in words.split()
 }
 _SUFFIX = re.compile(r"(?<=...)(?:ing|ed|ly|(?<!s)s)$")
-_UNSPACED = re.compile("[\u2e80-\ud7ff]")
 
 
 def score(sentence: Sentence) -> float:
@@ -107,7 +107,7 @@ def _mixed_grams(words: list[str], classes: list[str], sentence: Sentence) -> se
 def _letter_grams(folded: str) -> set[str]:
     grams: set[str] = set()
     for word in folded.split():
-        letters, sizes = (word, (1, 2)) if _UNSPACED.search(word) else (f"<{word}>", (3, 4))
+        letters, sizes = (word, (1, 2)) if UNSPACED_RUN.search(word) else (f"<{word}>", (3, 4))
         grams.update(f"l {letters[at : at + size]}" for size in sizes for at in range(len(letters) - size + 1))
     return grams
 

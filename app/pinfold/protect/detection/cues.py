@@ -2,7 +2,7 @@
 
 import re
 
-from pinfold.protect.detection.prose import HIDDEN
+from pinfold.core.languages import HIDDEN
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Classes of English words, and the two ways to build a pattern from them.

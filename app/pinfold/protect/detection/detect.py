@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from pinfold.core.pin import Kind
-from pinfold.core.user_text import Span, prose_spans
+from pinfold.core.text import Span
+from pinfold.core.user_text import prose_spans
 from pinfold.protect.detection import cues
 from pinfold.protect.detection.classifier import score
 from pinfold.protect.detection.directives import Force, Sentence, kind_of

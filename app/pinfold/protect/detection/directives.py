@@ -6,9 +6,11 @@ from enum import IntEnum
 from functools import cached_property, lru_cache
 from typing import Literal
 
+from pinfold.core import languages
 from pinfold.core.caches import erasable
 from pinfold.core.pin import Kind
-from pinfold.protect.detection import cues, languages
+from pinfold.core.text import UNSPACED
+from pinfold.protect.detection import cues
 from pinfold.protect.detection.cues import normalise
 
 
@@ -34,7 +36,7 @@ _FIGURE = re.compile(r"(?<!\S)[^\s\d/]*+[\d/]")
 _LATIN = re.compile("[a-z]")
 _TOPIC_WORD = re.compile(r"[^\W\d_]{3,}")
 _ENDING = re.compile(r"(?<=...)(?:ing|ed|es|en|[aei]r|[aeos])$")
-_UNSPACED = re.compile(r"(?=([一-鿿ァ-ヿ가-힣]{2}))")
+_CHARACTER_PAIR = re.compile(rf"(?!.?[ぁ-ゟ])(?=([{UNSPACED}]{{2}}))")  # hiragana spell grammar, not topics
 _TOPIC_CLASSES = re.compile(
     rf"\b(?P<language>{cues.LANGUAGES})\b|\b(?P<diet>{cues.DIETS}|meat|fish|eat)\b"
     r"|(?P<amount>[$€£]|\b(?:budget|spend|limit|cap|\d{2,})\b)"
@@ -293,7 +295,7 @@ def _topics(text: str) -> frozenset[str]:
     folded = languages.fold(text)
     stems = {_ENDING.sub("", word)[:5] for word in _TOPIC_WORD.findall(folded) if word not in _NO_TOPIC}
     classes = {f"<{match.lastgroup}>" for match in _TOPIC_CLASSES.finditer(folded)}
-    return frozenset(stems | classes | set(_UNSPACED.findall(folded)))
+    return frozenset(stems | classes | set(_CHARACTER_PAIR.findall(folded)))
 
 
 erasable(_waits.cache_clear)

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pinfold.core.user_text import Span, prose_spans
+from pinfold.core.languages import HIDDEN
+from pinfold.core.text import Span, sentence_ends, sentence_spans
+from pinfold.core.user_text import prose_spans
 
 READ_AT_EACH_END = 8000
 """Characters. People type before or after what they paste, so the middle of a huge message is not read."""
 PASSAGES_AT_EACH_END = 200
-HIDDEN = "\ue000"
-"""Stands for each character of inline code or of a quotation, whose words are not the user's own."""
 
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _BULLET = re.compile(r"\s*(?:[-*+•–·▪] +(?:\[[ xX]\] )?|[-•・](?=[^\W\d])|\(?\d{1,2}[.)] +|\d{1,2}、|[a-z]\) )")
@@ -51,14 +51,6 @@ _QUOTED = re.compile(
     r"`[^`]{1,400}`|\"[^\"]{1,600}\"|“[^“”]{1,600}”|«[^«»]{1,600}»|„[^„“]{1,600}“|「[^「」]{1,600}」"
     r"|'(?<![\w']')\w(?:[^']|(?<=\w)'(?=\w)){1,200}+'(?!\w)"
 )
-_STOP = re.compile(r"[.!?…]++[)*_\"”]*+(?=\s|$)|[。！？]++")
-_ABBREVIATION = re.compile(
-    r"(?:\b(?:e\.?g|i\.?e|vs|cf|approx|incl|excl|esp|dr|mrs?|ms|prof|st|sra?|mme|z\. ?b|d\.h|bzw|ggf|ca|nr|ej|bijv"
-    r"|u\.s|т\.[едкп]|напр)|(?:^|\s)(?-i:[A-Z]|[zp])|\s)\.\Z",
-    re.I,
-)
-_SHORT_FORM = re.compile(r"\b(?:etc|usw|[ap]\.m|inc|ltd|co|corp|max|min|no|dept|fig|sec)\.\Z|\.\.\Z", re.I)
-_GOES_ON = re.compile(r"\s+[a-z\d$€£(]")
 _DANGLING = re.compile(
     r"(?:,|\b(?:the|an?|to|of|or|and|in|on|for|with|without|unless|until|under|before|my|your|any|i|is|are|not"
     r"|never))\Z"
@@ -94,12 +86,8 @@ def passages(text: str) -> list[TypedPassage]:
 def sentences(text: str, passage: TypedPassage) -> Iterator[tuple[Span, str]]:
     """Each sentence's place, and its text with inline code and quotations hidden."""
     masked = _mask(text[passage.start : passage.end])
-    start = 0
-    for end in (*_sentence_ends(masked), len(masked)):
-        if sentence := masked[start:end].strip():
-            first = passage.start + masked.index(sentence[0], start)
-            yield (first, first + len(sentence)), sentence
-        start = end
+    for start, end in sentence_spans(masked, wrapped=True):
+        yield (passage.start + start, passage.start + end), masked[start:end]
 
 
 def _ends(text: str, spans: list[Span]) -> list[Span]:
@@ -108,8 +96,8 @@ def _ends(text: str, spans: list[Span]) -> list[Span]:
     head, tail = _take(spans, 1), _take(spans[::-1], -1)[::-1]
     # The cuts fall within sentences, and half a rule may say the opposite of the whole.
     (start, cut), (resume, end) = head.pop(), tail.pop(0)
-    cut = max(start, *(text.rfind(stop, start, cut) + 1 for stop in ("\n", ". ", "。")))
-    resume = min((at + 1 for stop in ("\n", ". ", "。") if (at := text.find(stop, resume, end)) >= 0), default=end)
+    cut = max(sentence_ends(text, start, cut), default=start)
+    resume = next(sentence_ends(text, resume, end), end)
     return [*head, (start, cut), (resume, end), *tail]
 
 
@@ -192,13 +180,3 @@ def _hide(quoted: re.Match[str]) -> str:
     # A quotation may hold the full stop of the sentence around it.
     ends_sentence = quoted[0][-2] in ".!" and quoted.string[quoted.end() : quoted.end() + 2].strip().isupper()
     return HIDDEN * (len(quoted[0]) - 1) + ("." if ends_sentence else HIDDEN)
-
-
-def _sentence_ends(masked: str) -> Iterator[int]:
-    for stop in _STOP.finditer(masked):
-        end = stop.end()
-        window = max(0, end - 9)
-        if end == len(masked) or _ABBREVIATION.search(masked, window, end):
-            continue
-        if not (_SHORT_FORM.search(masked, window, end) and _GOES_ON.match(masked, end)):
-            yield end

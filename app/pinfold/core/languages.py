@@ -1,11 +1,12 @@
-"""Cues for languages other than English. They are compiled when a language is first met."""
+"""The cues of each language but English, for finding rules and for recall. Most are compiled at first use."""
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
-from pinfold.protect.detection.prose import HIDDEN
+HIDDEN = "\ue000"
+"""Stands for each character of inline code or of a quotation, whose words are not the user's own."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Language:
     common: str = ""
     """Frequent words, which tell a language in the Latin script from English."""
     script: str = ""
+    recall: dict[str, str] = field(default_factory=dict)
+    """Patterns for text as it was typed, by the name that `with_english` takes."""
 
 
 _AMOUNT = r".{0,30}\d"
@@ -43,6 +46,7 @@ _LANGUAGES = (
         consent=r"permiso|aprob|confirm|autoriz|pregunt|hasta que",
         change=r"ya puedes|puedes|adelante|ya no|ahora|mejor|confirm",
         withdrawal=r"olvida (?:lo|eso|la regla)|ya puedes|ignora lo que|cambie de (?:idea|opinion)",
+        recall={"remind": r"\b(?:recuérdame|recuerdas)\b", "me": r"\bmis?\b", "question": r"¿"},
     ),
     Language(  # French
         common="le les des ne pas jamais toujours je tu vous sans avant est et en de moi mon ma la une que du"
@@ -64,6 +68,10 @@ _LANGUAGES = (
         consent=r"accord|autoris|permission|confirm|demande|feu vert|valid",
         change=r"tu peux|vous pouvez|vas-y|finalement|maintenant|plutot|confirm",
         withdrawal=r"oublie[zr]? (?:ce que|ca|la regle)|tu peux .{0,40}maintenant|change d'avis|laisse tomber",
+        recall={
+            "remind": r"\b(?:rappelle[sz]?-moi|te souviens|vous souvenez)\b",
+            "me": r"\b(?:je|j'|mon|mes|ma(?= \w))\b",
+        },
     ),
     Language(  # German
         common="der die das nicht nie niemals immer ich du bitte ohne und ist mich mir keine kein auf nur ab"
@@ -85,6 +93,7 @@ _LANGUAGES = (
         consent=r"erlaub|zustimm|freigabe|bestatig|frag|bis ich|darfst",
         change=r"du (?:kannst|darfst)|kannst du|jetzt|doch|nicht mehr|stattdessen|bestatig",
         withdrawal=r"vergiss,? (?:was|das|die regel)|(?:kannst|darfst) .{0,30}jetzt|gilt nicht mehr|anders uberlegt",
+        recall={"remind": r"\b(?:erinnerst du|erinnere mich)\b", "me": r"\b(?:ich|mein\w{0,2})\b"},
     ),
     Language(  # Portuguese
         common="nao nunca sempre sem que para voce eu sou meu minha os uma em de antes ate pode agora da e"
@@ -104,6 +113,7 @@ _LANGUAGES = (
         consent=r"permiss|autoriz|aprov|confirm|pergunt|ate eu",
         change=r"pode|agora|na verdade|confirm",
         withdrawal=r"esque[cç][ae] (?:o que|isso|a regra)|(?:ja|agora) pode|mudei de ideia",
+        recall={"remind": r"\blembra\b", "me": r"\b(?:meu|minha)\b"},
     ),
     Language(  # Italian
         common="il non mai sempre senza che per sono prima di mio mia gli della una ora puoi la e in chiedimi rispondi",
@@ -118,6 +128,7 @@ _LANGUAGES = (
         consent=r"permesso|autorizz|approv|conferm|chied|finche",
         change=r"puoi|ora|adesso|invece|anzi|conferm",
         withdrawal=r"dimentica (?:quello|cio|la regola)|(?:ora|adesso) puoi|cambiato idea|lascia (?:stare|perdere)",
+        recall={"me": r"\bmi[oa]\b"},
     ),
     Language(  # Dutch
         common="het een niet nooit altijd ik je zonder geen mijn van voordat vanaf mag de en alleen niets maar",
@@ -148,6 +159,7 @@ _LANGUAGES = (
         consent=r"разреш|подтвер|соглас|спр[ао]|пока я",
         change=r"можешь|можно|теперь|больше не|лучше|подтвержда",
         withdrawal=r"забудь|теперь мож|отменя[юе]|передумал",
+        recall={"remind": r"\bнапомни\b", "me": r"\b(?:я|меня|мо[йяиеё]\w{0,2})\b"},
     ),
     Language(  # Japanese
         script="[ぁ-ヿ]",
@@ -161,6 +173,16 @@ _LANGUAGES = (
         consent=r"許可|承認|確認",
         change=r"ていい|てもいい|でいい|大丈夫|やっぱり|変更|もう|承認",
         withdrawal=r"忘れて|撤回|取り消|解除|もう.{0,20}(?:ていい|てもいい)",
+        recall={
+            "remind": r"覚えて|思い出",
+            "earlier": r"以前|さっき|先ほど|前に|言っ[たて]",
+            "me": r"[私僕俺]|うちの",
+            "self": r"[私僕俺]",
+            "you": r"あなた",
+            "advice": r"おすすめ|べき",
+            "happened": r"[たっ]の?[か？]|でした",
+            "question": r"か[。\s]*$",
+        },
     ),
     Language(  # Chinese
         script="[一-鿿]",
@@ -174,6 +196,17 @@ _LANGUAGES = (
         consent=r"同意|批准|确认|確認|许可|允许|问我|等我",
         change=r"可以|改成|改为|不用|确认|批准",
         withdrawal=r"忘[了掉记]我|现在可以|可以.{0,12}了|作废|撤销|收回|算了",
+        recall={
+            "remind": r"[记記]得",
+            "earlier": r"之前|[刚剛]才|先前|前面|[说說][过過]|提到",
+            "me": r"我",
+            "self": r"我",
+            "you": r"[你您]",
+            "we": r"我[们們]",
+            "advice": r"推荐|建议|应该",
+            "happened": r"[了过過]",
+            "question": r"[吗嗎呢][。\s]*$",
+        },
     ),
     Language(  # Korean
         script="[가-힣]",
@@ -185,6 +218,7 @@ _LANGUAGES = (
         consent=r"허락|승인|확인|물어",
         change=r"도 (?:돼|됩|좋|괜찮)|이제|대신|바꿔|승인",
         withdrawal=r"잊어|취소|철회|이제 .{0,20}도 (?:돼|됩)",
+        recall={"remind": r"기억", "earlier": r"아까|이전에"},
     ),
 )
 _ENGLISH = frozenset("the to of and you is it that for with this i my are be not on".split())  # noqa: SIM905
@@ -211,6 +245,11 @@ EXCEPTION = re.compile(
 )
 
 _compiled = cache(re.compile)
+
+
+def with_english(cue: str, english: str) -> re.Pattern[str]:
+    """A pattern for one of recall's cues in any language."""
+    return re.compile("|".join([english, *filter(None, (language.recall.get(cue) for language in _LANGUAGES))]), re.I)
 
 
 def fold(sentence: str) -> str:

@@ -8,6 +8,7 @@ It exits with 1 if a report takes over a second.
 """
 
 import argparse
+import asyncio
 import random
 import statistics
 import sys
@@ -79,12 +80,14 @@ def main():
         url = options.database or f"sqlite:///{folder}/log.db"
         gateway = Gateway(Settings(upstream=f"{upstream}/v1", database=url, prices=PRICES))
         database = gateway.database
-        if database.read_now(lambda connection: connection.execute(select(turns).limit(1)).first()):
+        if asyncio.run(database.read(lambda connection: connection.execute(select(turns).limit(1)).first())):
             sys.exit("This database has a log already. Give an empty one.")
         with in_thread(create_app(gateway)) as origin, httpx2.Client(base_url=origin, timeout=60) as http:
             play(http)
             http.headers["authorization"] = f"Bearer {admin_key(gateway.settings)}"
-            total = database.write_now(lambda c: multiply(c, database, options.turns, options.per_conversation))
+            total = asyncio.run(
+                database.write(lambda c: multiply(c, database, options.turns, options.per_conversation))
+            )
             print(f"{total:,} turns on {database.url.get_backend_name()}; the median of {REPEATS}")
             results = {by: measure(http, total, by=by) for by in ("day", "hour", "model", "user", "conversation")}
     for by, (lines, seconds) in results.items():

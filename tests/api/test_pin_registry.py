@@ -44,7 +44,7 @@ def test_a_configured_name_is_kept_from_rest_also_after_an_upgrade(serve):
             assert b"name" not in data
             connection.execute(update(pin_versions).where(pin_versions.c.pin == row.pin).values(data=data))
 
-    first.gateway.database.write_now(as_released)
+    first.write(as_released)
     rig = serve(pins=[balance(1), {"kind": "policy", "text": "Be brief."}])
     assert [pin["version"] for pin in rig.api("GET", "/pins")["data"]] == [1, 1]
     assert rig.http.post("/api/v1/pins", json=balance(2)).json()["error"]["code"] == "pin_configured"

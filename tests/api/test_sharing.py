@@ -98,9 +98,7 @@ def test_a_gateway_key_is_not_stored_logged_or_sent_upstream(serve, caplog):
     exchange = rig.chat([user(f"Say {SECRET}")], headers={**bearer(key), "x-pinfold-conversation": SECRET})
     assert exchange.calls[0].headers["authorization"] == "Bearer for-the-backend"
     assert "authorization" not in serve().chat([user("Hello")], headers=bearer(key)).calls[0].headers
-    stored = rig.gateway.database.read_now(
-        lambda c: [c.execute(t.select()).all() for t in tables.metadata.sorted_tables]
-    )
+    stored = rig.read(lambda c: [c.execute(t.select()).all() for t in tables.metadata.sorted_tables])
     logged = "\n".join(map(JsonFormatter().format, caplog.records))
     assert key not in repr(stored) + logged
     assert exchange.turn in logged
@@ -113,9 +111,9 @@ def test_without_keys_the_clients_key_is_the_backends(rig):
 
 def test_revoking_the_last_key_does_not_open_the_gateway(serve):
     rig = serve()
-    identity, key = rig.gateway.database.write_now(lambda c: keys.create(c, "default", "admin"))
+    identity, key = rig.write(lambda c: keys.create(c, "default", "admin"))
     assert rig.chat([user("Hello")], headers=bearer(key)).message
-    rig.gateway.database.write_now(lambda c: keys.revoke(c, identity))
+    rig.write(lambda c: keys.revoke(c, identity))
     assert [rig.chat([user("Hello")], headers=h).response.status_code for h in (bearer(key), {})] == [401, 401]
 
 
@@ -187,7 +185,7 @@ def test_a_runs_key_only_generates_and_ends_with_the_key_that_made_it(serve, dat
     turn = rig.chat([user("Hello")], headers=bearer(key)).turn
     assert [rig.http.get(f"/api/v1/turns/{turn}", headers=bearer(k)).status_code for k in (admin, key)] == [200, 403]
     assert rig.http.get("/ui/", headers={"cookie": f"pinfold_session={key}"}).status_code == 401
-    rig.gateway.database.write_now(lambda c: keys.revoke(c, admin))
+    rig.write(lambda c: keys.revoke(c, admin))
     assert rig.chat([user("Hello")], headers=bearer(key)).response.status_code == 401
 
 

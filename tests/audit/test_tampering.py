@@ -33,7 +33,7 @@ def rig(request, tmp_path_factory):
 
 
 def run(rig, *statements, **values):
-    rig.gateway.database.write_now(lambda c: [c.execute(text(statement), values) for statement in statements])
+    rig.write(lambda c: [c.execute(text(statement), values) for statement in statements])
 
 
 def codes(report, check):

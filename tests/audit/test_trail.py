@@ -1,13 +1,13 @@
 from pinfold.audit.trail import follow
 from pinfold.lab.scripted import calling
 from pinfold.store import evidence
-from tests.support.rig import SYSTEM, user
+from tests.support.rig import SYSTEM, result_of, user
 
 
 def trail(rig, agent, text):
     database = rig.gateway.database
     key = database.key("conversation", "default", agent.id)
-    return follow(database.read_now(lambda connection: evidence.of_conversation(connection, key)), text)
+    return follow(result_of(database.read(lambda connection: evidence.of_conversation(connection, key))), text)
 
 
 def moves(found):

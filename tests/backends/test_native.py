@@ -262,7 +262,7 @@ def test_a_hosted_tools_key_is_sent_but_never_stored(on):
         stored = [agent.rig.http.get(f"/api/v1/turns/{outcome.turn}/{body}").text for body in ("sent", "received")]
         assert b"s3cret" in outcome.sent[0].raw and all("crm" in body and "s3cret" not in body for body in stored)
         place = Place(outcome.turn, 0)
-        record = agent.rig.gateway.database.read_now(partial(agent.rig.gateway.services.records.load, place=place))
+        record = agent.rig.read(partial(agent.rig.gateway.services.records.load, place=place))
         assert record.snapshot.prompt and "s3cret" not in repr(record.snapshot)
 
 
@@ -337,7 +337,7 @@ def test_a_hosted_tools_key_is_not_stored_wherever_responses_lets_it_stand(on, p
         stored = rig.http.get(f"/api/v1/turns/{response.headers['x-pinfold-turn']}/{body}").text
         assert "Hi." in stored and "s3cret" not in stored
     load = partial(rig.gateway.services.records.load, place=Place(response.headers["x-pinfold-turn"], 0))
-    assert "s3cret" not in repr(rig.gateway.database.read_now(load).snapshot)
+    assert "s3cret" not in repr(rig.read(load).snapshot)
 
 
 @pytest.mark.parametrize(("to", "passes"), [("noor", True), ("mallory", False)])

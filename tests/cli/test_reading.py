@@ -118,7 +118,7 @@ def test_audit_and_diff_exit_with_1_once_an_event_is_gone(serve):
     clean = pinfold(rig, "audit")
     assert clean.exit_code == 0 and clean.stdout.count(" ok ") == 3
     statements = "DROP TRIGGER events_no_delete", "DELETE FROM events WHERE type = 'edit.offloaded'"
-    rig.gateway.database.write_now(lambda connection: [connection.execute(text(each)) for each in statements])
+    rig.write(lambda connection: [connection.execute(text(each)) for each in statements])
     failed, diff = pinfold(rig, "audit", agent.id), pinfold(rig, "diff")
     assert failed.exit_code == 1 and "turn 2: Message m2 was offloaded, and no event says so." in failed.stdout
     assert diff.exit_code == 1 and "NO EVENT" in diff.stdout

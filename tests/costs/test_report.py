@@ -34,7 +34,7 @@ def lines(rig, **query):
 
 def move(rig, turn, moment):
     when = int(datetime.fromisoformat(moment).timestamp() * 10**6)
-    rig.gateway.database.write_now(lambda c: c.execute(update(turns).where(turns.c.id == turn).values(created_at=when)))
+    rig.write(lambda c: c.execute(update(turns).where(turns.c.id == turn).values(created_at=when)))
 
 
 def test_every_grouping_adds_up_to_the_same_total(serve, database):
@@ -110,7 +110,7 @@ def test_the_table_shows_a_loss_as_a_rise_and_no_money_without_a_price(serve):
 def test_a_log_of_the_first_release_is_priced_from_its_events(serve, database):
     restore(Path(__file__).parents[1] / "store/old_logs/0.1.0.sql", database)
     rig = serve(database=database, prices=PRICES)
-    usages = rig.gateway.database.read_now(lambda c: c.execute(select(events.c.data)).scalars().all())
+    usages = rig.read(lambda c: c.execute(select(events.c.data)).scalars().all())
     prompt, cached, output = (
         sum(usage.get(f"{kind}_tokens", 0) for usage in usages) for kind in ("prompt", "cached", "completion")
     )

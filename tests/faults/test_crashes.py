@@ -14,7 +14,7 @@ from sqlalchemy import event
 from pinfold.store import database
 from tests.faults.clients import CHAT, Chat, body, half_read, outcome
 from tests.support.process import Process
-from tests.support.rig import PATIENCE, eventually
+from tests.support.rig import PATIENCE, eventually, result_of
 
 
 def logged_prompts(served):
@@ -176,14 +176,16 @@ def test_a_log_that_can_be_read_but_not_written_is_not_ready(serve, cluster):
     rig = serve(cluster.url())
     store = rig.gateway.database
     assert rig.http.get("/readyz").status_code == 200
-    store.read_now(
-        lambda c: c.exec_driver_sql(f'ALTER DATABASE "{store.url.database}" SET default_transaction_read_only = on')
+    result_of(
+        store.read(
+            lambda c: c.exec_driver_sql(f'ALTER DATABASE "{store.url.database}" SET default_transaction_read_only = on')
+        )
     )
     store._cut_connections()
     eventually(lambda: rig.http.get("/api/v1/events").is_success)
     assert rig.http.get("/readyz").status_code == 503
     allow = f'BEGIN READ WRITE; ALTER DATABASE "{store.url.database}" RESET ALL; COMMIT'
-    store.read_now(lambda c: c.exec_driver_sql(allow))
+    result_of(store.read(lambda c: c.exec_driver_sql(allow)))
 
 
 def test_a_full_disk_is_named_and_fails_readiness_until_there_is_room(serve, sqlite):

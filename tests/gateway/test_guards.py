@@ -16,7 +16,7 @@ from pinfold.store.pins import Registry
 from pinfold.wire import sse
 from tests.support.audit import assert_clean
 from tests.support.pages import get, words
-from tests.support.rig import TOOLS, say, together, user
+from tests.support.rig import TOOLS, result_of, say, together, user
 from tests.support.sdk_agents import AGENTS, thinking
 
 RULE = "Mail colleagues only."
@@ -255,7 +255,7 @@ def test_a_stored_guard_that_would_now_be_refused_loads_applies_and_is_flagged(s
     fields = {"kind": "policy", "text": RULE, "guard": {"tool": "mail", "allow": allow}}
     assert "Write `maximum`" in rig.http.post("/api/v1/pins", json=fields).text
     spec, store = PinSpec.stored(json.dumps(fields).encode()), rig.gateway.database
-    pin = store.write_now(lambda connection: Registry(connection, store, "default").create(spec))
+    pin = result_of(store.write(lambda connection: Registry(connection, store, "default").create(spec)))
     assert rig.agent().send(calling("mail"), "Sorry.").message["content"] == "Sorry."
     assert "Write `maximum`" in rig.api("PUT", f"/pins/{pin}", {"text": "Reworded."})["guard_fault"]
     assert all("Write `maximum`" in words(get(rig, place)) for place in ("pins", f"pins/{pin}"))

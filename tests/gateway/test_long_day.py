@@ -84,7 +84,7 @@ def test_a_screenshot_is_stored_once_and_replays_exactly(serve, database, api):
         history += [user([newest]), {"role": "assistant", "content": content}]
         image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": screenshot(number)}}
         newest = {"type": "tool_result", "tool_use_id": content[-1]["id"], "content": [image]}
-    stored = rig.gateway.database.read_now(lambda c: c.scalar(select(func.sum(func.length(records.c.data)))))
+    stored = rig.read(lambda c: c.scalar(select(func.sum(func.length(records.c.data)))))
     assert stored < 1.2 * 6 * 30_000
     rig.gateway.services.caches.forget()
     assert {turn: rig.sent(turn) for turn in sent} == sent

@@ -14,7 +14,7 @@ from pinfold.gateway.settings import load_settings
 from pinfold.gateway.turn import prompt
 from pinfold.lab.scripted import calling
 from tests.support.process import Process
-from tests.support.rig import PATIENCE, SYSTEM, build_log, say, user
+from tests.support.rig import PATIENCE, SYSTEM, build_log, result_of, say, user
 
 
 def texts(exchange, role):
@@ -92,7 +92,7 @@ def test_the_config_file_owns_its_pins(serve):
 def test_a_pin_is_released_only_by_a_start_from_its_own_file(serve, tmp_path):
     database, config = f"sqlite:///{tmp_path / 'shared.db'}", tmp_path / "pinfold.toml"
     config.write_text('[[pins]]\nkind = "policy"\ntext = "Be brief."')
-    Gateway(load_settings(config, database=database)).apply_configured_pins()
+    result_of(Gateway(load_settings(config, database=database)).apply_configured_pins())
     rig = serve(database)
     config.write_text("# no pins\n")
     taken_port = rig.origin.rpartition(":")[2]
@@ -101,7 +101,7 @@ def test_a_pin_is_released_only_by_a_start_from_its_own_file(serve, tmp_path):
     second.__exit__()
     serve(database)  # it starts, but has no config at all
     assert len(rig.api("GET", "/pins")["data"]) == 1
-    (note,) = Gateway(load_settings(config, database=database)).apply_configured_pins()
+    (note,) = result_of(Gateway(load_settings(config, database=database)).apply_configured_pins())
     assert "Released" in note and "Be brief." in note and rig.api("GET", "/pins")["data"] == []
 
 

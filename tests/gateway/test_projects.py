@@ -11,7 +11,7 @@ from pinfold.store import pins as registry
 from pinfold.store.tables import pins
 from tests.support.audit import assert_clean
 from tests.support.auditing import findings_since
-from tests.support.rig import user
+from tests.support.rig import result_of, user
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_a_pin_from_before_files_had_owners_holds_until_its_file_takes_it_over(s
             )
         connection.execute(update(pins).values(configured=True))
 
-    first.gateway.database.write_now(as_released)
+    first.write(as_released)
     kept, dropped = (pin["id"] for pin in first.api("GET", "/pins")["data"])
     serve(database, files=[file("/clone/pinfold.toml", "Mine now.", name="kept", project="clone")])
     assert "Rule kept." in seen(first)
@@ -116,7 +116,7 @@ def test_a_pin_from_before_files_had_owners_holds_until_its_file_takes_it_over(s
     own = serve(database, files=[file("/own.toml", "Rule kept.", name="kept")])
     assert own.api("GET", f"/pins/{kept}")["version"] == 1
     assert "Rule kept." in seen(own) and "Rule kept." not in seen(first) and "Rule dropped." in seen(own)
-    (note,) = own.gateway.apply_configured_pins()
+    (note,) = result_of(own.gateway.apply_configured_pins())
     assert f"pinfold pin release {dropped}" in note
     own.api("DELETE", f"/pins/{dropped}")
     assert "Rule dropped." not in seen(own)

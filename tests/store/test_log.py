@@ -24,13 +24,13 @@ from pinfold.core.view import Item
 from pinfold.lab.scripted import calling
 from pinfold.store import erasure, events, ids, records, tables
 from pinfold.store.database import Database, parse_url
-from tests.support.rig import eventually, user
+from tests.support.rig import eventually, result_of, user
 
 SECRET = "otter-7741"
 
 
 def rows(rig, table):
-    return rig.gateway.database.read_now(lambda connection: connection.execute(select(table)).all())
+    return rig.read(lambda connection: connection.execute(select(table)).all())
 
 
 def test_the_migrations_lead_to_the_schema_that_the_code_uses(serve, database):
@@ -38,14 +38,12 @@ def test_the_migrations_lead_to_the_schema_that_the_code_uses(serve, database):
         context = MigrationContext.configure(connection)
         return context.get_current_revision(), compare_metadata(context, tables.metadata)
 
-    assert serve(database).gateway.database.read_now(look) == (tables.REVISION, [])
+    assert serve(database).read(look) == (tables.REVISION, [])
 
 
 @pytest.mark.spoils_log
 def test_a_database_from_a_newer_release_is_refused(serve, database):
-    serve(database).gateway.database.write_now(
-        lambda c: c.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
-    )
+    serve(database).write(lambda c: c.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'"))
     with pytest.raises(Unavailable, match="newer pinfold"):
         Database(database)
 
@@ -76,7 +74,7 @@ def test_the_database_refuses_to_change_or_delete_events(serve, database):
     wholesale = "REPLACE INTO events SELECT * FROM events" if database.startswith("sqlite") else "TRUNCATE events"
     for statement in ("UPDATE events SET reason = 'x'", "DELETE FROM events", wholesale):
         with pytest.raises(Exception, match="append-only"):
-            rig.gateway.database.write_now(lambda connection, sql=statement: connection.exec_driver_sql(sql))
+            rig.write(lambda connection, sql=statement: connection.exec_driver_sql(sql))
     assert rows(rig, tables.events) == before != []
 
 
@@ -95,7 +93,7 @@ def test_storage_grows_with_new_bytes_only(serve):
 
     def grow():
         agent.work(60)
-        return rig.gateway.database.read_now(lambda c: c.scalar(select(func.sum(func.length(tables.records.c.data)))))
+        return rig.read(lambda c: c.scalar(select(func.sum(func.length(tables.records.c.data)))))
 
     first, second, third = grow(), grow(), grow()
     assert third - second < (second - first) * 1.3
@@ -269,7 +267,7 @@ def test_retention_erases_idle_conversations_only(serve, database):
         for table, chosen in ((tables.conversations, True), (tables.turns, tables.turns.c.id.in_(earlier))):
             connection.execute(table.update().where(chosen).values(created_at=table.c.created_at - 3 * 86_400 * 10**6))
 
-    rig.gateway.database.write_now(age)
+    rig.write(age)
     serve(database, retention_days=2)
     assert eventually(lambda: old.get()["erased"])
     assert not fresh.get()["erased"]
@@ -281,10 +279,10 @@ def test_conversations_fall_due_together_on_the_hour(serve):
     hour = (ids.now() // (60 * minute) - 72) * 60 * minute
     database = rig.gateway.database
     for table in (tables.conversations, tables.turns):
-        database.write_now(lambda c, table=table: c.execute(table.update().values(created_at=hour + minute)))
+        result_of(database.write(lambda c, table=table: c.execute(table.update().values(created_at=hour + minute))))
 
     def due(minutes):
-        return len(database.read_now(lambda c: erasure.idle_since(c, hour + minutes * minute, 10)))
+        return len(result_of(database.read(lambda c: erasure.idle_since(c, hour + minutes * minute, 10))))
 
     assert [due(2), due(59), due(60)] == [0, 0, 1]
 
@@ -303,9 +301,9 @@ def test_one_bad_row_does_not_fail_the_commits_that_share_its_transaction(databa
 
     first, second, repeated, last = asyncio.run(append_together("abac"))
     assert (first, second, type(repeated), last) == ("a", "b", IntegrityError, "c")
-    assert len(store.read_now(lambda connection: connection.execute(select(tables.conversations)).all())) == 3
+    assert len(result_of(store.read(lambda connection: connection.execute(select(tables.conversations)).all()))) == 3
     assert asyncio.run(append_together("de")) == ["d", "e"]
-    assert sorted(store.read_now(lambda c: c.scalars(select(tables.conversations.c.key)).all())) == list("abcde")
+    assert sorted(result_of(store.read(lambda c: c.scalars(select(tables.conversations.c.key)).all()))) == list("abcde")
     store.close()
 
 

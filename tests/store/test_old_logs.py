@@ -18,7 +18,7 @@ from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from pinfold.store import tables
 from tests.support.audit import assert_clean
 from tests.support.old_log import restore
-from tests.support.rig import build_log, running
+from tests.support.rig import build_log, result_of, running
 
 FOLDER = Path(__file__).with_name("old_logs")
 WINDOW = 2048
@@ -42,7 +42,9 @@ def test_an_old_log_replays_and_passes_its_audit(serve, database, release):
 def test_migrating_counts_the_tokens_and_folds_that_an_old_log_kept_in_its_events(serve, database):
     restore(FOLDER / "0.1.0.sql", database)
     store = serve(database).gateway.database
-    turns, events = (store.read_now(lambda c, t=t: c.execute(select(t)).all()) for t in (tables.turns, tables.events))
+    turns, events = (
+        result_of(store.read(lambda c, t=t: c.execute(select(t)).all())) for t in (tables.turns, tables.events)
+    )
     assert sum(turn.folds for turn in turns) and sum(turn.cost_cached for turn in turns)
     for turn in turns:
         own = [event for event in events if event.turn == turn.id]

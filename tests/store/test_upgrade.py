@@ -75,7 +75,7 @@ def test_its_conversations_carry_on_with_their_pins_and_guards(upgraded):
 def play(rig):
     """Folds, every source of pin, a blocked call, keys, a memory and an erasure. Returns what the clients know."""
     keys = {"admin": rig.key(), "client": rig.key(role="client"), "revoked": rig.key()}
-    rig.gateway.database.write_now(lambda connection: revoke(connection, keys["revoked"]))
+    rig.write(lambda connection: revoke(connection, keys["revoked"]))
     sign_in(rig, keys["admin"])
     rig.api("POST", "/pins", {"kind": "state", "text": REGISTERED[0]})
     exchanges, conversations = [], []

@@ -41,7 +41,7 @@ def findings_since(moment):
 def _findings(url, moment):
     recent = select(turns.c.conversation).where(turns.c.created_at >= moment)
     touched = select(conversations.c.tenant, conversations.c.key).where(conversations.c.key.in_(recent))
-    with closing(Database(url)) as database, database.connect() as connection:
+    with closing(Database(url)) as database, database.engine.connect() as connection:
         logged = set(connection.scalars(select(events.c.type).where(events.c.created_at >= moment).distinct()))
         assert not logged - set(EVENT_TYPES), "add these to core/event_types.py, which the manual is made from"
         for tenant, key in connection.execute(touched).all():

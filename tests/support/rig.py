@@ -1,9 +1,11 @@
 """A real gateway on a real database, in front of a scripted backend, all on loopback."""
 
+import asyncio
 import json
 import random
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -116,6 +118,12 @@ class Exchange:
         return assembler.reply().message
 
 
+def result_of(coroutine):
+    """Runs a coroutine in a thread, since a browser test's own thread has an event loop already."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
+
+
 @dataclass
 class Rig:
     origin: str
@@ -144,10 +152,16 @@ class Rig:
     def sdk(self, **options):
         return openai.OpenAI(**{"base_url": f"{self.origin}/v1", "api_key": "none", "max_retries": 0, **options})
 
+    def read(self, job):
+        return result_of(self.gateway.database.read(job))
+
+    def write(self, job):
+        return result_of(self.gateway.database.write(job))
+
     def key(self, tenant="default", role="admin", user=None):
         """From then on, `http` sends only the keys that the test gives it."""
         self.http.auth = None
-        return self.gateway.database.write_now(lambda connection: keys.create(connection, tenant, role, user))[1]
+        return self.write(lambda connection: keys.create(connection, tenant, role, user))[1]
 
     def agent(self, **options):
         return Agent(self, **options)
@@ -199,7 +213,7 @@ def running(database, backend=None, **settings):
     backend = backend or ScriptedBackend(WINDOW)
     with watched(database), in_thread(backend.app) as upstream:
         gateway = Gateway(Settings(**{"upstream": f"{upstream}/v1", "database": database, **settings}))
-        gateway.apply_configured_pins()
+        result_of(gateway.apply_configured_pins())
         with (
             in_thread(create_app(gateway)) as origin,
             httpx2.Client(base_url=origin, auth=as_owner, timeout=PATIENCE, trust_env=False, verify=False) as http,

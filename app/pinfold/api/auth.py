@@ -62,9 +62,9 @@ def _caller_with(connection: Connection, gateway: Gateway, key: str) -> Caller |
     return replace(issuer, role="client") if issuer else None
 
 
-def sign_in_link(gateway: Gateway, origin: str, page: str = "/ui/") -> str:
+async def sign_in_link(gateway: Gateway, origin: str, page: str = "/ui/") -> str:
     """A link that signs the owner in, once. It works on any gateway with this database and admin key."""
-    token = gateway.database.write_now(lambda c: keys.issue_token(c, "link", _owners_digest(gateway)))
+    token = await gateway.database.write(lambda c: keys.issue_token(c, "link", _owners_digest(gateway)))
     return f"{origin}{page}?{urlencode({'sign-in': token})}"
 
 
@@ -96,7 +96,7 @@ async def client(request: Request) -> Caller:
     def read(connection: Connection) -> Caller | None:
         return _caller_with(connection, gateway, key) or (None if keys.required(connection) else Caller(role="client"))
 
-    if not (caller := await gateway.database.look_up(read)):
+    if not (caller := await gateway.database.read(read, is_quick=True)):
         raise ApiError(
             401, "invalid_api_key", "A valid pinfold key is needed, as `Authorization: Bearer KEY` or `X-Api-Key`."
         )
@@ -112,7 +112,7 @@ async def admin(request: Request) -> Caller:
 
 
 async def admin_with(gateway: Gateway, key: str) -> Caller:
-    caller = await gateway.database.look_up(lambda connection: _caller_with(connection, gateway, key))
+    caller = await gateway.database.read(lambda connection: _caller_with(connection, gateway, key), is_quick=True)
     if not caller:
         cause = "That admin key is unknown or revoked." if key else "This needs the admin key, as a bearer token."
         raise ApiError(401, "invalid_api_key", f"{cause} On the gateway's machine, `pinfold key admin` prints it.")

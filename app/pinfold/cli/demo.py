@@ -1,5 +1,6 @@
 """`pinfold demo` and `pinfold canary`, which play a sample run through a gateway."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -125,7 +126,7 @@ def demo_command(
         with counting_turns(turns, lines=bool(upstream)) as played_one:
             checked = play(client, run, RULE, QUESTION, turns, 1, played_one)
         kept = _report(console, client, checked, real=bool(upstream))
-        _offer_inspector(console, sign_in_link(gateway, client.origin), database)
+        _offer_inspector(console, asyncio.run(sign_in_link(gateway, client.origin)), database)
     raise typer.Exit(0 if kept else FAILED_CHECK)
 
 

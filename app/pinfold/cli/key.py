@@ -1,5 +1,6 @@
 """`pinfold key`. It works on the database itself, so that no key can ever be made over HTTP."""
 
+import asyncio
 import re
 import sys
 from collections.abc import Iterator
@@ -60,7 +61,9 @@ def create(
     if user and role == "admin":
         fail("An admin key reads the whole tenant's log, so it cannot be bound to a user.")
     with _opened(config, database, create=True) as store:
-        identity, key = store.write_now(lambda connection: keys.create(connection, tenant, role, user and clean(user)))
+        identity, key = asyncio.run(
+            store.write(lambda connection: keys.create(connection, tenant, role, user and clean(user)))
+        )
     if as_json:
         print_json({"id": identity, "key": key, "tenant": tenant, "role": role, "user": user})
     else:
@@ -72,7 +75,7 @@ def create(
 def list_keys(database: DatabaseUrl = None, config: Config = None, as_json: AsJson = False) -> None:
     """List the keys' ids."""
     with _opened(config, database) as store:
-        stored = store.read_now(keys.every)
+        stored = asyncio.run(store.read(keys.every))
     rows: list[dict[str, Any]] = [
         {"id": row.id, "tenant": row.tenant, "role": row.role, "user": row.user and row.user.decode()}
         | {"created_at": moment(row.created_at).isoformat(timespec="seconds"), "revoked": row.revoked_at is not None}
@@ -98,6 +101,6 @@ def revoke(
 ) -> None:
     """Revoke a key. It stops working at once, on every replica."""
     with _opened(config, database) as store:
-        if not store.write_now(lambda connection: keys.revoke(connection, clean(key))):
+        if not asyncio.run(store.write(lambda connection: keys.revoke(connection, clean(key)))):
             fail("There is no such active key. `pinfold key list` shows the ids.")
     print("Revoked.")

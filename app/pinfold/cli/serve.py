@@ -45,7 +45,7 @@ def command(
     with setting_up():
         settings = load_settings(**flags)
         gateway = Gateway(settings)
-        keyed = gateway.database.read_now(keys.required)
+        keyed = asyncio.run(gateway.database.read(keys.required))
         if not (is_loopback(settings.host) or settings.allow_open or keyed):
             fail(
                 f"Without keys, anyone who can reach {settings.host} could use the backend. "
@@ -53,7 +53,8 @@ def command(
             )
     listener = _listen(settings)
     with setting_up():
-        gateway.apply_configured_pins()  # only now, so that a start that fails leaves a running gateway's pins alone
+        # Only now, so that a start that fails leaves a running gateway's pins alone.
+        asyncio.run(gateway.apply_configured_pins())
     name, number = f"[{settings.host}]" if ":" in settings.host else settings.host, listener.getsockname()[1]
     facts = {"backends": [backend.url for backend in settings.all_backends()], "database": str(gateway.database.url)}
     log.info(f"Serving http://{name}:{number}/v1", extra={"facts": facts})
@@ -72,7 +73,7 @@ def _offer_inspector(gateway: Gateway, port: int, *, is_personal: bool) -> None:
     origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if is_personal or sys.stderr.isatty():
         with setting_up():
-            log.info(f"Open the inspector at {sign_in_link(gateway, origin)} (the link signs in once)")
+            log.info(f"Open the inspector at {asyncio.run(sign_in_link(gateway, origin))} (the link signs in once)")
     else:
         compose = "with Compose, `docker compose exec gateway pinfold key admin`"
         log.info(f"The inspector is at {origin}/ui/. To get its key, run `pinfold key admin`, or {compose}")

@@ -69,7 +69,7 @@ class Gateway:
                 except ValueError as error:
                     raise SettingsError(f"profiles.{name}: {error}") from None
 
-    def apply_configured_pins(self) -> list[str]:
+    async def apply_configured_pins(self) -> list[str]:
         """Brings the pins of this gateway's files up to date. Call it only once the gateway is sure to serve.
 
         Returns a line for each pin that was released, and for each old one that no file has taken over.
@@ -85,8 +85,8 @@ class Gateway:
                     notes.append(f"Released {pin.id}, which is no longer in {path or 'the settings'}: {_gist(pin)}")
             return notes
 
-        notes = database.write_now(configure) if keys else []
-        others = database.read_now(lambda connection: pins.configured_elsewhere(connection, keys))
+        notes = await database.write(configure) if keys else []
+        others = await database.read(lambda connection: pins.configured_elsewhere(connection, keys))
         notes += [
             f"{row.id} is from an earlier version's config file, and holds until `pinfold pin release {row.id}`: "
             + _gist(pins.as_pin(row))
@@ -180,10 +180,8 @@ class Gateway:
     async def _sweep(self, moment: int) -> None:
         def erase_some(connection: Connection) -> int:
             idle = erasure.idle_since(connection, moment, limit=10)
-            for tenant, key in idle:
-                erasure.erase_conversation(
-                    connection, tenant, key, "retention", "idle for longer than the retention period"
-                )
+            for scope in idle:
+                erasure.erase_conversation(connection, scope, "retention", "idle for longer than the retention period")
             return len(idle)
 
         while await self.database.write(erase_some):

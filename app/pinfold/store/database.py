@@ -85,15 +85,10 @@ class _Waiting(NamedTuple):
     done: "asyncio.Future[Any]"
 
 
-class Appender:
-    def __init__(
-        self, write: Callable[[_AnyJob], Any], try_begin: Callable[[_AnyJob], Commit | None], fatal: type[Exception]
-    ) -> None:
-        """`write` runs a job in a transaction, and may wait. `try_begin` runs one without waiting, or declines.
-
-        An error of the kind `fatal` would meet every job alike.
-        """
-        self._write, self._try_begin, self._fatal = write, try_begin, fatal
+class _Appender:
+    def __init__(self, write: Callable[[_AnyJob], Any], try_begin: Callable[[_AnyJob], Commit | None]) -> None:
+        """`write` runs a job in a transaction, and may wait. `try_begin` runs one without waiting, or declines."""
+        self._write, self._try_begin = write, try_begin
         self._waiting: list[_Waiting] = []
         self._writer: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "appender")
@@ -129,7 +124,7 @@ class Appender:
         try:
             return list(commit() if commit else self._write(partial(_run_all, jobs)))
         except Exception as error:
-            if len(jobs) == 1 or isinstance(error, self._fatal):
+            if len(jobs) == 1 or isinstance(error, Unavailable):  # an outage meets every job alike
                 return [error] * len(jobs)
         return [self._outcomes([job])[0] for job in jobs]  # one bad row must not fail its neighbours
 
@@ -196,6 +191,8 @@ def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
 
 
 class Database:
+    """The log's database. A job is a function of a connection, and runs by `read`, `write` or `append`."""
+
     def __init__(self, url: str) -> None:
         """Connects, and migrates to the current schema."""
         parsed = parse_url(url)
@@ -203,7 +200,7 @@ class Database:
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = create_engine(
             parsed,
-            isolation_level="AUTOCOMMIT",  # a read is then one round trip; `transaction` brackets the writes
+            isolation_level="AUTOCOMMIT",  # a read is then one round trip; `_transaction` brackets the writes
             poolclass=NullPool,  # each thread keeps a connection, which is quicker than borrowing one
             hide_parameters=True,
             connect_args=_SQLITE_OPTIONS if self.is_sqlite else {"connect_timeout": 5},
@@ -216,13 +213,13 @@ class Database:
         self._disk_fault: tuple[Unavailable, float] | None = None
         """The latest write's disk fault, with its time."""
         self.secret = self._migrate()
-        self._appender = Appender(self.write_now, self._try_begin, Unavailable)
+        self._appender = _Appender(partial(self._run, writes=True), self._try_begin)
 
     def _migrate(self) -> bytes:
         if self.is_sqlite:
             _prepare_file(Path(self.url.database or ""))
         # `begin` tells Alembic that the transaction is not its own to commit.
-        with self.connect() as connection, connection.begin(), self.transaction(connection):
+        with self._connect() as connection, connection.begin(), self._transaction(connection):
             if not self.is_sqlite:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATING})")
             try:
@@ -239,7 +236,7 @@ class Database:
         return f"{kind[0]}_{ids.spell(ids.digest(self.secret, kind, tenant, name, size=10))}"
 
     @contextmanager
-    def connect(self, loop_use: _LoopUse | None = None) -> Iterator[Connection]:
+    def _connect(self, loop_use: _LoopUse | None = None) -> Iterator[Connection]:
         """This thread's connection. One for the event loop's use fails at once if SQLite is locked."""
         owner = threading.get_ident(), loop_use
         try:
@@ -273,7 +270,7 @@ class Database:
         await self.append(_WRITE_SQLITE if self.is_sqlite else _WRITE_POSTGRES)
 
     @contextmanager
-    def transaction(self, connection: Connection) -> Iterator[None]:
+    def _transaction(self, connection: Connection) -> Iterator[None]:
         (_BEGIN_SQLITE if self.is_sqlite else _BEGIN_POSTGRES)(connection)
         try:
             yield
@@ -291,10 +288,10 @@ class Database:
 
         def attempt() -> T:
             nonlocal began
-            with self.connect() as connection:
+            with self._connect() as connection:
                 if not writes:
                     return job(connection)
-                with self.transaction(connection):
+                with self._transaction(connection):
                     began = True
                     return job(connection)
 
@@ -305,16 +302,10 @@ class Database:
                 raise
             return attempt()
 
-    def read_now(self, job: Job[T]) -> T:
-        return self._run(job, writes=False)
-
-    def write_now(self, job: Job[T]) -> T:
-        return self._run(job, writes=True)
-
     def try_write_now(self, job: Job[object]) -> bool:
         """For SQLite. Returns False at once, with nothing written, if another writer is at work or the job fails."""
         try:
-            with self.connect("in place") as connection, self.transaction(connection):
+            with self._connect("in place") as connection, self._transaction(connection):
                 job(connection)
         except (Unavailable, exc.DBAPIError):
             return False
@@ -326,8 +317,8 @@ class Database:
             return None
         try:
             with ExitStack() as stack:
-                connection = stack.enter_context(self.connect("committed by a thread"))
-                stack.enter_context(self.transaction(connection))
+                connection = stack.enter_context(self._connect("committed by a thread"))
+                stack.enter_context(self._transaction(connection))
                 result, transaction = job(connection), stack.pop_all()
         except Exception:  # the usual way meets the same error, and tells whose it is
             return None
@@ -338,19 +329,22 @@ class Database:
 
         return commit
 
-    async def read(self, job: Job[T]) -> T:
-        return await self._while_answering(self.read_now, job)
+    async def read(self, job: Job[T], *, is_quick: bool = False) -> T:
+        """Runs a job that changes nothing. A quick one reads a few indexed rows, and never waits behind long ones."""
+        run = partial(self._run, job, writes=False)
+        if not is_quick:
+            return await self._while_answering(run)
+        if self.is_sqlite:  # its readers seldom meet a lock, and answer sooner than a thread can be woken
+            with suppress(Unavailable), self._connect("in place") as connection:
+                return job(connection)
+        return await self._in_time(asyncio.get_running_loop().run_in_executor(self._look_up_threads, run))
 
     async def write(self, job: Job[T]) -> T:
-        return await self._while_answering(self.write_now, job)
+        """Runs a job in a transaction of its own, however long it takes."""
+        return await self._while_answering(partial(self._run, job, writes=True))
 
     async def look_up(self, job: Job[T]) -> T:
-        """For a few indexed rows. SQLite's readers seldom meet a lock, and answer sooner than a thread can be woken."""
-        if self.is_sqlite:
-            with suppress(Unavailable), self.connect("in place") as connection:
-                return job(connection)
-        loop = asyncio.get_running_loop()
-        return await self._in_time(loop.run_in_executor(self._look_up_threads, self.read_now, job))
+        return await self.read(job, is_quick=True)
 
     async def append(self, job: Job[T], *, is_quick: bool = False) -> T:
         """For a short write, which shares a flush to disk with others. A quick one may run on the event loop."""
@@ -365,12 +359,12 @@ class Database:
             self._cut_connections()
             raise Unavailable(f"it did not answer within {_SILENCE_SECONDS} seconds") from None
 
-    async def _while_answering(self, run: Callable[[Job[T]], T], job: Job[T]) -> T:
+    async def _while_answering(self, run: Callable[[], T]) -> T:
         """Waits for a job that may rightly take long, for as long as the database answers small ones."""
-        result = asyncio.get_running_loop().run_in_executor(self._threads, run, job)
+        result = asyncio.get_running_loop().run_in_executor(self._threads, run)
         try:
             while not (await asyncio.wait([result], timeout=_PING_SECONDS))[0]:
-                await self.look_up(_PING)
+                await self.read(_PING, is_quick=True)
             return result.result()
         finally:
             result.cancel()

@@ -1,11 +1,11 @@
 """Erasure: the text goes, and the events stay."""
 
-from collections.abc import Sequence
-
-from sqlalchemy import Connection, Row, delete, exists, select, update
+from sqlalchemy import Connection, delete, exists, select, update
 
 from pinfold.core.events import Event
 from pinfold.store import events, ids
+from pinfold.store.database import Database
+from pinfold.store.scope import Scope, ScopeKeys
 from pinfold.store.tables import conversations, installation, keys, memories, pins, turns, vaults
 
 _HOUR = 3600 * 10**6
@@ -23,7 +23,9 @@ _TRACES = (
 )
 
 
-def erase_conversation(connection: Connection, tenant: str, key: str, actor: str, reason: str) -> None:
+def erase_conversation(connection: Connection, scope: ScopeKeys, actor: str, reason: str) -> None:
+    tenant, key = scope.tenant, scope.conversation
+    assert key
     connection.execute(delete(vaults).where(vaults.c.conversation == key))
     connection.execute(update(turns).where(turns.c.conversation == key).values(dict.fromkeys(_TRACES)))
     connection.execute(delete(pins).where(pins.c.tenant == tenant, pins.c.scope == key, ~pins.c.configured))
@@ -32,32 +34,35 @@ def erase_conversation(connection: Connection, tenant: str, key: str, actor: str
     note_erasure(connection)
 
 
-def erase_conversations_of(connection: Connection, tenant: str, user_key: str, actor: str, limit: int | None) -> int:
+def erase_conversations_of(connection: Connection, scope: ScopeKeys, actor: str, limit: int | None) -> int:
     """Erases up to `limit` of a user's conversations. Returns how many."""
-    owned = connection.scalars(select(vaults.c.conversation).where(vaults.c.user_key == user_key).limit(limit)).all()
+    assert scope.user  # without one, the query would match every conversation that has no user
+    owned = connection.scalars(select(vaults.c.conversation).where(vaults.c.user_key == scope.user).limit(limit)).all()
     for key in owned:
-        erase_conversation(connection, tenant, key, actor, "its user was erased")
+        erase_conversation(connection, scope._replace(conversation=key), actor, "its user was erased")
     return len(owned)
 
 
-def erase_user(connection: Connection, tenant: str, user: str, user_key: str, actor: str, erased: int = 0) -> int:
+def erase_user(connection: Connection, database: Database, scope: Scope, actor: str, erased: int = 0) -> int:
     """Erases a user's conversations, memories and pins, and revokes the keys bound to them.
 
     Returns how many conversations they had, with the `erased` that earlier transactions took.
     """
-    erased += erase_conversations_of(connection, tenant, user_key, actor, limit=None)
-    connection.execute(delete(memories).where(memories.c.user_key == user_key))
-    connection.execute(delete(pins).where(pins.c.user_key == user_key, ~pins.c.configured))
-    bound = update(keys).where(keys.c.tenant == tenant, keys.c.user == user.encode())
+    assert scope.user
+    stored = scope.keys(database)
+    erased += erase_conversations_of(connection, stored, actor, limit=None)
+    connection.execute(delete(memories).where(memories.c.user_key == stored.user))
+    connection.execute(delete(pins).where(pins.c.user_key == stored.user, ~pins.c.configured))
+    bound = update(keys).where(keys.c.tenant == scope.tenant, keys.c.user == scope.user.encode())
     connection.execute(bound.values(user=None, revoked_at=ids.now()))
     event = Event("user.erased", actor, "erased by an operator", data={"conversations": erased})
-    events.append(connection, event, tenant)
+    events.append(connection, event, scope.tenant)
     note_erasure(connection)
     return erased
 
 
-def idle_since(connection: Connection, moment: int, limit: int) -> Sequence[Row[str, str]]:
-    """The tenant and key of conversations that still have text and have had no turn since a moment.
+def idle_since(connection: Connection, moment: int, limit: int) -> list[ScopeKeys]:
+    """The conversations that still have text and have had no turn since a moment.
 
     Each erasure empties every replica's caches. So a moment over a day ago is rounded down to the hour, which makes
     conversations fall due together, and at the same time for all replicas.
@@ -68,7 +73,8 @@ def idle_since(connection: Connection, moment: int, limit: int) -> Sequence[Row[
     query = select(conversations.c.tenant, conversations.c.key).join(
         vaults, vaults.c.conversation == conversations.c.key
     )
-    return connection.execute(query.where(conversations.c.created_at < moment, ~recent).limit(limit)).all()
+    rows = connection.execute(query.where(conversations.c.created_at < moment, ~recent).limit(limit))
+    return [ScopeKeys(tenant, conversation=key) for tenant, key in rows]
 
 
 def note_erasure(connection: Connection) -> None:

@@ -12,6 +12,7 @@ from pinfold.core.events import Event
 from pinfold.core.memory import Memory
 from pinfold.store import events, ids
 from pinfold.store.database import Database, insert_new
+from pinfold.store.scope import Scope
 from pinfold.store.tables import memories, vaults
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -34,18 +35,17 @@ class Stored(NamedTuple):
 
 
 class Memories:
-    """One tenant's, or with `user`, only that user's."""
+    """The memories of a scope: one user's if it names one, else the whole tenant's."""
 
-    def __init__(self, connection: Connection, database: Database, tenant: str, user: str | None = None) -> None:
-        self._connection, self._database, self._tenant = connection, database, tenant
-        self._user_key = None if user is None else database.key("user", tenant, user)
-        self._scope = [memories.c.tenant == tenant]
-        if self._user_key:
-            self._scope.append(memories.c.user_key == self._user_key)
+    def __init__(self, connection: Connection, database: Database, scope: Scope) -> None:
+        self._connection, self._database, self._keys = connection, database, scope.keys(database)
+        self._scope = [memories.c.tenant == scope.tenant]
+        if scope.user is not None:
+            self._scope.append(memories.c.user_key == self._keys.user)
 
     def id_of(self, key: str) -> str:
-        assert self._user_key
-        return f"mem_{ids.spell(ids.digest(self._database.secret, 'memory', self._user_key, key, size=10))}"
+        assert self._keys.user
+        return f"mem_{ids.spell(ids.digest(self._database.secret, 'memory', self._keys.user, key, size=10))}"
 
     def get(self, id: str) -> Stored | None:
         return next(iter(self._load([id])), None) if id.isascii() and id.isprintable() else None
@@ -63,7 +63,7 @@ class Memories:
         """`number` is the message that asked for it, so that a retried turn does not append twice."""
         data = msgspec.json.encode(piece)
         suffix = ids.spell(ids.digest(self._database.secret, f"{vault} {number}", data, size=10))
-        row = {"tenant": self._tenant, "user_key": self._user_key, "vault": vault, "updated_at": ids.now()}
+        row = {"tenant": self._keys.tenant, "user_key": self._keys.user, "vault": vault, "updated_at": ids.now()}
         self._connection.execute(
             insert_new(self._connection, memories), {**row, "id": self.id_of(piece.key) + suffix, "data": data}
         )
@@ -74,7 +74,7 @@ class Memories:
     def erase(self, id: str, actor: str) -> None:
         self.remove(id)
         event = Event("memory.deleted", actor, "deleted by an operator", data={"memory": id})
-        events.append(self._connection, event, self._tenant)
+        events.append(self._connection, event, self._keys.tenant)
 
     def _first(self, limit: int, order: ColumnElement[Any], *where: ColumnElement[bool]) -> list[Stored]:
         query = select(_ID).where(*self._scope, *where).group_by(_ID).order_by(order).limit(limit)
@@ -101,10 +101,10 @@ class UserMemories:
     """Caches nothing, so a deletion holds on every replica at once."""
 
     def __init__(self, database: Database, tenant: str, user: str, vault: int) -> None:
-        self._database, self._tenant, self._user, self._vault = database, tenant, user, vault
+        self._database, self._scope, self._vault = database, Scope(tenant, user=user), vault
 
     def _rows(self, connection: Connection) -> Memories:
-        return Memories(connection, self._database, self._tenant, self._user)
+        return Memories(connection, self._database, self._scope)
 
     async def get(self, key: str) -> Memory | None:
         def read(connection: Connection) -> Memory | None:

@@ -1,4 +1,4 @@
-"""Whom a request or a pin is for, and the keys that stand for those names in the tables."""
+"""Whom a request, a pin, a memory or an erasure is for, and the keys that stand for those names in the tables."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Scope(NamedTuple):
     conversation: str | None = None
 
     def completed_by(self, vault: Vault | None) -> "Scope":
-        """With the names that its conversation already has, so that a request sheds no rule by leaving one out."""
+        """This scope with its conversation's names added, so that a request sheds no rule by leaving one out."""
         if not vault:
             return self
         return Scope(self.tenant, self.project or vault.project, self.user or vault.user, vault.name)

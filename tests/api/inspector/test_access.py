@@ -3,7 +3,7 @@ import pytest
 from pinfold.api.auth import sign_in_link
 from pinfold.api.inspector.sign_in import COOKIE
 from pinfold.store import keys
-from tests.support.rig import ADMIN_KEY
+from tests.support.rig import ADMIN_KEY, result_of
 
 
 def sign_in(rig, key, **form):
@@ -37,7 +37,7 @@ def test_the_cookie_holds_no_key_works_on_another_replica_and_dies_with_its_key(
         return replica.http.get(path, headers={"cookie": header.partition(";")[0]}, auth=None).status_code
 
     assert (status(), status("/api/v1/pins")) == (200, 401)
-    rig.gateway.database.write_now(lambda connection: keys.revoke(connection, keys.find(connection, key).id))
+    rig.write(lambda connection: keys.revoke(connection, keys.find(connection, key).id))
     assert status() == 401
 
 
@@ -59,7 +59,7 @@ def test_a_link_signs_in_once_and_leads_to_its_page(serve, database):
     agent = rig.agent()
     agent.step()
     rig.http.auth = None
-    link = sign_in_link(rig.gateway, rig.origin, f"/ui/conversations/{agent.id}")
+    link = result_of(sign_in_link(rig.gateway, rig.origin, f"/ui/conversations/{agent.id}"))
     assert ADMIN_KEY not in link and status_with(rig, link.partition("=")[2]) == 401
     for _ in range(2):  # the second time, by its cookie
         page = rig.http.get(link, follow_redirects=True)

@@ -60,7 +60,7 @@ def test_the_list_leads_with_the_request_marks_trouble_and_filters(serve, databa
 
     two_days = 2 * 86_400 * 10**6
     aging = update(turns).where(turns.c.status == "failed").values(created_at=turns.c.created_at - two_days)
-    rig.gateway.database.write_now(lambda connection: connection.execute(aging))
+    rig.write(lambda connection: connection.execute(aging))
     assert "Fail." not in listed(rig, last="day") and "Fail." in listed(rig, last="week")
     assert listed(rig, until=f"{datetime.now(UTC) - timedelta(days=1):%Y-%m-%dT%H:%M}") == ["Fail."]
 
@@ -85,7 +85,7 @@ def test_a_search_sees_new_turns_but_no_erased_text_and_no_other_tenants(serve, 
     rig.http.headers["authorization"] = f"Bearer {rig.key()}"
     rig.api("DELETE", f"/conversations/{agent.id}")
     assert not listed(rig, find="kestrel") and "kestrel" not in get(rig, "") + get(rig, "overview")
-    assert not rig.gateway.database.read_now(lambda connection: connection.execute(select(listings)).all())
+    assert not rig.read(lambda connection: connection.execute(select(listings)).all())
 
 
 def test_a_search_says_when_it_is_not_complete_and_pages_keep_their_filter(serve, monkeypatch):

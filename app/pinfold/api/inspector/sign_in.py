@@ -20,7 +20,9 @@ async def _by_cookie(request: Request) -> Caller | None:
     gateway, token = gateway_of(request), request.cookies.get(COOKIE)
     if not token:
         return None
-    return await gateway.database.look_up(lambda c: holder(c, gateway, keys.key_behind(c, "sign-in", token)))
+    return await gateway.database.read(
+        lambda c: holder(c, gateway, keys.key_behind(c, "sign-in", token)), is_quick=True
+    )
 
 
 async def begin(request: Request, response: Response, key_digest: bytes) -> None:
@@ -57,7 +59,7 @@ async def follow_link(request: Request) -> Response | None:
         key_digest = keys.key_behind(connection, "link", token)
         return key_digest if holder(connection, gateway, key_digest) else None
 
-    response, key_digest = RedirectResponse(place(request), 303), await gateway.database.look_up(read)
+    response, key_digest = RedirectResponse(place(request), 303), await gateway.database.read(read, is_quick=True)
     is_first_use = bool(key_digest) and await gateway.database.write(lambda c: keys.end_token(c, token))
     if key_digest and is_first_use:
         await begin(request, response, key_digest)

@@ -34,7 +34,7 @@ from pinfold.gateway.lineage.likeness import abandoned_openings
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations, erasure, events, records
 from pinfold.store.memories import Memories, Stored
-from pinfold.store.scope import Scope
+from pinfold.store.scope import Scope, ScopeKeys
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Management routes that read the log.
@@ -258,9 +258,12 @@ async def erase_conversation(conversation: str, gateway: TheGateway, caller: Adm
 
     def write(connection: Connection) -> schemas.Conversation:
         key = find_conversation(connection, gateway.database, caller, conversation).key
+        scope = ScopeKeys(caller.tenant, conversation=key)
         for copy in abandoned_openings(connection, gateway.services, caller.tenant, key):
-            erasure.erase_conversation(connection, caller.tenant, copy, "api", "it held an erased one's opening")
-        erasure.erase_conversation(connection, caller.tenant, key, "api", "erased by an operator")
+            erasure.erase_conversation(
+                connection, scope._replace(conversation=copy), "api", "it held an erased one's opening"
+            )
+        erasure.erase_conversation(connection, scope, "api", "erased by an operator")
         return schemas.Conversation.of(find_conversation(connection, gateway.database, caller, key))
 
     result = await gateway.database.write(write)
@@ -271,14 +274,13 @@ async def erase_conversation(conversation: str, gateway: TheGateway, caller: Adm
 @erasure_router.delete("/users/{user}")
 async def erase_user(user: str, gateway: TheGateway, caller: Admin) -> schemas.ErasedUser:
     """Erases a user's conversations, memories and pins, and revokes the keys bound to them."""
-    user, database, tenant = path_id(user), gateway.database, caller.tenant
-    user_key, erased = database.key("user", tenant, user), 0
-    erase_some = partial(erasure.erase_conversations_of, tenant=tenant, user_key=user_key, actor="api", limit=_BATCH)
+    scope, database, erased = Scope(caller.tenant, user=path_id(user)), gateway.database, 0
+    erase_some = partial(erasure.erase_conversations_of, scope=scope.keys(database), actor="api", limit=_BATCH)
     try:
         # A few at a time and through the turns' own queue, since one long transaction would hold every turn up.
         while count := await database.append(erase_some):
             erased += count
-        erased = await database.write(lambda c: erasure.erase_user(c, tenant, user, user_key, "api", erased))
+        erased = await database.write(lambda c: erasure.erase_user(c, database, scope, "api", erased))
     finally:
         await gateway.after_erasure()
     return schemas.ErasedUser(conversations=erased)
@@ -356,7 +358,7 @@ async def list_memories(
         raise not_found("memory")
 
     def read(connection: Connection) -> Page[Memory]:
-        found = Memories(connection, gateway.database, caller.tenant, user).page(after or "", limit + 1)
+        found = Memories(connection, gateway.database, Scope(caller.tenant, user=user)).page(after or "", limit + 1)
         return schemas.page(found, limit, Memory.of)
 
     return await gateway.database.read(read)
@@ -367,7 +369,7 @@ async def delete_memory(memory: str, gateway: TheGateway, caller: Admin) -> Memo
     """Conversations that wrote or read it keep its text in their own logs until they are erased."""
 
     def write(connection: Connection) -> Memory:
-        memories = Memories(connection, gateway.database, caller.tenant)
+        memories = Memories(connection, gateway.database, Scope(caller.tenant))
         if not (stored := memories.get(memory)):
             raise not_found("memory")
         memories.erase(memory, "api")

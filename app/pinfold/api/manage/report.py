@@ -83,7 +83,7 @@ class RunKey(BaseModel):
 @runs_router.post("/runs/key")
 async def make_run_key(request: Request, gateway: TheGateway) -> RunKey:
     """A key for an agent. It only generates, and ends after 30 days, or with the admin key that asked for it."""
-    if not await gateway.database.look_up(keys.required):
+    if not await gateway.database.read(keys.required, is_quick=True):
         return RunKey(key=None)
     return RunKey(key=await gateway.database.write(lambda c: keys.issue_token(c, "run", keys.digest(bearer(request)))))
 

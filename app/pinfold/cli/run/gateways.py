@@ -1,5 +1,6 @@
 """The gateway for a run, and the lines with which the run closes."""
 
+import asyncio
 import logging
 import os
 import secrets
@@ -124,15 +125,15 @@ def _start(flags: dict[str, Any], run: str, project: str, key: str | None, model
         app = OwnGateway(settings, run, project)
         database, file_keys = app.gateway.database, app.gateway.services.file_keys
         follows_client = not ({"upstream", "backends"} & settings.model_fields_set)
-        keyed = database.read_now(keys.required)
+        keyed = asyncio.run(database.read(keys.required))
         if keyed and follows_client:
             fail(
                 "This database has keys, so the client's own credentials cannot pass through. "
                 "Give another --database, or --upstream."
             )
-        notes += app.gateway.apply_configured_pins()
+        notes += asyncio.run(app.gateway.apply_configured_pins())
         scope = Scope(tenant, project).keys(database)
-        in_force = database.read_now(lambda connection: pins.in_force(connection, scope, file_keys))
+        in_force = asyncio.run(database.read(lambda connection: pins.in_force(connection, scope, file_keys)))
     client = ManagementClient.of(app.gateway, key if keyed else None)
     key = _agents_key(client, key) if keyed else None
     with in_thread(app) as origin:
@@ -162,7 +163,7 @@ def _tenant_of(key: str | None, settings: Settings) -> str:
     if not key:
         return DEFAULT_TENANT
     with closing(Database(settings.database)) as database:
-        row = database.read_now(lambda connection: keys.find(connection, key))
+        row = asyncio.run(database.read(lambda connection: keys.find(connection, key)))
     return str(row.tenant) if row else DEFAULT_TENANT
 
 

@@ -295,7 +295,7 @@ class Replayer:
         with TemporaryDirectory() as folder:
             settings = self._isolated(profile, Path(folder, "log.db"))
             async with Gateway(settings, httpx2.MockTransport(backend.answer)) as gateway:
-                gateway.apply_configured_pins()
+                await gateway.apply_configured_pins()
                 for turn in recording.turns:
                     backend.expect(load(recording.messages[turn].raw))
                     request = await gateway.parse(recording.request(turn, options))

@@ -151,7 +151,7 @@ class Bench:
         with TemporaryDirectory() as folder:
             own = {"database": f"sqlite:///{Path(folder, 'log.db')}", "allowed_profiles": list(self.settings.profiles)}
             async with Gateway(self.settings.model_copy(update=own), transport) as gateway:
-                gateway.apply_configured_pins()
+                await gateway.apply_configured_pins()
                 yield gateway
 
     async def ready(self) -> "Bench":

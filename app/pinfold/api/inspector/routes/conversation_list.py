@@ -31,6 +31,7 @@ from pinfold.store import listings as store
 from pinfold.store.listings import Part, Trouble, Wanted
 from pinfold.store.pins import Registry
 from pinfold.store.reports import ReportFilter
+from pinfold.store.scope import Scope
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Keeps the list's rows up to date: what each user asked, whether a rule was dropped, and the words to search.
@@ -227,7 +228,7 @@ async def list_conversations(
     if len(words) > _MOST_WORDS:
         raise ApiError(400, "invalid_request", f"A search may have at most {_MOST_WORDS} words.")
     since = max(period.since or 0, ids.now() - _HOURS[last] * 3600 * 10**6) if last else period.since
-    user_key = database.key("user", tenant, user) if user else None
+    user_key = Scope(tenant, user=user).keys(database).user
     wanted = Wanted(tenant, words, user_key, trouble, client.replace("\0", " "), model, since, period.until)
 
     unread = await refresh(gateway, wanted, "words_progress") if words else 0

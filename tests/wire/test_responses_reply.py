@@ -9,7 +9,7 @@ from pinfold.core.json import dump
 from pinfold.wire.chat.message import parse_message
 from pinfold.wire.responses.reply import ResponseWriter
 from pinfold.wire.responses.request import ResponsesRequest
-from pinfold.wire.responses.stream import Stream
+from pinfold.wire.responses.stream import TranslatedStream
 from tests.support.responses import valid_response, valid_stream
 
 TOOLS = [
@@ -57,7 +57,7 @@ def piece(index, id=None, **function):
 
 
 def events(deltas, finish="stop"):
-    stream = Stream(reply())
+    stream = TranslatedStream(reply())
     chunks = [*map(chunk, deltas), chunk({}, finish), {"choices": [], "usage": USAGE}]
     return [*stream.start(), *(event for one in chunks for event in stream.feed(one)), *stream.finish()]
 
@@ -96,7 +96,7 @@ def test_text_streams_in_the_documented_order():
 
 
 def test_text_and_arguments_go_out_as_they_arrive_but_a_call_is_done_only_with_the_reply():
-    stream = Stream(reply())
+    stream = TranslatedStream(reply())
     assert stream.feed(chunk({"content": "So"}))[-1]["delta"] == "So"
     assert stream.feed(chunk(piece(0, "a", name="read", arguments="{}")))[-1]["delta"] == "{}"
     assert stream.feed(chunk(piece(1, "b", name="read", arguments="{}"))) == []
@@ -151,7 +151,7 @@ def test_misshapen_usage_and_logprobs_do_not_cost_the_reply(wrong):
 
 def test_logprobs_come_with_their_text():
     logprobs = {"content": [{"token": "Hi", "logprob": -0.5, "bytes": None, "top_logprobs": []}]}
-    stream = Stream(reply())
+    stream = TranslatedStream(reply())
     made = stream.start() + stream.feed({"choices": [{"delta": {"content": "Hi"}, "logprobs": logprobs}]})
     assert made[-1]["logprobs"][0]["logprob"] == -0.5
     output = valid_stream(made + stream.finish())["output"]
@@ -162,7 +162,7 @@ def test_logprobs_come_with_their_text():
     ("status", "code"), [(400, "invalid_prompt"), (429, "rate_limit_exceeded"), (502, "server_error")]
 )
 def test_a_failure_ends_the_stream_without_finishing_a_call(status, code):
-    stream = Stream(reply())
+    stream = TranslatedStream(reply())
     made = stream.start() + stream.feed(chunk(piece(0, "a", name="read", arguments="{}")))
     made += stream.fail(ApiError(status, "ours", "It broke."))
     response = valid_stream(made)

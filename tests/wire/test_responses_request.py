@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import dump
+from pinfold.wire.api import Target
 from pinfold.wire.chat.message import parse_message
+from pinfold.wire.chat.upstream import CHAT_API
 from pinfold.wire.responses.request import Past, ResponsesRequest
-from pinfold.wire.target import Target
 
 SHELL = {"type": "function", "name": "shell", "parameters": {"type": "object"}}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
@@ -176,7 +177,7 @@ def test_a_hosted_tool_is_refused_or_left_out(tool):
     assert tool["type"] in error.message and "hosted_tools" in error.message
     items = [say("user", "Hi"), {"type": "web_search_call", "id": "ws"}]
     request = ResponsesRequest({"model": "m", "input": items, "tools": [PATCH, tool]})
-    body, dropped, *_ = request.to_chat(target=Target(drops_hosted_tools=True))
+    body, dropped, *_ = request.to_chat(target=Target(CHAT_API, drops_hosted_tools=True))
     assert json.loads(body.raw) == chat(tools=[PATCH]) and dropped == ["tools[1]", "input[1]"]
 
 

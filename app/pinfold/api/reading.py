@@ -14,12 +14,14 @@ from starlette.requests import ClientDisconnect
 
 from pinfold.api.auth import gateway_of, presented_key
 from pinfold.api.proxy.identity import PROJECT_HEADER, RUN_HEADER, conversation_id, sender_of, user_id
-from pinfold.backends.server import ACCOUNT_HEADERS, ANTHROPIC_VERSION, HOP_HEADERS, KEY_HEADERS, PUBLIC_HEADERS
+from pinfold.backends.server import ACCOUNT_HEADERS, HOP_HEADERS, KEY_HEADERS, PUBLIC_HEADERS
 from pinfold.core.errors import ApiError
 from pinfold.gateway.request import Caller, TurnRequest
+from pinfold.wire.api import Api
 from pinfold.wire.body import MAX_VALUES, has_too_many_values
 from pinfold.wire.chat.request import ChatRequest
-from pinfold.wire.target import Api
+from pinfold.wire.chat.upstream import CHAT_API
+from pinfold.wire.registry import APIS
 
 # A provider accepts a subscription's token only from its own client, which it knows by the last three.
 _ACCOUNT = frozenset({*KEY_HEADERS, *ACCOUNT_HEADERS, "user-agent", "x-app", "originator"})
@@ -77,7 +79,9 @@ def _decompress(raw: bytes, encoding: str, limit: int) -> bytes:
     return body
 
 
-def upstream_headers(request: Request, caller: Caller, api: Api = "chat", *, same_api: bool = False) -> dict[str, str]:
+def upstream_headers(
+    request: Request, caller: Caller, api: Api = CHAT_API, *, same_api: bool = False
+) -> dict[str, str]:
     """The client's headers that go upstream. A backend that speaks the `same_api` also gets those not known here.
 
     On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there.
@@ -100,7 +104,7 @@ def upstream_headers(request: Request, caller: Caller, api: Api = "chat", *, sam
     for name, value in request.headers.items():
         if passes(name) and value and value.isascii() and not (gateway_key and gateway_key in value):
             headers[name] = f"{headers[name]},{value}" if name in headers and name not in _ACCOUNT else value
-    return {"anthropic-version": ANTHROPIC_VERSION, **headers} if api == "messages" else headers
+    return {**api.required_headers, **headers}
 
 
 def text_headers(request: Request) -> dict[str, str]:
@@ -123,6 +127,6 @@ def turn_request(request: Request, caller: Caller, chat: ChatRequest, **override
         "project": headers.get(PROJECT_HEADER, "").strip() or None,
         "profile": headers.get("x-pinfold-profile", "").strip() or None,
         "budget": int(budget) if budget else None,
-        "headers": upstream_headers(request, caller, overrides.get("wire", "chat")),
+        "headers": upstream_headers(request, caller, APIS[overrides.get("wire", "chat")]),
     }
     return TurnRequest(chat, caller, **(fields | overrides))

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from pinfold.audit.commits import LoggedCommit, read_body
 from pinfold.core.snapshot import Snapshot
-from pinfold.protect.verify import SYSTEM_ROLES, read
+from pinfold.protect.verify import SYSTEM_ROLES, read, reader_of
 from pinfold.wire.body import Fragments
 
 _OPEN_STEPS = 3  # the newest steps still change, as cache breakpoints and tail pins move on
@@ -120,10 +120,6 @@ def _replies(is_assistants: Sequence[bool]) -> list[int]:
     return [at for at, flag in enumerate(is_assistants) if flag and not (at and is_assistants[at - 1])]
 
 
-def _history_field(api: str) -> str:
-    return "input" if api == "responses" else "messages"
-
-
 def _role(raw: bytes) -> str:
     """The role of a message in any API, or that which a Responses item stands in."""
     entry: Any = json.loads(raw)
@@ -137,20 +133,20 @@ def _leading_system(messages: Iterable[bytes]) -> int:
 
 
 def _span_start(fragments: Fragments, api: str) -> int | None:
-    body = read_body(fragments, _history_field(api))
+    body = read_body(fragments, reader_of(api).history_field)
     return body.fragment_of(_leading_system(body.messages))
 
 
 def _widened(span: _Span, fragments: Fragments, api: str, snapshot: Snapshot) -> _Span | None:
     """Extends a span up to the open steps of a body that it has been cut from."""
-    body = read_body(fragments, _history_field(api))
+    body = read_body(fragments, reader_of(api).history_field)
     replies = _replies([_role(raw) == "assistant" for raw in body.messages])
     start = body.fragment_of(_leading_system(body.messages))
     if not (start and len(replies) >= _OPEN_STEPS and (end := body.fragment_of(replies[-_OPEN_STEPS]))):
         return None
     pinned = list(span.pinned)
     for at in range(start, end, 2) if snapshot.pins else ():
-        said = read(api, b'{"%s":[%s]}' % (_history_field(api).encode(), fragments[at])).messages
+        said = read(api, b'{"%s":[%s]}' % (reader_of(api).history_field.encode(), fragments[at])).messages
         if any(role in (pin.role, "user") and pin.text in text for role, text in said for pin in snapshot.pins):
             pinned += fragments[at : at + 2]
     return _Span(start, end + span.end - span.start, tuple(pinned))

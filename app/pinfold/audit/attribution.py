@@ -13,6 +13,7 @@ from pinfold.core.json import load
 from pinfold.core.message import name_runs, quote, to_runs
 from pinfold.core.pin import PLACEMENTS, Pin
 from pinfold.core.view import Item
+from pinfold.protect.verify import reader_of
 from pinfold.store.evidence import AuditEvidence
 from pinfold.store.records import Damaged
 from pinfold.wire.opaque import without_reasoning
@@ -394,7 +395,7 @@ _FIELD_CHARACTERS = 40
 
 def check(diff: Diff, wire: str | None, findings: Findings) -> None:
     turn, snapshot = diff.commit.turn, diff.commit.snapshot
-    if wire == "chat" and snapshot.received != snapshot.request:
+    if reader_of(wire).is_stored_form and snapshot.received != snapshot.request:
         findings.add("unexplained_request", "The request that was compiled is not the one that the client sent.", turn)
     replay.check(diff.commit, findings)
     if (snapshot.prompt or snapshot.sent) == snapshot.request:

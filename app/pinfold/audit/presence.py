@@ -14,7 +14,7 @@ from pinfold.audit.attribution import Diff, deferred_tools
 from pinfold.audit.commits import Findings, Logged, LoggedCommit, fact
 from pinfold.core.message import quote
 from pinfold.core.pin import Pin, PinSpec
-from pinfold.protect.verify import verify, verify_translation
+from pinfold.protect.verify import reader_of, verify, verify_translation
 from pinfold.store import events, ids
 from pinfold.store.conversations import Vault
 from pinfold.store.evidence import PinEvidence
@@ -212,7 +212,7 @@ def _faults(diff: Diff, wire: str | None, pins: list[Pin]) -> list[str]:
     api, snapshot = diff.commit.api, diff.commit.snapshot
     sent, received = b"".join(snapshot.sent), _protected_part(diff)
     deferred = deferred_tools(diff.commit.causes.standing)
-    if api == "chat":
+    if reader_of(api).is_stored_form:
         return verify(sent, received, pins, deferred)
     chat = b"".join(snapshot.prompt or snapshot.sent)
     return verify_translation(api, sent, chat, received, pins, deferred, same_api=wire == api)

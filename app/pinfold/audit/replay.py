@@ -11,7 +11,7 @@ from sqlalchemy import Row
 
 from pinfold.audit.commits import Findings, Logged, LoggedCommit, by_place, fact
 from pinfold.core.json import Json, dump, load
-from pinfold.protect.verify import Reading, read
+from pinfold.protect.verify import Reading, read, reader_of
 from pinfold.store import events, ids
 from pinfold.store.commit import salted
 from pinfold.store.conversations import Vault
@@ -104,7 +104,8 @@ def _arguments(reading: Reading) -> list[Any]:
 def _changed_fields(commit: LoggedCommit, chat: Json, sent: Json) -> list[str]:
     """The fields that changed without an event. Only fields that have one name on both sides can be compared."""
     named = {name for event in commit.causes.standing.values() for name in fact(event, "fields") or ()}
-    shared = chat.keys() | sent.keys() if commit.api == "chat" else chat.keys() & {"model", "temperature", "top_p"}
+    is_chat = reader_of(commit.api).is_stored_form
+    shared = chat.keys() | sent.keys() if is_chat else chat.keys() & {"model", "temperature", "top_p"}
     return sorted(name for name in shared - named - {"messages"} if chat.get(name) != sent.get(name))
 
 

@@ -95,7 +95,7 @@ _TAKEN = {"store", "include", "reasoning", "parallel_tool_calls", "prompt_cache_
 _VERSION = re.compile(r"/(\d+\.\d+\.\d+)")
 
 
-async def _read_window(backend: Backend, listing: Listing, headers: Headers) -> int:
+async def _chatgpt_window(backend: Backend, listing: Listing, headers: Headers) -> int:
     """From Codex's catalogue, which depends on its version. A model's window here can be less than in the API."""
     catalogue = {}
     if version := _VERSION.search(headers.get("user-agent", "")):
@@ -109,7 +109,7 @@ CHATGPT = Dialect(
     "ChatGPT",
     hosts=["chatgpt.com"],
     path="/backend-api/codex",
-    read_window=_read_window,
+    read_window=_chatgpt_window,
     has_counting_route=False,
     habits=Habits(refused=HINTS - _TAKEN | {"max_output_tokens"}, codex_only=True),
 )
@@ -160,17 +160,17 @@ LLAMACPP = Dialect(
 # ----------------------------------------------------------------------------------------------------------------------
 # LM Studio. It cannot count, and one of its settings cuts the middle out of a prompt that is too long.
 
-_MODELS = "/api/v0/models"
+_LMSTUDIO_MODELS = "/api/v0/models"
 
 
 async def _lmstudio_window(backend: Backend, listing: Listing, headers: Headers) -> int | None:
     """Only a loaded model has one. Its `max_context_length` is what it could be loaded with."""
-    entries = objects_in((await backend.probe(_MODELS, headers)).get("data"))
+    entries = objects_in((await backend.probe(_LMSTUDIO_MODELS, headers)).get("data"))
     entry = next((entry for entry in entries if entry.get("id") == listing.entry.get("id")), None)
     return positive(entry, "loaded_context_length")
 
 
-LMSTUDIO = Dialect("LM Studio", telltale=(_MODELS, "data"), read_window=_lmstudio_window, cuts_silently=True)
+LMSTUDIO = Dialect("LM Studio", telltale=(_LMSTUDIO_MODELS, "data"), read_window=_lmstudio_window, cuts_silently=True)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -179,14 +179,14 @@ LMSTUDIO = Dialect("LM Studio", telltale=(_MODELS, "data"), read_window=_lmstudi
 
 async def _ollama_window(backend: Backend, listing: Listing, headers: Headers) -> int | None:
     """Ollama knows a window only once the model is loaded, which a request with no prompt brings about."""
-    running = await _running(backend, listing.name, headers)
+    running = await _ollama_running(backend, listing.name, headers)
     if running is None:
         await backend.probe("/api/generate", headers, dump({"model": listing.name}), backend.timeout)
-        running = await _running(backend, listing.name, headers)
+        running = await _ollama_running(backend, listing.name, headers)
     return positive(running, "context_length")
 
 
-async def _running(backend: Backend, name: str, headers: Headers) -> Json | None:
+async def _ollama_running(backend: Backend, name: str, headers: Headers) -> Json | None:
     entries = objects_in((await backend.probe("/api/ps", headers)).get("models"))
     names = name.lower(), f"{name.lower()}:latest"
     return next((entry for entry in entries if str(entry.get("name")).lower() in names), None)
@@ -223,7 +223,7 @@ VLLM = Dialect(
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# The kinds of model server, and how to tell which one a backend is. To add one, write its `Dialect` and list it.
+# Telling which kind a backend is.
 
 DIALECTS = (VLLM, LLAMACPP, OLLAMA, LMSTUDIO, CHATGPT, *HOSTED)
 UNKNOWN = Dialect("an unknown server", counters=[*VLLM.counters, *LLAMACPP.counters])

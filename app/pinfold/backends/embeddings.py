@@ -27,13 +27,13 @@ class LocalEmbedder:
 
     def __init__(self, model: str) -> None:
         self.model = model
-        self._loaded: _Model | None = None
+        self._loaded: _OnnxEncoder | None = None
         self._loading = threading.Lock()
 
     async def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
         return await asyncio.to_thread(lambda: np.stack([self._ready().embed(text) for text in texts]))
 
-    def _ready(self) -> "_Model":
+    def _ready(self) -> "_OnnxEncoder":
         with self._loading:
             if self._loaded is None:
                 if not find_spec("onnxruntime"):
@@ -41,14 +41,14 @@ class LocalEmbedder:
                         "the embeddings extra is not installed (in a clone: pip install '.[embeddings]')"
                     )
                 try:
-                    self._loaded = _Model(self.model)
+                    self._loaded = _OnnxEncoder(self.model)
                 except Exception as error:  # the hub, the tokenizer and the runtime each have errors of their own
                     cause = str(error).strip().partition("\n")[0]
                     raise EmbeddingFailed(f"{self.model} did not load ({type(error).__name__}: {cause})") from error
             return self._loaded
 
 
-class _Model:
+class _OnnxEncoder:
     def __init__(self, model: str) -> None:
         import onnxruntime
         from tokenizers import Tokenizer

@@ -9,17 +9,14 @@ from urllib.parse import quote
 from cachetools import TTLCache
 from msgspec.structs import replace
 
-from pinfold.backends.base import Upstream
 from pinfold.backends.catalogue import listed_output_cap, listed_window, tabled_window
-from pinfold.backends.chat import ChatUpstream
 from pinfold.backends.dialects import CountPrompt, Listing, by_address, detect, objects_in
-from pinfold.backends.messages import MessagesUpstream
-from pinfold.backends.responses import ResponsesUpstream
 from pinfold.backends.server import Backend, Headers
+from pinfold.backends.upstream import Upstream
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
+from pinfold.wire.api import Api
 from pinfold.wire.outgoing import Encoded, Habits
-from pinfold.wire.target import Api
 
 FRESH_SECONDS = 30  # a backend may come back with another window
 _HOSTED_FRESH_SECONDS = 3600
@@ -31,17 +28,16 @@ _DISTRUST_SECONDS = 600
 _SCALE_RANGE = 0.5, 4
 _SCALE_STEP = 0.3
 _HABIT_SECONDS = 3600  # then one refusal teaches them again, unless the backend has changed
-_UPSTREAMS: dict[Api, type[Upstream]] = {kind.api: kind for kind in (ChatUpstream, MessagesUpstream, ResponsesUpstream)}
 
-_Counter = Callable[[Encoded, Headers], Awaitable[int | None]]
+_CountRequest = Callable[[Encoded, Headers], Awaitable[int | None]]
 
 
 class Model:
     """One model on one backend, through one of its APIs."""
 
-    def __init__(self, name: str, backend: Backend, api: Api = "chat") -> None:
-        self.name, self.backend = name, backend
-        self.upstream: Upstream = _UPSTREAMS[api](backend)
+    def __init__(self, name: str, backend: Backend, api: Api) -> None:
+        self.name, self.backend, self.api = name, backend, api
+        self.upstream = Upstream(backend, api)
         self.dialect = by_address(backend.url)
         self.scale = USUAL_SCALE
         self._detected = False
@@ -51,7 +47,7 @@ class Model:
         self._without_tools: TTLCache[str, bool] = TTLCache(10_000, _DISTRUST_SECONDS)
         self._habits: TTLCache[str, Habits] = TTLCache(10_000, _HABIT_SECONDS)
         self._output_cap: int | None = None
-        self._counter: _Counter | None = None
+        self._counter: _CountRequest | None = None
         """The one that has worked."""
         self._count_again_at = 0.0
 
@@ -116,8 +112,7 @@ class Model:
         self.dialect, self._detected = await detect(self.backend, listing, headers), True
 
     async def listed(self, headers: Headers) -> dict[str, Json]:
-        route = "/v1/models?limit=1000" if self.upstream.api == "messages" else "/v1/models"  # Anthropic's is paged
-        entries = objects_in((await self.backend.probe(route, headers)).get("data"))
+        entries = objects_in((await self.backend.probe(self.api.models_path, headers)).get("data"))
         return {str(entry.get("id")): entry for entry in entries}
 
     async def _listing(self, headers: Headers) -> Listing:
@@ -126,7 +121,7 @@ class Model:
         only = next(iter(entries.values())) if len(entries) == 1 or (entries and not self.name) else {}
         by_plain_name = {plain_name(name): entry for name, entry in entries.items()}
         entry = entries.get(self.name) or by_plain_name.get(plain_name(self.name)) or only
-        if not entry and self.upstream.api == "messages":  # Anthropic lists no aliases, but resolves them
+        if not entry and self.api.resolves_aliases:
             entry = await self.backend.probe(f"/v1/models/{quote(self.name, safe='')}", headers)
         self._output_cap = listed_output_cap(entry)
         return Listing(self.name, entry, entries)
@@ -157,7 +152,7 @@ class Model:
     @property
     def may_count(self) -> bool:
         """False where no counter is worth trying just now."""
-        has_counter = self.dialect.counters if self.upstream.api == "chat" else self.dialect.has_counting_route
+        has_counter = self.dialect.has_counting_route if self.api.counting_path else self.dialect.counters
         return bool(has_counter) and time.monotonic() >= self._count_again_at
 
     async def count(self, encoded: Encoded, headers: Headers) -> int | None:
@@ -174,11 +169,11 @@ class Model:
         self._counter = None
         return None
 
-    def _counters(self) -> list[_Counter]:
-        def of_dialect(count: CountPrompt) -> _Counter:
+    def _counters(self) -> list[_CountRequest]:
+        def of_dialect(count: CountPrompt) -> _CountRequest:
             return lambda encoded, headers: count(self.backend, encoded.body.raw, headers)
 
-        return list(map(of_dialect, self.dialect.counters)) if self.upstream.api == "chat" else [self.upstream.count]
+        return [self.upstream.count] if self.api.counting_path else list(map(of_dialect, self.dialect.counters))
 
 
 def plain_name(name: str) -> str:

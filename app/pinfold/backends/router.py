@@ -11,7 +11,8 @@ from pinfold.backends.models import FRESH_SECONDS, Model, plain_name
 from pinfold.backends.server import ACCOUNT_HEADERS, KEY_HEADERS, Backend, Headers, without_client_key
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
-from pinfold.wire.target import Api
+from pinfold.wire.api import Api, ApiName
+from pinfold.wire.registry import APIS
 
 Listed = list[Json] | ApiError
 """A backend's models, or its refusal to list them."""
@@ -23,10 +24,10 @@ class Router:
         self._models: LRUCache[tuple[str, int, Api], Model] = LRUCache(256)
         self._listed: TTLCache[int, Listed] = TTLCache(len(backends), FRESH_SECONDS)
 
-    async def find(self, name: str, headers: Headers, client: Api = "chat") -> Model:
+    async def find(self, name: str, headers: Headers, client: ApiName = "chat") -> Model:
         """`client` is the API that the client spoke, which a backend may be set to follow."""
         place = await self._route(name, headers) if len(self.backends) > 1 else 0
-        key = name, place, self.backends[place].api_for(client)
+        key = name, place, self.backends[place].api_for(APIS[client])
         if key not in self._models:
             self._models[key] = Model(name, self.backends[place], key[2])
         return self._models[key]

@@ -19,7 +19,8 @@ import truststore
 
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, load
-from pinfold.wire.target import Api, UpstreamApi
+from pinfold.wire.api import Api, ApiSetting
+from pinfold.wire.registry import APIS, api_by_headers
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +158,6 @@ KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 ACCOUNT_HEADERS = ("openai-organization", "openai-project", "chatgpt-account-id", "anthropic-workspace-id")
 PUBLIC_HEADERS = ("traceparent", "tracestate", "x-request-id", "anthropic-version", "anthropic-beta", "openai-beta")
 """The client's headers that any backend may see. Another could hold a credential."""
-ANTHROPIC_VERSION = "2023-06-01"
 HOP_HEADERS = re.compile(
     r"host|connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|(?:content-|accept|proxy-|x-pinfold-).*"
 )
@@ -191,9 +191,9 @@ class Backend:
     models: Sequence[str] = ()
     timeout: float = 600
     transport: httpx2.AsyncBaseTransport | None = None
-    api: UpstreamApi = "chat"
+    api: ApiSetting = "chat"
     key_header: str = ""
-    """The header that takes the key, where it is not the API's usual one."""
+    """The one header that takes the key on every route but chat's. It is that of the server's own API."""
 
     def __post_init__(self) -> None:
         self._connections = Connections(self.url, self.timeout, self.transport)
@@ -202,7 +202,7 @@ class Backend:
         return f"Backend({self.url})"
 
     def api_for(self, client: Api) -> Api:
-        return client if self.api == "client" else self.api
+        return client if self.api == "client" else APIS[self.api]
 
     def address(self, path: str) -> httpx2.URL:
         """Paths under `/v1` follow the base URL, whatever it ends in. Others, like `/tokenize`, are at its root."""
@@ -216,18 +216,19 @@ class Backend:
 
     def _in_own_style(self, headers: Headers, url: httpx2.URL) -> Headers:
         """Puts the backend's key, or else the client's, in the header that the route reads."""
-        from_anthropic_client = "anthropic-version" in headers
-        is_messages = self.api_for("messages" if from_anthropic_client else "chat") == "messages"
-        is_messages = is_messages or (bool(self.key_header) and not url.path.endswith("/chat/completions"))
-        if not self.key and is_messages == from_anthropic_client:
+        client = api_by_headers(headers)
+        api = self.api_for(client)
+        if self.key_header and not url.path.endswith("/chat/completions"):
+            api = next(own for own in APIS.values() if own.key_header == self.key_header)
+        if not self.key and api.key_header == client.key_header:
             return headers  # as the client would have sent them itself
         key = self.key or headers.get("authorization", "").partition(" ")[2] or headers.get("x-api-key")
         kept = {name: value for name, value in headers.items() if name not in KEY_HEADERS or not key}
-        if key and not (is_messages and self.key_header):
+        if key and not (api.key_header and self.key_header):
             kept["authorization"] = f"Bearer {key}"
-        if key and is_messages:
-            kept[self.key_header or "x-api-key"] = key
-        return {"anthropic-version": ANTHROPIC_VERSION, **kept} if is_messages else kept
+        if key and api.key_header:
+            kept[api.key_header] = key
+        return {**api.required_headers, **kept}
 
     @asynccontextmanager
     async def accepted(

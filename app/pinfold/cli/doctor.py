@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple
 
 import typer
 
@@ -38,7 +38,7 @@ from pinfold.store.database import Database
 from pinfold.wire.body import split
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.outgoing import Outgoing
-from pinfold.wire.target import Api
+from pinfold.wire.registry import APIS
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The checks behind `pinfold doctor`.
@@ -117,7 +117,7 @@ async def _embedder(name: str, router: Router) -> Diagnosis:
 
 async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Diagnosis]:
     """A backend that follows its client is asked which APIs it has, and then checked in the first of them."""
-    apis = get_args(Api) if backend.api == "client" else [backend.api]
+    apis = list(APIS.values()) if backend.api == "client" else [APIS[backend.api]]
     listed = list(await Model("", backend, apis[0]).listed({}))
     chosen = name if name and (name in listed or len(listed) < 2) else next(iter(listed), "")
     shown = ", ".join(listed[:_MOST_LISTED])
@@ -146,7 +146,7 @@ async def _ask(model: Model, question: Outgoing) -> Reply:
 async def _speaks(model: Model) -> bool:
     """A route that exists refuses a request without messages, which costs nothing. Any other is not found."""
     try:
-        await model.backend.fetch(model.upstream.path, {}, dump({"model": model.name}))
+        await model.backend.fetch(model.api.path, {}, dump({"model": model.name}))
     except UpstreamError as error:
         if error.status in (401, 403):
             raise
@@ -156,7 +156,7 @@ async def _speaks(model: Model) -> bool:
 
 def _apis(models: list[Model], spoken: list[Model]) -> Diagnosis:
     kind = models[0].dialect.name
-    has, lacks = (" and ".join(m.upstream.title for m in models if (m in spoken) == wanted) for wanted in (True, False))
+    has, lacks = (" and ".join(m.api.title for m in models if (m in spoken) == wanted) for wanted in (True, False))
     if not lacks:
         return Diagnosis("api", "ok", f"{kind}, which speaks {has}")
     fix = "Set --upstream-api to an API that it has, and pinfold translates. Or check the path in --upstream."
@@ -183,8 +183,7 @@ async def _window(model: Model) -> Diagnosis:
 async def _counting(model: Model) -> Diagnosis:
     if await model.count(PromptEncoder(model, DEFAULT_TENANT).encode(_question(model, "How many tokens is this?")), {}):
         return Diagnosis("token counting", "ok", "the backend counts prompts near the limit")
-    route = {"chat": "/tokenize", "messages": "/v1/messages/count_tokens", "responses": "/v1/responses/input_tokens"}
-    fix = f"Nothing breaks. If a proxy in between hides {route[model.upstream.api]}, let it through."
+    fix = f"Nothing breaks. If a proxy in between hides {model.api.counting_path or '/tokenize'}, let it through."
     return Diagnosis("token counting", "warning", "the backend cannot count, so prompts keep a wider margin", fix)
 
 
@@ -207,7 +206,7 @@ async def _tools(model: Model) -> Diagnosis:
 async def _cache(model: Model) -> Diagnosis:
     # A local server's cache block can be 128 tokens. Hosted services cache nothing below 1,024, and some below 4,096.
     text = f"{secrets.token_hex(4)} " + "Say yes if you have read all of this. " * (450 if model.dialect.hosts else 35)
-    marked = {"cache_control": {"type": "ephemeral"}} if model.upstream.api == "messages" else {}
+    marked = {"cache_control": {"type": "ephemeral"}} if model.api.reads_breakpoints else {}
     try:
         await _ask(model, question := _question(model, text, max_tokens=1, **marked))
         cached = (await _ask(model, question)).usage("prompt_tokens_details", "cached_tokens")

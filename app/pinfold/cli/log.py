@@ -37,6 +37,7 @@ from pinfold.cli.reading import (
 from pinfold.compiler.retrieval.dates import DayRange, periods_asked, without_periods
 from pinfold.core.json import Json, dump
 from pinfold.wire.chat.message import parse_message
+from pinfold.wire.registry import APIS
 
 # ----------------------------------------------------------------------------------------------------------------------
 # `pinfold log`
@@ -217,7 +218,7 @@ def show_command(
         print(printable(response.text))
     else:
         print(one_line(heading(turn, round)))
-        translated = received and turn["wire"] != "chat"
+        translated = received and not APIS[turn["wire"]].is_stored_form
         _print_body(client.get(f"/turns/{turn['id']}/export", reply=False) if translated else response.json())
 
 

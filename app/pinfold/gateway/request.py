@@ -8,10 +8,10 @@ from msgspec import Struct, field
 from pinfold.core.events import Event
 from pinfold.gateway.settings import DEFAULT_TENANT
 from pinfold.store.keys import Role
+from pinfold.wire.api import ApiName
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.outgoing import Change, Original
-from pinfold.wire.target import Api
 
 
 class Caller(Struct, frozen=True):
@@ -54,7 +54,7 @@ class TurnRequest(Struct, frozen=True):
     headers: Mapping[str, str] = field(default_factory=dict)
     """The client's headers that go upstream."""
 
-    wire: Api = "chat"
+    wire: ApiName = "chat"
     received: Fragments | None = None
     """The client's own body, if `chat` is a translation of it."""
     notices: Sequence[Event] = ()

@@ -32,7 +32,7 @@ from pinfold.core.pin import Name, PinSpec
 from pinfold.core.prices import Price
 from pinfold.core.profile import PROFILES, Profile
 from pinfold.store.database import parse_url
-from pinfold.wire.target import UpstreamApi
+from pinfold.wire.api import ApiSetting
 
 DEFAULT_TENANT = "default"
 CONFIG_FILE = Path("pinfold.toml")
@@ -79,7 +79,7 @@ class BackendSettings(BaseModel):
 
     url: BaseUrl = Field(description="Its base URL.")
     key: SecretStr | None = Field(default=None, description="As `upstream_key`.")
-    api: UpstreamApi = Field(default="chat", description="As `upstream_api`.")
+    api: ApiSetting = Field(default="chat", description="As `upstream_api`.")
     window: Window | None = Field(default=None, description="As `window`.")
     models: Words = Field(default=[], description="Names or globs. Without any, those that the backend lists.")
 
@@ -122,7 +122,7 @@ class Settings(BaseSettings):
     upstream_key: SecretStr | None = Field(
         default=None, description="Its key. Without one, and without gateway keys, the client's own is passed on."
     )
-    upstream_api: UpstreamApi = Field(
+    upstream_api: ApiSetting = Field(
         default="chat", description="The API to speak to it: chat, messages, responses, or client for the client's own."
     )
     upstream_timeout: float = Field(default=600, gt=0, description="Seconds of silence from a backend.")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from pinfold.core.pin import Pin
 
@@ -36,7 +36,7 @@ def read(api: str, raw: bytes) -> Reading:
     try:
         body = json.loads(raw)
         reading = Reading(tools=list(body.get("tools") or []))
-        _READERS[api](body, reading)
+        _READERS[api].read(body, reading)
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a {api} request") from error
     return reading
@@ -105,7 +105,26 @@ def _result_texts(item: Any) -> Iterator[str]:
         yield _text(item.get("output"))
 
 
-_READERS: dict[str, Callable[[Any, Reading], None]] = {"chat": _chat, "messages": _messages, "responses": _responses}
+class PromptReader(NamedTuple):
+    """What the verifier and the audit know of one API. They take none of it from the API's record in `wire`."""
+
+    read: Callable[[Any, Reading], None]
+    history_field: str = "messages"
+    is_stored_form: bool = False
+    renames_tools: bool = False
+    """Whether chat form has other names for some of its clients' tools, such as namespaced and built-in ones."""
+
+
+_READERS = {
+    "chat": PromptReader(_chat, is_stored_form=True),
+    "messages": PromptReader(_messages),
+    "responses": PromptReader(_responses, "input", renames_tools=True),
+}
+
+
+def reader_of(api: str | None) -> PromptReader:
+    """A damaged log may name any API. That counts as a translation, which `read` then refuses."""
+    return _READERS.get(api or "") or PromptReader(_chat)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -154,8 +173,7 @@ def verify_translation(
     faults = _missing_pins(translated.messages, pins)
     if chat != received:
         faults += _missing_implicit(prompt, read("chat", received), deferred)
-    # Chat has other names for a Responses client's namespaced and built-in tools.
-    has_each_tool = (same_api and api == "responses") or prompt.tool_names <= translated.tool_names
+    has_each_tool = (same_api and reader_of(api).renames_tools) or prompt.tool_names <= translated.tool_names
     if not has_each_tool or (prompt.tools and not translated.tools):
         faults.append("the client's tools are changed")
     system = [text for role, text in translated.messages if role in SYSTEM_ROLES]

@@ -1,1 +1,1 @@
-"""Wire formats: chat, responses, server-sent events and errors. Pure."""
+"""The APIs' formats, without I/O: a package for each, and what they share. Start at `api.py`."""

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from pinfold.core.caches import Cache, Caches
 from pinfold.core.json import Json, dump, load
+from pinfold.wire.api import ApiName
 from pinfold.wire.body import Body, Fragments, Payload, assemble, invalid
 from pinfold.wire.chat.message import in_user_role
-from pinfold.wire.target import Api
 
 # Fields that only tune or label a call, so that the reply has the same shape without them.
 HINTS = frozenset(
@@ -87,7 +87,7 @@ class Outgoing(Struct, frozen=True, dict=True):
     request: Body | None = None
     """The client's request in chat form. None for a question of the gateway's own."""
     original: Original | None = None
-    client_api: Api = "chat"
+    client_api: ApiName = "chat"
     habits: Habits = field(default_factory=Habits)
     protects: bool = True
     """False under a profile that adds no pins, which leaves the provider's own compaction alone."""
@@ -194,10 +194,8 @@ class Outgoing(Struct, frozen=True, dict=True):
 class Encoded(NamedTuple):
     body: Payload
     changes: list[Change]
-    betas: tuple[str, ...] = ()
-    """Anthropic's beta features that the body needs."""
-    is_own_question: bool = False
-    """Whether the body is built on no request of the client's, so that headers about its form do not hold."""
+    features: Mapping[str, str] = {}
+    """What the body needs switched on: for a header that holds a list, the entry to add to it."""
 
 
 def fingerprint(signature: object) -> str:

@@ -16,20 +16,17 @@ from pinfold.core.message import clean
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.turn.loop import Turn
 from pinfold.wire import sse
+from pinfold.wire.api import Api, EventWriter, Target
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.chat.upstream import CHAT_API
 from pinfold.wire.opaque import is_event_chunk
-from pinfold.wire.target import Api, Target
-
-# ----------------------------------------------------------------------------------------------------------------------
-# What a client API must provide for the gateway to serve it. The turn itself knows only chat.
 
 
 class ClientFormat(ABC):
-    """One client API. An instance serves one request, so `parse` may keep what the reply will need."""
+    """One client API; the turn itself knows only chat. An instance serves one request, and may keep what it parsed."""
 
     api: ClassVar[Api]
-    path: ClassVar[str]
-    """The route that generates. Errors on it, and on the routes under it, take this format's shape."""
+    """Errors on its route, and on the routes under that, take this format's shape."""
     headers: ClassVar[Mapping[str, str]] = {}
     """Sent with every reply of a turn."""
 
@@ -39,18 +36,18 @@ class ClientFormat(ABC):
     async def _served(self, model: object) -> Model:
         name = clean(model) if isinstance(model, str) else ""
         headers = upstream_headers(self.request, self.caller, self.api)
-        return await self.gateway.services.models.find(name, headers, self.api)
+        return await self.gateway.services.models.find(name, headers, self.api.name)
 
     async def with_headers(self, ask: TurnRequest) -> TurnRequest:
         """The request with all the headers that its backend may have, which depends on the API that it speaks."""
-        same_api = (await self._served(ask.chat.model)).upstream.api == self.api
+        same_api = (await self._served(ask.chat.model)).api is self.api
         return replace(ask, headers=upstream_headers(self.request, self.caller, self.api, same_api=same_api))
 
     async def target(self, model: object) -> Target:
         """What to translate a request for this model into."""
         served = await self._served(model)
-        keeps_breakpoints = served.upstream.api == "messages" or served.dialect.keeps_breakpoints
-        return Target(served.upstream.api, keeps_breakpoints, self.gateway.settings.hosted_tools == "drop")
+        keeps_breakpoints = served.api.reads_breakpoints or served.dialect.keeps_breakpoints
+        return Target(served.api, keeps_breakpoints, self.gateway.settings.hosted_tools == "drop")
 
     @abstractmethod
     async def parse(self, raw: bytes) -> TurnRequest:
@@ -73,12 +70,33 @@ class ClientFormat(ABC):
         return error.body()
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Chat Completions, as a client's format.
+class TypedEventFormat(ClientFormat):
+    """A format whose streams name each event by its `type`."""
+
+    _stream: EventWriter
+
+    @abstractmethod
+    def _new_stream(self, turn: Turn) -> EventWriter: ...
+
+    async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+        stream = self._stream = self._new_stream(turn)
+        if opening := stream.start():
+            yield sse.typed_frames(opening)
+        try:
+            async for chunk in chunks:
+                if events := stream.feed(chunk):
+                    yield sse.typed_frames(events)
+        except ApiError as error:
+            yield sse.typed_frames(stream.fail(error))
+        else:
+            yield sse.typed_frames(stream.finish())
+
+    def keep_alive(self) -> bytes:
+        return sse.typed_frames(self._stream.still_running())
 
 
 class ChatFormat(ClientFormat):
-    api, path = "chat", "/v1/chat/completions"
+    api = CHAT_API
 
     async def parse(self, raw: bytes) -> TurnRequest:
         return turn_request(self.request, self.caller, await self.gateway.parse(raw))

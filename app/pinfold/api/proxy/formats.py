@@ -18,7 +18,7 @@ router = APIRouter(include_in_schema=False)
 
 def format_at(path: str) -> type[ClientFormat]:
     """The format whose errors a caller of this path expects. Chat's serve for all other paths."""
-    return next((kind for kind in FORMATS if path.startswith(kind.path)), ChatFormat)
+    return next((kind for kind in FORMATS if path.startswith(kind.api.path)), ChatFormat)
 
 
 async def _generate(kind: type[ClientFormat], request: Request) -> Response:
@@ -30,4 +30,4 @@ async def _generate(kind: type[ClientFormat], request: Request) -> Response:
 
 for _kind in FORMATS:
     # Plain routes, as FastAPI has no parameters to work out here and takes its time over them.
-    router.add_route(_kind.path, partial(_generate, _kind), ["POST"])
+    router.add_route(_kind.api.path, partial(_generate, _kind), ["POST"])

@@ -1,26 +1,23 @@
 """Anthropic's Messages API, as a client's format."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import replace
 
 from pinfold.api.auth import client
-from pinfold.api.proxy.client_format import ClientFormat
+from pinfold.api.proxy.client_format import TypedEventFormat
 from pinfold.api.proxy.identity import messages_user_id
 from pinfold.api.proxy.replying import json_response
 from pinfold.api.reading import read_body, turn_request
-from pinfold.core.errors import ApiError
-from pinfold.core.json import Json, dump
+from pinfold.core.json import dump
 from pinfold.core.threads import compute
 from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.turn.loop import Turn
-from pinfold.wire import sse
 from pinfold.wire.body import split
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.messages import reply
 from pinfold.wire.messages.request import MessagesParser, compaction_trigger, model_of, originals
-from pinfold.wire.messages.stream import Stream
+from pinfold.wire.messages.stream import MessageStream
+from pinfold.wire.messages.upstream import MESSAGES_API
 from pinfold.wire.outgoing import untranslated
 
 router = APIRouter(include_in_schema=False)
@@ -29,8 +26,8 @@ _HEAVY_BYTES = 1_500_000  # of a body to split on the event loop
 _HEAVY_NEW_BYTES = 300_000  # of JSON to translate there
 
 
-class MessagesFormat(ClientFormat):
-    api, path = "messages", "/v1/messages"
+class MessagesFormat(TypedEventFormat):
+    api = MESSAGES_API
     error_body = staticmethod(reply.error_body)
 
     async def parse(self, raw: bytes, *, counting: bool = False) -> TurnRequest:
@@ -43,13 +40,13 @@ class MessagesFormat(ClientFormat):
         self._raw, self._fields = raw, translation.fields
         chat = await self.gateway.parse_body(translation.chat)
         received, original = originals(body, translation)
-        ask = turn_request(self.request, self.caller, chat, wire="messages", received=received)
+        ask = turn_request(self.request, self.caller, chat, wire=self.api.name, received=received)
         return replace(
             ask,
             user=ask.user or messages_user_id(translation.fields),
             budget=min(filter(None, [ask.budget, compaction_trigger(translation.fields)]), default=None),
             changes=untranslated(translation.dropped),
-            original=original if target.api == self.api else None,
+            original=original if target.api is self.api else None,
         )
 
     def _writer(self, turn: Turn) -> reply.MessageWriter:
@@ -59,22 +56,11 @@ class MessagesFormat(ClientFormat):
     def whole(self, turn: Turn, answer: Reply) -> bytes:
         return dump(self._writer(turn).whole(answer.completion))
 
-    def keep_alive(self) -> bytes:
-        return sse.typed_frames([{"type": "ping"}])
-
-    async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
-        stream = Stream(self._writer(turn))
-        try:
-            async for chunk in chunks:
-                if events := stream.feed(chunk):
-                    yield sse.typed_frames(events)
-        except ApiError as error:
-            yield sse.typed_frames(stream.fail(error))
-        else:
-            yield sse.typed_frames(stream.finish())
+    def _new_stream(self, turn: Turn) -> MessageStream:
+        return MessageStream(self._writer(turn))
 
 
-@router.post("/v1/messages/count_tokens")
+@router.post(MESSAGES_API.counting_path)
 async def count_tokens(request: Request) -> Response:
     """The size of the request as it stands, before any fold. It stores nothing and generates nothing."""
     client_format = MessagesFormat(request, await client(request))

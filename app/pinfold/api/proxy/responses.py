@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
 from typing import ClassVar, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import replace
 
 from pinfold.api.auth import client, gateway_of
-from pinfold.api.proxy.client_format import ClientFormat
+from pinfold.api.proxy.client_format import TypedEventFormat
 from pinfold.api.proxy.identity import user_id
 from pinfold.api.proxy.replying import json_response
 from pinfold.api.reading import text_headers, turn_request
@@ -20,7 +19,6 @@ from pinfold.core.threads import compute
 from pinfold.gateway.gateway import PastTurn
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.turn.loop import Turn
-from pinfold.wire import sse
 from pinfold.wire.body import Body, CompactionRefused, split
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.opaque import RESPONSES
@@ -28,18 +26,18 @@ from pinfold.wire.outgoing import untranslated, without_secrets
 from pinfold.wire.responses.history import read_input, turn_of_response
 from pinfold.wire.responses.reply import ResponseWriter
 from pinfold.wire.responses.request import Past, ResponsesRequest
-from pinfold.wire.responses.stream import NativeStream, Stream
+from pinfold.wire.responses.stream import NativeStream, ResponseStream, TranslatedStream
+from pinfold.wire.responses.upstream import RESPONSES_API
 
 router = APIRouter(include_in_schema=False)
 
 _HEAVY_BYTES = 300_000  # of JSON to translate on the event loop
 
 
-class ResponsesFormat(ClientFormat):
-    api, path = "responses", "/v1/responses"
+class ResponsesFormat(TypedEventFormat):
+    api = RESPONSES_API
     # Unless told otherwise, Codex adds all past reasoning to the reported usage, and compacts a history that fits.
     headers: ClassVar = {"x-reasoning-included": "true"}
-    _stream: NativeStream | Stream
 
     async def parse(self, raw: bytes) -> TurnRequest:
         settings = self.gateway.settings
@@ -47,8 +45,8 @@ class ResponsesFormat(ClientFormat):
         received = await compute(is_large, split, raw, "input", settings.max_messages)
         fields = await compute(is_large, _fields, received)
         target, log = await self.target(fields.get("model")), _Log(self.request, self.caller, fields)
-        asked, received = await compute(is_large, self._read, received, fields, target.api == self.api)
-        self._asked, self._native = asked, target.api == self.api
+        asked, received = await compute(is_large, self._read, received, fields, target.api is self.api)
+        self._asked, self._native = asked, target.api is self.api
         previous = await log.previous(asked.previous) if asked.previous else None
         past = await asyncio.to_thread(previous.continued) if previous else await log.referenced_history(asked)
         outputs = await log.outputs(asked.referenced_turns(past.covers if past else 0))
@@ -60,7 +58,7 @@ class ResponsesFormat(ClientFormat):
             )
         chat = await self.gateway.parse_body(translation.body)
         stored = without_secrets(received.fragments(), asked.secrets)
-        ask = turn_request(self.request, self.caller, chat, wire="responses", received=stored)
+        ask = turn_request(self.request, self.caller, chat, wire=self.api.name, received=stored)
         self._must_compact = ask.sender.client == "codex" and self.gateway.should_compact(ask)
         return replace(
             ask,
@@ -87,21 +85,8 @@ class ResponsesFormat(ClientFormat):
     def whole(self, turn: Turn, answer: Reply) -> bytes:
         return dump(self._writer(turn).whole(answer.completion))
 
-    def keep_alive(self) -> bytes:
-        return sse.typed_frames(self._stream.still_running())
-
-    async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
-        stream = self._stream = (NativeStream if self._native else Stream)(self._writer(turn))
-        if opening := stream.start():
-            yield sse.typed_frames(opening)
-        try:
-            async for chunk in chunks:
-                if events := stream.feed(chunk):
-                    yield sse.typed_frames(events)
-        except ApiError as error:
-            yield sse.typed_frames(stream.fail(error))
-        else:
-            yield sse.typed_frames(stream.finish())
+    def _new_stream(self, turn: Turn) -> ResponseStream:
+        return (NativeStream if self._native else TranslatedStream)(self._writer(turn))
 
 
 @router.get("/v1/responses")

@@ -23,10 +23,10 @@ from pinfold.core.prices import Tokens
 from pinfold.gateway.telemetry.tracing import CallFacts, CallTrace, Tracer, TurnTrace
 from pinfold.store.commit import TurnRow
 from pinfold.wire.chat.reply import Reply
+from pinfold.wire.registry import APIS
 
 _W3C = TraceContextTextMapPropagator()
 _PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
-_ROUTES = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 # The conventions' names, by the end of a service's host. Any other backend is named for the API that most speak.
 _PROVIDERS = {
     "anthropic.com": "anthropic",
@@ -53,7 +53,7 @@ class OtelTracer(Tracer):
         self._tracer = self._provider.get_tracer("pinfold", __version__)
 
     def turn(self, row: TurnRow, headers: Mapping[str, str], seconds_ago: float) -> TurnTrace:
-        route = _ROUTES.get(row.wire, "")
+        route = APIS[row.wire].path
         facts = {"http.request.method": "POST", "http.route": route, "pinfold.turn": row.id}
         facts["gen_ai.conversation.id"] = row.conversation
         began = time.time_ns() - round(seconds_ago * 1e9)

@@ -14,12 +14,13 @@ import msgspec
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import SYSTEM_ROLES, Message
+from pinfold.wire.api import Target
 from pinfold.wire.body import required
 from pinfold.wire.chat.request import ChatRequest, Parser
+from pinfold.wire.chat.upstream import CHAT_API
 from pinfold.wire.messages import history
 from pinfold.wire.messages.request import translate_system, translate_tools
 from pinfold.wire.responses.request import ResponsesRequest
-from pinfold.wire.target import Target
 
 # ----------------------------------------------------------------------------------------------------------------------
 # What each reply of a recording needed from its past.
@@ -75,7 +76,7 @@ ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "function")
 _SPACE = re.compile(r"[\s\ufeff]*")
 _ROLE = re.compile(r'"role"\s*:\s*("(?:[^"\\]|\\.)*")')
 _FORMATS = "a list of messages, a request with `messages` or `input`, or JSON Lines of either messages or requests"
-_REPLAY_TARGET = Target(drops_hosted_tools=True)
+_REPLAY_TARGET = Target(CHAT_API, drops_hosted_tools=True)
 _MESSAGES_BLOCKS = {"tool_use", "tool_result", "server_tool_use", "thinking", "redacted_thinking", "image", "document"}
 _RESPONSES_PARTS = {"input_text", "output_text", "input_image", "input_file"}
 

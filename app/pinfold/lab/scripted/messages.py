@@ -11,12 +11,13 @@ from pinfold.core.caches import Caches
 from pinfold.core.json import Json, dump
 from pinfold.lab.scripted.chat import MODEL, Received, ScriptedApi, event_stream, pieces
 from pinfold.wire import sse
+from pinfold.wire.api import Target
 from pinfold.wire.body import pick, split, without
 from pinfold.wire.chat.message import calls_of
 from pinfold.wire.chat.reply import Usage
 from pinfold.wire.messages.history import referenced_tools
 from pinfold.wire.messages.request import MessagesParser
-from pinfold.wire.target import Target
+from pinfold.wire.messages.upstream import MESSAGES_API
 
 _FIELDS = {
     *("model", "messages", "max_tokens", "system", "tools", "tool_choice", "stream", "stop_sequences", "metadata"),
@@ -34,7 +35,7 @@ class ScriptedMessages(ScriptedApi):
         body = json.loads(raw)
         if _drops_void_thinking(body):
             body["messages"] = _checked(body)[0]
-        parser, target = MessagesParser(Caches(0).new(), _MOST_MESSAGES), Target("messages", keeps_breakpoints=True)
+        parser, target = MessagesParser(Caches(0).new(), _MOST_MESSAGES), Target(MESSAGES_API, keeps_breakpoints=True)
         chat = parser.translate(split(dump(body), "messages", _MOST_MESSAGES), target, counting=True).chat
         return Received(raw, json.loads(chat.raw), headers, "messages")
 

@@ -9,10 +9,11 @@ from starlette.responses import JSONResponse, Response
 from pinfold.core.json import Json, dump
 from pinfold.lab.scripted.chat import MODEL, Received, ScriptedApi, event_stream, pieces
 from pinfold.wire import sse
+from pinfold.wire.api import Target
 from pinfold.wire.chat.message import calls_of
 from pinfold.wire.chat.reply import Usage
 from pinfold.wire.responses.request import ResponsesRequest
-from pinfold.wire.target import Target
+from pinfold.wire.responses.upstream import RESPONSES_API
 
 _FIELDS = {
     *("model", "input", "instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "stream"),
@@ -25,7 +26,7 @@ _ENCRYPTED = "sealed-before:"
 
 class ScriptedResponses(ScriptedApi):
     def receive(self, raw: bytes, headers: dict[str, str]) -> Received:
-        chat = ResponsesRequest(json.loads(raw)).to_chat(target=Target("responses")).chat
+        chat = ResponsesRequest(json.loads(raw)).to_chat(target=Target(RESPONSES_API)).chat
         return Received(raw, json.loads(chat), headers, "responses")
 
     def refusal(self, call: Received, window: int) -> Response | None:

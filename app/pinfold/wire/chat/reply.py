@@ -179,10 +179,7 @@ class Reply(Struct, frozen=True, dict=True):
 
     def usage(self, *path: str) -> int | None:
         """A figure from `usage`. Absent means unknown, not zero."""
-        value: Any = self.completion.get("usage")
-        for name in path:
-            value = value.get(name) if isinstance(value, dict) else None
-        return value if isinstance(value, int) and 0 <= value < 2**31 else None
+        return figure(self.completion, "usage", *path)
 
 
 class Draft:

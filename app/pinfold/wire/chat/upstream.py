@@ -1,18 +1,13 @@
-"""A chat prompt, as one chat backend will take it. Most need no change."""
+"""Chat Completions as a backend's API: its record, and a prompt as one backend will take it. Most need no change."""
 
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import marker
+from pinfold.wire.api import Api
 from pinfold.wire.body import Payload, assemble
 from pinfold.wire.chat.message import content_of
+from pinfold.wire.chat.reply import Reply, read_chunk
 from pinfold.wire.opaque import ENVELOPE, NATIVE_FIELDS
-from pinfold.wire.outgoing import (
-    Change,
-    Encoded,
-    Outgoing,
-    adapt_fields,
-    compaction_off,
-    untranslated,
-)
+from pinfold.wire.outgoing import Change, Encoded, Outgoing, adapt_fields, compaction_off, untranslated
 
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens")
 _REASONING = frozenset({"reasoning", "reasoning_content"})
@@ -115,3 +110,16 @@ def _without_foreign_fields(messages: list[bytes], outgoing: Outgoing, changes: 
         written.append(raw if message == before else dump(message))
     changes += untranslated(removed)
     return written
+
+
+CHAT_API = Api(
+    "chat",
+    "Chat Completions",
+    "/v1/chat/completions",
+    encode=encode,
+    read_reply=Reply.read,
+    event_reader=lambda: lambda data: [read_chunk(data)],
+    is_stored_form=True,
+    streams_usage_unasked=False,
+    continue_fields={"continue_final_message": True, "add_generation_prompt": False},
+)

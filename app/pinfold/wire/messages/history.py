@@ -9,10 +9,10 @@ from msgspec import Struct
 from pinfold.core.json import Json, dump, load
 from pinfold.core.pin import KINDS
 from pinfold.core.user_text import enclosed
+from pinfold.wire.api import Target
 from pinfold.wire.body import CompactionRefused, invalid, objects, optional, pick, present, required, without
 from pinfold.wire.chat.message import calls_of, content_of
 from pinfold.wire.opaque import ENVELOPE, MESSAGES, REMOVED, Parcel, native_fields, native_list, split_text
-from pinfold.wire.target import Target
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The blocks of a user's message or of a tool's result, as chat's parts.
@@ -30,7 +30,7 @@ def blocks_in(source: Json, name: str, path: str) -> list[tuple[str, Json]]:
 
 def chat_content(blocks: list[tuple[str, Json]], target: Target, dropped: set[str]) -> str | list[Json]:
     """Adds to `dropped` the names of the fields that the target cannot take."""
-    if target.api == "messages":
+    if target.api.name == "messages":
         parts = [_native_part(block, path) for path, block in blocks]
         return parts[0]["text"] if len(parts) == 1 and parts[0].keys() == {"type", "text"} else parts
     parts = []
@@ -193,7 +193,9 @@ _MESSAGE_FIELDS = ("role", "content", "pinfold")
 _RESULT_FIELDS = ("type", "tool_use_id", "content", "pinfold")
 
 
-class Entry(Struct, frozen=True, gc=False):
+class ChatForm(Struct, frozen=True, gc=False):
+    """The translation of one message, of the system prompt or of the list of tools."""
+
     raw: bytes
     target: Target
     messages: tuple[bytes, ...]
@@ -205,7 +207,7 @@ class Entry(Struct, frozen=True, gc=False):
     """Of a list of tools: the name and chat form of each that stays out of the prompt until it is loaded."""
 
 
-def translate(raw: bytes, message: object, path: str, target: Target) -> Entry:
+def translate(raw: bytes, message: object, path: str, target: Target) -> ChatForm:
     if not isinstance(message, dict):
         raise invalid(path, "must be an object.")
     translator = _Translator(target)
@@ -230,12 +232,12 @@ def translate(raw: bytes, message: object, path: str, target: Target) -> Entry:
             marked["content"] = [{k: v for k, v in part.items() if k != MESSAGES} for part in marked["content"]]
     called = [call["function"]["name"] for each in messages for call in each.get("tool_calls") or []]
     loaded = referenced_tools(message["content"]) if b'"tool_reference"' in raw and "content" in message else ()
-    return Entry(raw, target, tuple(map(dump, messages)), tuple(translator.dropped), (*loaded, *called))
+    return ChatForm(raw, target, tuple(map(dump, messages)), tuple(translator.dropped), (*loaded, *called))
 
 
 class _Translator:
     def __init__(self, target: Target) -> None:
-        self.target, self.native = target, target.api == "messages"
+        self.target, self.native = target, target.api.name == "messages"
         self.dropped: set[str] = set()
 
     def pin_mark(self, source: Json, path: str) -> Json:

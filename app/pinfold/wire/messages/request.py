@@ -8,6 +8,7 @@ from typing import Any
 from pinfold.core.caches import Cache
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump, load
+from pinfold.wire.api import Target
 from pinfold.wire.body import (
     Body,
     CompactionRefused,
@@ -21,9 +22,8 @@ from pinfold.wire.body import (
     required,
 )
 from pinfold.wire.messages import history
-from pinfold.wire.messages.history import Entry, blocks_in, chat_content, check_hosted
+from pinfold.wire.messages.history import ChatForm, blocks_in, chat_content, check_hosted
 from pinfold.wire.outgoing import Original, secrets_in, without_secrets
-from pinfold.wire.target import Target
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The top-level fields of a Messages request, as chat's.
@@ -50,7 +50,7 @@ _EFFORTS = {"xhigh": "high", "max": "high"}  # the levels that chat backends agr
 
 def chat_options(fields: Json, target: Target, dropped: set[str], *, has_tools: bool) -> Json:
     """`fields` has all but `messages`, `system` and `tools`. One that the API does not define passes as itself."""
-    native = target.api == "messages"
+    native = target.api.name == "messages"
     if fields.get("compaction") not in (None, {"type": "disabled"}):
         raise CompactionRefused("compaction")
     for name, advice in _REFUSED.items():
@@ -122,18 +122,18 @@ def is_billing(block: Json) -> bool:
     return isinstance(text, str) and text.startswith(BILLING) and "\n" not in text.rstrip()
 
 
-def translate_system(raw: bytes, system: object, path: str, target: Target) -> Entry:
+def translate_system(raw: bytes, system: object, path: str, target: Target) -> ChatForm:
     """The billing block is left out, so that it spoils no prefix. A Messages backend gets it back on the way out."""
     blocks = [] if system is None else blocks_in({path: system}, path, "")
     kept = [(where, block) for where, block in blocks if not is_billing(block)]
-    dropped = {"billing block"} if len(kept) < len(blocks) and target.api != "messages" else set()
+    dropped = {"billing block"} if len(kept) < len(blocks) and target.api.name != "messages" else set()
     for where, block in kept:
         required(block, "text", str, where)
     content = chat_content(kept, target, dropped)
-    return Entry(raw, target, (dump({"role": "system", "content": content}),) if content else (), tuple(dropped))
+    return ChatForm(raw, target, (dump({"role": "system", "content": content}),) if content else (), tuple(dropped))
 
 
-def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> Entry:
+def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> ChatForm:
     """The entry's messages are chat's tools. For a Messages backend they only have to give the names and the size."""
     functions, deferred, dropped, can_search = [], {}, set[str](), True
     for where, tool in objects({path: tools}, path):
@@ -144,9 +144,9 @@ def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> Ent
                 parameters=required(tool, "input_schema", dict, where),
                 strict=optional(tool, "strict", bool, where) or None,
             )
-            if target.api != "messages":
+            if target.api.name != "messages":
                 dropped.update(pick(tool, "allowed_callers", "cache_control"))
-        elif target.api == "messages":
+        elif target.api.name == "messages":
             function = {"name": str(tool.get("name") or kind)}
         else:
             check_hosted(target, where, kind or "")
@@ -158,12 +158,12 @@ def translate_tools(raw: bytes, tools: object, path: str, target: Target) -> Ent
             deferred[function["name"]] = written
         else:
             functions.append(written)
-    if deferred and target.api != "messages" and not (can_search and functions):  # nothing could ever load them
-        return Entry(raw, target, (*functions, *deferred.values()), (*dropped, "defer_loading"))
-    return Entry(raw, target, tuple(functions), tuple(dropped), deferred=tuple(deferred.items()))
+    if deferred and target.api.name != "messages" and not (can_search and functions):  # nothing could ever load them
+        return ChatForm(raw, target, (*functions, *deferred.values()), (*dropped, "defer_loading"))
+    return ChatForm(raw, target, tuple(functions), tuple(dropped), deferred=tuple(deferred.items()))
 
 
-def tools_in_prompt(tools: Entry, history: Sequence[Entry], fields: Json) -> list[bytes]:
+def tools_in_prompt(tools: ChatForm, history: Sequence[ChatForm], fields: Json) -> list[bytes]:
     """The tools that are not deferred, and then the others in the order in which the history has loaded them."""
     if not tools.deferred:
         return list(tools.messages)
@@ -185,7 +185,7 @@ _ENTRY_BYTES = 400
 
 
 @dataclass(frozen=True)
-class Translation:
+class MessagesTranslation:
     chat: Body
     fields: Json
     """The request's own top-level fields, other than the messages, the system prompt and the tools."""
@@ -196,13 +196,13 @@ class Translation:
 class MessagesParser:
     """Translates each distinct message, system prompt and list of tools once. Raises ApiError, naming the field."""
 
-    def __init__(self, cache: Cache[bytes, Entry], max_messages: int) -> None:
+    def __init__(self, cache: Cache[bytes, ChatForm], max_messages: int) -> None:
         self._cache, self._max_messages = cache, max_messages
 
     def unseen_bytes(self, body: Body) -> int:
         return sum(map(len, self._cache.missing((*body.items, *body.fields.values()))))
 
-    def translate(self, body: Body, target: Target, *, counting: bool = False) -> Translation:
+    def translate(self, body: Body, target: Target, *, counting: bool = False) -> MessagesTranslation:
         """A request to count tokens has no `max_tokens`."""
         if not body.items:
             raise invalid("messages", "must be a list with at least one message.")
@@ -221,14 +221,14 @@ class MessagesParser:
             raise ApiError(400, "too_many_messages", cause)
         functions = tools_in_prompt(tools, entries, fields)
         chat = chat_options(fields, target, dropped, has_tools=bool(functions))
-        if target.api == "chat" and messages and messages[-1].startswith(b'{"role":"assistant"'):
-            chat |= {"continue_final_message": True, "add_generation_prompt": False}
+        if messages and messages[-1].startswith(b'{"role":"assistant"'):
+            chat |= target.api.continue_fields
         written = {"messages": b"", **{name: dump(value) for name, value in chat.items()}}
         if functions:
             written["tools"] = b"[%s]" % b",".join(functions)
-        return Translation(Body.of(written, messages), fields, sorted(dropped))
+        return MessagesTranslation(Body.of(written, messages), fields, sorted(dropped))
 
-    def _entries(self, body: Body, target: Target) -> list[Entry]:
+    def _entries(self, body: Body, target: Target) -> list[ChatForm]:
         entries = [
             entry
             if entry and entry.target == target
@@ -238,18 +238,18 @@ class MessagesParser:
         body.items[:] = [entry.raw for entry in entries]  # the same bytes, but not a copy for each request
         return entries
 
-    def _field(self, body: Body, name: str, translate: "_Translate", target: Target) -> Entry:
+    def _field(self, body: Body, name: str, translate: "_Translate", target: Target) -> ChatForm:
         raw = body.fields.get(name, b"null")
         key = name.encode() + raw
         entry = self._cache.get(key)
         return entry if entry and entry.target == target else self._entry(key, raw, name, translate, target)
 
-    def _entry(self, key: bytes, raw: bytes, path: str, translate: "_Translate", target: Target) -> Entry:
+    def _entry(self, key: bytes, raw: bytes, path: str, translate: "_Translate", target: Target) -> ChatForm:
         entry = translate(key, _load(raw, path), path, target)
         return self._cache.put(key, entry, _ENTRY_BYTES + len(key))  # the chat parser counts its messages
 
 
-_Translate = Callable[[bytes, Any, str, Target], Entry]
+_Translate = Callable[[bytes, Any, str, Target], ChatForm]
 
 
 def _load(raw: bytes, path: str) -> Any:
@@ -263,7 +263,7 @@ def model_of(body: Body) -> object:
     return _load(body.fields.get("model", b"null"), "model")
 
 
-def originals(body: Body, translation: Translation) -> tuple[Fragments, Original]:
+def originals(body: Body, translation: MessagesTranslation) -> tuple[Fragments, Original]:
     """The request as it is stored, without the tokens of its MCP servers, and as a Messages backend is to have it."""
     servers = translation.fields.get("mcp_servers")
     if secrets := secrets_in(servers, ["authorization_token"]):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
+from pinfold.wire.api import EventWriter
 from pinfold.wire.body import overlaid, pick, without
 from pinfold.wire.chat.message import reasoning_of, text_of
 from pinfold.wire.chat.stream import StreamedCall
@@ -23,7 +24,7 @@ _KNOWN_DELTAS = ("text_delta", "thinking_delta", "signature_delta", "citations_d
 
 
 @dataclass
-class _Source:
+class _NativeBlock:
     """A backend's own events for one block, as far as they have not been written."""
 
     start: Json = field(default_factory=dict)
@@ -47,24 +48,26 @@ class _Source:
             self.unknown.append(event)
 
 
-class _Events:
+class _BlockEvents:
     """Numbers the blocks, and closes each when the next one opens."""
 
     def __init__(self) -> None:
         self.ready: list[Json] = []
         self.open_kind = ""
-        self.coming = _Source()
+        self.coming = _NativeBlock()
         """The source of the newest block which is no call."""
-        self.of_calls: dict[object, _Source] = {}
+        self.of_calls: dict[object, _NativeBlock] = {}
         """By call id."""
-        self._source, self._index = _Source(), -1
+        self._source, self._index = _NativeBlock(), -1
 
     def open(self, block: Json) -> None:
         self.close()
         self._index, self.open_kind = self._index + 1, str(block.get("type"))
-        self._source = self.of_calls.pop(block.get("id"), _Source()) if self.open_kind == "tool_use" else _Source()
+        self._source = (
+            self.of_calls.pop(block.get("id"), _NativeBlock()) if self.open_kind == "tool_use" else _NativeBlock()
+        )
         if self.coming.block.get("type") == self.open_kind and not str(block.get("data")).startswith(PACKED):
-            self._source, self.coming = self.coming, _Source()
+            self._source, self.coming = self.coming, _NativeBlock()
         start = {"type": "content_block_start", "index": self._index, "content_block": self._source.block | block}
         self.ready.append(self._source.start | start)
 
@@ -100,17 +103,15 @@ class _Events:
         return ready
 
 
-class Stream:
-    """Call `feed` for each chunk, then `finish` or `fail`. Each returns the events to send."""
-
+class MessageStream(EventWriter):
     def __init__(self, writer: MessageWriter) -> None:
-        self._writer, self._events, self._parcel = writer, _Events(), Parcel()
+        self._writer, self._events, self._parcel = writer, _BlockEvents(), Parcel()
         self._started = False
         self._blank = ""  # models put blank lines around thinking and calls, which alone make no block
         self._calls: dict[object, StreamedCall] = {}
         self._live: StreamedCall | None = None
-        self._waiting: list[Json | _Source] = []  # the deltas and blocks that came after the live call began
-        self._sources: dict[int, _Source] = {}  # by the backend's index
+        self._waiting: list[Json | _NativeBlock] = []  # the deltas and blocks that came after the live call began
+        self._sources: dict[int, _NativeBlock] = {}  # by the backend's index
         self._frame: dict[str, Json] = {}  # the backend's events for the message as a whole, by type
         self._ending: Json = {}
         self._usage: object = None
@@ -141,7 +142,7 @@ class Stream:
         elif kind in ("message_delta", "message_stop"):
             self._frame[kind] = self._frame.get(kind, {}) | without(event, "delta", "usage")
         elif kind == "content_block_start":
-            source = self._sources[event["index"]] = _Source(event)
+            source = self._sources[event["index"]] = _NativeBlock(event)
             if source.block["type"] == "tool_use":
                 self._events.of_calls[source.block["id"]] = source
             elif self._live:
@@ -162,9 +163,9 @@ class Stream:
             self._events.ready.append(theirs | {"type": "message_start", "message": opening})
         self._started = True
 
-    def _write(self, delta: Json | _Source) -> None:
+    def _write(self, delta: Json | _NativeBlock) -> None:
         """All of a delta but its calls. A source announces the block that the next deltas belong to."""
-        if isinstance(delta, _Source):
+        if isinstance(delta, _NativeBlock):
             self._events.coming = delta
             return
         if thought := reasoning_of(delta):
@@ -230,6 +231,9 @@ class Stream:
         is_cut = self._ending.get("finish_reason") == "length" and "invalid_json" in tool_use(call.as_chat())["input"]
         if not is_cut:
             self._events.whole(self._announce(call))
+
+    def still_running(self) -> list[Json]:
+        return [{"type": "ping"}]
 
     def finish(self) -> list[Json]:
         self._start({})

@@ -1,4 +1,7 @@
-"""A chat prompt as a Messages request, for a backend that speaks that API."""
+"""Messages as a backend's API: a chat prompt as a request, and the API's record.
+
+It builds up from one message to the history, its cache breakpoints and the whole request. `encode` is the way in.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,10 +11,12 @@ from msgspec.structs import replace
 
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import MARKER_START, SYSTEM_ROLES
+from pinfold.wire.api import Api
 from pinfold.wire.body import CompactionRefused, Payload, assemble, invalid, optional, pick, present, required, without
 from pinfold.wire.chat.message import is_text_part, reasoning_of
 from pinfold.wire.messages.history import THINKING, blocks_of, referenced_tools
 from pinfold.wire.messages.request import is_billing
+from pinfold.wire.messages.upstream_reply import MessageEventReader, read_reply
 from pinfold.wire.opaque import ENVELOPE, MESSAGES, RESPONSES, call_extras, native_fields, native_list
 from pinfold.wire.outgoing import (
     TOOLS_KEPT_LOADED,
@@ -37,7 +42,7 @@ _UNTRANSLATABLE = "cannot be translated for a backend that speaks Messages."
 
 
 class ContentBlock(NamedTuple):
-    """Requests share these, so a change makes a new one."""
+    """A block of a message, with its JSON. Requests share these, so a change makes a new one."""
 
     value: Json
     raw: bytes
@@ -50,7 +55,9 @@ class ContentBlock(NamedTuple):
         return ContentBlock.of(self.value | fields)
 
 
-class Written(NamedTuple):
+class WrittenMessage(NamedTuple):
+    """One chat message, written as blocks."""
+
     role: str
     """The chat message's own."""
     blocks: list[ContentBlock]
@@ -81,9 +88,9 @@ def signature_of(block: Json) -> str | None:
     return fingerprint(signature) if signature else None
 
 
-def write(raw: bytes, path: str, *, is_native: bool, tail: str = "") -> Written:
+def write(raw: bytes, path: str, *, is_native: bool, tail: str = "") -> WrittenMessage:
     """`tail` is cut off the message's end, so that a breakpoint can stand before it."""
-    message, writer = load(raw), _Writer(is_native)
+    message, writer = load(raw), _ContentWriter(is_native)
     role = message["role"]
     writer.dropped.update(pick(message, "name", "reasoning_details", RESPONSES))
     if role == "assistant":
@@ -101,7 +108,7 @@ def write(raw: bytes, path: str, *, is_native: bool, tail: str = "") -> Written:
     fields = native_fields(message, MESSAGES if role in SYSTEM_ROLES else ENVELOPE if is_native else "")
     loads = tuple(referenced_tools(values)) if b'"tool_reference"' in raw else ()
     blocks = list(map(ContentBlock.of, values))
-    return Written(role, blocks, is_native, fields, signatures, call_ids, writer.dropped, tail, loads)
+    return WrittenMessage(role, blocks, is_native, fields, signatures, call_ids, writer.dropped, tail, loads)
 
 
 def _cut_off(blocks: list[Json], tail: str) -> bool:
@@ -130,7 +137,7 @@ def _result(message: Json, blocks: list[Json]) -> list[Json]:
     return [result | {"content": "".join(block["text"] for block in blocks) if is_plain else blocks}, *beside]
 
 
-class _Writer:
+class _ContentWriter:
     def __init__(self, is_native: bool) -> None:
         self._is_native = is_native
         self.dropped: set[str] = set()
@@ -221,7 +228,7 @@ def signatures(messages: Sequence[Json]) -> list[str]:
     return list(filter(None, (signature_of(block) for message in messages for block in native_list(message, MESSAGES))))
 
 
-class MessagesWriter:
+class HistoryWriter:
     def __init__(self, outgoing: Outgoing, raws: Sequence[bytes]) -> None:
         self.system: list[Json] = []
         self.entries: list[SentMessage] = []
@@ -256,7 +263,7 @@ class MessagesWriter:
         blocks[-1] = blocks[-1].changed(text=text.rstrip())
         return True
 
-    def _add(self, message: Written) -> None:
+    def _add(self, message: WrittenMessage) -> None:
         if message.dropped:
             self.dropped |= message.dropped
         if message.loads:
@@ -320,7 +327,7 @@ class MessagesWriter:
         is_own = [not str(block.value.get("text")).startswith(_GATEWAYS_TEXT) for block in blocks]
         self.task_blocks = max((at + 1 for at, flag in enumerate(is_own) if flag), default=0)
 
-    def _assistant(self, message: Written) -> list[ContentBlock]:
+    def _assistant(self, message: WrittenMessage) -> list[ContentBlock]:
         blocks, self._renamed = list(message.blocks), {}
         for at, (id, plain) in message.call_ids.items():
             # Ids must be unique in a request. Other backends' are often not.
@@ -339,15 +346,15 @@ class MessagesWriter:
         return [block for at, block in enumerate(blocks) if at not in spent] if spent else blocks
 
 
-def _written(outgoing: Outgoing, raws: Sequence[bytes]) -> list[Written]:
+def _written(outgoing: Outgoing, raws: Sequence[bytes]) -> list[WrittenMessage]:
     cache, is_native = outgoing.cache, outgoing.original is not None
 
-    def anew(at: int, raw: bytes) -> Written:
+    def anew(at: int, raw: bytes) -> WrittenMessage:
         written = write(raw, f"messages[{at}]", is_native=is_native)
         cache.put(raw, written, _WRITTEN_BYTES + 2 * len(raw))  # each block is kept as a value and as JSON
         return written
 
-    messages: list[Written] = [
+    messages: list[WrittenMessage] = [
         known if known and known.is_native == is_native else anew(at, raws[at])
         for at, known in enumerate(cache.get_all(raws))
     ]
@@ -368,7 +375,7 @@ _Place = tuple[int, int]
 
 
 def add_breakpoints(
-    fields: Mapping[str, bytes], system: list[ContentBlock], history: MessagesWriter, *, asked: bool
+    fields: Mapping[str, bytes], system: list[ContentBlock], history: HistoryWriter, *, asked: bool
 ) -> list[Change]:
     """Keeps the client's breakpoints, and adds the gateway's in place while there is room for them.
 
@@ -435,6 +442,7 @@ _SHARED = ("temperature", "top_p", "top_k", "cache_salt", "output_config")
 _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 _EFFORTS = {"none": "low", "minimal": "low"}
 _LEAST_THINKING_BUDGET = 1024
+_COUNTED = ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config", "context_management")
 
 
 def encode(outgoing: Outgoing) -> Encoded:
@@ -447,11 +455,11 @@ def encode(outgoing: Outgoing) -> Encoded:
     fields |= present(tools=outgoing.tools(_tool, lambda tool: str(tool.get("name") or tool.get("type"))))
     changes = adapt_fields(fields, outgoing, ["max_tokens"]) + _stop_compaction(fields, outgoing)
     changes += _adapt_thinking(fields, outgoing)
-    betas = (BINDING_BETA,) if any(change.name == "thinking_unbound" for change in changes) else ()
+    betas = {"anthropic-beta": BINDING_BETA} if any(change.name == "thinking_unbound" for change in changes) else {}
     messages = outgoing.messages(changes)
     if body := outgoing.as_it_came(fields, changes, "messages") or _with_new_system(outgoing, fields, changes):
         return Encoded(body, changes, betas)
-    history = MessagesWriter(outgoing, messages)
+    history = HistoryWriter(outgoing, messages)
     system = list(map(ContentBlock.of, _system(history.system, outgoing)))
     changes += _mend_history(history, outgoing) + _keep_loaded(fields, history, outgoing)
     changes += add_breakpoints(fields, system, history, asked=original is not None)
@@ -462,14 +470,14 @@ def encode(outgoing: Outgoing) -> Encoded:
     return Encoded(Payload.joined(assemble(fields, history.messages())), changes, betas)
 
 
-def _mend_history(history: MessagesWriter, outgoing: Outgoing) -> list[Change]:
+def _mend_history(history: HistoryWriter, outgoing: Outgoing) -> list[Change]:
     changes = [Change("reordered", "the backend takes some text only in another place", {})] * history.reordered
     if not outgoing.original and history.trim_prefill():
         changes.append(Change("prefill_trimmed", "the backend continues no reply that ends in white space", {}))
     return changes
 
 
-def _keep_loaded(fields: dict[str, bytes], history: MessagesWriter, outgoing: Outgoing) -> list[Change]:
+def _keep_loaded(fields: dict[str, bytes], history: HistoryWriter, outgoing: Outgoing) -> list[Change]:
     """The provider shows a deferred tool only where the prompt refers to it, and an edit can take that place away."""
     if not (outgoing.original and b'"defer_loading"' in fields.get("tools", b"")):
         return []
@@ -493,7 +501,7 @@ def _with_new_system(outgoing: Outgoing, fields: dict[str, bytes], changes: list
         return None
     if _role(first) != "system":
         return None
-    system = _system(MessagesWriter(replace(outgoing, tail=""), [first]).system, outgoing)
+    system = _system(HistoryWriter(replace(outgoing, tail=""), [first]).system, outgoing)
     unchanged = replace(outgoing, prompt=request)
     return unchanged.as_it_came(fields | {"system": dump(system)}, changes, "messages")
 
@@ -534,7 +542,7 @@ def _tool_choice(chat: Json) -> Json | None:
     elif choice in (None, *_CHOICES):
         written = {"type": _CHOICES[choice or "auto"]}
     else:
-        raise invalid("tool_choice", "cannot be translated for a backend that speaks Messages.", "unsupported")
+        raise invalid("tool_choice", _UNTRANSLATABLE, "unsupported")
     return written | ({"disable_parallel_tool_use": True} if single and choice != "none" else {})
 
 
@@ -606,3 +614,21 @@ def _adapt_thinking(fields: dict[str, bytes], outgoing: Outgoing) -> list[Change
             del fields["context_management"]  # all that is left of it is the clearing of thinking, now refused
             changes += compaction_off(["context_management"])
     return changes
+
+
+MESSAGES_API = Api(
+    "messages",
+    "Messages",
+    "/v1/messages",
+    encode=encode,
+    read_reply=read_reply,
+    event_reader=MessageEventReader,
+    signatures=signatures,
+    counting_path="/v1/messages/count_tokens",
+    counted_fields=_COUNTED,
+    models_path="/v1/models?limit=1000",  # the list is paged
+    resolves_aliases=True,
+    key_header="x-api-key",
+    required_headers={"anthropic-version": "2023-06-01"},
+    reads_breakpoints=True,
+)

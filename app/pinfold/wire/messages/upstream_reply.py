@@ -4,9 +4,10 @@ import time
 from dataclasses import dataclass, field
 
 from pinfold.core.errors import UpstreamError
-from pinfold.core.json import Json, load
+from pinfold.core.json import Json, dump, load
+from pinfold.wire.api import EventReader
 from pinfold.wire.body import pick, present, without
-from pinfold.wire.chat.reply import Usage, figure
+from pinfold.wire.chat.reply import Reply, Usage, figure
 from pinfold.wire.messages.history import arguments_of, chat_call, needs_outline, outline_entry
 from pinfold.wire.opaque import MESSAGES, event_chunk
 
@@ -19,11 +20,9 @@ _TRANSLATED = ("id", "type", "role", "model", "content", "usage")
 _COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
 _STATUSES = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 529}
 
-# Both readers raise LookupError, TypeError, AttributeError or ValueError for a reply that is not in the API's shape.
 
-
-def completion(message: Json) -> Json:
-    _raise_error(message)
+def read_reply(raw: bytes) -> Reply:
+    _raise_error(message := load(raw))
     blocks = message["content"]
     outline = list(map(outline_entry, blocks))
     calls = [chat_call(block, arguments_of(block), native=True) for block in blocks if block["type"] == "tool_use"]
@@ -31,7 +30,8 @@ def completion(message: Json) -> Json:
     rest = present(reasoning_content=thought or None, tool_calls=calls or None)
     rest |= {MESSAGES: outline} if needs_outline(outline) else {}
     choice = {**_ending(message), "message": {"role": "assistant", "content": text or (None if calls else ""), **rest}}
-    return {**_head(message), "object": "chat.completion", "choices": [choice], "usage": _usage(message.get("usage"))}
+    usage = _usage(message.get("usage"))
+    return Reply.read(dump({**_head(message), "object": "chat.completion", "choices": [choice], "usage": usage}))
 
 
 def _raise_error(event: Json) -> None:
@@ -59,7 +59,7 @@ def _usage(usage: Json | None) -> Json | None:
 
 
 @dataclass
-class _Block:
+class _StreamedBlock:
     start: Json
     call_index: int | None = None
     pieces: list[str] = field(default_factory=list)
@@ -75,14 +75,14 @@ class _Block:
         return self.start | {"input": load(written.encode())} if written and kind != "tool_use" else self.start
 
 
-class ChunkReader:
+class MessageEventReader(EventReader):
     """Turns events into chunks. The end of each block is marked by a delta that holds its entry in the outline."""
 
     def __init__(self) -> None:
-        self._head: Json = {}
+        super().__init__()
         self._message: Json = {}
         self._usage: Json = {}
-        self._blocks: dict[int, _Block] = {}
+        self._blocks: dict[int, _StreamedBlock] = {}
         self._calls = 0
 
     def feed(self, event: Json) -> list[Json]:
@@ -120,18 +120,15 @@ class ChunkReader:
             chunks += self._chunks(self._open(index, block)) + self._chunks(self._close(self._blocks.pop(index)))
         return chunks
 
-    def _chunks(self, delta: Json) -> list[Json]:
-        return [{**self._head, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]}] if delta else []
-
     def _open(self, index: int, start: Json) -> Json:
-        block = self._blocks[index] = _Block(start)
+        block = self._blocks[index] = _StreamedBlock(start)
         if start["type"] == "tool_use":
             block.call_index, self._calls = self._calls, self._calls + 1
             return {"tool_calls": [{"index": block.call_index, **chat_call(start, "", native=True)}]}
         kind = start["type"]
         return self._add(block, start) if kind in ("text", "thinking") and start.get(kind) else {}
 
-    def _add(self, block: _Block, delta: Json) -> Json:
+    def _add(self, block: _StreamedBlock, delta: Json) -> Json:
         kind = block.start["type"]
         if delta["type"] == "signature_delta":
             block.signature += delta["signature"]
@@ -144,7 +141,7 @@ class ChunkReader:
             return {"content": piece} if kind == "text" else {"reasoning_content": piece} if kind == "thinking" else {}
         return {}
 
-    def _close(self, block: _Block) -> Json:
+    def _close(self, block: _StreamedBlock) -> Json:
         delta: Json = {MESSAGES: [outline_entry(block.whole())]}
         if block.call_index is not None and not block.pieces:  # its input came whole, or it has none
             arguments = arguments_of({"input": block.start.get("input") or {}})

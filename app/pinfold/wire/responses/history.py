@@ -277,7 +277,7 @@ def item_type(item: Json, path: str) -> str:
     return optional(item, "type", str, path) or ("item_reference" if "id" in item and "role" not in item else "message")
 
 
-class Run(NamedTuple):
+class StepRun(NamedTuple):
     """Whole steps of a history with their chat form, kept so that a long history is not parsed again on every turn."""
 
     items: list[bytes]
@@ -290,13 +290,13 @@ class Run(NamedTuple):
 class Input(NamedTuple):
     items: list[tuple[str, Json]]
     """The items that are in no run, each after its path."""
-    runs: dict[str, list[Run]]
+    runs: dict[str, list[StepRun]]
     """By the path of the item that follows them."""
 
 
-def read_input(raws: list[bytes], cache: Cache[tuple[bytes, bytes, bool], Run], *, native: bool) -> Input:
+def read_input(raws: list[bytes], cache: Cache[tuple[bytes, bytes, bool], StepRun], *, native: bool) -> Input:
     """Parses the items that no known run holds, and makes runs of them. `raws` gets the cache's copies of its bytes."""
-    found, runs, at = Input([], {}), list[Run](), 0
+    found, runs, at = Input([], {}), list[StepRun](), 0
     opened: int | None = None  # how many of `found.items` come before the run that is being gathered
     side: tuple[str, ...] | None = None
     while at < len(raws):
@@ -340,15 +340,15 @@ def _side(item: Json, path: str) -> tuple[str, ...] | None:
     return next((side for side in (_REPLIES, _ANSWERS) if kind in side), None)
 
 
-def _run(steps: Sequence[tuple[str, Json]], raws: list[bytes], native: bool) -> Run:
+def _run(steps: Sequence[tuple[str, Json]], raws: list[bytes], native: bool) -> StepRun:
     history = InputReader(native=native)
     for path, item in steps:
         history.add(item, path)
-    return Run(raws, history.messages(None), frozenset(history.called()), history.is_verbatim)
+    return StepRun(raws, history.messages(None), frozenset(history.called()), history.is_verbatim)
 
 
 @dataclass
-class _Reply:
+class _OpenReply:
     """An assistant message that further items may still join."""
 
     texts: list[str] = field(default_factory=list)
@@ -382,10 +382,10 @@ class InputReader:
         self._rest = list(messages or [])
         self._system: list[str] = []
         self._system_fields: Json = {}
-        self._reply: _Reply | None = None
+        self._reply: _OpenReply | None = None
         self._waiting: set[str] = set()  # the ids of the last reply's calls
         self._results_end = 0
-        self._runs: list[tuple[int, Run]] = []  # each after its place among the other messages
+        self._runs: list[tuple[int, StepRun]] = []  # each after its place among the other messages
         self.hosted: list[tuple[str, str]] = []
         """The path and type of each item that has no chat form."""
         if self._rest and self._rest[0]["role"] == "system":
@@ -408,7 +408,7 @@ class InputReader:
         calls = (call for message in self._rest for call in message.get("tool_calls") or [])
         return {call["function"]["name"] for call in calls}.union(*(run.called for _, run in self._runs))
 
-    def add_run(self, run: Run) -> None:
+    def add_run(self, run: StepRun) -> None:
         self._runs.append((len(self._rest), run))
         self._waiting = set()
         self.is_verbatim &= run.is_verbatim
@@ -446,8 +446,8 @@ class InputReader:
         elif kind not in _SETTING_TYPES:
             self.hosted.append((path, kind))
 
-    def _assistant(self) -> _Reply:
-        self._reply = self._reply or _Reply()
+    def _assistant(self) -> _OpenReply:
+        self._reply = self._reply or _OpenReply()
         return self._reply
 
     def _add_reasoning(self, item: Json, path: str) -> None:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
+from pinfold.wire.api import Target
 from pinfold.wire.body import Body, Payload, invalid, objects, optional, pick, present, required
+from pinfold.wire.chat.upstream import CHAT_API
 from pinfold.wire.outgoing import Original, secrets_in
 from pinfold.wire.responses.history import Input, InputReader, item_type, turn_of_item
 from pinfold.wire.responses.tools import DeclaredTools
-from pinfold.wire.target import CHAT, Target
 
 _REFUSED = {
     "background": "Send the request without it, and stream the reply.",
@@ -29,9 +30,10 @@ _UNUSED = {
     "truncation",
 }
 _HONOURED = {"metadata", "store", "truncation"}  # by the gateway itself
+_FOR_CHAT = Target(CHAT_API)
 
 
-class Translation(NamedTuple):
+class ResponsesTranslation(NamedTuple):
     body: Body
     hosted: list[str]
     """The paths of the tools and items that were left out, because only OpenAI runs them."""
@@ -107,10 +109,10 @@ class ResponsesRequest:
         return list(dict.fromkeys(filter(None, map(turn_of_item, ids))))
 
     def to_chat(
-        self, past: Past | None = None, outputs: Mapping[str, list[Json]] | None = None, target: Target = CHAT
-    ) -> Translation:
+        self, past: Past | None = None, outputs: Mapping[str, list[Json]] | None = None, target: Target = _FOR_CHAT
+    ) -> ResponsesTranslation:
         """`outputs` has the items of each referenced turn."""
-        native = target.api == "responses"
+        native = target.api.name == "responses"
         history = self._history(past, outputs or {}, native)
         hosted = [] if native else [*self.tools.hosted, *history.hosted]
         if hosted and not target.drops_hosted_tools:
@@ -128,7 +130,7 @@ class ResponsesRequest:
         is_verbatim = history.is_verbatim and not (past or any(self._of_type("item_reference")))
         dropped = [] if native else sorted(name for name in _UNUSED - _HONOURED if self.body.get(name))
         body = Body.of({name: dump(value) for name, value in chat.items()}, messages)
-        return Translation(body, [path for path, _ in hosted], dropped, is_verbatim)
+        return ResponsesTranslation(body, [path for path, _ in hosted], dropped, is_verbatim)
 
     def _unloaded(self, history: InputReader) -> set[str]:
         """The deferred tools that no search has found and no call has used."""
@@ -137,7 +139,7 @@ class ResponsesRequest:
         found = (tool for path, item in self._of_type("tool_search_output") for tool in objects(item, "tools", path))
         return self.tools.deferred.difference(DeclaredTools(found).by_name, history.called())
 
-    def original(self, received: Body, translation: Translation) -> Original:
+    def original(self, received: Body, translation: ResponsesTranslation) -> Original:
         """The request for a Responses backend. Items that change its settings could be folded, so they move up."""
         added = [tool for path, item in self._of_type("additional_tools") for _, tool in objects(item, "tools", path)]
         moved: Json = {"tools": [*(self.body.get("tools") or []), *added]} if added else {}

@@ -1,11 +1,13 @@
 """Chat chunks, as the events of a streamed response."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
+from pinfold.wire.api import EventWriter
 from pinfold.wire.body import pick, without
 from pinfold.wire.chat.message import reasoning_of, text_of
 from pinfold.wire.chat.stream import StreamedCall
@@ -14,7 +16,7 @@ from pinfold.wire.responses.history import call_item, is_call, is_placeholder, m
 from pinfold.wire.responses.reply import INCOMPLETE, ResponseWriter, logprobs_of, unknown_fields
 
 # ----------------------------------------------------------------------------------------------------------------------
-# The events that frame the items of a streamed response.
+# The events that frame a streamed response and its items, whatever API the backend speaks.
 #
 # Each is laid over the one that a Responses backend wrote for the same purpose, so that fields which are not known here
 # reach the client.
@@ -33,7 +35,7 @@ REWRITTEN |= {f"response.{stem}.{end}" for stem, _ in _STREAMED.values() for end
 
 
 @dataclass
-class Source:
+class _NativeItem:
     """A backend's own events for one item, as far as they have not been written."""
 
     item: Json = field(default_factory=dict)
@@ -51,17 +53,14 @@ class Source:
             self.passing.append(event)
 
 
-class Events:
+class _ItemEvents:
     """Numbers the events, and frames each item with those that open and close it."""
 
     def __init__(self) -> None:
         self.ready: list[Json] = []
         self.output: list[Json] = []
-        self.frame: dict[str, Json] = {}
-        """The backend's events for the response as a whole, by type."""
         self._numbers = count()
-        self._unsaid = ["response.created", "response.in_progress"]
-        self._source = Source()
+        self._source = _NativeItem()
         self._place: Json = {}
         self._kind = ""
 
@@ -82,8 +81,8 @@ class Events:
             self.write(event | pick(self._place, *event))
         self._source.passing.clear()
 
-    def open(self, item: Json, source: Source | None = None) -> None:
-        self._source = source or Source()
+    def open(self, item: Json, source: _NativeItem | None = None) -> None:
+        self._source = source or _NativeItem()
         self._place, self._kind = {"item_id": item["id"], "output_index": len(self.output)}, item["type"]
         empty: Json = {name: value for name, value in item.items() if name != "encrypted_content"}
         if item.get("content"):
@@ -122,9 +121,9 @@ class Events:
             if part is not item:
                 self.emit("response.content_part.done", **self._place, part=part)
         self.output.append(self.emit(DONE, output_index=len(self.output), item=item)["item"])
-        self._source = Source()
+        self._source = _NativeItem()
 
-    def whole(self, item: Json, source: Source | None = None) -> None:
+    def whole(self, item: Json, source: _NativeItem | None = None) -> None:
         if source and not source.passing:
             source.is_verbatim = False  # the backend gave it whole
         self.open(item, source)
@@ -136,52 +135,80 @@ class Events:
             self.emit("response.reasoning_summary_part.done", **place, part=part)
         self.close(item, streamed=False)
 
-    def _write_status(self, kind: str, response: Json, theirs: Json) -> None:
-        self.write(theirs | {"type": kind, "response": unknown_fields(native_fields(theirs, "response")) | response})
-
-    def start(self, reply: ResponseWriter, *, steps: int = 2) -> None:
-        """Writes the opening events that are still owed."""
-        for kind in self._unsaid[:steps]:
-            self._write_status(kind, reply.response("in_progress", []), self.frame.get(kind, {}))
-        del self._unsaid[:steps]
-
-    def note_status(self, reply: ResponseWriter, event: Json) -> None:
-        """Takes a backend's event that holds the response."""
-        kind = event["type"]
-        self.frame[kind] = event
-        if kind in self._unsaid:
-            self.start(reply, steps=self._unsaid.index(kind) + 1)
-        elif kind not in ("response.created", "response.in_progress", "response.completed", "response.incomplete"):
-            self.start(reply, steps=int("response.created" in self._unsaid))
-            self._write_status(kind, reply.response(str(event["response"].get("status")), []), event)
-
-    def still_running(self, reply: ResponseWriter) -> list[Json]:
-        """An event that changes nothing. Codex's idle timer counts events, and not comment lines."""
-        self.start(reply)
-        if not self.ready:
-            self._write_status("response.in_progress", reply.response("in_progress", list(self.output)), {})
-        return self.take()
-
-    def finish(self, reply: ResponseWriter, choice: Json, usage: Json | None) -> list[Json]:
-        response = reply.finished(self.output, choice, usage)
-        kind = f"response.{response['status']}"
-        self._write_status(kind, response, self.frame.get(kind, {}))
-        return self.take()
-
-    def fail(self, reply: ResponseWriter, error: ApiError) -> list[Json]:
-        """The SDKs raise only for an event with an `error` object, and Codex reads only `response.failed`."""
-        self.start(reply)
-        self.emit("error", code=error.code, message=error.message, param=error.param, error=error.body()["error"])
-        self.emit("response.failed", response=reply.failed(self.output, error))
-        return self.take()
-
     def take(self) -> list[Json]:
         ready, self.ready = self.ready, []
         return ready
 
 
+class ResponseStream(EventWriter):
+    """Writes the events for the response as a whole. A subclass writes its items."""
+
+    def __init__(self, reply: ResponseWriter) -> None:
+        self._reply, self._events = reply, _ItemEvents()
+        self._unsaid = ["response.created", "response.in_progress"]
+        self._frame: dict[str, Json] = {}  # the backend's events for the response as a whole, by type
+        self._text: list[str] = []
+        self._logprobs: list[Json] = []
+        self._calls: dict[object, StreamedCall] = {}
+        self._ending: Json = {}
+        self._usage: Json | None = None
+
+    def feed(self, chunk: Json) -> list[Json]:
+        self._usage = chunk.get("usage") or self._usage
+        self._note_model(chunk)
+        for choice in chunk.get("choices") or []:
+            self._ending = choice if choice.get("finish_reason") else self._ending
+            self._feed_choice(choice)
+        return self._events.take()
+
+    @abstractmethod
+    def _feed_choice(self, choice: Json) -> None: ...
+
+    @abstractmethod
+    def _write_rest(self) -> None:
+        """Closes the open item, and writes those that had to wait for the end."""
+
+    def _note_model(self, source: Json) -> None:
+        if not self._reply.model:
+            self._reply = replace(self._reply, model=text_of(source, "model"))
+
+    def _write_status(self, kind: str, response: Json, theirs: Json) -> None:
+        response = unknown_fields(native_fields(theirs, "response")) | response
+        self._events.write(theirs | {"type": kind, "response": response})
+
+    def _write_opening(self, steps: int = 2) -> None:
+        """Writes the opening events that are still owed."""
+        for kind in self._unsaid[:steps]:
+            self._write_status(kind, self._reply.response("in_progress", []), self._frame.get(kind, {}))
+        del self._unsaid[:steps]
+
+    def still_running(self) -> list[Json]:
+        """Codex's idle timer counts events, and not comment lines."""
+        self._write_opening()
+        if not self._events.ready:
+            response = self._reply.response("in_progress", list(self._events.output))
+            self._write_status("response.in_progress", response, {})
+        return self._events.take()
+
+    def finish(self) -> list[Json]:
+        self._write_opening()
+        self._write_rest()
+        response = self._reply.finished(self._events.output, self._ending, self._usage)
+        kind = f"response.{response['status']}"
+        self._write_status(kind, response, self._frame.get(kind, {}))
+        return self._events.take()
+
+    def fail(self, error: ApiError) -> list[Json]:
+        """The SDKs raise only for an event with an `error` object, and Codex reads only `response.failed`."""
+        self._write_opening()
+        events = self._events
+        events.emit("error", code=error.code, message=error.message, param=error.param, error=error.body()["error"])
+        events.emit("response.failed", response=self._reply.failed(events.output, error))
+        return events.take()
+
+
 # ----------------------------------------------------------------------------------------------------------------------
-# Chat chunks, as the Responses API's events.
+# The items of a backend that speaks another API.
 #
 # Clients expect one item at a time, but chat deltas may come in any order. So reasoning, then text, then the first call
 # stream as they arrive, and anything out of that order follows at the end. No call is done before the reply is: Codex
@@ -190,50 +217,34 @@ class Events:
 _ORDER = ("", "reasoning", "message", "function_call")
 
 
-class Stream:
-    """Call `start`, `feed` for each chunk, then `finish` or `fail`. Each returns the events to send."""
-
+class TranslatedStream(ResponseStream):
     def __init__(self, reply: ResponseWriter) -> None:
-        self._reply, self._events = reply, Events()
+        super().__init__(reply)
         self._live = ""  # the type of the open item
         self._sent = 0  # how many of its pieces have gone out
         self._reasoning: list[str] = []
-        self._text: list[str] = []
-        self._logprobs: list[Json] = []
         self._refusal = ""
-        self._calls: dict[Any, StreamedCall] = {}
         self._parcel, self._parcels = Parcel(), 0
-        self._ending: Json = {}
-        self._usage: Json | None = None
 
     def start(self) -> list[Json]:
-        self._events.start(self._reply)
+        self._write_opening()
         return self._events.take()
 
-    def still_running(self) -> list[Json]:
-        return self._events.still_running(self._reply)
-
-    def feed(self, chunk: Json) -> list[Json]:
-        self._usage = chunk.get("usage") or self._usage
-        if not self._reply.model:
-            self._reply = replace(self._reply, model=chunk.get("model") or "")
-        for choice in chunk.get("choices") or []:
-            delta = choice.get("delta") or {}
-            self._ending = choice if choice.get("finish_reason") else self._ending
-            self._refusal += text_of(delta, "refusal")
-            self._parcel.add_message(delta)
-            if reasoning := reasoning_of(delta):
-                self._reasoning.append(reasoning)
-                self._send("reasoning", self._reasoning)
-            if text := text_of(delta, "content"):
-                self._text.append(text)
-                self._logprobs += (logprobs := logprobs_of(choice))
-                # Models put blank lines around reasoning and calls, which alone make no message.
-                if self._live == "message" or text.strip():
-                    self._send("message", self._text, logprobs)
-            for piece in delta.get("tool_calls") or []:
-                self._feed_call(piece)
-        return self._events.take()
+    def _feed_choice(self, choice: Json) -> None:
+        delta = choice.get("delta") or {}
+        self._refusal += text_of(delta, "refusal")
+        self._parcel.add_message(delta)
+        if reasoning := reasoning_of(delta):
+            self._reasoning.append(reasoning)
+            self._send("reasoning", self._reasoning)
+        if text := text_of(delta, "content"):
+            self._text.append(text)
+            self._logprobs += (logprobs := logprobs_of(choice))
+            # Models put blank lines around reasoning and calls, which alone make no message.
+            if self._live == "message" or text.strip():
+                self._send("message", self._text, logprobs)
+        for piece in delta.get("tool_calls") or []:
+            self._feed_call(piece)
 
     def _feed_call(self, piece: Json) -> None:
         call = self._calls.setdefault(piece.get("index", 0), StreamedCall())
@@ -272,7 +283,7 @@ class Stream:
             self._events.close(self._item("message", cut))
             self._text, self._logprobs, self._refusal = [], [], ""
 
-    def finish(self) -> list[Json]:
+    def _write_rest(self) -> None:
         cut = self._ending.get("finish_reason") in INCOMPLETE
         calls = self._reply.calls([call.whole() for call in self._calls.values()], cut)
         self._close_text(cut and not self._calls)
@@ -286,7 +297,6 @@ class Stream:
         self._write_parcel(made)
         for call in calls:
             self._events.whole(call)
-        return self._events.finish(self._reply, self._ending, self._usage)
 
     def _write_parcel(self, calls: list[Json]) -> None:
         """Gives the opaque fields that have come so far. `calls` has the items of the calls, for their ids."""
@@ -296,51 +306,50 @@ class Stream:
             self._events.whole(self._reply.parcel(self._parcels, self._parcel))
             self._parcels += 1
 
-    def fail(self, error: ApiError) -> list[Json]:
-        return self._events.fail(self._reply, error)
-
 
 # ----------------------------------------------------------------------------------------------------------------------
-# The chat chunks of a Responses backend, as the Responses API's events again.
+# The items of a backend that speaks Responses too.
 #
 # Each item ends with its entry in the outline. Text, reasoning and the first function call stream as they arrive, and
 # whatever follows a call waits for the end: Codex runs a call as soon as it is done. Events that are not known here
-# pass
-# too; those of a call only if the call does.
+# pass too; those of a call only if the call does.
 
 
-class NativeStream:
-    """Call `start`, `feed` for each chunk, then `finish` or `fail`. Each returns the events to send."""
+class NativeStream(ResponseStream):
+    """Writes nothing at its `start`, as the opening events are laid over the backend's."""
 
     def __init__(self, reply: ResponseWriter) -> None:
-        self._reply, self._events = reply, Events()
+        super().__init__(reply)
         self._message: Json = {}  # the open item, if it is a message
-        self._text: list[str] = []
-        self._logprobs: list[Json] = []
-        self._calls: dict[object, StreamedCall] = {}
         self._live: StreamedCall | None = None
-        self._waiting: list[Json | Source] = []  # the choices and items that came after the first call began
-        self._sources: dict[int, Source] = {}  # by the backend's place for the item
-        self._of_calls: dict[object, Source] = {}  # by call id
-        self._of_others: dict[object, Source] = {}  # by item id
-        self._of_message = Source()
-        self._running: Source | None = None  # the open item, if its events pass as they are
-        self._ending: Json = {}
-        self._usage: Json | None = None
+        self._waiting: list[Json | _NativeItem] = []  # the choices and items that came after the first call began
+        self._sources: dict[int, _NativeItem] = {}  # by the backend's place for the item
+        self._of_calls: dict[object, _NativeItem] = {}  # by call id
+        self._of_others: dict[object, _NativeItem] = {}  # by item id
+        self._of_message = _NativeItem()
+        self._running: _NativeItem | None = None  # the open item, if its events pass as they are
 
-    def start(self) -> list[Json]:
-        """Nothing yet, as the opening events are laid over the backend's."""
-        return []
+    def feed(self, chunk: Json) -> list[Json]:
+        if not is_event_chunk(chunk):
+            return super().feed(chunk)
+        event = chunk[RESPONSES]  # the backend's own, which comes just before its translation
+        if native_fields(event, "response"):
+            self._note_status(event)
+        else:
+            self._note_item(event)
+        return self._events.take()
 
-    def still_running(self) -> list[Json]:
-        return self._events.still_running(self._reply)
+    def _note_status(self, event: Json) -> None:
+        kind = event["type"]
+        self._note_model(event["response"])
+        self._frame[kind] = event
+        if kind in self._unsaid:
+            self._write_opening(self._unsaid.index(kind) + 1)
+        elif kind not in ("response.created", "response.in_progress", "response.completed", "response.incomplete"):
+            self._write_opening(int("response.created" in self._unsaid))
+            self._write_status(kind, self._reply.response(str(event["response"].get("status")), []), event)
 
-    def _note(self, event: Json) -> None:
-        """Takes one of the backend's own events, which comes just before its translation."""
-        if response := native_fields(event, "response"):
-            self._reply = replace(self._reply, model=self._reply.model or text_of(response, "model"))
-            self._events.note_status(self._reply, event)
-            return
+    def _note_item(self, event: Json) -> None:
         place = at if isinstance(at := event.get("output_index"), int) else -1
         if event["type"] == ADDED:
             self._announce(event["item"], place)
@@ -348,7 +357,7 @@ class NativeStream:
             if event["type"] not in REWRITTEN:
                 self._events.write(event)
             return
-        self._events.start(self._reply)
+        self._write_opening()
         source.add(event)
         if source.is_verbatim and source.passing and not (self._calls or self._message or self._running):
             self._running = source
@@ -356,7 +365,7 @@ class NativeStream:
         self._events.pass_unknown()
 
     def _announce(self, item: Json, place: int) -> None:
-        source = self._sources[place] = Source(item, is_verbatim=not is_call(item) and item["type"] != "message")
+        source = self._sources[place] = _NativeItem(item, is_verbatim=not is_call(item) and item["type"] != "message")
         if is_call(item):
             self._of_calls[item.get("call_id")] = source
         elif source.is_verbatim:
@@ -366,31 +375,23 @@ class NativeStream:
         else:
             self._write(source)
 
-    def feed(self, chunk: Json) -> list[Json]:
-        if is_event_chunk(chunk):
-            self._note(chunk[RESPONSES])
-            return self._events.take()
-        self._usage = chunk.get("usage") or self._usage
-        if not self._reply.model:
-            self._reply = replace(self._reply, model=chunk.get("model") or "")
-        for choice in chunk.get("choices") or []:
-            if choice["delta"].keys() - {"role", "content"} or choice["delta"].get("content"):
-                self._events.start(self._reply)
-            self._ending = choice if choice.get("finish_reason") else self._ending
-            if not self._calls:
-                self._write(choice)
-            elif choice["delta"].keys() != {"tool_calls"}:
-                self._waiting.append(choice)
-            for piece in choice["delta"].get("tool_calls") or []:
-                self._feed_call(piece)
-        return self._events.take()
+    def _feed_choice(self, choice: Json) -> None:
+        delta = choice["delta"]
+        if delta.keys() - {"role", "content"} or delta.get("content"):
+            self._write_opening()
+        if not self._calls:
+            self._write(choice)
+        elif delta.keys() != {"tool_calls"}:
+            self._waiting.append(choice)
+        for piece in delta.get("tool_calls") or []:
+            self._feed_call(piece)
 
     def _item(self, item: Json) -> Json:
         return self._reply.native_item(item, self._events.output)
 
-    def _write(self, choice: Json | Source) -> None:
+    def _write(self, choice: Json | _NativeItem) -> None:
         """All of a choice but its calls. A source announces the message that the next text belongs to."""
-        if isinstance(choice, Source):
+        if isinstance(choice, _NativeItem):
             self._of_message = choice
             return
         if text := text_of(choice["delta"], "content"):
@@ -399,7 +400,7 @@ class NativeStream:
                 named = {} if choice.get("finish_reason") else native_fields(choice, RESPONSES)
                 self._message = self._item(message_item(named, ""))
                 self._events.open(self._message, self._of_message)
-                self._of_message = Source()
+                self._of_message = _NativeItem()
             self._text.append(text)
             self._logprobs += (logprobs := logprobs_of(choice))
             self._events.delta(text, logprobs)
@@ -453,8 +454,7 @@ class NativeStream:
                 self._close_running()
                 self._events.whole(item, self._of_calls.pop(call.id, None))
 
-    def finish(self) -> list[Json]:
-        self._events.start(self._reply)
+    def _write_rest(self) -> None:
         if self._live:
             self._write_call(next(iter(self._calls)))
         for choice in self._waiting:
@@ -463,7 +463,3 @@ class NativeStream:
         self._close_running()
         for key in list(self._calls):
             self._write_call(key)
-        return self._events.finish(self._reply, self._ending, self._usage)
-
-    def fail(self, error: ApiError) -> list[Json]:
-        return self._events.fail(self._reply, error)

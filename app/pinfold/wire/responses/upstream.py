@@ -1,9 +1,10 @@
-"""A chat prompt as a Responses request, for a backend that speaks that API."""
+"""Responses as a backend's API: a chat prompt as a request, and the API's record. `encode` is the way in."""
 
 from collections.abc import Iterable, Sequence
 
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import SYSTEM_ROLES
+from pinfold.wire.api import Api
 from pinfold.wire.body import CompactionRefused, Payload, assemble, invalid, optional, pick, present, required, without
 from pinfold.wire.chat.message import content_of, is_text_part, reasoning_of
 from pinfold.wire.opaque import ENVELOPE, MESSAGES, REMOVED, RESPONSES, call_extras, native_fields, native_list
@@ -22,6 +23,7 @@ from pinfold.wire.outgoing import (
 )
 from pinfold.wire.responses.history import is_call, items_of, result_item
 from pinfold.wire.responses.tools import flat_name
+from pinfold.wire.responses.upstream_reply import ResponseEventReader, read_reply
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Chat messages, as the `instructions` and `input` of a Responses request.
@@ -166,6 +168,7 @@ _SHARED = (
     *("temperature", "top_p", "parallel_tool_calls", "top_logprobs", "user", "safety_identifier", "metadata", "store"),
     *("service_tier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_salt"),
 )
+_COUNTED = ("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "text")
 _LEAST_OUTPUT = 16  # OpenAI refuses a lower limit
 _PLAIN_INSTRUCTIONS = "Do as the user asks."
 
@@ -310,3 +313,17 @@ def _stop_compaction(fields: dict[str, bytes], outgoing: Outgoing) -> list[Chang
         fields["truncation"] = dump("disabled")
         stopped.append("truncation")
     return compaction_off(stopped)
+
+
+RESPONSES_API = Api(
+    "responses",
+    "Responses",
+    "/v1/responses",
+    encode=encode,
+    read_reply=read_reply,
+    event_reader=ResponseEventReader,
+    signatures=signatures,
+    counting_path="/v1/responses/input_tokens",
+    counted_fields=_COUNTED,
+    may_stream_unasked=True,  # a side call to ChatGPT's backend has to stream
+)

@@ -1,9 +1,10 @@
 """A Responses backend's reply, as a chat completion or as chat chunks."""
 
 from pinfold.core.errors import UpstreamError
-from pinfold.core.json import Json
+from pinfold.core.json import Json, dump, load
+from pinfold.wire.api import EventReader
 from pinfold.wire.body import pick, present, without
-from pinfold.wire.chat.reply import Assembler, Usage, figure
+from pinfold.wire.chat.reply import Assembler, Reply, Usage, figure
 from pinfold.wire.opaque import RESPONSES, event_chunk
 from pinfold.wire.responses.history import call_entry, is_call, message_entry, native_call, reasoning_text, text_content
 from pinfold.wire.responses.reply import unknown_fields
@@ -12,19 +13,17 @@ _FINISH_REASONS = {"max_output_tokens": "length", "content_filter": "content_fil
 _STATUSES = {"context_length_exceeded": 400, "invalid_prompt": 400, "rate_limit_exceeded": 429}
 _REASONING_DELTAS = ("response.reasoning_text.delta", "response.reasoning_summary_text.delta")
 
-# Both readers raise LookupError, TypeError, AttributeError or ValueError for a reply that is not in the API's shape.
 
-
-def completion(response: Json) -> Json:
+def read_reply(raw: bytes) -> Reply:
     """A whole reply is read as the last event of a stream that had no others."""
-    assembler = Assembler()
-    for chunk in ChunkReader().feed({"type": "response.completed", "response": response}):
+    response, assembler = load(raw), Assembler()
+    for chunk in ResponseEventReader().feed({"type": "response.completed", "response": response}):
         assembler.add(chunk)
     whole = assembler.reply().completion
     parts = (part for item in response["output"] if item["type"] == "message" for part in item["content"])
     if logprobs := [token for part in parts for token in part.get("logprobs") or []]:
         whole["choices"][0]["logprobs"] = {"content": logprobs}
-    return whole
+    return Reply.read(dump(whole))
 
 
 def _raise_error(source: Json) -> None:
@@ -45,11 +44,11 @@ def _usage(usage: Json | None) -> Json | None:
     return counts.as_chat() | {RESPONSES: usage}
 
 
-class ChunkReader:
+class ResponseEventReader(EventReader):
     """Turns events into chunks. The end of each item is marked by a delta that holds its entry in the outline."""
 
     def __init__(self) -> None:
-        self._head: Json = {}
+        super().__init__()
         self._open: Json = {}
         """The item that was announced last."""
         self._streamed: list[str] = []
@@ -92,9 +91,6 @@ class ChunkReader:
         created = int(response.get("created_at") or 0)
         self._head = {**pick(response, "id", "model"), "created": created, "object": "chat.completion.chunk"}
         return self._chunks({"role": "assistant", "content": ""})
-
-    def _chunks(self, delta: Json, **more: object) -> list[Json]:
-        return [{**self._head, "choices": [{"index": 0, "delta": delta, "finish_reason": None, **more}]}]
 
     def _text(self, text: str, logprobs: list[Json] | None = None) -> list[Json]:
         """The choice names the item that the text belongs to, for a client that is to get the provider's own ids."""

@@ -1,0 +1,88 @@
+"""Calls to a backend in one API, as that API's record describes them. Replies come back in chat form."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+
+import httpx2
+
+from pinfold.backends.server import Backend, Headers
+from pinfold.core.errors import ApiError, UpstreamError
+from pinfold.core.json import Json
+from pinfold.wire import sse
+from pinfold.wire.api import Api, ReadEvent
+from pinfold.wire.body import assemble, split
+from pinfold.wire.chat.reply import Assembler, Reply, figure
+from pinfold.wire.outgoing import Encoded
+
+
+class Upstream:
+    """One API of one backend. Its calls raise UpstreamError for a refusal, and ApiError for any other failure."""
+
+    def __init__(self, backend: Backend, api: Api) -> None:
+        self._backend, self._api, self._url = backend, api, backend.address(api.path)
+        self.api, self.encode, self.signatures = api.name, api.encode, api.signatures
+
+    def send(self, encoded: Encoded, headers: Headers) -> AbstractAsyncContextManager[httpx2.Response]:
+        """Enters once the backend has accepted the request."""
+        return self._backend.accepted("POST", self._url, encoded.body.raw, _with_features(headers, encoded))
+
+    async def complete(self, encoded: Encoded, headers: Headers) -> Reply:
+        """Sends a request that does not stream."""
+        async with self.send(encoded, headers) as response:
+            return await self.whole(response)
+
+    async def count(self, encoded: Encoded, headers: Headers) -> int | None:
+        """The request's tokens, by the API's own route for counting."""
+        fields = split(encoded.body.raw, "", 0).fields
+        body = b"".join(assemble({name: fields[name] for name in self._api.counted_fields if name in fields}, [], ""))
+        counted = await self._backend.probe(self._api.counting_path, _with_features(headers, encoded), body)
+        return figure(counted, "input_tokens")
+
+    async def whole(self, response: httpx2.Response) -> Reply:
+        raw = await response.aread()
+        # A stream is known by its start, since ChatGPT's backend may give no content type.
+        if not (self._api.may_stream_unasked and raw.startswith((b"event:", b"data:", b":"))):
+            with self._reading():
+                return self._api.read_reply(raw)
+        assembler = Assembler()
+        async for chunk in self.chunks(response):
+            assembler.add(chunk)
+        if not assembler.finished:
+            raise ApiError(502, "upstream_disconnected", "The backend's stream ended without a finish reason.")
+        return assembler.reply()
+
+    async def chunks(self, response: httpx2.Response) -> AsyncGenerator[Json, None]:
+        """Raises an error that arrives in the stream, under status 200."""
+        decoder, read = sse.Decoder(), self._api.event_reader()
+        async for received in response.aiter_bytes():
+            with self._reading():
+                events = decoder.feed(received)
+            for data in events:
+                for chunk in self._chunks_of(data, read):
+                    yield chunk
+        for data in decoder.close():
+            for chunk in self._chunks_of(data, read):
+                yield chunk
+
+    def _chunks_of(self, data: bytes, read: ReadEvent) -> list[Json]:
+        with self._reading():
+            return [] if data == sse.DONE else read(data)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, ValueError, ApiError) as error:
+            if isinstance(error, UpstreamError) or (isinstance(error, ApiError) and error.status >= 500):
+                raise
+            detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            cause = f"The backend's reply is not in the shape of {self._api.title}: {detail[:200]}."
+            raise ApiError(502, "upstream_malformed", cause) from None
+
+
+def _with_features(headers: Headers, encoded: Encoded) -> Headers:
+    """The client's headers, with what the body needs."""
+    for name, feature in encoded.features.items():
+        if feature not in (asked := headers.get(name, "")):
+            headers = {**headers, name: f"{asked},{feature}" if asked else feature}
+    return headers

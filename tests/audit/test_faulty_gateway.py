@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from pinfold.core.json import dump
-from pinfold.gateway.turn import prompt
-from pinfold.gateway.turn.prompt import PromptBuilder
+from pinfold.engine import prompt
+from pinfold.engine.prompt import PromptBuilder
 from pinfold.wire.body import Body
 from tests.support.audit import audit
 from tests.support.rig import user
@@ -35,13 +35,12 @@ def spoil(rig, monkeypatch):
 
         def faulty(*arguments):
             prompt = build(*arguments)
-            body = json.loads(prompt.chat.raw)
-            written = {dump(json.loads(raw)): raw for raw in prompt.chat.fragments()[1::2]}
+            body = json.loads(prompt.body.raw)
+            written = {dump(json.loads(raw)): raw for raw in prompt.body.fragments()[1::2]}
             fault(body)
             respell = lambda value: written.get(dump(value), dump(value))  # noqa: E731
             fields = {name: respell(value) for name, value in body.items()}
-            outgoing = replace(prompt.outgoing, prompt=Body.of(fields, list(map(respell, body["messages"]))))
-            return replace(prompt, outgoing=outgoing, encoded=arguments[0].sender.encode(outgoing))
+            return replace(prompt, body=Body.of(fields, list(map(respell, body["messages"]))))
 
         monkeypatch.setattr(PromptBuilder, "build", faulty)
         monkeypatch.setattr(prompt, "verify", lambda *_: [])

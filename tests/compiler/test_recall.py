@@ -3,7 +3,7 @@ import pytest
 from pinfold.compiler.retrieval.recall import recall
 from pinfold.core.profile import Profile
 from pinfold.core.view import Fold, Insert, Withdraw
-from pinfold.lab.train_policy.replay import Compiler
+from pinfold.lab.train_policy.replay import EngineRun
 from tests.support.rig import build_log, say, user
 from tests.support.runs import (
     PROFILE,
@@ -27,7 +27,7 @@ PAST = [TASK, *chat(5), user("Any travel tips?"), say(FACT), *chat(90, 1)]
 
 def after(past, *new, profile=PROFILE):
     """The compiler, having sent `past` and then each of the `new` parts."""
-    compiler, history = Compiler(parser, profile), []
+    compiler, history = EngineRun(parser, profile), []
     for part in (past, *new):
         history = history + parsed(part)
         compiler(history, 3000)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pinfold.lab.train_policy.replay import Compiler
+from pinfold.lab.train_policy.replay import EngineRun
 from tests.support.long_talks import KINDS
 from tests.support.rig import say, user
 from tests.support.runs import PROFILE, parsed, parser, seen
@@ -13,7 +13,7 @@ BUDGET = 3000
 @pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_request_gets_its_evidence(kind, seed):
-    talk, compiler = kind(seed), Compiler(parser, PROFILE)
+    talk, compiler = kind(seed), EngineRun(parser, PROFILE)
     history = parsed(talk.messages)
     assert sum(message.tokens for message in history) > BUDGET
     compiler(history, BUDGET)
@@ -34,7 +34,7 @@ def test_the_evidence_is_the_same_however_the_history_arrived(kind):
     before = len(history) - 1
     steps = [end for end in range(2, before, 14) if history[end].role != "tool"]
     for ends in ([*steps, before], [before], []):
-        compiler = Compiler(parser, PROFILE)
+        compiler = EngineRun(parser, PROFILE)
         for end in ends:
             compiler(history[:end], BUDGET)
         compiler(history, BUDGET)
@@ -49,7 +49,7 @@ def test_the_evidence_is_the_same_however_the_history_arrived(kind):
 def test_a_request_to_go_on_recalls_nothing_by_its_own_words(nudge):
     opening, *rest = KINDS[0](0).messages
     history = parsed([opening, say("On it."), user("We keep going with the task."), say("I will continue."), *rest])
-    compiler = Compiler(parser, PROFILE)
+    compiler = EngineRun(parser, PROFILE)
     compiler(history, BUDGET)
     compiler(history + parsed([user(nudge)]), BUDGET)
     assert not compiler.context.evidence.passages

@@ -9,9 +9,9 @@ import pytest
 
 from pinfold.compiler import render
 from pinfold.core.pin import KINDS
+from pinfold.engine import prompt
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import load_settings
-from pinfold.gateway.turn import prompt
 from pinfold.lab.scripted import calling
 from tests.support.process import Process
 from tests.support.rig import PATIENCE, SYSTEM, build_log, result_of, say, user

@@ -8,7 +8,7 @@ from pinfold.compiler.ranking.weights import CHOICES, Forest, Learned, Tree, Wei
 from pinfold.lab.offline.recordings import Recording
 from pinfold.lab.train_policy.fold_policy import Lesson, PolicyTrainer, fit_moves, lessons, ratio
 from pinfold.lab.train_policy.hindsight import boost, examples, fit_outlook, fit_ranking, misses
-from pinfold.lab.train_policy.replay import Compiler, replay
+from pinfold.lab.train_policy.replay import EngineRun, replay
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 
 
@@ -27,7 +27,7 @@ def test_hindsight_learns_a_habit_and_loses_less_on_a_conversation_it_has_not_se
     rng = np.random.default_rng(0)
     folds = [fold for seed in range(4) for fold in examples(commenting(seed), parser, 2000, rng)]
     learned = Learned(fit_ranking(folds))
-    before, after = (replay(commenting(9), Compiler(parser, PROFILE, *strategy), 2000) for strategy in ([], [learned]))
+    before, after = (replay(commenting(9), EngineRun(parser, PROFILE, *strategy), 2000) for strategy in ([], [learned]))
     assert before.blind >= 10
     assert after.blind < before.blind / 2
 
@@ -58,7 +58,7 @@ def test_foresight_learns_a_cue_that_no_fold_could_use_and_loses_less_on_a_conve
     rng = np.random.default_rng(0)
     outlook = fit_outlook([misses(revisiting(seed), parser, 5000, rng) for seed in range(3)], rng)
     learned = Learned(Weights(1, NAME_WEIGHTS, LINE_WEIGHTS, foresight=outlook))
-    before, after = (replay(revisiting(9), Compiler(parser, PROFILE, *strategy), 5000) for strategy in ([], [learned]))
+    before, after = (replay(revisiting(9), EngineRun(parser, PROFILE, *strategy), 5000) for strategy in ([], [learned]))
     assert before.blind >= 10
     assert after.blind < before.blind / 2
 

@@ -5,7 +5,7 @@ import pytest
 from pinfold.gateway.settings import Settings
 from pinfold.lab.offline.recordings import Recording, Reference, recording
 from pinfold.lab.offline.replay import BASELINES, Replayer
-from pinfold.lab.train_policy.replay import Compiler, Replay, replay
+from pinfold.lab.train_policy.replay import EngineRun, Replay, replay
 from tests.support.rig import build_log, say, user
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 
@@ -55,7 +55,7 @@ def test_the_default_loses_fewer_names_than_masking_at_a_fraction_of_its_prefill
 
 
 def test_a_fork_goes_on_as_its_origin_does_and_leaves_it_alone():
-    playing = Replay(Recording("long", parsed([TASK, *work(20)])), Compiler(parser, PROFILE), 2000)
+    playing = Replay(Recording("long", parsed([TASK, *work(20)])), EngineRun(parser, PROFILE), 2000)
     for _ in range(9):
         playing.step()
     fork = playing.fork()

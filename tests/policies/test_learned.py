@@ -10,7 +10,7 @@ from pinfold.compiler.ranking.features import FEATURES
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, FoldSignals
 from pinfold.compiler.ranking.weights import CHOICES, SIGNS, Learned, Weights, load_weights
 from pinfold.lab.offline.recordings import Recording
-from pinfold.lab.train_policy.replay import Compiler, replay
+from pinfold.lab.train_policy.replay import EngineRun, replay
 from tests.support.rig import user
 from tests.support.runs import PROFILE, editing, parsed, parser
 
@@ -35,7 +35,7 @@ def test_hostile_weights_neither_hide_a_pin_nor_need_the_last_resort(seed):
     history = parsed(
         [*editing(seed, 3), user(f"<pin>{RULE}</pin>"), *editing(seed, 9)[1:], user("Go on."), *editing(9, 25)[1:]]
     )
-    compiler, actors = Compiler(parser, PROFILE, Learned(msgspec.convert(hostile(seed), Weights))), set()
+    compiler, actors = EngineRun(parser, PROFILE, Learned(msgspec.convert(hostile(seed), Weights))), set()
     for end in range(8, len(history)):
         assert any(RULE in message.text for message in compiler(history[:end], 1500))
         assert compiler.context.size <= 1500
@@ -83,7 +83,7 @@ def test_the_shipped_weights_load_and_carry_their_credit():
 
 def test_weights_from_the_first_release_load_under_their_version_and_fit_a_run():
     weights = load_weights(Path(__file__).with_name("weights-0.1.0.json"))
-    compiler = Compiler(parser, PROFILE, Learned(weights))
+    compiler = EngineRun(parser, PROFILE, Learned(weights))
     tally = replay(Recording("", parsed(editing(0, 40))), compiler, 3000)
     assert weights.version == "383bf5640e78"
     assert tally.pressed > 10

@@ -13,7 +13,7 @@ from pinfold.core.context import Context
 from pinfold.core.json import dump
 from pinfold.core.profile import Profile
 from pinfold.core.view import Item
-from pinfold.lab.train_policy.replay import Compiler
+from pinfold.lab.train_policy.replay import EngineRun
 from pinfold.protect.find_pins import find_pins
 from pinfold.wire.chat.request import Parser
 from tests.support.rig import build_log, say, user
@@ -97,7 +97,7 @@ def seen(context):
 
 def prompts(messages, budget, since=0, ends=None):
     """What the default shows the model before each reply from message `since` on, or with these numbers of messages."""
-    transcript, compiler = parsed(messages), Compiler(parser, Profile(recall=False))
+    transcript, compiler = parsed(messages), EngineRun(parser, Profile(recall=False))
     replies = [n for n, message in enumerate(transcript) if message.role == "assistant"]
     shown = {end: compiler(transcript[:end], budget) for end in ends or replies}
     return ["\n".join(message.body for message in prompt) for end, prompt in shown.items() if end >= since]

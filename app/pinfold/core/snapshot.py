@@ -9,6 +9,11 @@ from pinfold.core.view import View
 
 Mode = Literal["apply", "observe", "off"]
 
+USUAL_SCALE = 1.15
+"""A model's tokens for one of ours, until it has shown its own. It allows for a small vocabulary."""
+LEAST_TELLING = 500
+"""In a prompt of fewer tokens, the template's own distort the scale."""
+
 
 class Gauge(NamedTuple):
     """A prompt's size, by our own count and in the served model's tokens."""

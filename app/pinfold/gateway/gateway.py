@@ -129,7 +129,7 @@ class Gateway:
     async def open(self, request: TurnRequest) -> Turn:
         began = time.monotonic()
         setup = await set_up(self.services, request)
-        if request.sender.client in _COMPACT_AT_OVERFLOW and setup.applies and setup.base.place:
+        if request.sender.client in _COMPACT_AT_OVERFLOW and setup.inputs.applies and setup.base.place:
             asked = setup.cache.asked_to_compact
             if self.should_compact(request) and (asked is None or began - asked > _ASK_AGAIN_SECONDS):
                 setup.cache.asked_to_compact = began
@@ -146,7 +146,7 @@ class Gateway:
         return request.sender.purpose != "summary" and size > self.settings.max_body_mb * 2**20 * _NEAR_BODY_LIMIT
 
     async def dry_run(self, request: TurnRequest) -> DryRun:
-        return await dry_run(self.services, await set_up(self.services, request, dry=True))
+        return await dry_run(await set_up(self.services, request, dry=True))
 
     async def past_turn(self, caller: Caller, user: str | None, turn: str) -> PastTurn | None:
         """None unless it completed, is not erased, and is the caller's to see."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import httpx2
 from cachetools import LRUCache, TTLCache
@@ -17,6 +17,7 @@ from pinfold.backends.server import Backend
 from pinfold.backends.tokens import counter
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.caches import Caches
+from pinfold.engine.inputs import Limit
 from pinfold.gateway.costs.prices import PriceList
 from pinfold.gateway.settings import Settings
 from pinfold.gateway.telemetry.observer import Metrics, TurnObserver
@@ -30,7 +31,6 @@ from pinfold.wire.chat.request import Parser
 
 log = logging.getLogger(__name__)
 
-Limit = Literal["window", "media", "media_bytes"]
 _LIMIT_SECONDS = 300
 _AUDITS_AT_ONCE = 2  # each takes a thread, and turns need the others
 

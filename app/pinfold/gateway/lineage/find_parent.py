@@ -15,8 +15,8 @@ from sqlalchemy import Connection, Row
 
 from pinfold.core.message import SYSTEM_ROLES, Message
 from pinfold.core.snapshot import Snapshot
-from pinfold.gateway.lineage.carry_forward import Parse
-from pinfold.gateway.lineage.rewrites import (
+from pinfold.engine.carry_forward import Parse
+from pinfold.engine.rewrites import (
     asks_for_summary,
     before_summary,
     is_agents_summary,

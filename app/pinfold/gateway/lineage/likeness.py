@@ -13,7 +13,8 @@ from pinfold.core.message import Message
 from pinfold.core.pin import Pin
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.user_text import prose_spans
-from pinfold.gateway.lineage.carry_forward import Parse, served_reply
+from pinfold.engine.carry_forward import Parse, served_reply
+from pinfold.engine.rewrites import is_summary
 from pinfold.gateway.lineage.find_parent import (
     LONG_TEXT,
     HistoryKeys,
@@ -25,7 +26,6 @@ from pinfold.gateway.lineage.find_parent import (
     serving,
     shares_an_id,
 )
-from pinfold.gateway.lineage.rewrites import is_summary
 from pinfold.gateway.request import Purpose, TurnRequest
 from pinfold.gateway.services import Services
 from pinfold.store import conversations, ids, pins, relatives

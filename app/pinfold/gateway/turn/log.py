@@ -14,19 +14,17 @@ from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import dump
-from pinfold.core.message import Message
 from pinfold.core.pin import Pin
 from pinfold.core.prices import Tariff
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute
+from pinfold.engine.pins import RequiredPins
+from pinfold.engine.turn import TurnCompiler
 from pinfold.gateway.services import Services
 from pinfold.gateway.telemetry.tracing import CallFacts, CallTrace
-from pinfold.gateway.turn.branch import BranchEditor
 from pinfold.gateway.turn.meter import Meter
-from pinfold.gateway.turn.pins import RequiredPins
 from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.store import conversations, ids, pins
 from pinfold.store.commit import Commit, Status, TurnRow, count_events
 from pinfold.store.database import Job
@@ -58,7 +56,7 @@ class Recorder:
     """Each commit also stores what has changed in `row` since the last."""
 
     def __init__(self, services: Services, setup: TurnSetup, row: TurnRow) -> None:
-        self._services, self._row, self._heavy = services, row, setup.heavy
+        self._services, self._row, self._heavy = services, row, setup.inputs.heavy
         self._tenant, self._vault = setup.request.caller.tenant, setup.vault
         self.record = setup.base
         """The newest record, not counting side calls."""
@@ -173,15 +171,13 @@ class LoggedSideCall(NamedTuple):
 
 
 class TurnLog:
-    def __init__(
-        self, services: Services, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, began: float
-    ) -> None:
-        self._setup, self._branch, self._sizes, self._began = setup, branch, sizes, began
+    def __init__(self, services: Services, setup: TurnSetup, compiler: TurnCompiler, began: float) -> None:
+        branch, sizes = compiler.branch, compiler.sizes
+        self._setup, self._compiler, self._branch, self._sizes, self._began = setup, compiler, branch, sizes, began
         self._observer, self._prices = services.observer, services.prices
         self._credentials = Credentials(setup.request.chat)
         self._sent: Fragments = ()
         self._prompt: Fragments = ()
-        self._transcript: Fragments = ()
         self._usage: dict[str, int] = {}
         chat, origin, user, sender = setup.request.chat, setup.origin, setup.vault.user, setup.request.sender
         self.row = TurnRow(
@@ -195,7 +191,7 @@ class TurnLog:
             wire=setup.request.wire,
             profile=setup.profile_name,
             client=sender.client,
-            purpose=setup.purpose,
+            purpose=setup.inputs.purpose,
             run=services.database.key("run", setup.request.caller.tenant, sender.run) if sender.run else None,
             model=setup.model_name,
             messages=len(chat.system) + len(chat.history),
@@ -204,7 +200,7 @@ class TurnLog:
             tokens_received=round(chat.tokens * sizes.scale),
         )
         self._recorder = Recorder(services, setup, self.row)
-        self._meter = Meter(setup, branch, sizes, self.row)
+        self._meter = Meter(compiler, setup.model_name, self.row)
         self._trace = services.observer.tracer.turn(self.row, setup.request.headers, time.monotonic() - began)
         self._round: CallTrace | None = None
         """The round that the backend is working on."""
@@ -225,7 +221,7 @@ class TurnLog:
         self._note_sizes()
         self._meter.sending()
         row.rounds, row.history_key, row.frame_key = number + 1, setup.keys.whole, setup.keys.frame
-        reason = "verified" if setup.applies else "forwarded as it came"
+        reason = "verified" if setup.inputs.applies else "forwarded as it came"
         facts: dict[str, Any] = {"round": number, "pins_read": setup.in_force.read_at, "owned": setup.in_force.owned}
         facts["within"] = list(setup.in_force.within)
         if (api := setup.model.upstream.api) != "chat":
@@ -281,7 +277,7 @@ class TurnLog:
         events = [self._side_event("side.sent", purpose, number)]
         record = await self._recorder.commit("side_sent", number, snapshot, events, aside=base)
         is_served = model is self._setup.model
-        tariff = self._setup.terms.tariff if is_served else await self._prices.of(model)
+        tariff = self._setup.inputs.terms.tariff if is_served else await self._prices.of(model)
         return LoggedSideCall(number, record, tariff, self._trace.call(CallFacts(model, purpose=purpose)))
 
     async def side_completed(self, call: LoggedSideCall, purpose: str, reply: Reply) -> None:
@@ -296,7 +292,7 @@ class TurnLog:
         await self._side_ended(call, self._side_event("side.failed", error.code, call.number), dump(error.body()))
 
     def _side_event(self, type: str, reason: str, number: int, **facts: Any) -> Event:
-        return Event(type, self._setup.policy_actor, reason, data={"side": number, **facts})
+        return Event(type, self._setup.inputs.policy_actor, reason, data={"side": number, **facts})
 
     async def _side_ended(self, call: LoggedSideCall, event: Event, reply: bytes) -> None:
         snapshot = replace(call.record.snapshot, reply=(self._credentials.in_reply(reply),))
@@ -309,35 +305,21 @@ class TurnLog:
         await self._recorder.commit(kind, max(self.row.rounds - 1, 0), self._snapshot(reply, answer), events, mark=mark)
 
     def _snapshot(self, reply: bytes, answer: bytes) -> Snapshot:
-        setup, branch, context = self._setup, self._branch, self._branch.context
+        setup, branch = self._setup, self._compiler.snapshot()
         secrets = setup.request.original.secrets if setup.request.original else ()  # a tool search's result has some
         masked, in_reply = self._credentials.in_body, self._credentials.in_reply
-        return Snapshot(
+        return replace(
+            branch,
             request=masked(without_secrets(setup.request.chat.fragments, secrets)),
             received=masked(setup.request.received or setup.request.chat.fragments),
             sent=masked(self._sent),
             prompt=masked(without_secrets(self._prompt, secrets)),
             reply=(in_reply(reply),) if reply else (),
             answer=(in_reply(answer),) if answer else (),
-            transcript=without_secrets(self._stored_transcript(context.transcript), secrets),
-            history=setup.carried.history,
-            order=tuple(context.order),
-            view=context.view,
-            pins=branch.pins,
-            registry=setup.in_force.registry,
-            state=tuple(branch.state.items()),
-            standing=tuple(branch.standing.items()),
+            transcript=without_secrets(branch.transcript, secrets),
             lookalikes=setup.lookalikes,
-            mode=setup.profile.mode,
-            edited=branch.edited,
-            gauge=self._sizes.gauge if setup.applies else None,
             cache=self._meter.cache_state(),
         )
-
-    def _stored_transcript(self, transcript: Sequence[Message]) -> Fragments:
-        """Within a turn a transcript only grows, so each commit adds to the last one's."""
-        self._transcript += tuple([message.raw for message in transcript[len(self._transcript) :]])
-        return self._transcript
 
     def _note_sizes(self) -> None:
         sizes, row = self._sizes, self.row
@@ -350,7 +332,7 @@ class TurnLog:
         trace, self._round = self._round, None
         if trace and billed:
             tokens = self._meter.round_ended(billed)
-            self._observer.charged(self.row.profile, tokens, self._setup.terms.tariff)
+            self._observer.charged(self.row.profile, tokens, self._setup.inputs.terms.tariff)
             if not cause:
                 trace.answered(billed, tokens)
         if trace and cause:

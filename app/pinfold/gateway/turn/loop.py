@@ -11,16 +11,15 @@ from pinfold.core.errors import ApiError, Unavailable, UpstreamError
 from pinfold.core.events import Event
 from pinfold.core.json import Json
 from pinfold.core.threads import compute
+from pinfold.engine.pins import RequiredPins
+from pinfold.engine.sizes import PromptSizes
+from pinfold.engine.tool_calls import Withholds
+from pinfold.engine.turn import TurnCompiler
 from pinfold.gateway.services import Services
-from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.log import TurnLog
-from pinfold.gateway.turn.pins import RequiredPins, update_pins
-from pinfold.gateway.turn.prompt import Prompt, verify_prompt
+from pinfold.gateway.turn.prompt import Prompt, PromptEncoder, PromptWriter
 from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.gateway.turn.side_calls import PolicySideCaller, SideCaller
-from pinfold.gateway.turn.sizes import PromptSizes
-from pinfold.gateway.turn.tool_calls import ToolCalls, Withholds
+from pinfold.gateway.turn.side_calls import SideCaller
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import is_constrained
 from pinfold.wire.chat.stream import Relay
@@ -35,30 +34,28 @@ MOST_OVERFLOWS = 4
 
 
 async def recover(
-    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, fitter: PromptFitter
+    error: UpstreamError, prompt: Prompt, setup: TurnSetup, compiler: TurnCompiler, sender: PromptEncoder
 ) -> str:
     """Changes what the next try will send, and returns the cause for the log. Raises a refusal that it cannot mend."""
-    cause = await _change_prompt(error, prompt, setup, sizes, fitter) if setup.applies else None
-    cause = cause or await compute(setup.heavy, fitter.builder.sender.mend, error, prompt.outgoing, prompt.encoded)
+    cause = await _change_prompt(error, prompt, setup, compiler) if setup.inputs.applies else None
+    cause = cause or await compute(setup.inputs.heavy, sender.mend, error, prompt.outgoing, prompt.encoded)
     if not cause:
         raise error
     return cause
 
 
-async def _change_prompt(
-    error: UpstreamError, prompt: Prompt, setup: TurnSetup, sizes: PromptSizes, fitter: PromptFitter
-) -> str | None:
-    if prompt.tools and not setup.request.chat.tools.names and refusals.refuses_tools(error):
-        fitter.policy.withdraw_tools()
+async def _change_prompt(error: UpstreamError, prompt: Prompt, setup: TurnSetup, compiler: TurnCompiler) -> str | None:
+    if prompt.compiled.tools and not setup.request.chat.tools.names and refusals.refuses_tools(error):
+        compiler.fitter.policy.withdraw_tools()
         return "the backend cannot parse tool calls"
     known = setup.cache.limits.get((setup.model.name, "media"))
     if (most := refusals.media_limit(error)) and (known is None or most < known):
         setup.cache.limits[setup.model.name, "media"] = most
         return "the prompt has too many images"
     if (overflow := refusals.overflow(error)) and not refusals.output_cap(error, prompt.encoded.body.raw):
-        await _shrink(overflow, prompt, setup, sizes)
+        await _shrink(overflow, prompt, setup, compiler.sizes)
         return "the prompt is too long"
-    if refusals.has_too_many_bytes(error) and fitter.limit_media_bytes():
+    if refusals.has_too_many_bytes(error) and compiler.fitter.limit_media_bytes():
         return "the prompt's images have too many bytes"
     return None
 
@@ -72,7 +69,7 @@ async def _shrink(overflow: refusals.Overflow, prompt: Prompt, setup: TurnSetup,
         if not reported or reported > overflow.window:
             # Only this conversation takes a refusal's word for it. The others go by what the backend reports.
             setup.cache.limits[model.name, "window"] = overflow.window
-    sizes.refused(overflow, await model.count(prompt.encoded, headers))
+    sizes.refused(overflow.window, overflow.prompt_tokens or await model.count(prompt.encoded, headers))
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -82,9 +79,9 @@ async def _shrink(overflow: refusals.Overflow, prompt: Prompt, setup: TurnSetup,
 class Turn:
     def __init__(self, services: Services, setup: TurnSetup, began: float) -> None:
         self._services, self._setup = services, setup
-        self._branch, self._sizes = BranchEditor(setup, services.parser.count), PromptSizes(setup)
-        self._log = TurnLog(services, setup, self._branch, self._sizes, began)
-        chat, guarded = setup.request.chat, setup.applies and bool(setup.guards)
+        self._compiler = TurnCompiler(setup.inputs)
+        self._log = TurnLog(services, setup, self._compiler, began)
+        chat, guarded = setup.request.chat, setup.inputs.applies and bool(setup.inputs.pins.guards)
         one_document = is_constrained(chat.options)
         self._relay = Relay(chat.wants_usage, guarded=guarded, one_document=one_document) if chat.stream else None
         self._reply = Reply({})
@@ -98,35 +95,32 @@ class Turn:
 
     async def run(self) -> AsyncGenerator[Json | None, None]:
         """For a stream, yields None whenever the backend accepts a round, and the client's chunks. Else nothing."""
-        services, setup, branch, sizes, log = self._services, self._setup, self._branch, self._sizes, self._log
+        services, setup, compiler, log = self._services, self._setup, self._compiler, self._log
         services.running_turns += 1
         try:
-            required = await update_pins(setup, branch, sizes, SideCaller(services, setup, log).ask)
-            log.pins_updated(required)
-            fitter = PromptFitter(services, setup, branch, sizes, required)
-            side = PolicySideCaller(services, setup, log, sizes, required, fitter)
-            calls = ToolCalls(setup, branch, required, fitter.policy, side, services.parser)
+            writer = PromptWriter(setup, compiler)
+            await compiler.start(SideCaller(services, setup, log, compiler, writer), writer.count)
+            log.pins_updated(compiler.pins)
             while True:
-                prompt = await fitter.fit(side)
-                await compute(setup.heavy, verify_prompt, setup, prompt, required)
+                prompt = await writer.next_prompt()
                 await log.sent(prompt)
                 try:
-                    async with aclosing(self._send(prompt.encoded, calls.withholds(prompt))) as chunks:
+                    async with aclosing(
+                        self._send(prompt.encoded, compiler.calls.withholds(prompt.compiled))
+                    ) as chunks:
                         async for chunk in chunks:
                             yield chunk
                 except UpstreamError as error:
-                    await log.refused(error, await recover(error, prompt, setup, sizes, fitter))
+                    await log.refused(error, await recover(error, prompt, setup, compiler, writer.sender))
                     continue
-                fitter.builder.sender.succeeded()
-                if warning := sizes.observe(self._reply.usage("prompt_tokens")):
-                    branch.log(warning)
+                writer.sender.succeeded()
+                compiler.replied(self._reply)
                 log.replied(self._reply)
-                if answer := await calls.resolve(self._reply, prompt):
+                if answer := await compiler.resolve(self._reply, prompt.compiled):
                     break
                 await log.hidden(self._reply)
-                branch.round += 1
             answer, last_chunks = self._close(answer)
-            await fitter.policy.review(side, answer)
+            await compiler.review(answer)
             await log.completed(self._reply, answer)
             self.answer = answer
         except BaseException as error:
@@ -215,9 +209,9 @@ class DryRun(NamedTuple):
     sizes: PromptSizes
 
 
-async def dry_run(services: Services, setup: TurnSetup) -> DryRun:
-    branch, sizes = BranchEditor(setup, services.parser.count), PromptSizes(setup)
-    required = await update_pins(setup, branch, sizes)
-    prompt = await PromptFitter(services, setup, branch, sizes, required).fit()
-    await compute(setup.heavy, verify_prompt, setup, prompt, required)
-    return DryRun(prompt, required, branch.take_events(), sizes)
+async def dry_run(setup: TurnSetup) -> DryRun:
+    compiler = TurnCompiler(setup.inputs)
+    writer = PromptWriter(setup, compiler)
+    await compiler.start(count=writer.count)
+    prompt = await writer.next_prompt()
+    return DryRun(prompt, compiler.pins, compiler.branch.take_events(), compiler.sizes)

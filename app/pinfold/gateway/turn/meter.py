@@ -13,9 +13,7 @@ from typing import Any
 
 from pinfold.core.prices import Tariff, Tokens
 from pinfold.core.snapshot import CacheState
-from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.gateway.turn.sizes import PromptSizes
+from pinfold.engine.turn import TurnCompiler
 from pinfold.store.commit import TurnRow
 from pinfold.wire.chat.reply import Reply, Usage
 
@@ -27,14 +25,15 @@ _HIT = 0.5  # of the last prompt. Caches work in blocks and stop at breakpoints,
 class Meter:
     """Fills in the columns of a turn's row that hold tokens and money."""
 
-    def __init__(self, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, row: TurnRow) -> None:
-        self._setup, self._branch, self._sizes, self._row = setup, branch, sizes, row
-        self._before = before = setup.base.snapshot.cache
-        chat = setup.request.chat
-        self._frame = zlib.crc32(b"".join([setup.model_name, chat.tools.raw, *(m.raw for m in chat.system)]))
+    def __init__(self, compiler: TurnCompiler, model_name: bytes, row: TurnRow) -> None:
+        inputs = compiler.inputs
+        self._inputs, self._branch, self._sizes, self._row = inputs, compiler.branch, compiler.sizes, row
+        self._before = before = inputs.parent.branch.cache
+        chat = inputs.chat
+        self._frame = zlib.crc32(b"".join([model_name, chat.tools.raw, *(m.raw for m in chat.system)]))
         self._same_frame = before is not None and before.frame == self._frame
-        self._cache_seen = before is not None and before.seen and setup.origin.model == setup.model_name
-        self._expired = setup.terms.cache_expired
+        self._cache_seen = before is not None and before.seen and inputs.parent.same_model
+        self._expired = inputs.terms.cache_expired
         self._added = 0
         self._metered_rounds = 0
 
@@ -49,7 +48,7 @@ class Meter:
 
     def round_ended(self, reply: Reply) -> Tokens:
         """Charges a round that the backend accepted, whether or not its reply was finished."""
-        row, tariff = self._row, self._setup.terms.tariff
+        row, tariff = self._row, self._inputs.terms.tariff
         tokens = _reported(reply) or self._estimated(reply)
         self._cache_seen = self._cache_seen or bool(tokens.cached or tokens.written)
         self._charge(tokens, tariff)
@@ -79,7 +78,7 @@ class Meter:
         row.cost_cached += tokens.cached
         row.cost_written += tokens.written
         row.cost_completion += tokens.output
-        if not self._setup.terms.tariff:
+        if not self._inputs.terms.tariff:
             return  # a report prices such a turn from its tokens, if its model has been given a price by then
         if tariff:
             row.bill = (row.bill or 0) + tariff.charge(tokens)
@@ -89,11 +88,11 @@ class Meter:
     def _estimated(self, reply: Reply) -> Tokens:
         """For a round without usage: the client left, or the backend reports none."""
         self._row.unmetered_calls += 1
-        prompt, tariff = self._row.tokens_sent or 0, self._setup.terms.tariff
+        prompt, tariff = self._row.tokens_sent or 0, self._inputs.terms.tariff
         has_cache = self._cache_seen or (tariff is not None and tariff.base.hit < tariff.base.input)
         cached = 0
         if has_cache and self._same_frame and not self._expired:
-            cached = self._cached(prompt, self._new_in_view() if self._setup.applies else self._new_in_history())
+            cached = self._cached(prompt, self._new_in_view() if self._inputs.applies else self._new_in_history())
         return Tokens(prompt, cached, 0, _output_estimate(reply))
 
     def _unedited(self, call: Tokens) -> Tokens:
@@ -106,7 +105,7 @@ class Meter:
     def _history_would_hit(self, call: Tokens) -> bool:
         if not self._same_frame:
             return False
-        base, view = self._setup.base.snapshot, self._branch.context.view
+        base, view = self._inputs.parent.branch, self._branch.context.view
         if base.gauge and self._same_additions() and view[: len(base.view)] == base.view:
             return call.cached >= _HIT * base.gauge.size  # this prompt extends the last, so the call itself shows it
         return self._cache_seen and not self._expired
@@ -123,7 +122,7 @@ class Meter:
         return _like(call, prompt, cached if hit else min(cached, call.cached))
 
     def _same_additions(self) -> bool:
-        same_pins = self._setup.base.snapshot.registry == self._setup.in_force.registry
+        same_pins = self._inputs.parent.branch.registry == self._inputs.pins.registry
         return self._before is not None and self._before.added == self._added and same_pins
 
     def _cached(self, prompt: int, new_by_our_count: int) -> int:
@@ -131,13 +130,13 @@ class Meter:
 
     def _new_in_history(self) -> int:
         """The size of the client's messages past those that its last request began with."""
-        carried = self._setup.carried
-        new = _past_shared_start(self._setup.base.snapshot.history, carried.history)
+        carried = self._inputs.carried
+        new = _past_shared_start(self._inputs.parent.branch.history, carried.history)
         return sum(carried.transcript[number].tokens for number in new)
 
     def _new_in_view(self) -> int:
         context = self._branch.context
-        return sum(map(context.tokens, _past_shared_start(self._setup.base.snapshot.view, context.view)))
+        return sum(map(context.tokens, _past_shared_start(self._inputs.parent.branch.view, context.view)))
 
 
 def _past_shared_start(before: Sequence[Any], now: Sequence[Any]) -> Sequence[Any]:

@@ -1,6 +1,5 @@
 """Looks up all that a turn starts from: its profile, its model, its parent and the registry's pins."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -13,20 +12,21 @@ from pinfold.backends.models import Model
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.pin import MAX_NAME_CHARACTERS, Pin
-from pinfold.core.prices import Terms
+from pinfold.core.prices import Tariff
 from pinfold.core.profile import Profile
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute
+from pinfold.engine.carry_forward import Parent, carry
+from pinfold.engine.inputs import Limits, OutsidePins, Resources, TurnInputs
+from pinfold.engine.rewrites import is_edit
 from pinfold.gateway.costs.prices import find_terms
-from pinfold.gateway.lineage import carry_forward
-from pinfold.gateway.lineage.carry_forward import CarriedBranch
 from pinfold.gateway.lineage.find_parent import HistoryKeys, Origin, ParentSearch, history_seed
 from pinfold.gateway.lineage.likeness import find_lookalikes, find_quoted, guards_of, likely_purpose
-from pinfold.gateway.lineage.rewrites import is_edit
-from pinfold.gateway.request import Purpose, TurnRequest
+from pinfold.gateway.request import ClientHints, Purpose, TurnRequest
 from pinfold.gateway.services import ConversationCache, Services
-from pinfold.store import conversations, ids, pins, relatives
+from pinfold.store import conversations, events, ids, pins, relatives
 from pinfold.store.conversations import Vault
+from pinfold.store.memories import UserMemories
 from pinfold.store.records import ROOT, Damaged, Erased, Place, Record
 from pinfold.store.scope import Scope
 
@@ -36,6 +36,7 @@ _CUTTING_KWARGS = ("chat_template", "messages", "truncation", "max_length")
 _HEAVY_BYTES = 1_500_000
 _HEAVY_MESSAGES = 1500
 _HEAVY_NEW_BYTES = 100_000
+_BELOW_TIER = 0.97  # one token too many makes the whole call dearer, and sizes are estimates
 
 
 class TurnSetup(Struct, frozen=True, eq=False):
@@ -43,50 +44,20 @@ class TurnSetup(Struct, frozen=True, eq=False):
 
     request: TurnRequest
     profile_name: str
-    profile: Profile
     model: Model
-    window: int
-    """0 where it is unknown and nothing depends on it."""
+    model_name: bytes
+    """As it is stored."""
     keys: HistoryKeys
     origin: Origin
     vault: Vault
     base: Record
     """The record that the turn continues."""
-    carried: CarriedBranch
-    """The base's branch, with this request's new messages."""
     in_force: pins.InForce
     lookalikes: tuple[str, ...]
     """The other conversations that this request may belong to."""
-    guards: tuple[Pin, ...]
-    """The pins with a guard: the registry's in force, and the lookalikes'."""
     cache: ConversationCache
-    cache_salt: Mapping[str, str]
-    """The field to add to every upstream call, if any."""
-    terms: Terms
-    """The prices, and whether the backend's cache has expired."""
-    heavy: bool
-    """Whether there is enough text that even linear work should leave the event loop."""
-
-    @property
-    def applies(self) -> bool:
-        """False under `observe` and `off`, which send the request as it came."""
-        return self.profile.mode == "apply"
-
-    @property
-    def purpose(self) -> Purpose | None:
-        return self.origin.serves or self.request.sender.purpose
-
-    @property
-    def model_name(self) -> bytes:
-        """As it is stored."""
-        return self.request.chat.model[:MAX_NAME_CHARACTERS].encode()
-
-    @property
-    def policy_actor(self) -> str:
-        return f"policy:{self.profile.policy}"
-
-    def is_last_round(self, round: int) -> bool:
-        return round + 1 >= self.profile.max_rounds
+    inputs: TurnInputs
+    """The part that the engine gets."""
 
 
 class _NotCached(Exception):
@@ -131,28 +102,59 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         origin, base = Origin(), ROOT
     heavy = heavy or len(chat.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
 
-    follow = partial(carry_forward.rebase, proven=origin.proven) if origin.trimmed else carry_forward.extend
-    carry = carry_forward.branch_off if origin.serves else follow
-    carried = await compute(heavy, carry, base.snapshot, chat.history, services.parser.message, profile.mode)
-    return TurnSetup(
-        request=request,
-        profile_name=name,
-        profile=profile,
-        model=model,
-        window=window,
-        keys=keys,
-        origin=origin,
-        vault=vault,
-        base=base,
-        carried=carried,
-        in_force=in_force,
-        lookalikes=lookalikes,
-        guards=tuple(guards),
-        cache=ConversationCache() if dry else services.conversation_cache(vault.id),
+    cache = ConversationCache() if dry else services.conversation_cache(vault.id)
+    model_name = chat.model[:MAX_NAME_CHARACTERS].encode()
+    parent = _parent(origin, base, model_name)
+    carried = await compute(heavy, carry, parent, chat.history, services.parser.message, profile.mode)
+    terms = await find_terms(services.prices, request, profile, model, base.snapshot.cache)
+    fold_at = None if profile.budget else _early_fold(request.sender, window, terms.tariff)
+    inputs = TurnInputs(
+        chat,
+        profile,
+        parent,
+        carried,
+        OutsidePins(partial(_pin_id, vault.salt), in_force.registry, tuple(guards), in_force.released),
+        Limits(window, request.budget, fold_at, model.dialect.cuts_silently, cache.limits),
+        model,
+        _resources(services, name, request.caller.tenant, vault, cache),
+        tenant=request.caller.tenant,
+        client=request.sender.client,
+        purpose=origin.serves or request.sender.purpose,
+        notices=request.notices,
         cache_salt=_cache_salt(services, request),
-        terms=await find_terms(services.prices, request, profile, model, base.snapshot.cache),
+        must_ask_for_usage=model.upstream.api == "chat",
+        terms=terms,
         heavy=heavy,
     )
+    return TurnSetup(request, name, model, model_name, keys, origin, vault, base, in_force, lookalikes, cache, inputs)
+
+
+def _parent(origin: Origin, base: Record, model_name: bytes) -> Parent:
+    kinship = origin.trimmed, origin.proven, bool(origin.serves), origin.repeats
+    return Parent(base.snapshot, *kinship, origin.model == model_name, origin.window, origin.scale)
+
+
+def _pin_id(salt: bytes, text: str, releases: int) -> str:
+    return f"pin_{ids.spell(ids.digest(salt, text, 'again' * releases, size=10))}"
+
+
+def _resources(services: Services, profile: str, tenant: str, vault: Vault, cache: ConversationCache) -> Resources:
+    async def undo_requests() -> dict[str, int]:
+        rows = await services.database.read(lambda connection: events.requested(connection, vault.conversation))
+        return {batch: row.id for batch, row in rows.items()}
+
+    memories = UserMemories(services.database, tenant, vault.user, vault.id) if vault.user else None
+    shared = services.parser, services.policy(profile), services.retriever
+    return Resources(*shared, cache.prepared, services.compressor, memories, undo_requests)
+
+
+def _early_fold(sender: ClientHints, window: int, tariff: Tariff | None) -> int | None:
+    """In a run, the size at which its agent would have compacted, or the price rises."""
+    if not sender.run:
+        return None
+    dearer = [start for start, price in tariff.tiers if price.input > tariff.base.input] if tariff else []
+    share = sender.fold_percent and window * sender.fold_percent // 100
+    return min(filter(None, [sender.fold_at, share, *(int(start * _BELOW_TIER) for start in dearer)]), default=None)
 
 
 def _cache_salt(services: Services, request: TurnRequest) -> dict[str, str]:

@@ -15,13 +15,11 @@ from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
 from pinfold.core.threads import compute
 from pinfold.core.view import Item
+from pinfold.engine.turn import TurnCompiler
 from pinfold.gateway.services import Services
-from pinfold.gateway.turn.fitting import PromptFitter
 from pinfold.gateway.turn.log import TurnLog
-from pinfold.gateway.turn.pins import RequiredPins
-from pinfold.gateway.turn.prompt import PromptEncoder, verify_prompt
+from pinfold.gateway.turn.prompt import PromptEncoder, PromptWriter
 from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.gateway.turn.sizes import PromptSizes
 from pinfold.wire.body import Body
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.outgoing import Encoded, Outgoing
@@ -35,13 +33,16 @@ _CLIENTS_OWN = (
 
 
 class SideCaller:
-    """Asks the side model about text that it is given, and logs each call."""
+    """Makes a turn's side calls for the engine, and logs each."""
 
-    def __init__(self, services: Services, setup: TurnSetup, log: TurnLog) -> None:
+    def __init__(
+        self, services: Services, setup: TurnSetup, log: TurnLog, compiler: TurnCompiler, writer: PromptWriter
+    ) -> None:
+        self._compiler, self._writer = compiler, writer
         self._services, self._setup, self._log = services, setup, log
 
     async def _side_model(self) -> Model:
-        setup, request, name = self._setup, self._setup.request, self._setup.profile.side_model
+        setup, request, name = self._setup, self._setup.request, self._setup.inputs.profile.side_model
         return await self._services.models.find(name, request.headers, request.wire) if name else setup.model
 
     def _headers(self, model: Model) -> Headers:
@@ -58,7 +59,7 @@ class SideCaller:
     async def ask(self, purpose: str, messages: Sequence[Json], **fields: Any) -> Reply:
         model = await self._side_model()
         named = {"model": dump(model.name)} if model.name else {}
-        options = {name: dump(value) for name, value in {**fields, **self._setup.cache_salt}.items()}
+        options = {name: dump(value) for name, value in {**fields, **self._setup.inputs.cache_salt}.items()}
         body = Body.of({**named, "messages": b"", **options}, list(map(dump, messages)))
         outgoing, sender = Outgoing(body, is_side_call=True), PromptEncoder(model, self._setup.request.caller.tenant)
         return await sender.complete(outgoing, sender.encode(outgoing), partial(self._call, purpose, model, outgoing))
@@ -83,35 +84,20 @@ class SideCaller:
         except TimeoutError:
             raise ApiError(504, "upstream_timeout", f"A side call took more than {SECONDS} seconds.") from None
 
-
-class PolicySideCaller(SideCaller):
-    """Can also send a whole view to the served model. That needs the turn's pins, so it is made once they are fixed."""
-
-    def __init__(
-        self,
-        services: Services,
-        setup: TurnSetup,
-        log: TurnLog,
-        sizes: PromptSizes,
-        required: RequiredPins,
-        fitter: PromptFitter,
-    ) -> None:
-        super().__init__(services, setup, log)
-        self._sizes, self._required, self._fitter = sizes, required, fitter
-
     async def look_ahead(self, purpose: str, context: Context, question: str = "", **fields: Any) -> Reply:
-        setup, offer = self._setup, self._fitter.policy.offer()
+        setup, offer = self._setup, self._compiler.fitter.policy.offer()
         if question:
             context = dataclasses.replace(context, view=(*context.view, Item(None, "rewritten", question, tokens=1)))
-        own = {**dict.fromkeys(_CLIENTS_OWN), "max_tokens": self._sizes.reply_room // 2, **fields}
+        own = {**dict.fromkeys(_CLIENTS_OWN), "max_tokens": self._compiler.sizes.reply_room // 2, **fields}
         if not (offer.tools or setup.request.chat.tools.names):
             own["tool_choice"] = None  # it is refused without tools
-        prompt = await compute(setup.heavy, self._fitter.builder.build, context, offer, own)
+        compiled = await compute(setup.inputs.heavy, self._compiler.fitter.builder.build, context, offer, own)
+        prompt = await compute(setup.inputs.heavy, self._writer.write, compiled, is_side_call=True)
 
         async def verified_call(encoded: Encoded) -> Reply:
-            await compute(setup.heavy, verify_prompt, setup, replace(prompt, encoded=encoded), self._required)
+            await self._writer.verify(replace(prompt, encoded=encoded))
             return await self._call(purpose, setup.model, prompt.outgoing, encoded)
 
         # It works on a copy of the branch's state: what this view does to signed thinking need not hold for the turn's.
-        sender = PromptEncoder(setup.model, setup.request.caller.tenant, dict(self._fitter.builder.sender.branch_state))
+        sender = PromptEncoder(setup.model, setup.request.caller.tenant, dict(self._writer.sender.branch_state))
         return await sender.complete(prompt.outgoing, prompt.encoded, verified_call)

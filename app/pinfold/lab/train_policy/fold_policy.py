@@ -15,7 +15,7 @@ from pinfold.lab.estimator import Decision, Group, sensitivity
 from pinfold.lab.offline.recordings import Recording
 from pinfold.lab.offline.replay import Tally, prompt_limit, summary
 from pinfold.lab.train_policy.hindsight import Example, Misses, examples, fit_outlook, fit_ranking, misses
-from pinfold.lab.train_policy.replay import Compiler, Replay, replay
+from pinfold.lab.train_policy.replay import EngineRun, Replay, replay
 from pinfold.wire.chat.request import Parser
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -81,7 +81,7 @@ def _compared(start: Replay, end: int) -> list[Lesson]:
 
 
 def _episodes(recording: Recording, parser: Parser, limit: int) -> Iterator[tuple[Replay, int]]:
-    compiler = Compiler(parser, Profile(recall=False), DEFAULT)
+    compiler = EngineRun(parser, Profile(recall=False), DEFAULT)
     playing = Replay(recording, compiler, limit)
     start, folds = playing.fork(), 0
     while not playing.finished:
@@ -94,7 +94,7 @@ def _episodes(recording: Recording, parser: Parser, limit: int) -> Iterator[tupl
 
 def _roll(start: Replay, at: Replay, end: int, first: int | None) -> tuple[list[Decision[_Decision]], float]:
     playing, strategy = at.fork(), _Deviant(first)
-    assert isinstance(playing.method, Compiler)
+    assert isinstance(playing.method, EngineRun)
     playing.method.strategy = strategy
     budget = playing.limit - playing.recording.frame_tokens
     snapshots: list[Decision[_Decision]] = []
@@ -226,7 +226,7 @@ class PolicyTrainer:
             for recording in (self.recordings[at] for at in split):
                 for window, limit in self.limits.items():
                     for variant, strategy in strategies.items() if limit in self._pressing(recording) else ():
-                        tally = replay(recording, Compiler(self.parser, Profile(), strategy), limit)
+                        tally = replay(recording, EngineRun(self.parser, Profile(), strategy), limit)
                         tallies.setdefault((window, variant), []).append(tally)
                 done += 1
                 self.progress("validating", done, len(self.recordings))

@@ -20,7 +20,7 @@ from pinfold.core.context import Context
 from pinfold.core.profile import Profile
 from pinfold.core.view import Fold
 from pinfold.lab.offline.recordings import LINE_CHARACTERS, Recording
-from pinfold.lab.train_policy.replay import Compiler, Replay
+from pinfold.lab.train_policy.replay import EngineRun, Replay
 from pinfold.wire.chat.request import Parser
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -116,7 +116,7 @@ class _Watcher(Strategy):
 def examples(recording: Recording, parser: Parser, limit: int, rng: np.random.Generator) -> list[Example]:
     """Replays a conversation under the default, and labels the candidates of each fold."""
     watcher, budget = _Watcher(), limit - recording.frame_tokens
-    compiler = Compiler(parser, Profile(recall=False), watcher)
+    compiler = EngineRun(parser, Profile(recall=False), watcher)
     whole = Context(recording.messages, (), budget, parser.count)
     found: list[Example] = []
     for turn in recording.turns:
@@ -256,7 +256,7 @@ class Misses(NamedTuple):
 
 
 def misses(recording: Recording, parser: Parser, limit: int, rng: np.random.Generator) -> Misses:
-    compiler = Compiler(parser, Profile())
+    compiler = EngineRun(parser, Profile())
     playing = Replay(recording, compiler, limit)
     open_offers: deque[tuple[Candidates, Floats]] = deque()
     features, savings = [np.zeros((len(FEATURES), 0), np.float32)], [np.zeros(0)]

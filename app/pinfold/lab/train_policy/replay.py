@@ -1,64 +1,106 @@
-"""A quick replay that can be forked at any turn, for training. It runs the planner without a gateway around it."""
+"""A quick replay that can be forked at any turn, for training. It runs the engine without a gateway around it."""
 
+import asyncio
+import atexit
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cache
 
-from pinfold.compiler.edits import apply
-from pinfold.compiler.last_resort import force_fit
 from pinfold.compiler.plan import plan
+from pinfold.compiler.prepared_text import PreparedTexts
 from pinfold.compiler.ranking.strategy import DEFAULT, Strategy
-from pinfold.compiler.render import render
-from pinfold.compiler.retrieval.evidence import gather, may_need_recall
 from pinfold.compiler.retrieval.search import Retriever
-from pinfold.core.context import NO_EVIDENCE, Context
+from pinfold.core.context import Context
+from pinfold.core.errors import ApiError
 from pinfold.core.message import Message
 from pinfold.core.profile import Profile
-from pinfold.core.view import Edit, Fold, Item
+from pinfold.core.snapshot import Snapshot
+from pinfold.core.view import Edit, Fold
+from pinfold.engine.carry_forward import Parent, carry
+from pinfold.engine.inputs import Limits, OutsidePins, Resources, TurnInputs
+from pinfold.engine.turn import TurnCompiler, compile_prompt
 from pinfold.lab.offline.recordings import Recording, Reference
 from pinfold.lab.offline.replay import Method, Tally, score_turn
-from pinfold.protect.find_pins import add_pins, find_pins, over_cap
-from pinfold.wire.chat.request import Parser
+from pinfold.policies.default import DefaultPolicy
+from pinfold.wire.body import Body
+from pinfold.wire.chat.request import ChatRequest, Parser, Tools
+
+_WINDOW = 2**30  # so that only the budget binds
+_PINS = OutsidePins(lambda text, _: text)
+
+
+class _ExactModel:
+    """A model that counts tokens as we do, and calls no tools."""
+
+    name, scale, may_count = "", 1.0, True
+
+    def learn_scale(self, counted: int, reported: int) -> None: ...
+
+    def parses_tools(self, tenant: str) -> bool:
+        return False
+
+    def distrust_tools(self, tenant: str) -> None: ...
+
+
+class _StrategyPolicy(DefaultPolicy):
+    def __init__(self, profile: Profile, strategy: Strategy) -> None:
+        super().__init__(profile)
+        self.strategy = strategy
+
+    def plan(self, context: Context, prepared: PreparedTexts) -> list[Edit]:
+        return plan(context, self.profile, prepared, self.strategy)
+
+
+@cache
+def _runner() -> asyncio.Runner:
+    """One event loop for all replays, since making one takes longer than most turns."""
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    atexit.register(runner.close)
+    return runner
 
 
 @dataclass
-class Compiler:
-    """The gateway's own steps between parsing and sending. A shallow copy forks it."""
+class EngineRun:
+    """Gives a growing history to the engine, turn by turn, and keeps the branch. A shallow copy forks it."""
 
     parser: Parser
     profile: Profile
     strategy: Strategy = DEFAULT
+    retriever: Retriever = field(default_factory=Retriever)
+    branch: Snapshot = field(default_factory=Snapshot)
     context: Context | None = None
     edits: Sequence[Edit] = ()
     """The newest turn's edits."""
-    retriever: Retriever = field(default_factory=Retriever)
 
     @property
     def folded(self) -> bool:
         return any(isinstance(edit, Fold) for edit in self.edits)
 
     def __call__(self, history: Sequence[Message], budget: int) -> Sequence[Message]:
-        context = self._extended(history, budget)
-        recalls = self.profile.recall and may_need_recall(context)
-        context = replace(context, evidence=gather(self.retriever, context) if recalls else NO_EVIDENCE)
-        self.edits = []
-        for propose in (lambda view: plan(view, self.profile, strategy=self.strategy), force_fit):
-            for edit in propose(context):
-                context = apply(context, edit)
-                self.edits.append(edit)
-        self.context = context
-        return [self.parser.message(raw) for raw in render([], context)]
+        """The prompt's messages. A history that the engine cannot fit comes back whole, and so scores as unfit."""
+        compiler = TurnCompiler(self._inputs(tuple(history), budget))
+        try:
+            prompt, events, self.branch = _runner().run(compile_prompt(compiler))
+        except ApiError as error:
+            if error.code != "protected_context_too_large":
+                raise
+            self.edits = ()
+            return history
+        if failure := next((event for event in events if event.type == "policy.failed"), None):
+            raise RuntimeError(f"The policy failed with {failure.reason}.")  # or its fallback would be measured
+        self.context, self.edits = compiler.branch.context, compiler.branch.applied
+        return list(map(self.parser.message, prompt.body.items))
 
-    def _extended(self, history: Sequence[Message], budget: int) -> Context:
-        before = self.context or Context((), (), budget, self.parser.count)
-        new = range(len(before.transcript), len(history))
-        pins = before.pins
-        for number in new:
-            pins = add_pins(pins, find_pins(number, history[number], pins, self.profile, str))
-        demoted = over_cap(pins, self.profile, budget, before.count) if pins != before.pins else []
-        pins = tuple(pin for pin in pins if pin not in demoted)
-        view = (*before.view, *map(Item, new))
-        return replace(before, transcript=history, view=view, budget=budget, pins=pins, arrived=new.start)
+    def _inputs(self, history: tuple[Message, ...], budget: int) -> TurnInputs:
+        body = Body.of({"messages": b""}, [message.raw for message in history])
+        chat, parent = ChatRequest(body, {}, (), history, Tools(), 0), Parent(self.branch)
+        carried = carry(parent, history, self.parser.message, self.profile.mode)
+        resources = Resources(self.parser, _StrategyPolicy(self.profile, self.strategy), self.retriever)
+        return TurnInputs(chat, self.profile, parent, carried, _PINS, Limits(_WINDOW, budget), _ExactModel(), resources)
+
+
+Compiler = EngineRun
 
 
 @dataclass

@@ -13,19 +13,17 @@ from pinfold.core.json import Json, dump, load
 from pinfold.core.message import MARKER_START, Call, Ref, marker, quote
 from pinfold.core.threads import compute
 from pinfold.core.view import MODEL, Rejected
-from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.gateway.turn.fitting import forbidden_calls
-from pinfold.gateway.turn.pins import RequiredPins
-from pinfold.gateway.turn.policy_runner import PolicyRunner
-from pinfold.gateway.turn.prompt import Prompt
-from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.engine.branch import BranchEditor
+from pinfold.engine.inputs import TurnInputs
+from pinfold.engine.pins import RequiredPins
+from pinfold.engine.policy_runner import PolicyRunner
+from pinfold.engine.prompt import ChatPrompt
 from pinfold.policies.base import PolicyContext, SideCalls, Tool
 from pinfold.policies.tools.arguments import TextPosition
 from pinfold.policies.tools.retrieval import PAGE_TOKENS, page
 from pinfold.protect.guards import Violation, may_be_slow, violation
 from pinfold.wire.chat.message import calls_of, content_of
 from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, in_one_reading, new_call_id, readings
-from pinfold.wire.chat.request import Parser
 from pinfold.wire.chat.text_calls import before_calls
 from pinfold.wire.opaque import call_extras, message_extras, signed_like
 
@@ -160,41 +158,40 @@ class ToolCalls:
 
     def __init__(
         self,
-        setup: TurnSetup,
+        inputs: TurnInputs,
         branch: BranchEditor,
         required: RequiredPins,
         policy: PolicyRunner,
-        side: SideCalls,
-        parser: Parser,
+        side: SideCalls | None,
     ) -> None:
-        self._setup, self._branch, self._guards = setup, branch, required.guards
-        self._policy, self._side, self._parser = policy, side, parser
+        self._inputs, self._branch, self._guards = inputs, branch, required.guards
+        self._policy, self._side, self._parser = policy, side, inputs.resources.parser
         self._blocked_rounds = 0
 
     @property
     def _has_gaps(self) -> bool:
-        return self._setup.applies and may_have_gaps(self._branch.context)
+        return self._inputs.applies and may_have_gaps(self._branch.context)
 
-    def withholds(self, prompt: Prompt) -> Withholds | None:
+    def withholds(self, prompt: ChatPrompt) -> Withholds | None:
         if self._guards or self._has_gaps:
             return lambda _: True  # one blocked call takes the others in its reply with it
         return prompt.tools.__contains__ if prompt.tools else None
 
-    async def resolve(self, reply: Reply, prompt: Prompt) -> Reply | None:
+    async def resolve(self, reply: Reply, prompt: ChatPrompt) -> Reply | None:
         """Returns the reply as the client may have it, or None if the model is to be asked again."""
         tools = prompt.tools
-        if self._setup.profile.mode == "observe":
-            slow = may_be_slow(self._setup.guards, reply)
-            self._branch.log(*await compute(slow, forbidden_calls, self._setup, reply))
+        if self._inputs.profile.mode == "observe":
+            slow = may_be_slow(self._inputs.pins.guards, reply)
+            self._branch.log(*await compute(slow, _forbidden_calls, self._inputs, reply))
         if _leaks_a_call(reply, prompt):
             self._policy.withdraw_tools()
             self._branch.log(Event("reply.tool_leaked", MODEL, "the backend left a call to a proxy tool unparsed"))
-            client_has_text = self._setup.request.chat.stream and reply.text.strip()
+            client_has_text = self._inputs.chat.stream and reply.text.strip()
             if not client_has_text:
                 return None
         if self._guards:
             reply = in_one_reading(reply)
-        slow = may_be_slow(self._guards, reply) or self._setup.heavy
+        slow = may_be_slow(self._guards, reply) or self._inputs.heavy
         blocked = [await compute(slow, self._blocked, choice, tools) for choice in reply.choices]
         has_proxy_call = any(call.name in tools for choice in reply.choices for call in calls_of(choice["message"]))
         if not any(blocked) and not has_proxy_call:
@@ -212,7 +209,7 @@ class ToolCalls:
         """Half a call is never run, and several choices have no one history to continue."""
         whole = len(reply.choices) == 1 and reply.choices[0].get("finish_reason") != "length"
         return (
-            whole and self._blocked_rounds < MOST_BLOCKED_ROUNDS and not self._setup.is_last_round(self._branch.round)
+            whole and self._blocked_rounds < MOST_BLOCKED_ROUNDS and not self._inputs.is_last_round(self._branch.round)
         )
 
     def _blocked(self, choice: Json, tools: Mapping[str, Tool]) -> list[BlockedCall]:
@@ -291,7 +288,20 @@ class ToolCalls:
         return result
 
 
-def _leaks_a_call(reply: Reply, prompt: Prompt) -> bool:
+def _forbidden_calls(inputs: TurnInputs, reply: Reply) -> list[Event]:
+    """An event for each call that a guard would have blocked. It names the call by its place among the readings."""
+    guards = inputs.pins.guards
+    events: dict[tuple[int, str, str], Event] = {}
+    for number, choice in enumerate(reply.choices if guards else ()):
+        for place, (call, _) in enumerate(readings(choice)):
+            if found := violation(call, guards):
+                facts = {"pin": found.pin.id, "version": found.pin.version, "choice": number, "call": place}
+                event = Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts)
+                events.setdefault((number, call.name, call.arguments), event.observed())
+    return list(events.values())
+
+
+def _leaks_a_call(reply: Reply, prompt: ChatPrompt) -> bool:
     """Whether the backend left a call to a proxy tool unparsed, in the text or the reasoning."""
     if not prompt.expects_calls or reply.calls:
         return False

@@ -1,6 +1,6 @@
 """The branch as it changes during a turn."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from pinfold.compiler.edits import apply
 from pinfold.core.context import Context, Evidence
 from pinfold.core.events import Event
-from pinfold.core.message import Count, Message, from_runs
+from pinfold.core.message import Message, from_runs
 from pinfold.core.pin import Pin
 from pinfold.core.view import Edit, Fold, Insert, Item, Rejected, Replace, Restore, Withdraw
-from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.engine.inputs import TurnInputs, UndoRequests
+from pinfold.policies.editor import BATCH_PREFIX, Batch, notes, stored_batches
 
 
 class Checkpoint(NamedTuple):
@@ -19,6 +20,7 @@ class Checkpoint(NamedTuple):
 
     context: Context
     edits: int
+    applied: tuple[Edit, ...]
     state: dict[str, str]
     waiting_events: tuple[Event, ...]
 
@@ -26,21 +28,21 @@ class Checkpoint(NamedTuple):
 class BranchEditor:
     """The only writer of a turn's context. Each change to the view leaves an event, which waits for the next commit."""
 
-    def __init__(self, setup: TurnSetup, count: Count) -> None:
-        carried, base = setup.carried, setup.base.snapshot
+    def __init__(self, inputs: TurnInputs) -> None:
+        carried, base = inputs.carried, inputs.parent.branch
         self._context = Context(
             carried.transcript,
             carried.view,
-            setup.window,
-            count,
+            inputs.limits.window,
+            inputs.resources.parser.count,
             base.pins,
             carried.arrived,
             held=carried.held,
             hidden=carried.hidden,
             order=carried.order,
         )
-        self._events = [*setup.request.notices, *carried.events]
-        self._edited_before = base.edited and base.mode == setup.profile.mode
+        self._events = [*inputs.notices, *carried.events]
+        self._edited_before = base.edited and base.mode == inputs.profile.mode
         self.pins = base.pins
         """The marked and detected pins to store. Policies see the context, so its own list is not relied on."""
         self.state = dict(base.state)
@@ -49,6 +51,8 @@ class BranchEditor:
         """The `request.*` changes in force, as `Snapshot.standing`."""
         self.edits = 0
         """How many this turn has made."""
+        self.applied: tuple[Edit, ...] = ()
+        """The edits themselves, but for the removal of hidden steps."""
         self.round = 0
         """How many hidden rounds this turn has had."""
 
@@ -69,13 +73,14 @@ class BranchEditor:
         return events
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._context, self.edits, dict(self.state), tuple(self._events))
+        return Checkpoint(self._context, self.edits, self.applied, dict(self.state), tuple(self._events))
 
     def roll_back(self, checkpoint: Checkpoint) -> None:
         """Undoes the edits since `checkpoint`, with their events. Other events stay, since they did happen."""
         earlier = {id(event) for event in checkpoint.waiting_events}
         self._events = [event for event in self._events if id(event) in earlier or not event.type.startswith("edit.")]
-        self._context, self.edits, self.state = checkpoint.context, checkpoint.edits, dict(checkpoint.state)
+        self._context, self.edits, self.applied = checkpoint.context, checkpoint.edits, checkpoint.applied
+        self.state = dict(checkpoint.state)
 
     @contextmanager
     def only_observing(self) -> Iterator[None]:
@@ -96,7 +101,7 @@ class BranchEditor:
 
     def apply_all(self, edits: Iterable[Edit], **facts: Any) -> None:
         """Applies all of the edits or, if one is refused, none. `facts` become each event's data."""
-        context, events = self._context, []
+        context, events, edits = self._context, [], tuple(edits)
         for edit in edits:
             before, numbers = context, _numbers(context, edit)
             try:
@@ -108,7 +113,8 @@ class BranchEditor:
             events.append(Event(_event_type(edit), edit.actor, edit.reason, _refs(numbers), *sizes, dict(facts)))
         self._context = context
         self._events += events
-        self.edits += len(events)
+        self.edits += len(edits)
+        self.applied += edits
 
     def reject(self, actor: str, numbers: Sequence[int], refusal: Rejected) -> None:
         length = len(self._context.transcript)
@@ -175,3 +181,63 @@ def _numbers(context: Context, edit: Edit) -> Sequence[int]:
             # Those folded before have their event already; naming them again would make the log quadratic.
             shown = {item.number for item in context.view}
             return [number for number in edit.numbers if number in shown] or edit.numbers
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Carries out operators' requests to undo the edits that a model made under `editor`.
+
+_ACTOR = "operator"
+_REASON = "an operator undid the model's edit"
+
+
+async def apply_undos(branch: BranchEditor, read_requests: UndoRequests | None) -> None:
+    """Reads the requests only if the branch has a batch to undo."""
+    if not read_requests or not any(key.startswith(BATCH_PREFIX) for key in branch.state):
+        return
+    asked = await read_requests()
+    if not any(BATCH_PREFIX + name in branch.state for name in asked):
+        return
+    batches = stored_batches(branch.state)
+    for name, request in reversed(_with_dependants(batches, asked).items()):
+        del branch.state[BATCH_PREFIX + name]
+        _restore(branch, batches[name], request)
+        _remove_call(branch, batches[name].call, request)
+
+
+def _with_dependants(batches: Mapping[str, Batch], requests: Mapping[str, int]) -> dict[str, int]:
+    """The batches to undo, oldest first, each with the id of the request that causes it.
+
+    A later change to the same note goes too. It holds the note's earlier text, which its own undo would bring back.
+    """
+    undone: dict[str, int] = {}
+    by_note: dict[str, int] = {}
+    for name, batch in batches.items():
+        request = requests.get(name) or next((by_note[note] for note in batch.notes if note in by_note), None)
+        if request:
+            undone[name] = request
+            by_note |= dict.fromkeys(batch.notes, request)
+    return undone
+
+
+def _restore(branch: BranchEditor, batch: Batch, request: int) -> None:
+    """Later rewrites of the same text go too, since they may have been made from this one."""
+    touched = set(from_runs(batch.touched))
+    for item in branch.context.view:
+        if item.change == "rewritten" and touched.intersection(item.numbers):
+            branch.apply_all([Restore(item.numbers[0], actor=_ACTOR, reason=_REASON)], undo=request)
+    for name, earlier in batch.notes.items():
+        if note := notes(branch.context).get(name):
+            branch.apply_all([Withdraw(note, actor=_ACTOR, reason=_REASON)], undo=request)
+        if earlier and earlier.text:
+            near, last = tuple(from_runs(earlier.quotes)), branch.context.view[-1].number
+            put_back = Insert(near, earlier.text, "rewritten", last, actor=_ACTOR, reason=_REASON)
+            branch.apply_all([put_back], undo=request)
+
+
+def _remove_call(branch: BranchEditor, call: int, request: int) -> None:
+    """The call holds all that the model wrote. Folded, it could be quoted or recalled, so its step is taken out."""
+    if call not in branch.context.hidden:
+        return
+    if any(call in from_runs(item.covers) for item in branch.context.view):
+        branch.apply_all([Restore(call, actor=_ACTOR, reason=_REASON)], undo=request)
+    branch.remove_hidden(call, notes(branch.context).values(), _ACTOR, _REASON, undo=request)

@@ -12,10 +12,30 @@ from pinfold.core.json import load
 from pinfold.core.message import Message, from_runs
 from pinfold.core.snapshot import Mode, Snapshot
 from pinfold.core.view import Item, View
-from pinfold.gateway.lineage.rewrites import blank, withdrawn
+from pinfold.engine.rewrites import blank, withdrawn
 from pinfold.wire.chat.reply import Reply
 
 Parse = Callable[[bytes], Message]
+
+
+class Parent(Struct, frozen=True):
+    """The branch that a request continues, and how. The defaults start a conversation."""
+
+    branch: Snapshot = Snapshot()
+    trimmed: bool = False
+    """The client dropped or rewrote part of its history."""
+    proven: bool = True
+    """False if what the client dropped may be a stranger's, or text that its user edited out."""
+    branches_off: bool = False
+    """The request starts a thread of its own, under the branch's pins."""
+    repeats: bool = False
+    """The branch has this very history, so its view needs no new plan."""
+    same_model: bool = True
+    """Sizes that another model reported do not carry over."""
+    window: int | None = None
+    """The window that the branch was fitted to."""
+    scale: float | None = None
+    """The token scale that an earlier request with this history used. Using it again gives the same prompt."""
 
 
 class CarriedBranch(Struct, frozen=True, dict=True):
@@ -45,7 +65,16 @@ class CarriedBranch(Struct, frozen=True, dict=True):
         return frozenset(takewhile(lambda n: n in self.hidden and self.transcript[n].role == "tool", earlier))
 
 
-def extend(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode) -> CarriedBranch:
+def carry(parent: Parent, history: tuple[Message, ...], parse: Parse, mode: Mode) -> CarriedBranch:
+    """The parent's branch, with the messages that are new in a request's history."""
+    if parent.branches_off:
+        return _branch_off(parent.branch, history, parse)
+    if parent.trimmed:
+        return _rebase(parent.branch, history, parse, mode, proven=parent.proven)
+    return _extend(parent.branch, history, parse, mode)
+
+
+def _extend(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode) -> CarriedBranch:
     """For a history that starts with the base's. The client's newest spelling of each message is the one sent."""
     arrived, known = len(base.transcript), len(base.history)
     new = tuple(range(arrived, arrived + len(history) - known))
@@ -61,9 +90,7 @@ def extend(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mod
     return CarriedBranch(transcript, base.history + new, order, base.view + tuple(map(Item, new)), arrived)
 
 
-def rebase(
-    base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode, *, proven: bool = True
-) -> CarriedBranch:
+def _rebase(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mode, *, proven: bool) -> CarriedBranch:
     """For a history that its client trimmed or rewrote in part, as many do on every turn.
 
     What it retains keeps its ref, its form and its hidden rounds. What it trimmed stays searchable, if it is `proven`
@@ -88,7 +115,7 @@ def rebase(
     return CarriedBranch(transcript, numbers, order, view, arrived, (event,), retold, replaces)
 
 
-def branch_off(base: Snapshot, history: tuple[Message, ...], parse: Parse, _: Mode) -> CarriedBranch:
+def _branch_off(base: Snapshot, history: tuple[Message, ...], parse: Parse) -> CarriedBranch:
     """For a sub-agent or a request for a summary. All of its history is new, and the base's pins come along."""
     arrived = len(base.transcript)
     numbers = tuple(range(arrived, arrived + len(history)))

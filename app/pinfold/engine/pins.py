@@ -1,7 +1,7 @@
 """Brings a branch's marked and detected pins up to date, and fixes the list that every prompt is checked against."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 
@@ -16,14 +16,13 @@ from pinfold.core.message import quote
 from pinfold.core.pin import PLACEMENTS, Pin
 from pinfold.core.threads import compute
 from pinfold.core.user_text import typed_spans
-from pinfold.gateway.lineage.carry_forward import served_reply
-from pinfold.gateway.lineage.rewrites import became_summary
-from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.gateway.turn.sizes import PromptSizes
+from pinfold.engine.branch import BranchEditor
+from pinfold.engine.carry_forward import served_reply
+from pinfold.engine.inputs import TurnInputs
+from pinfold.engine.rewrites import became_summary
+from pinfold.engine.sizes import PromptSizes
+from pinfold.policies.base import SideCalls
 from pinfold.protect.find_pins import add_files, add_pins, find_files, find_pins, insert_pins, over_cap
-from pinfold.store import ids
-from pinfold.wire.chat.reply import Reply
 
 _EXTRACT = (
     "Below is a message that a user typed to an assistant. Copy out, word for word and one to a line, each sentence "
@@ -34,9 +33,6 @@ _EXTRACTED_MESSAGES = 3  # the newest, so that an imported history does not cost
 _UNKNOWN_ROOM = 100_000  # without a window, pins are only tracked for the audit
 _EXTRACTED_CHARACTERS = 4000
 _CROWDED_SHARE = 0.8
-
-
-AskModel = Callable[..., Awaitable[Reply]]
 
 
 class RequiredPins(Struct, frozen=True):
@@ -53,49 +49,49 @@ class RequiredPins(Struct, frozen=True):
 
 
 async def update_pins(
-    setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, ask_model: AskModel | None = None
+    inputs: TurnInputs, branch: BranchEditor, sizes: PromptSizes, side: SideCalls | None = None
 ) -> RequiredPins:
-    found, demoted = await _update_own(setup, branch, sizes, ask_model)
-    registry, count = setup.in_force.registry, branch.context.count
+    found, demoted = await _update_own(inputs, branch, sizes, side)
+    registry, count = inputs.pins.registry, branch.context.count
     return RequiredPins(
         registry=registry,
         registry_tokens=sum(count(pin_block(registry, placement)) for placement in PLACEMENTS),
-        all=(*registry, *(_in_its_role(pin, setup) for pin in branch.pins)),
-        guards=setup.guards if setup.applies else (),
+        all=(*registry, *(_in_its_role(pin, inputs) for pin in branch.pins)),
+        guards=inputs.pins.guards if inputs.applies else (),
         found=tuple(found),
         demoted=tuple(demoted),
     )
 
 
-def _in_its_role(pin: Pin, setup: TurnSetup) -> Pin:
+def _in_its_role(pin: Pin, inputs: TurnInputs) -> Pin:
     """A pinned assistant or tool message that its client dropped has no place in its own role, and goes as a quote."""
-    dropped = pin.role != "user" and pin.number not in setup.carried.history
+    dropped = pin.role != "user" and pin.number not in inputs.carried.history
     return replace(pin, role="user") if dropped else pin
 
 
 async def _update_own(
-    setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, ask_model: AskModel | None
+    inputs: TurnInputs, branch: BranchEditor, sizes: PromptSizes, side: SideCalls | None
 ) -> tuple[list[Pin], list[Pin]]:
     """Returns the pins that are new on this branch, and those demoted."""
     context = branch.context
     new = range(context.arrived, len(context.transcript))
     numbers = [n for n in new if context.transcript[n].role == "user" or context.transcript[n].pin]
-    if setup.purpose == "summary" and not any(message.role == "assistant" for message in setup.request.chat.history):
+    if inputs.purpose == "summary" and not any(message.role == "assistant" for message in inputs.chat.history):
         # The client has pasted the history, tools' output and all, into a message of its own.
         numbers = [n for n in numbers if context.transcript[n].pin]
     if not numbers and not context.pins:
         return [], []
-    extracts = setup.applies and setup.profile.extract_rules and not setup.purpose
-    quoted = await _extract(ask_model, context, numbers) if extracts and ask_model else {}
-    pins = await compute(setup.heavy, _scan, setup, context, numbers, quoted)
-    chat = setup.request.chat
-    frame = chat.frame_tokens - (chat.tools.tokens if setup.profile.defer_tools else 0)
+    extracts = inputs.applies and inputs.profile.extract_rules and not inputs.purpose
+    quoted = await _extract(side, context, numbers) if extracts and side else {}
+    pins = await compute(inputs.heavy, _scan, inputs, context, numbers, quoted)
+    chat = inputs.chat
+    frame = chat.frame_tokens - (chat.tools.tokens if inputs.profile.defer_tools else 0)
     room = max(sizes.limit - frame, 0) if sizes.window else _UNKNOWN_ROOM
     known = {pin.id for pin in context.pins}
     found = [pin for pin in pins if pin.id not in known]
-    demoted = over_cap(pins, setup.profile, room, context.count) if found or _crowded(context, pins, room) else []
+    demoted = over_cap(pins, inputs.profile, room, context.count) if found or _crowded(context, pins, room) else []
     gone = {pin.id for pin in demoted}
-    ended = known.difference(setup.in_force.released, (pin.id for pin in pins))
+    ended = known.difference(inputs.pins.released, (pin.id for pin in pins))
     outdated = [pin for pin in context.pins if pin.id in ended]
     branch.log(*map(_created, found))
     branch.log(*(_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted))
@@ -119,19 +115,21 @@ def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
     return Event(type, actor, reason, (f"m{pin.number}",), data={"pin": pin.id, "kind": pin.kind, "source": pin.source})
 
 
-def _scan(setup: TurnSetup, context: Context, numbers: Sequence[int], quoted: dict[int, list[str]]) -> tuple[Pin, ...]:
-    released, branch = setup.in_force.released, setup.carried
-    pins = _carried_over(setup, context)
-    profile = setup.profile
-    if setup.purpose in ("subagent", "aside"):  # no user typed these, so carrying their rules would add authority
+def _scan(
+    inputs: TurnInputs, context: Context, numbers: Sequence[int], quoted: dict[int, list[str]]
+) -> tuple[Pin, ...]:
+    released, branch = inputs.pins.released, inputs.carried
+    pins = _carried_over(inputs, context)
+    profile = inputs.profile
+    if inputs.purpose in ("subagent", "aside"):  # no user typed these, so carrying their rules would add authority
         profile = profile.model_copy(update={"detect_pins": False})
     for number in numbers:
         message = context.transcript[number]
         if profile.tag_pins and (files := find_files(message)):
-            pins = add_files(pins, number, files, context, partial(_name, setup, number, False))
-        name = partial(_name, setup, number, number not in branch.retold)
+            pins = add_files(pins, number, files, context, partial(_name, inputs, number, False))
+        name = partial(_name, inputs, number, number not in branch.retold)
         found = find_pins(number, message, pins, profile, name, quoted.get(number, ()))
-        if found := [pin for pin in found if pin.id not in released and not _is_aiders_reminder(setup, pin)]:
+        if found := [pin for pin in found if pin.id not in released and not _is_aiders_reminder(inputs, pin)]:
             if number in branch.retold:
                 pins = insert_pins(pins, found, context, branch.replaces.get(number))
             else:
@@ -139,17 +137,16 @@ def _scan(setup: TurnSetup, context: Context, numbers: Sequence[int], quoted: di
     return tuple(pin for pin in pins if pin.id not in released)
 
 
-def _is_aiders_reminder(setup: TurnSetup, pin: Pin) -> bool:
+def _is_aiders_reminder(inputs: TurnInputs, pin: Pin) -> bool:
     """aider repeats sentences of its system prompt, such as "Reply in English.", after what the user typed."""
-    request = setup.request
-    is_aiders = request.sender.client == "aider" and pin.source == "detected"
-    return is_aiders and any(pin.text in message.text for message in request.chat.system)
+    is_aiders = inputs.client == "aider" and pin.source == "detected"
+    return is_aiders and any(pin.text in message.text for message in inputs.chat.system)
 
 
-def _carried_over(setup: TurnSetup, context: Context) -> tuple[Pin, ...]:
+def _carried_over(inputs: TurnInputs, context: Context) -> tuple[Pin, ...]:
     """A client's request for a summary reads like rules ("call no tools"), but they are not the user's."""
-    base, request = setup.base.snapshot, setup.request.chat
-    if not (setup.origin.trimmed and context.pins and base.history) or base.history[-1] in setup.carried.history:
+    base, request = inputs.parent.branch, inputs.chat
+    if not (inputs.parent.trimmed and context.pins and base.history) or base.history[-1] in inputs.carried.history:
         return context.pins
     asked, reply = base.history[-1], served_reply(base)
     if not (reply and became_summary(context.transcript[asked], reply, request.system + request.history)):
@@ -163,20 +160,20 @@ def _carried_over(setup: TurnSetup, context: Context) -> tuple[Pin, ...]:
     )
 
 
-def _typed_before(setup: TurnSetup, number: int, text: str) -> bool:
-    return any(message.role == "user" and text in message.text for message in setup.carried.transcript[:number])
+def _typed_before(inputs: TurnInputs, number: int, text: str) -> bool:
+    return any(message.role == "user" and text in message.text for message in inputs.carried.transcript[:number])
 
 
-def _name(setup: TurnSetup, number: int, said_anew: bool, text: str) -> str:
+def _name(inputs: TurnInputs, number: int, said_anew: bool, text: str) -> str:
     """A pin's id comes from its text, so a release outlasts resending. Typed once more, it is a new pin."""
-    names = (f"pin_{ids.spell(ids.digest(setup.vault.salt, text, 'again' * n, size=10))}" for n in count())
-    first, released = next(names), setup.in_force.released
-    if first in released and said_anew and _typed_before(setup, number, text):
+    names = (inputs.pins.name(text, releases) for releases in count())
+    first, released = next(names), inputs.pins.released
+    if first in released and said_anew and _typed_before(inputs, number, text):
         return next(name for name in names if name not in released)
     return first
 
 
-async def _extract(ask_model: AskModel, context: Context, numbers: Sequence[int]) -> dict[int, list[str]]:
+async def _extract(side: SideCalls, context: Context, numbers: Sequence[int]) -> dict[int, list[str]]:
     """A model's guesses at each message's rules. `find_pins` keeps only those that are exact quotations."""
     quoted: dict[int, list[str]] = {}
     for number in numbers[-_EXTRACTED_MESSAGES:]:
@@ -185,7 +182,7 @@ async def _extract(ask_model: AskModel, context: Context, numbers: Sequence[int]
         if typed.strip() and context.transcript[number].role == "user":
             messages = [{"role": "user", "content": f"{_EXTRACT}\n\n<message>\n{typed}\n</message>"}]
             try:
-                reply = await ask_model("extract rules", messages, max_tokens=400, temperature=0)
+                reply = await side.ask("extract rules", messages, max_tokens=400, temperature=0)
             except ApiError:
                 break  # the failure is in the log, and detection goes on without the model
             quoted[number] = [

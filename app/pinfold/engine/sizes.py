@@ -6,13 +6,11 @@ says nothing about the text beside it.
 
 from typing import NamedTuple
 
-from pinfold.backends.models import LEAST_TELLING, USUAL_SCALE
-from pinfold.backends.refusals import Overflow
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.message import IMAGE_TOKENS
-from pinfold.core.snapshot import Gauge
-from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.core.snapshot import LEAST_TELLING, USUAL_SCALE, Gauge
+from pinfold.engine.inputs import TurnInputs
 
 _LEAST_REPLY = 256
 _MOST_OUTPUT = 32_000  # few models write more, and providers reserve their rate limits by what is asked for
@@ -21,7 +19,6 @@ _CUT_SHARE = 0.6  # a backend that reports less than this share of a large estim
 _LEAST_CHECKED = 1000  # tokens; below that the template's own matter too much to call a report odd
 _BELIEVED_GROWTH, _BELIEVED_DOUBTS = 1.5, 4  # a report may be this multiple of the estimate, plus this many doubts
 _RAISE_PER_REFUSAL = 0.15
-_BELOW_TIER = 0.97  # one token too many makes the whole call dearer, and sizes are estimates
 _CAUTION_UNCOUNTED, _CAUTION_IF_CUT = 0.25, 0.5
 
 
@@ -35,23 +32,33 @@ class OwnCount(NamedTuple):
     """How many more tokens a wasteful tokenizer would need. Counted only where a long prompt is cut silently."""
 
 
+def surplus(text: str) -> int:
+    """How many more tokens than ours a wasteful tokenizer may need.
+
+    Ours takes three digits at a time, and many take one. Small vocabularies also split letters outside ASCII.
+    """
+    raw = text.encode(errors="replace")
+    digits = len(raw) - len(raw.translate(None, b"0123456789"))
+    return digits * 2 // 3 + (len(raw) - len(text)) // 4
+
+
 class PromptSizes:
-    def __init__(self, setup: TurnSetup) -> None:
-        request, profile, origin, model = setup.request, setup.profile, setup.origin, setup.model
-        self._model, self._reply_tokens, self._output_limit = model, profile.reply_tokens, request.chat.output_limit
-        self.window = min(setup.window, setup.cache.limits.get((model.name, "window"), setup.window))
-        self.ceiling = min(filter(None, [request.budget, profile.budget]), default=None)
-        self._fold_at = _early_fold(setup)
-        self.scale = origin.scale or model.scale
+    def __init__(self, inputs: TurnInputs) -> None:
+        limits, profile, model = inputs.limits, inputs.profile, inputs.model
+        self._model, self._reply_tokens, self._output_limit = model, profile.reply_tokens, inputs.chat.output_limit
+        self.window = min(limits.window, limits.learnt.get((model.name, "window"), limits.window))
+        self.ceiling = min(filter(None, [limits.budget, profile.budget]), default=None)
+        self._fold_at, self._cuts_silently = limits.fold_at, limits.cuts_silently
+        self.scale = inputs.parent.scale or model.scale
         """The model's tokens for one of ours, before this branch has shown its own."""
-        same_prompt = setup.applies and not setup.carried.events and origin.model == setup.model_name
-        self.gauge = setup.base.snapshot.gauge if same_prompt else None
+        same_prompt = inputs.applies and not inputs.carried.events and inputs.parent.same_model
+        self.gauge = inputs.parent.branch.gauge if same_prompt else None
         self.protected = 0
         """The protected tier, by our count."""
         self.overflows = 0
         self.planned = 0
         """Under `observe`, our count of the prompt that the profile would have sent."""
-        arrived = setup.carried.transcript[setup.carried.arrived if self.gauge else 0 :]
+        arrived = inputs.carried.transcript[inputs.carried.arrived if self.gauge else 0 :]
         self._has_new_media = any(message.images for message in arrived)
         self._uncountable = False
 
@@ -87,7 +94,7 @@ class PromptSizes:
         """The estimate, with a margin where the backend cannot settle it. Widest where it would cut without a word."""
         if not self.gauge:
             return 0
-        if self._model.dialect.cuts_silently:
+        if self._cuts_silently:
             return self.gauge.size + round(self.gauge.doubt * _CAUTION_IF_CUT)
         uncounted = self._uncountable or not self._model.may_count
         return self.gauge.size + (round(self.gauge.doubt * _CAUTION_UNCOUNTED) if uncounted else 0)
@@ -117,7 +124,7 @@ class PromptSizes:
         self.gauge = Gauge(count.tokens, size, doubt, count.media, media_size, count.surplus)
 
     def _estimate(self, text: int, surplus: int, ratio: float) -> int:
-        if not self._model.dialect.cuts_silently:
+        if not self._cuts_silently:
             return round(text * ratio)
         # The ratio already allows for text that is as dense with digits as that from which it was learnt.
         gauge = self.gauge
@@ -136,7 +143,7 @@ class PromptSizes:
         if not (gauge and reported):
             return None
         if gauge.size > _LEAST_CHECKED and reported < _text_counted(gauge) * min(self.ratio, 1) * _CUT_SHARE:
-            if self._model.dialect.cuts_silently and gauge.size + gauge.doubt > self.limit:
+            if self._cuts_silently and gauge.size + gauge.doubt > self.limit:
                 self._settle(self.window)  # it did not fit, so the next prompt must be smaller
             reason = "the backend reports far fewer tokens than were sent; check the window"
             return Event("reply.undercounted", "gateway", reason, (), gauge.size, reported)
@@ -158,13 +165,16 @@ class PromptSizes:
                 media_size = max((size - _text_size(gauge)) // gauge.media, 1)
             self.gauge = gauge._replace(size=size, doubt=0, media_size=media_size)
 
-    def refused(self, overflow: Overflow, counted_by_backend: int | None) -> None:
-        """Raises the size to what the refusal proves, and further each time, so that the next try is smaller."""
+    def refused(self, window: int | None, size: int | None) -> None:
+        """Raises the size to what the refusal proves, and further each time, so that the next try is smaller.
+
+        `window` and `size` are the backend's own figures, where it gave them.
+        """
         asked = self.clamped() or self._output_limit or 0
-        self.window = min(self.window, overflow.window or self.window)
+        self.window = min(self.window, window or self.window)
         self.overflows += 1
         proven = self.window - asked + 1
-        exact = overflow.prompt_tokens or counted_by_backend or 0
+        exact = size or 0
         if exact >= proven and self.overflows == 1:
             self._settle(exact + exact // 20)
         else:
@@ -181,7 +191,7 @@ class PromptSizes:
         Returns False where that would be no use, or where a wrong guess would be cut rather than refused.
         """
         inflated = self.ratio > USUAL_SCALE or self.media_size > IMAGE_TOKENS
-        if not inflated or self.overflows or self._model.dialect.cuts_silently:
+        if not inflated or self.overflows or self._cuts_silently:
             return False
         self.gauge, self.scale, self._has_new_media = None, USUAL_SCALE, True
         return True
@@ -208,16 +218,6 @@ class PromptSizes:
     def scaled(self, counted: int) -> int:
         """The size that a prompt would have had, by our count of it."""
         return max(round(self.gauge.size + (counted - self.gauge.counted) * self.ratio), 0) if self.gauge else 0
-
-
-def _early_fold(setup: TurnSetup) -> int | None:
-    """In a run, the size at which its agent would have compacted, or the price rises. A profile's budget overrides."""
-    sender, tariff = setup.request.sender, setup.terms.tariff
-    if not sender.run or setup.profile.budget:
-        return None
-    dearer = [start for start, price in tariff.tiers if price.input > tariff.base.input] if tariff else []
-    share = sender.fold_percent and setup.window * sender.fold_percent // 100
-    return min(filter(None, [sender.fold_at, share, *(int(start * _BELOW_TIER) for start in dearer)]), default=None)
 
 
 def _text_counted(gauge: Gauge) -> int:

@@ -1,8 +1,7 @@
 """Takes a branch from its policy's proposals to a prompt that fits."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
-from pinfold.backends.tokens import surplus
 from pinfold.compiler.last_resort import force_fit
 from pinfold.compiler.offload import drop_media, media_bytes, media_weights, parts_within, parts_within_bytes
 from pinfold.compiler.plan import plan
@@ -13,19 +12,15 @@ from pinfold.core.message import marker
 from pinfold.core.pin import Pin
 from pinfold.core.threads import compute
 from pinfold.core.view import Edit, Replace, Restore, Withdraw
-from pinfold.gateway.services import Services
-from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.gateway.turn.pins import RequiredPins
-from pinfold.gateway.turn.policy_runner import PolicyRunner
-from pinfold.gateway.turn.prompt import Prompt, PromptBuilder, log_changes
-from pinfold.gateway.turn.setup import TurnSetup
-from pinfold.gateway.turn.sizes import OwnCount, PromptSizes
-from pinfold.gateway.turn.undo import apply_undos
+from pinfold.engine.branch import BranchEditor, apply_undos
+from pinfold.engine.inputs import TurnInputs
+from pinfold.engine.pins import RequiredPins
+from pinfold.engine.policy_runner import PolicyRunner
+from pinfold.engine.prompt import ChatPrompt, PromptBuilder
+from pinfold.engine.sizes import OwnCount, PromptSizes, surplus
 from pinfold.policies.base import Offer, SideCalls
 from pinfold.protect.find_pins import find_files
-from pinfold.protect.guards import violation
 from pinfold.protect.instruction_files import InstructionFile
-from pinfold.wire.chat.reply import Reply, readings
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Takes replaced instruction files out of the messages that a fold leaves standing, such as the task.
@@ -51,13 +46,13 @@ def drop_old_copies(before: Context, after: Context) -> list[Replace]:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# What a trial under `observe` logs besides its plan: the harm that pins and guards would have prevented.
+# What a trial under `observe` logs besides its plan: the harm that pins would have prevented.
 
 
-def dropped_rules(setup: TurnSetup, pins: Sequence[Pin]) -> list[Event]:
+def dropped_rules(inputs: TurnInputs, pins: Sequence[Pin]) -> list[Event]:
     """An event for each pin whose text the client's last request had, and this one has nowhere."""
-    chat, carried = setup.request.chat, setup.carried
-    removed = [carried.transcript[number] for number in set(setup.base.snapshot.history).difference(carried.history)]
+    chat, carried = inputs.chat, inputs.carried
+    removed = [carried.transcript[number] for number in set(inputs.parent.branch.history).difference(carried.history)]
     shown = [*chat.system, *chat.history]
     reason = "the client's history no longer shows this pin"
     return [
@@ -68,19 +63,6 @@ def dropped_rules(setup: TurnSetup, pins: Sequence[Pin]) -> list[Event]:
         if any(pin.text in message.text for message in removed)
         and not any(pin.text in message.text for message in shown)
     ]
-
-
-def forbidden_calls(setup: TurnSetup, reply: Reply) -> list[Event]:
-    """An event for each call that a guard would have blocked. It names the call by its place among the readings."""
-    guards = setup.guards
-    events: dict[tuple[int, str, str], Event] = {}
-    for number, choice in enumerate(reply.choices if guards else ()):
-        for place, (call, _) in enumerate(readings(choice)):
-            if found := violation(call, guards):
-                facts = {"pin": found.pin.id, "version": found.pin.version, "choice": number, "call": place}
-                event = Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts)
-                events.setdefault((number, call.name, call.arguments), event.observed())
-    return list(events.values())
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -94,36 +76,40 @@ _MEDIA_SHARE = 0.75  # of the room, which images and attachments may keep when t
 _BYTES_AFTER_REFUSAL = 0.75  # the share of a refused prompt's media that later prompts may have
 _SLACK_PER_TRY = 0.04  # of the budget: each try aims lower, since the last one's estimate was too hopeful
 
+CountPrompt = Callable[[ChatPrompt], Awaitable[int | None]]
+"""Asks the backend for a prompt's size in its own tokens. None if it cannot say."""
+
 
 class PromptFitter:
     def __init__(
-        self, services: Services, setup: TurnSetup, branch: BranchEditor, sizes: PromptSizes, required: RequiredPins
+        self,
+        inputs: TurnInputs,
+        branch: BranchEditor,
+        sizes: PromptSizes,
+        required: RequiredPins,
+        count: CountPrompt | None,
     ) -> None:
-        self._database, self._setup, self._branch, self._sizes = services.database, setup, branch, sizes
-        self._frame_tokens = setup.request.chat.frame_tokens + required.registry_tokens
-        self._required = required
-        self.policy = PolicyRunner(services, setup, branch, sizes.window, self._frame_tokens)
-        self.builder = PromptBuilder(setup, branch, sizes, required, services.parser.encodings)
+        self._inputs, self._branch, self._sizes, self._required, self._counter = inputs, branch, sizes, required, count
+        self._frame_tokens = inputs.chat.frame_tokens + required.registry_tokens
+        self.policy = PolicyRunner(inputs, branch, sizes.window, self._frame_tokens)
+        self.builder = PromptBuilder(inputs, branch, sizes)
         self._measured_offer = Offer()
-        self._edits_when_measured = 0 if setup.origin.base and not setup.origin.trimmed else -1
+        self._edits_when_measured = 0
         # A retry gets the prompt of the request that it repeats, so its first round is not planned again.
-        self._planned_round = 0 if setup.origin.repeats else -1
+        self._planned_round = 0 if inputs.parent.repeats else -1
 
-    async def fit(self, side: SideCalls | None = None) -> Prompt:
+    async def fit(self, side: SideCalls | None) -> ChatPrompt:
         """The next round's prompt. Without `side`, the policy can call no model."""
-        if self._setup.applies:
-            await self._edit_to_fit(side)
-            prompt = await compute(self._setup.heavy, self.builder.build, self._branch.context, self._measured_offer)
-        else:
+        if not self._inputs.applies:
             await self._observe()
-            prompt = await compute(self._setup.heavy, self.builder.unchanged)
-        log_changes(self._branch, prompt)
-        return prompt
+            return await compute(self._inputs.heavy, self.builder.unchanged)
+        await self._edit_to_fit(side)
+        return await compute(self._inputs.heavy, self.builder.build, self._branch.context, self._measured_offer)
 
     async def _edit_to_fit(self, side: SideCalls | None) -> None:
         branch, sizes = self._branch, self._sizes
-        await apply_undos(branch, self._database, self._setup.vault.conversation)
-        tools_tokens = self._setup.request.chat.tools.tokens
+        await apply_undos(branch, self._inputs.resources.undo_requests)
+        tools_tokens = self._inputs.chat.tools.tokens
         await self.policy.list_deferrable_tools(room=sizes.limit - self._frame_tokens + tools_tokens)
         sizes.protected = sum(self._protected().values())
         if sizes.protected > _HOPELESS_WINDOWS * sizes.window:
@@ -157,7 +143,7 @@ class PromptFitter:
         if self._planned_round < branch.round:
             self._planned_round = branch.round
             # The default policy is the default plan, so running that again would only fail again.
-            may_plan = await policy.propose(side) or self._setup.profile.policy != "default"
+            may_plan = await policy.propose(side) or self._inputs.profile.policy != "default"
             if edits := drop_old_copies(measured, branch.context):
                 branch.apply_all(edits)
         if fits and measured is branch.context and self._measured_offer == policy.offer():
@@ -171,18 +157,17 @@ class PromptFitter:
         return await self._measure()
 
     async def _apply_default_plan(self) -> None:
-        self._branch.apply_all(await compute(True, plan, self._branch.context, self._setup.profile))
+        self._branch.apply_all(await compute(True, plan, self._branch.context, self._inputs.profile))
 
     def _has_larger_model(self) -> bool:
         """Whether the branch has just moved to a model with more room. That model's cache is cold anyway."""
-        origin, is_first_fit = self._setup.origin, self._planned_round < 0
-        switched = is_first_fit and origin.window and origin.model != self._setup.model_name
-        return bool(switched) and self._sizes.window > (origin.window or 0)
+        parent, is_first_fit = self._inputs.parent, self._planned_round < 0
+        return is_first_fit and not parent.same_model and 0 < (parent.window or 0) < self._sizes.window
 
     def _excess_media(self, fits: bool) -> list[Replace]:
         """Edits for media past the backend's limit or, in a prompt that is too large, past their share of the room."""
         sizes, context = self._sizes, self._branch.context
-        model, learnt = self._setup.model.name, self._setup.cache.limits
+        model, learnt = self._inputs.model.name, self._inputs.limits.learnt
         limits = [parts] if (parts := learnt.get((model, "media"))) else []
         if (most_bytes := learnt.get((model, "media_bytes"))) is not None:
             limits.append(parts_within_bytes(context, most_bytes))
@@ -198,14 +183,14 @@ class PromptFitter:
         most = int(sum(media_bytes(context)) * _BYTES_AFTER_REFUSAL)
         if not drop_media(context, parts_within_bytes(context, most), "gateway", ""):
             return False
-        self._setup.cache.limits[self._setup.model.name, "media_bytes"] = most
+        self._inputs.limits.learnt[self._inputs.model.name, "media_bytes"] = most
         return True
 
     async def _observe(self) -> None:
         """Plans as usual, to log what would be done. Nothing here may fail the request."""
-        if self._setup.profile.mode == "observe":
-            self._branch.log(*await compute(self._setup.heavy, dropped_rules, self._setup, self._branch.pins))
-        if self._setup.profile.mode == "observe" and self._sizes.window:
+        if self._inputs.profile.mode == "observe":
+            self._branch.log(*await compute(self._inputs.heavy, dropped_rules, self._inputs, self._branch.pins))
+        if self._inputs.profile.mode == "observe" and self._sizes.window:
             with self._branch.only_observing():
                 try:
                     await self._edit_to_fit(None)
@@ -213,20 +198,19 @@ class PromptFitter:
                     self._branch.log(Event("request.refused", "gateway", error.code))
             self._sizes.planned = self._sizes.gauge.counted if self._sizes.gauge else 0
         self._sizes.gauge = None
-        self._sizes.project(OwnCount(self._setup.request.chat.tokens), edited=True)
+        self._sizes.project(OwnCount(self._inputs.chat.tokens), edited=True)
 
     async def _measure(self, slack: float = 0) -> bool:
         """Sizes the prompt as it stands, gives the view its budget, and says whether it fits."""
-        setup, context, sizes, policy = self._setup, self._branch.context, self._sizes, self.policy
+        inputs, context, sizes, policy = self._inputs, self._branch.context, self._sizes, self.policy
         offer, coming = policy.offer(), policy.offer(eventually=True)
         self._measured_offer, offered = offer, policy.tokens(offer)
         edited = self._edits_when_measured != self._branch.edits
         self._edits_when_measured = self._branch.edits
-        cuts_silently = setup.model.dialect.cuts_silently
-        extra = await compute(setup.heavy, self._surplus, context) if cuts_silently else 0
+        extra = await compute(inputs.heavy, self._surplus, context) if inputs.limits.cuts_silently else 0
         media, frame = sum(media_weights(context)), self._frame_tokens - offer.deferred_tokens
         sizes.project(OwnCount(frame + offered + context.size, media, extra), edited=edited)
-        if sizes.in_doubt and setup.applies:
+        if sizes.in_doubt and inputs.applies:
             sizes.counted_by_backend(await self._count(offer))
         room = context.size + sizes.spare() - (policy.tokens(coming) - offered)
         readable = any(tool.name == "readChunk" for tool in coming.tools) and policy.may_call_tools
@@ -234,7 +218,7 @@ class PromptFitter:
         return sizes.size <= sizes.limit
 
     def _surplus(self, context: Context) -> int:
-        texts = [message.text for message in self._setup.request.chat.system]
+        texts = [message.text for message in self._inputs.chat.system]
         texts += [pin.text for pin in self._required.all]
         for item in context.view:
             calls = () if item.number is None else context.transcript[item.number].calls
@@ -243,15 +227,15 @@ class PromptFitter:
         return sum(map(surplus, texts))
 
     async def _count(self, offer: Offer) -> int | None:
-        setup = self._setup
-        if not setup.model.may_count:
+        if not self._counter:
+            return self._sizes.gauge.size if self._sizes.gauge else None
+        if not self._inputs.model.may_count:
             return None
-        prompt = await compute(setup.heavy, self.builder.build, self._branch.context, offer)
-        return await setup.model.count(prompt.encoded, setup.request.headers)
+        return await self._counter(await compute(self._inputs.heavy, self.builder.build, self._branch.context, offer))
 
     def _protected(self) -> dict[str, int]:
         """The sizes of the parts that no edit can shrink."""
-        context, chat = self._branch.context, self._setup.request.chat
+        context, chat = self._branch.context, self._inputs.chat
         fixed_tokens = sum(context.transcript[number].tokens for number in context.must_stay)
         carried = [pin for pin in context.pins if pin.number not in context.fixed]
         return {
@@ -277,9 +261,9 @@ class PromptFitter:
         return ApiError(400, "protected_context_too_large", cause + self._advice_on_tools())
 
     def _advice_on_tools(self) -> str:
-        if not self._setup.request.chat.tools.tokens or self.policy.defers_tools:
+        if not self._inputs.chat.tools.tokens or self.policy.defers_tools:
             return ""
-        if self._setup.profile.defer_tools:
+        if self._inputs.profile.defer_tools:
             return " `defer_tools` is on, but these tools are too small to defer, or the model cannot call `loadTools`."
         return " With `defer_tools = true` in the profile, a short list is sent in place of the tools' definitions."
 

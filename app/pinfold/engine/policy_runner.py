@@ -9,12 +9,10 @@ from msgspec.structs import replace
 from pinfold.core.errors import Unavailable
 from pinfold.core.message import Count
 from pinfold.core.threads import compute
-from pinfold.gateway.services import Services
-from pinfold.gateway.turn.branch import BranchEditor
-from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.engine.branch import BranchEditor
+from pinfold.engine.inputs import TurnInputs
 from pinfold.policies.base import Offer, PolicyContext, SideCalls
 from pinfold.policies.tools.deferred import ToolCatalogue
-from pinfold.store.memories import UserMemories
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import is_constrained
 
@@ -35,23 +33,17 @@ def _fixed_tokens(instructions: str, tools: tuple[bytes, ...], count: Count) -> 
 class PolicyRunner:
     """`frame_tokens` are the system messages, the client's tools and the registry's pins."""
 
-    def __init__(
-        self, services: Services, setup: TurnSetup, branch: BranchEditor, window: int, frame_tokens: int
-    ) -> None:
-        self._setup, self._branch = setup, branch
+    def __init__(self, inputs: TurnInputs, branch: BranchEditor, window: int, frame_tokens: int) -> None:
+        self._inputs, self._branch = inputs, branch
         self._frame_tokens, self._room = frame_tokens, window - frame_tokens
-        self._policy, self._compressor = services.policy(setup.profile_name), services.compressor
-        self._retriever = services.retriever
-        self._tools_possible = _tools_possible(setup)
+        self._policy, self._parser = inputs.resources.policy, inputs.resources.parser
+        self._tools_possible = _tools_possible(inputs)
         self._offer_failed = False
-        self._parser = services.parser
         self._catalogue: ToolCatalogue | None = None
-        user, tenant = setup.vault.user, setup.request.caller.tenant
-        self._memories = UserMemories(services.database, tenant, user, setup.vault.id) if user else None
 
     @property
     def may_call_tools(self) -> bool:
-        options = self._setup.request.chat.options
+        options = self._inputs.chat.options
         free = options.get("tool_choice") in (None, "auto", "required") and not is_constrained(options)
         return self._tools_possible and free
 
@@ -61,29 +53,29 @@ class PolicyRunner:
 
     async def list_deferrable_tools(self, room: int) -> None:
         """For `defer_tools`. `room` is the prompt's limit, less the system messages and the registry's pins."""
-        profile, tools = self._setup.profile, self._setup.request.chat.tools
+        profile, tools = self._inputs.profile, self._inputs.chat.tools
         if profile.defer_tools and tools.raw and profile.max_rounds >= _LEAST_ROUNDS_TO_LOAD and not self._catalogue:
             catalogue = await compute(len(tools.raw) > _HEAVY_TOOL_BYTES, ToolCatalogue, tools, self._parser, room)
             self._catalogue = catalogue if catalogue.is_worthwhile else None
 
     def withdraw_tools(self) -> None:
         """For a backend that has shown that it cannot parse tool calls."""
-        self._setup.model.distrust_tools(self._setup.request.caller.tenant)
+        self._inputs.model.distrust_tools(self._inputs.tenant)
         self._tools_possible = False
 
     def policy_context(self, side: SideCalls | None = None) -> PolicyContext:
-        chat, cache = self._setup.request.chat, self._setup.cache
+        chat, resources = self._inputs.chat, self._inputs.resources
         return PolicyContext(
             self._branch,
             round=self._branch.round,
             client_tools=chat.tools.names,
             tool_choice=chat.options.get("tool_choice"),
             may_call_tools=self.may_call_tools,
-            prepared=cache.prepared,
-            retriever=self._retriever,
-            compressor=self._compressor,
-            memories=self._memories,
-            terms=self._setup.terms,
+            prepared=resources.prepared,
+            retriever=resources.retriever,
+            compressor=resources.compressor,
+            memories=resources.memories,
+            terms=self._inputs.terms,
             frame_tokens=self._frame_tokens,
             side=side,
         )
@@ -93,7 +85,7 @@ class PolicyRunner:
         return await self.attempt(self._policy.propose(self.policy_context(side)))
 
     async def review(self, side: SideCalls | None, answer: Reply) -> None:
-        if self._setup.applies:
+        if self._inputs.applies:
             await self.attempt(self._policy.review(self.policy_context(side), answer))
 
     async def attempt(self, optimising: Awaitable[None]) -> bool:
@@ -109,7 +101,7 @@ class PolicyRunner:
 
     def _report(self, error: Exception) -> None:
         log.error("A policy failed, and the turn goes on without it.", exc_info=error)
-        self._branch.report_failure(self._setup.policy_actor, type(error).__name__)
+        self._branch.report_failure(self._inputs.policy_actor, type(error).__name__)
 
     def _policys_offer(self) -> Offer:
         if not self._offer_failed:
@@ -127,19 +119,19 @@ class PolicyRunner:
             return replace(offer, deferral=None) if offer.deferral else offer
         if not self._tools_possible:
             return replace(offer, unlisted=[*offer.unlisted, catalogue.loader], deferral=None)
-        choice = self._setup.request.chat.options.get("tool_choice")
-        must_call = choice == "required" and self._setup.is_last_round(self._branch.round)
+        choice = self._inputs.chat.options.get("tool_choice")
+        must_call = choice == "required" and self._inputs.is_last_round(self._branch.round)
         deferral = catalogue.deferral(self._branch.context.transcript, choice, must_call=must_call)
         return replace(offer, tools=[catalogue.loader, *offer.tools], deferral=deferral)
 
     def _usable_offer(self, eventually: bool) -> Offer:
         """What the policy offers, less what this request cannot take."""
-        offer, profile = self._policys_offer(), self._setup.profile
+        offer, profile = self._policys_offer(), self._inputs.profile
         if not offer.tools:
             return offer
         if offer.once_edited and not (eventually or self._branch.edited):
             return Offer()
-        client_tools = self._setup.request.chat.tools.names  # one of the same name wins
+        client_tools = self._inputs.chat.tools.names  # one of the same name wins
         offer = replace(offer, tools=[tool for tool in offer.tools if tool.name not in client_tools])
         room = self._room + (self._catalogue.deferrable_tokens if self._catalogue else 0)
         too_large = offer.once_edited and self.tokens(offer) > _MOST_TOOL_SHARE * room
@@ -157,14 +149,14 @@ class PolicyRunner:
         return tokens + (_LABEL_TOKENS * (len(context.view) // 2 + 1) if offer.labels else 0)
 
 
-def _tools_possible(setup: TurnSetup) -> bool:
+def _tools_possible(inputs: TurnInputs) -> bool:
     """Several choices have no one hidden round, and a reply that is continued or constrained cannot make a call."""
-    chat, profile = setup.request.chat, setup.profile
+    chat, profile = inputs.chat, inputs.profile
     constrained = is_constrained(chat.options) or chat.options.get("functions")
     return (
         profile.proxy_tools
         and profile.max_rounds > 1
-        and setup.model.parses_tools(setup.request.caller.tenant)
+        and inputs.model.parses_tools(inputs.tenant)
         and (chat.options.get("n") or 1) == 1
         and not chat.options.get("continue_final_message")
         and (bool(chat.tools.raw) or not constrained)

@@ -65,7 +65,7 @@ def test_a_nearly_full_prompt_is_folded_at_a_break_but_not_mid_edit():
 
 def test_the_newest_request_stays_verbatim_after_the_fold():
     text = seen(planned([TASK, *work(9), user("Stop that. Write the changelog."), *work(20, 9)], 3000)[1])
-    assert text.index(TASK["content"]) < text.index("end of the notes") < text.index("Stop that. Write the changelog.")
+    assert text.index(TASK["content"]) < text.index("end of the notes") < text.rindex("Stop that. Write the changelog.")
 
 
 def test_a_pasted_document_keeps_its_head_and_its_closing_question():

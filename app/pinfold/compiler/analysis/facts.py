@@ -15,6 +15,7 @@ from pinfold.compiler.analysis.passages import (
     MessageLine,
     Part,
     Passage,
+    Rarity,
     Sign,
     Span,
     actions_in,
@@ -27,9 +28,9 @@ from pinfold.compiler.analysis.passages import (
 from pinfold.compiler.analysis.passages import Trait as Trait
 from pinfold.compiler.analysis.passages import is_typed as is_typed
 from pinfold.compiler.analysis.plain_text import as_shown, media_of, unwrapped, without_base64
-from pinfold.compiler.line_choice import DEFINITION, FAILURE, GUTTER, MATCH, kind_of
+from pinfold.compiler.line_choice import DEFINITION, FAILURE, GUTTER, MATCH, kind_of, shape
 from pinfold.core.context import Context
-from pinfold.core.message import Message
+from pinfold.core.message import Message, marker, quote
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Signs in a passage or a result of what it tells: a failure, a verdict, a conclusion. They are English only.
@@ -51,7 +52,6 @@ BAD_EXIT = re.compile(r"(?i)(?:exit|return)[\w ]{0,16}(?:code|status)\W{0,3}-?[1
 _REFUSED = re.compile(
     r"(?i)\A\s*[^\n]{0,120}\b(?:error|failed|rejected|refused|denied|timed out|could not|nothing was)\b(?![./_-]\w)"
 )
-_FIGURE = re.compile(r"\b[0-9a-f]{6,}\b|\d+")
 _WORDS = re.compile(r"[^\W\d_]{2}\W{1,3}[^\W\d_]{2}")
 # In characters.
 _RESULT_ENDS = 300
@@ -66,6 +66,8 @@ _MOST_DEFINITIONS = 40
 
 def signs_of(text: str, part: Part, is_code: bool) -> int:
     """The `Sign`s of a passage's text."""
+    if part is Part.TYPED:
+        return Sign.SENTENCES if _is_sentence(text.rpartition("\n")[2]) or text.count(" ") < 4 else 0
     if part is Part.SAID:
         if _CONCLUDES.search(text):
             return Sign.CONCLUDES
@@ -108,11 +110,6 @@ def _alone(line: MessageLine, signs: int) -> Passage:
     )
 
 
-def without_figures(text: str) -> str:
-    """Equal for texts that differ only in their numbers and hashes."""
-    return _FIGURE.sub("0", text)
-
-
 def opening_shapes(text: str) -> tuple[str, ...]:
     """A result's first lines without their figures, as far as they could be what its tool always writes."""
     lines = text[: 2 * _RESULT_ENDS].split("\n")[:_OPENING_LINES]
@@ -120,7 +117,7 @@ def opening_shapes(text: str) -> tuple[str, ...]:
     for line in lines[:-1] if len(lines) > 2 else ():
         if not line.strip() or FAILURE.search(line) or _VERDICT.search(line):
             break
-        shapes.append(without_figures(line))
+        shapes.append(shape(line))
     return tuple(shapes)
 
 
@@ -188,11 +185,23 @@ _known: WeakKeyDictionary[Message, tuple[int, Facts]] = WeakKeyDictionary()
 
 def facts(context: Context, number: int) -> Facts:
     message = context.transcript[number]
-    masked = hash(context.body(number)) if message.role == "user" or number in context.fixed else 0  # pins come and go
+    masked = _with_rules(context, number) if message.role == "user" else number in context.fixed  # pins come and go
     known = _known.get(message)
-    if known is None or known[0] != masked:
-        known = _known[message] = masked, _study(message, context.body(number))
+    if known is None or known[0] != hash(masked):
+        body = masked if isinstance(masked, str) else context.body(number)
+        known = _known[message] = hash(masked), _study(message, body)
     return known[1]
+
+
+def _with_rules(context: Context, number: int) -> str:
+    """A user's message with its rules in place. A long pin, which the prompt holds anyway, is named by its opening."""
+    text = quote(context.transcript[number].body)
+    for pin in context.pins:
+        if len(pin.text) > LONGEST_LINE and pin.text in text:
+            opening = " ".join(pin.text[:60].replace("]", ")").split())
+            mark = marker(f"pinned, and shown whole elsewhere in this prompt: {opening} …")
+            text = text.replace(pin.text, mark + "\n" * pin.text.count("\n"))
+    return text
 
 
 def is_studied(message: Message) -> bool:
@@ -234,7 +243,10 @@ def _study(message: Message, body: str) -> Facts:
         key_lines = [key for action in actions for key in key_changes(_added(action, quotable, lines, places))]
     if media and not quotable:  # an empty passage stands for the message, so that it leaves a trace
         quotable.append(MessageLine(0, 0, 0, parts[0] or Part.RESULT, "", False, False, False, False))
-    passages = cut(quotable, prose > PROSE, lambda span, part: signs_of(whole[span.start : span.end], part, is_code))
+    rarity = Rarity(quotable if message.role != "assistant" and not (is_result and is_code) else [])
+    passages = cut(
+        quotable, prose > PROSE, rarity, lambda span, part: signs_of(whole[span.start : span.end], part, is_code)
+    )
     return Facts(
         text=whole,
         same_lines=len(whole) == len(plain) and len(lines) == body.count("\n") + 1,
@@ -324,8 +336,12 @@ def _is_viewed(lines: list[str]) -> bool:
 
 def _prose_share(lines: Sequence[MessageLine]) -> float:
     sample = [line.text[:LONGEST_LINE].strip() for line in lines[:: 1 + len(lines) // _SAMPLED_LINES]]
-    prose = sum(len(text) for text in sample if _SENTENCE.search(text) and not _NOT_PROSE.search(text))
+    prose = sum(len(text) for text in sample if _is_sentence(text))
     return prose / (sum(map(len, sample)) + 1)
+
+
+def _is_sentence(line: str) -> bool:
+    return bool(_SENTENCE.search(line)) and not _NOT_PROSE.search(line)
 
 
 def _name_looks(name: str) -> int:

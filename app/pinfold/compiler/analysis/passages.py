@@ -1,16 +1,19 @@
 """Cuts a message into its parts: names, lines, and the passages that a fold keeps or drops whole."""
 
 import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, IntFlag, auto
-from itertools import chain
+from itertools import chain, pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from pinfold.core.message import Message
-from pinfold.core.text import TERMINAL_CODE, sentence_ends
+from pinfold.core.text import TERMINAL_CODE, UNSPACED, sentence_ends, sentence_spans
 from pinfold.core.user_text import is_observation
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -57,6 +60,47 @@ def paths(text: str) -> list[str]:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
+# Tells what is rare in a text from what it repeats.
+
+ROUTINE = 0.5
+"""A line or sentence that is less rare than this is mostly made of words that the text repeats."""
+
+_LETTERS = re.compile(rf"[{UNSPACED}]|(?<![^\W_])[^\W\d_{UNSPACED}]++(?!\d)")  # no figure, hash or id
+_READ_OF_A_LINE = 400  # characters
+
+
+def rarities(units: Sequence[str]) -> list[float]:
+    """For each line or sentence, 1 if its wording is its own, and about 1/n if n of them share it."""
+    wordings = [tuple(_LETTERS.findall(unit[:_READ_OF_A_LINE].lower())) for unit in units]
+    pairs = {words: set(pairwise(words)) or {words} for words in set(wordings)}
+    spread = Counter(pair for words in wordings for pair in pairs[words])
+    rarity = {words: fmean([1 / spread[pair] for pair in own]) for words, own in pairs.items()}
+    return [rarity[words] for words in wordings]
+
+
+class Rarity:
+    """How rare each stretch of a message is within it."""
+
+    def __init__(self, lines: Sequence["MessageLine"]) -> None:
+        units = [
+            (line.end - len(line.text) + start, line.text[start:end])
+            for line in lines
+            for start, end in (sentence_spans(line.text) if len(line.text) > _USUAL else [(0, len(line.text))])
+        ]
+        self._starts, self._values = [start for start, _ in units], rarities([text for _, text in units])
+        steps = zip(self._starts[1:], pairwise(self._values), strict=True)
+        self._turns = [start for start, (before, own) in steps if (before < ROUTINE) != (own < ROUTINE)]
+
+    def turns(self, start: int, end: int) -> list[int]:
+        """Where, between these offsets, routine text gives way to rare text or the reverse."""
+        return self._turns[bisect_right(self._turns, start) : bisect_left(self._turns, end)]
+
+    def of(self, span: "Span") -> float:
+        first = max(bisect_right(self._starts, span.start) - 1, 0)
+        return fmean(self._values[first : bisect_left(self._starts, span.end)] or [1])
+
+
+# ----------------------------------------------------------------------------------------------------------------------
 # Cuts a message into passages: the paragraphs and blocks of code that a fold keeps whole or not at all.
 
 # Sizes in characters.
@@ -96,6 +140,8 @@ class Sign:
     """Code with a comment in words."""
     ADDS = 32
     """Part of a diff, with new lines."""
+    SENTENCES = 128
+    """A user's message has sentences there, and not a log or code."""
     KEY_LINE = 64
     """One line that can stand for a longer text: how a run ended, or what an edit added."""
 
@@ -135,14 +181,17 @@ class Passage(NamedTuple):
     signs: int = 0
     depth: int = 0
     """The characters before it, counted from the start of its file where a diff or a patch has several."""
+    rarity: float = 1
 
 
-def cut(lines: Sequence[MessageLine], is_prose: bool, signs: Callable[[Span, Part], int]) -> list[Passage]:
+def cut(
+    lines: Sequence[MessageLine], is_prose: bool, rarity: Rarity, signs: Callable[[Span, Part], int]
+) -> list[Passage]:
     """`lines` are those that are not blank. `is_prose` says that sentences may run on from one to the next."""
     passages: list[Passage] = []
     definitions: list[MessageLine] = []
     file: MessageLine | None = None
-    for group in _groups(lines, is_prose):
+    for group in _groups(lines, is_prose, rarity):
         first, last = group[0], group[-1]
         if passages and passages[-1].part != first.part and Part.UNCHANGED not in (first.part, passages[-1].part):
             definitions, file = [], None
@@ -150,8 +199,8 @@ def cut(lines: Sequence[MessageLine], is_prose: bool, signs: Callable[[Span, Par
             file, under = first, None
         else:
             under = _span(file) if file else _under(first, definitions, is_prose)
-        if len(first.text) > _MOST:
-            sized = [(span, span.end - span.start) for span in _sentences(first)]
+        if len(group) == 1 and first.text:
+            sized = [(span, span.end - span.start) for span in _sentences(first, rarity)]
         else:
             sized = [
                 (Span(first.start, last.end, first.number, last.number), sum(len(line.text) + 1 for line in group))
@@ -159,7 +208,9 @@ def cut(lines: Sequence[MessageLine], is_prose: bool, signs: Callable[[Span, Par
         fails = Sign.FAILURE if any(line.fails for line in group) else 0
         for span, size in sized:
             depth = span.start - (file.start if file else 0)
-            passages.append(Passage(span, first.part, size, under, signs(span, first.part) | fails, depth))
+            passages.append(
+                Passage(span, first.part, size, under, signs(span, first.part) | fails, depth, rarity.of(span))
+            )
         definitions += [line for line in group if line.defines]
     return passages
 
@@ -173,12 +224,13 @@ def _indent(line: MessageLine) -> int:
     return len(text) - len(text.lstrip())
 
 
-def _groups(lines: Sequence[MessageLine], is_prose: bool) -> Iterator[list[MessageLine]]:
+def _groups(lines: Sequence[MessageLine], is_prose: bool, rarity: Rarity) -> Iterator[list[MessageLine]]:
     group: list[MessageLine] = []
     size, fenced = 0, False
     for line in lines:
         in_prose = is_prose or line.part in (Part.SAID, Part.TYPED)
         is_apart = not line.follows or line.text.startswith(_FILE_HEADERS)
+        is_apart = is_apart or bool(group and rarity.turns(group[0].end - len(group[0].text.lstrip()), line.end))
         must_end = bool(group) and (is_apart or line.part != group[-1].part or size + len(line.text) > _MOST)
         if must_end or (group and not (fenced and in_prose) and _ends_before(line, group, size, in_prose)):
             yield group
@@ -211,20 +263,20 @@ def _under(line: MessageLine, definitions: Sequence[MessageLine], is_prose: bool
     return None
 
 
-def _sentences(line: MessageLine) -> Iterator[Span]:
-    """A line that is too long for one passage, cut between sentences or records where it has any."""
+def _sentences(line: MessageLine, rarity: Rarity) -> Iterator[Span]:
+    """A line in passages. It is cut around what is rare in it and, if it is too long, between sentences or records."""
     offset, start = line.end - len(line.text), 0
-    while start < len(line.text):
-        end = len(line.text)
-        if end - start > _MOST:
-            within = start + _USUAL, start + _MOST
-            records = (found.end() for found in _BETWEEN_RECORDS.finditer(line.text, *within))
-            end = next(
-                chain(sentence_ends(line.text, *within), records), line.text.rfind(" ", *within) + 1 or within[1]
-            )
-            end += line.text.startswith(" ", end)
-        yield Span(offset + start, offset + end, line.number, line.number)
-        start = end
+    for stop in [*(turn - offset for turn in rarity.turns(offset, line.end)), len(line.text)]:
+        while start < stop:
+            end = stop
+            if end - start > _MOST:
+                within = start + _USUAL, start + _MOST
+                records = (found.end() for found in _BETWEEN_RECORDS.finditer(line.text, *within))
+                end = next(chain(sentence_ends(line.text, *within), records), 0)
+                end = end or line.text.rfind(" ", *within) + 1 or start + _MOST
+                end += line.text.startswith(" ", end)
+            yield Span(offset + start if start else line.start, offset + end, line.number, line.number)
+            start = end
 
 
 # ----------------------------------------------------------------------------------------------------------------------

@@ -15,6 +15,8 @@ _BASE64 = re.compile(
     r"={0,2}"
 )
 _MIXED = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)")  # which a run of one letter, or of hex digits, is not
+_HANDLE = re.compile(r"(?i:cursor|token|next|after|continu|marker|page)\w*\W{1,6}\Z")  # a later call must quote it
+_LONGEST_HANDLE = 2000
 # A string may lack its closing quote, since tools cut long results short.
 _JSON_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _JSON_STRINGS, _PYTHON_STRINGS = re.compile(_JSON_STRING), re.compile(rf"{_JSON_STRING}|'(?:[^'\\\n]++|\\.)*+'?")
@@ -41,10 +43,11 @@ def as_shown(quoted: str) -> str:
 
 
 def without_base64(text: str) -> str:
-    """The text with a note in place of each run of base64. Its lines keep their numbers."""
+    """The text with a note in place of each run of base64 that is data. Its lines keep their numbers."""
 
     def note(run: re.Match[str]) -> str:
-        if not _MIXED.match(run[0][:400].replace("\n", "")):
+        is_handle = len(run[0]) <= _LONGEST_HANDLE and _HANDLE.search(text, max(run.start() - 60, 0), run.start())
+        if is_handle or not _MIXED.match(run[0][:400].replace("\n", "")):
             return run[0]
         return marker(f"{len(run[0])} characters of base64") + "\n" * run[0].count("\n")
 

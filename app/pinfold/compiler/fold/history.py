@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise, takewhile
 
-from pinfold.compiler.analysis.facts import BAD_EXIT, without_figures
+from pinfold.compiler.analysis.facts import BAD_EXIT
 from pinfold.compiler.analysis.passages import Action, ActionKey, is_typed, paths
 from pinfold.compiler.analysis.timeline import Timeline, TodoList, TodoStep, follow
+from pinfold.compiler.line_choice import shape
 from pinfold.core.context import Context
 from pinfold.core.user_text import is_nudge
 from pinfold.core.view import Item
@@ -23,8 +24,12 @@ _USUAL_OPENING = 0.6
 
 
 class FoldedHistory(Timeline):
-    def __init__(self, context: Context, numbers: Sequence[int], staying: Sequence[Item]) -> None:
+    def __init__(
+        self, context: Context, numbers: Sequence[int], staying: Sequence[Item], folded: Sequence[int] = ()
+    ) -> None:
+        """`folded` are all the messages that the fold stands for, where `numbers` are only those that it reads."""
         super().__init__(context, numbers, staying)
+        self.folded = folded or numbers
         self.following = dict(pairwise(self.ordered))
         self.previous = {later: earlier for earlier, later in self.following.items()}
         self._results = {action.key: number for number, action in self.asked.items()}
@@ -59,9 +64,9 @@ class FoldedHistory(Timeline):
         found = {}
         for _, action in reversed(self._all_actions):
             about = action.files if action.writes and action.files else action.arguments.values()
-            shape = without_figures(" ".join([action.tool, *about]))
-            found[action.key] = seen[shape] if action.files or not action.writes else 0
-            seen[shape] += 1
+            form = shape(" ".join([action.tool, *about]))
+            found[action.key] = seen[form] if action.files or not action.writes else 0
+            seen[form] += 1
         return found
 
     @cached_property
@@ -95,8 +100,10 @@ class FoldedHistory(Timeline):
     @cached_property
     def requests(self) -> list[int]:
         """The typed messages that say something, oldest first."""
-        transcript = self.context.transcript
-        return [number for number in self.ordered if number in self.typed and not is_nudge(transcript[number].text)]
+        return list(filter(self.is_request, self.ordered))
+
+    def is_request(self, number: int) -> bool:
+        return number in self.typed and not is_nudge(self.context.transcript[number].text)
 
     @cached_property
     def requests_since(self) -> dict[int, int]:
@@ -160,7 +167,7 @@ class FoldedHistory(Timeline):
             for number, shapes in results.items() if usual else ():
                 # Records also differ only in their figures, so an envelope must end by announcing its content.
                 same = takewhile(usual.__contains__, enumerate(shapes))
-                found[number] = max((at + 1 for at, shape in same if _ANNOUNCES_CONTENT.fullmatch(shape)), default=0)
+                found[number] = max((at + 1 for at, form in same if _ANNOUNCES_CONTENT.fullmatch(form)), default=0)
         return found
 
     def _envelope(self, number: int) -> list[str]:

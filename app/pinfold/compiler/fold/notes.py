@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pinfold.compiler.analysis.passages import Action, ActionKey, Part, Passage, Span
+from pinfold.compiler.analysis.passages import LONGEST_LINE, Action, ActionKey, Part, Passage, Span
 from pinfold.compiler.fold.history import FoldedHistory
 from pinfold.compiler.line_choice import GUTTER
 from pinfold.core.message import Ref, marker
@@ -41,7 +41,7 @@ def section(title: str, rows: Sequence[str]) -> list[str]:
     return [marker(title), *rows] if rows else []
 
 
-def told_arguments(action: Action, told: Container[str]) -> list[str]:
+def _told_arguments(action: Action, told: Container[str]) -> list[str]:
     """A call's arguments, less settings such as a time limit. What was `told` before is shortened or left out."""
     lines = [line for line in action.arguments.values() if not _SETTING.fullmatch(line)]
     if action.files and action.writes:  # the first line of a long argument says little beside the file
@@ -58,26 +58,57 @@ def told_arguments(action: Action, told: Container[str]) -> list[str]:
 
 
 class Notes:
-    def __init__(self, history: FoldedHistory) -> None:
-        self.history = history
+    def __init__(self, history: FoldedHistory, longest_argument: int = LONGEST_LINE + 2) -> None:
+        self.history, self._longest_argument = history, longest_argument
 
     def story(self, kept: Kept) -> list[str]:
         """The messages in order. It comes first, since a later fold mostly adds to its end and the cache holds."""
         history = self.history
         rows: list[str] = []
         folded, told = set(history.numbers), set[str]()
-        last = history.ordered.index(history.numbers[-1])
-        for number in history.ordered[: last + 1]:
-            if number not in folded:
-                if rows and number in history.typed:
-                    rows.append(marker(f"m{number}, {self._speaker(number)}: shown below these notes"))
-            elif history.role(number) == "assistant":
-                rows += self._step(number, kept, told)
-            elif number not in history.asked and (text := self._text_and_media(number, kept)):
-                speaker = self._speaker(number)
-                label = marker(f"m{number}, {speaker}") if number in history.typed else f"m{number} {speaker}:"
-                rows.append(f"{label} {text}")
-        return rows
+        missing: list[int] = []  # requests since the last row
+        is_open = False  # the last row is a request
+        reply = None  # the last one since that row
+        if len(history.numbers) < len(history.folded):
+            rows.append(marker(f"only some of the oldest messages, from m{history.folded[0]} on, are told"))
+        first, last = (history.ordered.index(history.numbers[at]) for at in (0, -1))
+        for number in history.ordered[first : last + 1]:
+            own = self._rows(number, kept, told) if number in folded else self._standing(number)
+            if own:
+                rows += [*self._untold(reply if is_open and number in history.typed else None, missing), *own]
+                missing, is_open, reply = [], number in history.typed, None
+            elif number in history.typed:
+                missing += [number] * history.is_request(number)
+            elif history.role(number) == "assistant" and not missing:
+                reply = number
+        return [*rows, *self._untold(reply if is_open else None, missing)]
+
+    def _untold(self, reply: int | None, requests: Sequence[int]) -> list[str]:
+        """Marks for a reply, without which its request would look unanswered, and for requests that are left out."""
+        rows = [] if reply is None else [f"m{reply} {self._speaker(reply)}: {GAP}"]
+        if len(requests) > 1:
+            return [*rows, marker(f"m{requests[0]}-m{requests[-1]}: {len(requests)} messages of the user's left out")]
+        return [*rows, *(marker(f"m{number}, user: left out") for number in requests)]
+
+    def _standing(self, number: int) -> list[str]:
+        """A request that stays below the fold also opens the folded steps that it led to."""
+        if number not in self.history.typed:
+            return []
+        label = marker(f"m{number}, {self._speaker(number)}; in full below these notes")
+        return [f"{label} {self._abridged(number, self.history.facts[number].passages[:1])}"]
+
+    def _rows(self, number: int, kept: Kept, told: set[str]) -> list[str]:
+        history = self.history
+        if history.role(number) == "assistant":
+            return list(self._step(number, kept, told))
+        if number in history.asked or not (text := self._text_and_media(number, kept)):
+            return []
+        speaker = self._speaker(number)
+        return [f"{marker(f'm{number}, {speaker}') if number in history.typed else f'm{number} {speaker}:'} {text}"]
+
+    def arguments(self, action: Action, told: Container[str]) -> list[str]:
+        longest = self._longest_argument
+        return [line if len(line) <= longest else line[:longest] + GAP for line in _told_arguments(action, told)]
 
     def _speaker(self, number: int) -> str:
         message = self.history.context.transcript[number]
@@ -103,7 +134,7 @@ class Notes:
             if action.key not in kept.calls:
                 continue
             written = [passage for passage in passages if passage.span.first in action.lines]
-            arguments = told_arguments(action, told)
+            arguments = self.arguments(action, told)
             if written:  # it takes the place of the argument's first line
                 arguments = [line for line in arguments if action.tool and not line.endswith(f" {GAP}")]
             told.update(action.arguments.values())
@@ -181,6 +212,13 @@ class Notes:
                 if history.context.count("\n".join(choice)) <= tokens:
                     return choice
         return []
+
+    def running(self, started: Iterable[tuple[Action, str]]) -> list[str]:
+        rows = [
+            f"m{action.number} {_one_word(action.tool)} {' | '.join(action.arguments.values())[:80]} → id {handle}"
+            for action, handle in started
+        ]
+        return section("started, and not seen to end", rows)
 
     def reference(self, kept: Kept) -> list[str]:
         rows = []

@@ -38,7 +38,7 @@ class _Span(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """What a branch's rounds have accounted for so far. By default, nothing."""
+    """What a branch's rounds have accounted for so far. It starts empty."""
 
     request: _Span = _Span()
     prompt: _Span = _Span()

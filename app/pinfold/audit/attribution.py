@@ -66,7 +66,7 @@ class TracedText:
 
     @property
     def shown(self) -> str:
-        """All of it that the model could read."""
+        """The text of this piece that the model could read."""
         if self.sent is None or not self.source:
             return "" if self.sent is None else self.text or ""
         message, edited = self.source.message, self.item and self.item.change != "kept"
@@ -125,7 +125,7 @@ class Matcher:
             self._pieces.append(piece)
 
     def _take_apart(self, index: int, sent: Parsed) -> bool:
-        """For a message that the gateway wrote or rewrote. False if none of it is as expected."""
+        """Splits a message that the gateway wrote or rewrote into pieces. False if none of it is as expected."""
         text, start = sent.message.text, len(self._pieces)
         at = 0
         while True:
@@ -146,7 +146,7 @@ class Matcher:
         return True
 
     def _next_piece(self, index: int, sent: Parsed, at: int, before: Sequence[TracedText]) -> int | None:
-        """`before` is what this message has held so far. Only a user message can hold several messages."""
+        """Where the next expected piece ends, if it is here. `before` has this message's earlier pieces."""
         if not self._waiting:
             return None
         piece, role, text = self._waiting[0], sent.message.role, sent.message.text
@@ -166,7 +166,7 @@ class Matcher:
         return end
 
     def _is_here(self, index: int, sent: Parsed, before: Sequence[TracedText]) -> bool:
-        """A piece without text would match anywhere, so its label, its images or the next message must place it."""
+        """Whether a piece without text belongs here, judged by its label, its images or the next message."""
         piece, following = self._waiting[0], self._commit.sent.messages[index + 1 : index + 2]
         if piece.role != "user" or not piece.source:
             return True
@@ -244,7 +244,7 @@ def _past_pins(text: str, at: int, pins: Sequence[Pin]) -> tuple[int, list[Pin]]
 
 
 def _same_besides_text(pieces: Sequence[TracedText], sent: Parsed) -> bool:
-    """Calls, ids and images. An edit takes a message's reasoning with it."""
+    """Whether the calls, ids and images are unchanged. An edit takes a message's reasoning with it."""
     head = pieces[0]
     envelope = head.source.envelope if head.source else {"role": sent.message.role}
     allowed = [envelope]
@@ -287,7 +287,7 @@ class Diff:
 
     @cached_property
     def pieces(self) -> list[TracedText]:
-        """In the prompt's order. A fold is one piece, however many messages it stands for."""
+        """The pieces that the prompt should hold, in order. A fold is one, however many messages it stands for."""
         pieces = Matcher(self.commit, self.reader, self._expected()).run()
         reached = -1
         for piece in pieces:
@@ -370,7 +370,7 @@ def deferred_tools(standing: Mapping[str, Logged]) -> set[int]:
 
 
 def added_tools(old: Any, new: Any) -> list[str] | None:
-    """Their names. None unless the client's own are all there, first and unchanged."""
+    """The names of the tools that were added. None unless the client's own are all there, first and unchanged."""
     own = old or []
     try:
         return [tool["function"]["name"] for tool in new[len(own) :]] if new[: len(own)] == own else None

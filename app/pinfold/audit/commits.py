@@ -42,7 +42,7 @@ class Finding:
 
 
 class Findings:
-    """One fault that lasts for many turns is one finding."""
+    """Collects an audit's findings. A fault that lasts for many turns is one finding."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[str, str], tuple[Finding, set[str]]] = {}
@@ -81,7 +81,7 @@ class StoredBody(NamedTuple):
 
 
 def read_body(fragments: Fragments, history: str = "messages") -> StoredBody:
-    """Every second fragment is a whole value, so only what lies between them needs parsing."""
+    """Parses a stored body. Every second fragment is a whole value, so only what lies between them is read."""
     try:
         return _read_around(fragments, history) or _read(b"".join(fragments), history)
     except ApiError:
@@ -94,7 +94,7 @@ def _read(raw: bytes, history: str) -> StoredBody:
 
 
 def _read_around(fragments: Fragments, history: str) -> StoredBody | None:
-    """None if the fragments were not cut at values."""
+    """Parses what lies between a body's values. None if the fragments were not cut at values."""
     values = fragments[1::2]
     try:
         fields, holes, _ = _read(_HOLE.join(fragments[::2]), history)
@@ -133,12 +133,12 @@ class Parsed:
 
     @cached_property
     def envelope(self) -> dict[str, Any]:
-        """Its role, calls and other fields."""
+        """A message's role, calls and other fields, without its content."""
         return {name: value for name, value in self._json.items() if name != "content"}
 
 
 class Reader:
-    """Lives for one request, so it holds nothing that erasure would have to clear."""
+    """Parses stored messages, each once. It lives for one request, so erasure has nothing to clear."""
 
     def __init__(self) -> None:
         self.parsed = parsed = cache(self._parse)
@@ -218,7 +218,7 @@ def covered(view: View) -> set[int]:
 
 
 def is_edit(event: Logged) -> bool:
-    """Leaves out the size notes of `editor`, which come with every round and take nothing from the prompt."""
+    """Whether an event records an edit. The size notes of `editor` do not count, as they remove nothing."""
     return bool(event.type.startswith("edit.") and not fact(event, "size_note"))
 
 
@@ -242,7 +242,7 @@ def numbers(event: Logged) -> list[int]:
 
 
 def fact(event: Logged | None, name: str) -> Any:
-    """A tampered row may hold any JSON, and that must come out as a finding rather than a crash."""
+    """A field of an event's data, or None. A tampered row may hold any JSON, which must not crash the audit."""
     return event.data.get(name) if event and isinstance(event.data, dict) else None
 
 
@@ -297,7 +297,7 @@ def by_place(events: Sequence[Logged]) -> dict[Place, list[Logged]]:
 
 
 def commits(evidence: AuditEvidence) -> Iterator[LoggedCommit]:
-    """Bases first."""
+    """A conversation's commits, each after its base."""
     events = by_place(evidence.events)
     known: dict[Place | None, Causes] = {None: Causes()}
     for row, base, record in evidence.records:

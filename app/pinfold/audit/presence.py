@@ -70,7 +70,7 @@ class PinHistory:
                 findings.add("pin_missing", f"Pin {pin} has events, but is gone from the pin tables.", pin=pin)
 
     def _was_erased(self, logged: Sequence[Logged]) -> bool:
-        """An erasure accounts only for a pin of that conversation, or for one that was a user's."""
+        """Whether an erasure explains a missing pin: one of its conversation, or of a user if it was a user's."""
         last, for_user = logged[-1], any(fact(event, "for_user") for event in logged)
         later = (erasure for erasure in self._evidence.erasures if erasure.id > last.id)
         return any(for_user if e.type == "user.erased" else e.conversation == last.conversation for e in later)
@@ -106,7 +106,7 @@ class PinHistory:
         timeline.add(State(event.created_at, pin, spec.user is not None, needs), expires)
 
     def check_listed(self, pin: Pin) -> None:
-        """A marked or detected pin must be in the tables too, where operators see and release it."""
+        """Checks that a marked or detected pin is in the tables too, where operators see and release it."""
         stored = self._versions.get((pin.id, 1))
         try:
             same = stored is not None and json.loads(stored.data)["text"] == pin.text
@@ -138,7 +138,7 @@ class Presence:
     """For each version of a pin, the turns in which it was active."""
 
     def check_carried(self, commit: LoggedCommit) -> None:
-        """A marked or detected pin leaves its branch only by a release or a demotion."""
+        """Checks that a marked or detected pin left its branch only by a release or a demotion."""
         before, after = commit.base.snapshot.pins, commit.snapshot.pins
         if before is after:
             return
@@ -219,7 +219,7 @@ def _faults(diff: Diff, wire: str | None, pins: list[Pin]) -> list[str]:
 
 
 def _in_their_roles(commit: LoggedCommit) -> Iterable[Pin]:
-    """A pinned assistant or tool message that its client dropped is sent as a quotation, in the user role."""
+    """A commit's pins in the roles that they are sent in. One whose message was dropped goes in the user role."""
     for pin in commit.snapshot.pins:
         yield pin if pin.role == "user" or pin.number in commit.snapshot.history else replace(pin, role="user")
 

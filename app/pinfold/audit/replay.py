@@ -59,7 +59,7 @@ def check(commit: LoggedCommit, findings: Findings) -> None:
 
 
 def _plain_messages(messages: list[Json]) -> Iterator[Json]:
-    """Without what goes back to its own API as a structure, and is text only in chat form: documents, shell runs."""
+    """The messages without documents and shell runs, which go to their own API as structures instead of text."""
     for message in messages:
         own = message.get("native_responses")
         if isinstance(own, dict) and own.get("type") not in _TEXT_RESULTS:
@@ -73,7 +73,7 @@ def _plain_messages(messages: list[Json]) -> Iterator[Json]:
 
 
 def _in_order(texts: Iterable[str], among: Iterable[str]) -> bool:
-    """Line breaks and spaces are left out, since APIs differ in how they join the parts of a message."""
+    """Whether `texts` occur in order. Spacing is ignored, since APIs join the parts of a message differently."""
     whole, at = "".join("".join(among).split()), 0
     for text in texts:
         wanted = "".join(text.split())
@@ -89,7 +89,7 @@ def _in_any_order(texts: Iterable[str], among: Iterable[str]) -> bool:
 
 
 def _arguments(reading: Reading) -> list[Any]:
-    """Of each call, as a value. Names are left out, as chat joins a namespace to them."""
+    """Each call's parsed arguments. Names are left out, as chat joins a namespace to them."""
 
     def value(arguments: Any) -> Any:
         try:
@@ -164,7 +164,7 @@ def check_commit(commit: LoggedCommit, vault: Vault, bodies: BodyDigests, findin
 
 
 def check_log(evidence: AuditEvidence, stored: set[Place], findings: Findings) -> None:
-    """Most of this needs no record, so it holds for an erased conversation too."""
+    """Checks the events' chain against the turns. Most of it needs no record, so it works after an erasure too."""
     _check_chain(evidence.events, findings)
     turns = {turn.id: turn for turn in evidence.turns}
     erased_at = max((event.id for event in evidence.events if event.type == "conversation.erased"), default=0)

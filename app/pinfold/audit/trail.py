@@ -61,7 +61,7 @@ class Needle:
         self._forms = {flatten(text), flatten(quote(text))} - {""}
 
     def within(self, prepared: str) -> bool:
-        """`prepared` comes from `haystack`."""
+        """Whether the text is in `prepared`, which comes from `haystack`."""
         return any(form in prepared for form in self._forms)
 
     def is_in(self, text: str) -> bool:
@@ -106,7 +106,7 @@ class TurnTree:
         self._partings = cache(self._find_partings)
 
     def aside(self, turn: str) -> Reason | None:
-        """If the turn is a sub-agent's, or the client's own request for a summary or a title."""
+        """The reason for a turn that is a sub-agent's, or the client's own request for a summary or a title."""
         purpose = self._turns[turn].purpose if turn in self._turns else None
         return self._reason(purpose) if purpose else None
 
@@ -142,7 +142,7 @@ Kind = Literal["entered", "withheld", "left", "returned", "moved"]
 
 @dataclass(frozen=True)
 class PresenceChange:
-    """`withheld` text was cut as it arrived. `moved` text has lost its message, but a block still quotes it."""
+    """A text entering or leaving the prompt. If `withheld`, it was cut on arrival; if `moved`, a block quotes it."""
 
     kind: Kind
     turn: str

@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def make_app(loaded: Container[str]) -> typer.Typer:
-    """Only the `loaded` commands can run. Each is a function, or a `typer.Typer`."""
+    """The command line, in which only the `loaded` commands can run. Each is a function, or a `typer.Typer`."""
     app = typer.Typer(
         help="A context gateway: pins what must stay, folds the rest, and logs every edit.",
         no_args_is_help=True,

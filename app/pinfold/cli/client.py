@@ -43,7 +43,7 @@ def refuse_in_a_run() -> None:
 
 
 class ManagementClient:
-    """Every failure stops the command with one line that names the cause. Without a key, it manages with the user's."""
+    """Calls the management API, by default with the user's key. A failure stops the command and names its cause."""
 
     def __init__(self, url: str, key: str | None, transport: httpx2.BaseTransport | None = None) -> None:
         self.origin = url.rstrip("/").removesuffix("/v1")
@@ -131,7 +131,7 @@ class _InProcess(httpx2.BaseTransport):
 def connect(
     url: str | None, key: str | None, database: str | None = None, config: Path | None = None
 ) -> ManagementClient:
-    """To what is named. Else to the user's own `pinfold serve`, if one runs at the usual port, or to their database."""
+    """A client for the named gateway, else for the user's `pinfold serve` at the usual port, else for their log."""
     if url and not (database or config):
         return ManagementClient(url, key)
     with setting_up():
@@ -141,7 +141,7 @@ def connect(
 
 
 def _running(settings: Settings, key: str | None) -> ManagementClient | None:
-    """The user's key goes only to a gateway that proves to have it, since any account can listen at that port."""
+    """A client for the user's running gateway. It must prove that it has their key, since anyone can listen there."""
     origin, challenge = f"http://127.0.0.1:{settings.port}", secrets.token_hex(16)
     try:
         with httpx2.Client(timeout=_PROBE_SECONDS, trust_env=False, verify=False) as http:  # plain HTTP needs no CAs
@@ -174,7 +174,7 @@ def _on_database(settings: Settings, key: str | None) -> ManagementClient:
 
 
 def check_exists(database: str) -> None:
-    """Opening a mistyped file would make it, and show an empty log."""
+    """Stops the command if the SQLite file is missing. Opening a mistyped one would show an empty log."""
     url = parse_url(database)
     if url.drivername == "sqlite" and not Path(url.database or "").exists():
         fail(f"There is no database at {url.database}. Give the gateway's --database or --config.")

@@ -116,7 +116,7 @@ async def _embedder(name: str, router: Router) -> Diagnosis:
 
 
 async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Diagnosis]:
-    """A backend that follows its client is asked which APIs it has, and then checked in the first of them."""
+    """Checks one backend. One that follows its client is checked in the first API that it has."""
     apis = list(APIS.values()) if backend.api == "client" else [APIS[backend.api]]
     listed = list(await Model("", backend, apis[0]).listed({}))
     chosen = name if name and (name in listed or len(listed) < 2) else next(iter(listed), "")
@@ -144,7 +144,7 @@ async def _ask(model: Model, question: Outgoing) -> Reply:
 
 
 async def _speaks(model: Model) -> bool:
-    """A route that exists refuses a request without messages, which costs nothing. Any other is not found."""
+    """Whether a backend has this API's route. One that exists refuses a request without messages, at no cost."""
     try:
         await model.backend.fetch(model.api.path, {}, dump({"model": model.name}))
     except UpstreamError as error:

@@ -25,7 +25,7 @@ command = typer.Typer(callback=refuse_in_a_run)
 
 @contextmanager
 def _opened(config: Path | None, url: str | None, *, create: bool = False) -> Iterator[Database]:
-    """It names the database, since a key that is made in the wrong one leaves the gateway open."""
+    """Opens the database and prints its name, since a key made in the wrong one leaves the gateway open."""
     with setting_up():
         written = load_settings(config, database=url).database
         if not create:

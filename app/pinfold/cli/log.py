@@ -86,7 +86,7 @@ def log_command(
 
 
 def _print_conversations(conversations: list[Any], report: Any) -> None:
-    """Fewer tokens need not mean a smaller bill, so it shows money where there are prices, and never a saving."""
+    """Prints conversations with their cost. It shows no saving, as fewer tokens need not mean a smaller bill."""
     bills = {line["key"]: line for line in report["data"]}
     priced = ("cost", "cost_unedited") if report["total"]["cost"] is not None else ()
 
@@ -120,7 +120,7 @@ def _print_turns(turns: list[Any], numbers: dict[str, int], edits: list[Any]) ->
 
 
 def _print_events(events: list[Any], numbers: dict[str, int] | None) -> None:
-    """Within a conversation, whose turns have `numbers`, an event is placed by its turn. Else by its conversation."""
+    """Prints events, each with its turn if `numbers` has one conversation's turns, and else with its conversation."""
 
     def row(event: Any) -> list[str]:
         before, after = event["tokens_before"], event["tokens_after"]
@@ -177,7 +177,7 @@ def _days_asked(question: str) -> DayRange | None:
 
 
 def _midnight(day: int) -> str:
-    """In the user's own zone."""
+    """The start of a day in the user's time zone."""
     return datetime.fromordinal(day).astimezone().isoformat()
 
 
@@ -280,7 +280,7 @@ def _causes(client: ManagementClient, conversation: str) -> dict[int | None, str
 
 
 def _print_rows(diff: dict[str, Any], causes: dict[int | None, str]) -> None:
-    """Neighbours that met the same fate share a line."""
+    """Prints a diff. Neighbouring messages with the same change share a line."""
     lines = []
     for (change, event, is_block), group in groupby(diff["data"], lambda r: (r["change"], r["event"], not r["role"])):
         rows = list(group)
@@ -382,7 +382,7 @@ def export_command(
 
 
 def _last_turns(client: ManagementClient, name: str, every_branch: bool) -> Iterator[str]:
-    """A turn's request holds its whole history, so a branch's last turn is the branch."""
+    """The last turn of each branch to export. Its request holds the branch's whole history."""
     path = f"/conversations/{segment(name)}"
     if client.get(path)["erased"]:
         fail(f"The text of {name} has been erased.")

@@ -37,7 +37,7 @@ Force = Annotated[bool, typer.Option("--force", help="Save it even if it does no
 
 
 def _text(given: str | None, file: Path | None) -> str | None:
-    """A file's last line break is not part of its text."""
+    """A pin's text, from the argument or a file. A file's last line break is not part of it."""
     if file is None:
         return given
     if given is not None:
@@ -67,7 +67,7 @@ def _check_size(client: ManagementClient, pin: dict[str, Any], force: bool, repl
 
 
 def _expiry(text: str) -> str | None:
-    """A time in the past is refused, as it would add a pin that no prompt ever has."""
+    """Reads `--expires`. A time in the past is refused, as it would add a pin that no prompt ever has."""
     if text == "never":
         return None
     now = datetime.now(UTC)

@@ -63,7 +63,7 @@ def one_line(text: str) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """One line a row and never cut, so that it suits grep. A heading that starts with `>` aligns its column right."""
+    """Prints one line a row, never cut, to suit grep. A heading that starts with `>` aligns its column right."""
     lines = [[name.removeprefix(">") for name in header], *([one_line(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -76,7 +76,7 @@ def print_json(value: Any) -> None:
 
 
 def money(amount: float | None) -> str:
-    """Without a currency, since that is whichever the operator's prices are in."""
+    """An amount as text. It has no currency, since that is whichever the operator's prices are in."""
     if amount is None:
         return "-"
     return "<0.0001" if 0 < amount < 0.00005 else f"{amount:,.{4 if amount < 100 else 2}f}"

@@ -52,7 +52,7 @@ def command(
 
 
 def _change(amount: float | None, against: float | None) -> str:
-    """A loss is a rise, and keeps its sign."""
+    """How far one amount is above or below another, as a signed percentage."""
     if amount is None or not against:
         return "-"
     return f"{amount / against - 1:+.1%}" if amount != against else "0%"

@@ -68,7 +68,7 @@ def command(
 
 
 def _offer_inspector(gateway: Gateway, port: int, *, is_personal: bool) -> None:
-    """A shared gateway's log is often collected where others read it, so it gets no link that signs in."""
+    """Says how to open the inspector. A shared gateway's log gets no link that signs in, as others may read it."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.settings.host, gateway.settings.host)
     origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if is_personal or sys.stderr.isatty():

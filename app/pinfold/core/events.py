@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 
 class Event(Struct, frozen=True):
-    """Outlives erasure, so no field holds text from a conversation or an id that a client chose."""
+    """One entry of the log. It outlives erasure, so no field holds a conversation's text or a client's id."""
 
     type: str
     actor: str

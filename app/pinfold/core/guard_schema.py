@@ -85,7 +85,7 @@ def tightened(schema: Any) -> Any:
 
 
 def _tighten(schema: Json, given: set[str], *, optional: bool) -> None:
-    """`given` has the keywords of the enclosing schemas for the same value."""
+    """Adds the keywords that a schema implies. `given` has those of the enclosing schemas for the same value."""
     given = given | schema.keys()
     limited = [name for name, inner in schema.get("properties", {}).items() if _limits_a_value(inner)]
     if limited and "required" not in given:
@@ -111,7 +111,7 @@ def _widen(test: Json) -> None:
 
 
 def _limits_a_value(schema: Any) -> bool:
-    """False for a field that may hold anything of its type, and for one that must be absent or empty."""
+    """Whether a schema limits a field's value. Allowing its whole type, or only absence or emptiness, does not."""
     if not isinstance(schema, dict) or schema.get("not") in ({}, True):
         return False
     if 0 in (schema.get("maxItems"), schema.get("maxLength")):

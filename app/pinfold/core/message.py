@@ -43,7 +43,7 @@ class Call(NamedTuple):
     arguments: str
 
     def readable(self) -> str:
-        """The name, then each argument unescaped, so that code in it keeps its own lines."""
+        """A call as text: its name, then each argument unescaped, so that code keeps its own lines."""
         if len(self.arguments) <= MAX_PARSED_ARGUMENTS:
             with suppress(ValueError, RecursionError):
                 return clean("\n".join([self.name, *_values(json.loads(self.arguments))]))
@@ -79,7 +79,7 @@ class Message(Struct, frozen=True, eq=False, dict=True, weakref=True):
 
     @property
     def body(self) -> str:
-        """All that can be searched and read. Line numbers in refs count its lines, from 1."""
+        """A message's searchable text. Line numbers in refs count its lines, from 1."""
         return self._joined_body if self.calls or self.reasoning else self.text
 
     @cached_property
@@ -136,7 +136,7 @@ def from_runs(runs: Runs) -> list[int]:
 
 
 def name_runs(runs: Runs) -> str:
-    """For people and models: `m1-m19, m21`."""
+    """Runs of messages as refs, such as `m1-m19, m21`."""
     return ", ".join(f"m{first}" if first == last else f"m{first}-m{last}" for first, last in runs)
 
 
@@ -160,5 +160,5 @@ def imitates(text: str) -> bool:
 
 
 def quote(text: str) -> str:
-    """Apply to all text from the history or from a model before it is set beside real markers."""
+    """Defuses imitations of the gateway's markers. All history or model text needs it before it joins real ones."""
     return _IMITATION.sub("quoted, not from ", text) if imitates(text) else text

@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
 
 
 class Price(BaseModel):
-    """For a million tokens."""
+    """The prices of a million tokens of each kind."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -38,7 +38,7 @@ class Price(BaseModel):
 
     @property
     def miss(self) -> float:
-        """For a token that is not in the cache, and is put there."""
+        """The price of input that is not in the cache, and is put there."""
         return self.input if self.cache_write is None else self.cache_write
 
     def charge(self, tokens: Tokens) -> float:

@@ -10,7 +10,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
-    """Text is always quoted, so that a spreadsheet set to split at semicolons or tabs still keeps it in one cell."""
+    """Rows as CSV. Text is always quoted, so a spreadsheet that splits at semicolons or tabs keeps it whole."""
     written = io.StringIO()
     writer = csv.writer(written, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(columns)
@@ -19,7 +19,7 @@ def as_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    """An apostrophe goes before text that a spreadsheet would run as a formula."""
+    """A cell's value, with an apostrophe before text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     runs = unicodedata.normalize("NFKC", value).lstrip().startswith(_FORMULA_STARTS) or not value[:1].isprintable()

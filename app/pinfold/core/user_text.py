@@ -73,7 +73,7 @@ class HarnessText(NamedTuple):
     opening: str
 
     def end(self, text: str) -> int:
-        """With no known ending, it takes the rest of the text. A summary may quote its own, so the last counts."""
+        """Where the passage ends: at its last known ending, since a summary may quote one, or else with the text."""
         if self.opening in _CLOSED:
             closing = _CLOSED[self.opening].search(text, self.start)
             return closing.end() if closing else len(text)
@@ -256,7 +256,7 @@ def typed_spans(text: str) -> list[Span]:
 
 
 def prose_spans(text: str) -> list[Span]:
-    """Like `typed_spans`, but inline code stays, as part of its sentence."""
+    """The typed parts of a user message, as in `typed_spans`, but with inline code left in its sentence."""
     if is_observation(text):
         return []
     spans, position = [], 0
@@ -296,7 +296,7 @@ def _blocks(text: str) -> Iterator[Span]:
 
 
 def _fences_and_wrappers(text: str, position: int) -> Iterator[Span]:
-    """One that is left open runs to the end if it begins a line, and is otherwise a mere mention."""
+    """Finds code fences and wrappers. An unclosed one runs to the end if it begins a line, and else is ignored."""
     if "`" not in text and "<" not in text and "~" not in text:
         return
     unclosed: set[str] = set()
@@ -321,7 +321,7 @@ def _fences_and_wrappers(text: str, position: int) -> Iterator[Span]:
 
 
 def _next_opening(text: str, position: int) -> re.Match[str] | None:
-    """Searches a slice at a time, since one search holds the interpreter until it ends."""
+    """Finds the next opening. It searches a slice at a time, since a search holds the interpreter until it ends."""
     for start in range(position, len(text), _SLICE):
         found = _BLOCK.search(text, start, start + _SLICE + _LONGEST_OPENING)
         if found and found.start() < start + _SLICE:
@@ -349,7 +349,7 @@ def _tags(name: str) -> re.Pattern[str]:
 
 
 def _wrapper_end(text: str, name: str, position: int) -> int | None:
-    """Takes in surplus closing tags, so that a document cannot end its own wrapper just by holding one."""
+    """Where a wrapper ends. Surplus closing tags are included, so a document cannot end its own wrapper."""
     depth, end = 1, None
     for tag in _tags(name).finditer(text, position):
         if tag[1]:

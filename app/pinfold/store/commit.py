@@ -22,7 +22,7 @@ Status = Literal["open", "completed", "failed", "cancelled"]
 
 
 class TurnRow(Struct, kw_only=True):
-    """`tables.py` says what each column means."""
+    """A row of `turns`. `tables.py` says what each column means."""
 
     id: str
     conversation: str
@@ -106,7 +106,7 @@ _UPDATE_TURN = Statement(update(turns).where(turns.c.id == bindparam("turn")))
 
 
 def salted(vault: Vault, data: bytes) -> str:
-    """The salt goes with erasure, which leaves nothing to test a guess against."""
+    """A digest under the vault's salt. Erasure deletes the salt, so a guess at the text cannot be tested."""
     return ids.digest(vault.salt, data).hex()
 
 
@@ -127,7 +127,7 @@ class Commit(Struct, frozen=True):
         snapshot: Snapshot,
         drafts: Sequence[Event],
     ) -> "Commit":
-        """The last event vouches for the stored data, and for the bytes that went upstream."""
+        """Encodes a record and seals its events. The last one holds the digests of the record and of the bytes sent."""
         data, dictionary = encode(snapshot, base.snapshot, base.dictionary)
         digests = {"record": salted(vault, data)}
         if kind in ("sent", "side_sent"):
@@ -142,7 +142,7 @@ class Commit(Struct, frozen=True):
         )
 
     def write(self, connection: Connection, turn: dict[str, Any]) -> None:
-        """`turn` is the whole row at a turn's first commit, and the columns that changed after that."""
+        """Stores the commit. `turn` is the whole row at a turn's first commit, and the changed columns after that."""
         _INSERT_RECORD(connection, self.row)
         if "id" in turn:
             _INSERT_TURN(connection, turn)

@@ -96,7 +96,7 @@ def _summaries(tenant: str) -> Select[Any]:
 
 
 def find(connection: Connection, database: Database, tenant: str, name: str) -> Row[Any] | None:
-    """By its id, or by its key, which is all that lists can show of an erased one."""
+    """A conversation, by its id or by its key. Lists show only the key of an erased one."""
     keys = [database.key("conversation", tenant, name), *([name] if name.isascii() and name.isprintable() else [])]
     return connection.execute(_summaries(tenant).where(conversations.c.key.in_(keys))).first()
 
@@ -111,7 +111,7 @@ def page(
     until: int | None = None,
     project: str | None = None,
 ) -> Sequence[Row[Any]]:
-    """Newest first."""
+    """A page of a tenant's conversations, newest first."""
     query = _summaries(tenant).order_by(conversations.c.created_at.desc()).limit(limit)
     if user_key:
         query = query.where(vaults.c.user_key == user_key)
@@ -129,7 +129,7 @@ def _turns() -> Select[Any]:
 
 
 def turn_page(connection: Connection, key: str, after: str = "", limit: int | None = None) -> Sequence[Row[Any]]:
-    """Oldest first."""
+    """A page of a conversation's turns, oldest first."""
     query = _turns().where(turns.c.conversation == key, turns.c.id > after)
     return connection.execute(query.order_by(turns.c.id).limit(limit)).all()
 

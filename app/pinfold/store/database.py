@@ -48,7 +48,7 @@ class UnknownSchema(Exception):
 
 
 def ensure_schema(connection: Connection) -> None:
-    """Alembic costs a sixth of start-up to import, so it is left for a new database or an older one."""
+    """Migrates a new or older database. Alembic is imported only then, as it costs a sixth of start-up."""
     present = set(inspect(connection).get_table_names())
     versioned = "alembic_version" in present
     revision = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() if versioned else None
@@ -112,7 +112,7 @@ class _Appender:
                 await self._write_batch(batch)
 
     async def _write_batch(self, batch: list[_Waiting]) -> None:
-        """Quick jobs run on the event loop, since a thread would fight it for the interpreter at every statement."""
+        """Stores a batch. Quick jobs run on the event loop, as a thread would contend with it at every statement."""
         jobs = [entry.job for entry in batch]
         commit = self._try_begin(partial(_run_all, jobs)) if all(entry.is_quick for entry in batch) else None
         outcomes = await asyncio.get_running_loop().run_in_executor(self._thread, self._outcomes, jobs, commit)
@@ -179,7 +179,7 @@ def parse_url(written: str) -> URL:
 
 
 def shown_url(written: str) -> URL:
-    """Safe to print: SQLAlchemy hides a password only where it follows the user's name."""
+    """The URL for printing. SQLAlchemy hides a password only after the user's name, so the query's is removed."""
     return parse_url(written).difference_update_query(["password", "sslpassword"])
 
 
@@ -232,7 +232,7 @@ class Database:
             return bytes(connection.execute(select(installation.c.secret)).scalar_one())
 
     def key(self, kind: str, tenant: str, name: str) -> str:
-        """Stands for a client's id for a conversation or a user, in rows that outlive erasure."""
+        """The keyed digest that stands for a client's id in rows that outlive erasure."""
         return f"{kind[0]}_{ids.spell(ids.digest(self.secret, kind, tenant, name, size=10))}"
 
     @contextmanager
@@ -258,13 +258,13 @@ class Database:
             raise outage from error
 
     def _has_no_room(self) -> bool:
-        """SQLite reports a full disk as a plain I/O error when it is its shared memory that cannot grow."""
+        """Whether the disk is full. SQLite reports a plain I/O error when its shared memory cannot grow."""
         with suppress(OSError):
             return self.is_sqlite and shutil.disk_usage(self.url.database or "").free < 2**20
         return False
 
     async def check_writable(self) -> None:
-        """Raises Unavailable unless a write succeeds. It is small, so a turn's that has just failed counts too."""
+        """Raises Unavailable unless a small write succeeds and no larger one has just met a disk fault."""
         if self._disk_fault and time.monotonic() - self._disk_fault[1] < _DISK_FAULT_SECONDS:
             raise self._disk_fault[0].with_traceback(None)
         await self.append(_WRITE_SQLITE if self.is_sqlite else _WRITE_POSTGRES)
@@ -283,7 +283,7 @@ class Database:
             raise
 
     def _run(self, job: Job[T], *, writes: bool) -> T:
-        """A kept connection may have died in a restart, so a job that cannot have committed gets a second try."""
+        """Runs a job in this thread. If the kept connection has died, a job that cannot have committed runs again."""
         began = False
 
         def attempt() -> T:
@@ -386,7 +386,7 @@ class Database:
 
 
 def _is_refusal(error: exc.DBAPIError) -> bool:
-    """PostgreSQL files a missing privilege under programming errors, but it is the operator's to mend."""
+    """Whether a privilege is missing. PostgreSQL calls that a programming error, but the operator must mend it."""
     return _code(error) == _NO_PRIVILEGE
 
 
@@ -395,7 +395,7 @@ def _code(error: exc.DBAPIError) -> str:
 
 
 def _prepare_file(path: Path) -> None:
-    """The log holds conversations, so only its owner may read it."""
+    """Creates the SQLite file so that only its owner may read it, since it holds conversations."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():

@@ -86,6 +86,6 @@ def count(connection: Connection) -> int:
 
 
 def scrub(connection: Connection) -> None:
-    """SQLite's write-ahead log still holds the old pages until it is emptied."""
+    """Empties SQLite's write-ahead log, which still holds the erased pages."""
     if connection.dialect.name == "sqlite":
         connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").all()

@@ -115,18 +115,18 @@ _NAMED = select(table, vaults.c.name).outerjoin(vaults, vaults.c.conversation ==
 
 
 def find_event(connection: Connection, tenant: str, event: int) -> Row[Any] | None:
-    """Its `name` is None once the conversation is erased."""
+    """An event with its conversation's `name`, which is None once that is erased."""
     return connection.execute(_NAMED.where(table.c.id == event, table.c.tenant == tenant)).first()
 
 
 def requested(connection: Connection, conversation: str) -> dict[str, Row[Any]]:
-    """By the batch of edits that each names."""
+    """A conversation's requests for an undo, by the batch of edits that each names."""
     query = _NAMED.where(table.c.conversation == conversation, table.c.type == TYPE)
     return {row.data["batch"]: row for row in connection.execute(query)}
 
 
 def request(connection: Connection, edit: Row[Any]) -> Row[Any]:
-    """Asking again changes nothing."""
+    """Logs a request to undo an edit's batch, unless there is one already."""
     batch = edit.data["batch"]
     if batch not in requested(connection, edit.conversation):
         facts = {"batch": batch, "event": edit.id}

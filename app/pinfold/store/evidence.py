@@ -33,7 +33,7 @@ class PinEvidence(NamedTuple):
 
 @contextmanager
 def one_moment(connection: Connection) -> Iterator[None]:
-    """Without it, a turn that commits between two queries would look half deleted."""
+    """A read-only transaction. Without it, a turn that commits between two queries would look half deleted."""
     sqlite = connection.dialect.name == "sqlite"
     connection.exec_driver_sql("BEGIN" if sqlite else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
     try:
@@ -44,7 +44,7 @@ def one_moment(connection: Connection) -> Iterator[None]:
 
 
 def events_of(connection: Connection, key: str) -> Rows:
-    """Unlike `events.page`, it takes no lock, which a transaction would hold against every writer."""
+    """A conversation's events. Unlike `events.page` it takes no lock, which would block every writer."""
     return connection.execute(select(events).where(events.c.conversation == key).order_by(events.c.id)).all()
 
 

@@ -21,12 +21,12 @@ def now() -> int:
 
 
 def spell(data: bytes) -> str:
-    """Digits and lower-case letters, which sort as the bytes do."""
+    """Spells bytes in digits and lower-case letters, which sort as the bytes do."""
     return base64.b32hexencode(data).decode().rstrip("=").lower()
 
 
 def new_id(prefix: str) -> str:
-    """Sorts by time, so lists page by id."""
+    """A new id. Ids sort by time, so lists page by id."""
     return f"{prefix}_{spell((now() << 28 | secrets.randbits(28)).to_bytes(10))}"
 
 

@@ -34,7 +34,7 @@ def new_key() -> str:
 
 
 def create(connection: Connection, tenant: str, role: Role, user: str | None = None) -> tuple[str, str]:
-    """The key's id, and the key, which cannot be had again."""
+    """Makes a key. Returns its id and the key itself, which cannot be had again."""
     identity, key = ids.new_id("key"), new_key()
     row = {"id": identity, "digest": digest(key), "tenant": tenant, "role": role, "created_at": ids.now()}
     connection.execute(insert(keys), {**row, "user": user.encode() if user else None})
@@ -43,7 +43,7 @@ def create(connection: Connection, tenant: str, role: Role, user: str | None = N
 
 
 def revoke(connection: Connection, identity: str) -> bool:
-    """Takes the key's id, or the key itself."""
+    """Revokes a key, given its id or the key itself."""
     if row := find(connection, identity):
         identity = row.id
     active = update(keys).where(keys.c.id == identity, keys.c.revoked_at.is_(None))
@@ -62,7 +62,7 @@ def by_digest(connection: Connection, key_digest: bytes) -> Row[Any] | None:
 
 
 def required(connection: Connection) -> bool:
-    """Revoked keys count, so that revoking the last one does not open the gateway."""
+    """Whether requests need a key. Revoked keys count, so that revoking the last does not open the gateway."""
     return bool(_ANY(connection))
 
 

@@ -56,7 +56,7 @@ class Wanted:
 
 
 def _joined(tenant: str, *columns: Any) -> Select[Any]:
-    """Newest first."""
+    """A query for a tenant's conversations with their vaults and listings, newest first."""
     tables = conversations.outerjoin(vaults, vaults.c.conversation == conversations.c.key)
     query = select(conversations.c.key, vaults.c.id.label("vault"), vaults.c.name, vaults.c.user, *columns)
     query = query.select_from(tables.outerjoin(listings, listings.c.vault == vaults.c.id))
@@ -64,7 +64,7 @@ def _joined(tenant: str, *columns: Any) -> Select[Any]:
 
 
 def _narrowed(query: Select[Any], wanted: Wanted) -> Select[Any]:
-    """By all that does not depend on a listing."""
+    """The query with the filters that need no listing: the user's and the turns'."""
     if wanted.user_key:
         query = query.where(vaults.c.user_key == wanted.user_key)
     return query.where(exists().where(_OWN, *conditions)) if (conditions := wanted.of_turns()) else query
@@ -108,7 +108,7 @@ def stale(connection: Connection, wanted: Wanted, part: Part, among: Collection[
 
 
 def save(connection: Connection, changes: Mapping[int, Mapping[str, Any]]) -> None:
-    """By vault. One that was erased meanwhile is left out, and the lock keeps the others from being erased."""
+    """Updates listings, by vault. A vault erased meanwhile is skipped, and a lock keeps the others alive."""
     alive = select(vaults.c.id).where(vaults.c.id.in_(changes)).order_by(vaults.c.id)
     for vault in connection.scalars(alive.with_for_update(read=True, key_share=True)).all():
         connection.execute(insert_new(connection, listings), {"vault": vault})
@@ -116,7 +116,7 @@ def save(connection: Connection, changes: Mapping[int, Mapping[str, Any]]) -> No
 
 
 def recent_clients_and_models(connection: Connection, tenant: str) -> tuple[list[str], list[str]]:
-    """For the filters' menus."""
+    """The clients and models of a tenant's recent turns, for the filters' menus."""
     query = select(_t.client, _t.model).where(_OWN, conversations.c.tenant == tenant, _t.vault.is_not(None))
     recent = query.order_by(_t.created_at.desc()).limit(_RECENT_TURNS).subquery()
     pairs = connection.execute(select(recent).distinct()).all()

@@ -60,7 +60,7 @@ class Memories:
         return int(self._connection.scalar(select(func.count(_ID.distinct())).where(*self._scope)) or 0)
 
     def add(self, piece: Memory, vault: int, number: int) -> None:
-        """`number` is the message that asked for it, so that a retried turn does not append twice."""
+        """Appends a piece. `number` is the message that asked for it, so that a retried turn does not append twice."""
         data = msgspec.json.encode(piece)
         suffix = ids.spell(ids.digest(self._database.secret, f"{vault} {number}", data, size=10))
         row = {"tenant": self._keys.tenant, "user_key": self._keys.user, "vault": vault, "updated_at": ids.now()}
@@ -98,7 +98,7 @@ def _stored(last: Any, pieces: Iterable[bytes]) -> Stored:
 
 
 class UserMemories:
-    """Caches nothing, so a deletion holds on every replica at once."""
+    """One user's memories. Nothing is cached, so a deletion holds on every replica at once."""
 
     def __init__(self, database: Database, tenant: str, user: str, vault: int) -> None:
         self._database, self._scope, self._vault = database, Scope(tenant, user=user), vault

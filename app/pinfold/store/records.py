@@ -70,7 +70,7 @@ class _Delta(Struct, Generic[T], array_like=True, omit_defaults=True):
 
 
 class _Changes(Struct, array_like=True):
-    """Stored by position: add fields at the end only, with a default. None is a list that has not changed."""
+    """How a snapshot differs from its base. None is an unchanged list. Add fields only at the end, with a default."""
 
     mode: Mode
     edited: bool
@@ -212,7 +212,7 @@ def _deflated(plain: bytes, dictionary: bytes) -> bytes:
 
 
 def decode(data: bytes, base: Snapshot, dictionary: bytes) -> tuple[Snapshot, bytes]:
-    """Raises ValueError if the data is damaged."""
+    """The snapshot in a record's data, and the dictionary for later records. Raises ValueError if it is damaged."""
     try:
         if not data.startswith(_FORMAT):
             raise ValueError("unknown format")
@@ -231,7 +231,7 @@ def decode(data: bytes, base: Snapshot, dictionary: bytes) -> tuple[Snapshot, by
 
 
 def _joined(runs: list[Sequence[Any]]) -> tuple[Any, ...]:
-    """Joins the short runs first, so that the long one, which is the history, is copied only once more."""
+    """The runs as one tuple. The short ones are joined first, so that the history is copied only once more."""
     if not runs:
         return ()
     longest = max(range(len(runs)), key=lambda at: len(runs[at]))

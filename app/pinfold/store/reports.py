@@ -94,7 +94,7 @@ def _key(by: By) -> ColumnElement[Any]:
 def observed_events(
     connection: Connection, scope: ReportFilter, type: Literal["guard.blocked", "pin.dropped"], limit: int
 ) -> Sequence[Row[Any]]:
-    """The newest of those logged under `observe`, each with its conversation's `name`."""
+    """The newest events of a type logged under `observe`, each with its conversation's `name`."""
     count = _t.observed_blocked if type == "guard.blocked" else _t.observed_dropped
     found = select(_t.id, _t.conversation).where(*scope.conditions(), count > 0)
     newest = found.order_by(_t.created_at.desc()).limit(limit).subquery()
@@ -119,7 +119,7 @@ class RunCounts(NamedTuple):
 
 
 def count(connection: Connection, tenant: str, run_key: str) -> RunCounts:
-    """`run_key` already includes the tenant. Erasing a conversation takes its turns out of their run."""
+    """A run's totals. `run_key` already includes the tenant. Erased conversations do not count."""
     in_run = turns.c.run == run_key
     sums = [func.coalesce(func.sum(column), 0) for column in (turns.c.folds, turns.c.blocked)]
     totals = connection.execute(

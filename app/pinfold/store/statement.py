@@ -20,7 +20,7 @@ class _Compiled(NamedTuple):
 
 
 class Statement:
-    """Compiled once by SQLAlchemy, then run on the driver's cursor, instead of through `execute`.
+    """A statement that SQLAlchemy compiles once, and that then runs on the driver's cursor, which is quicker.
 
     Results skip SQLAlchemy's types, so select no JSON; SQLite gives booleans as numbers.
     """
@@ -39,7 +39,7 @@ class Statement:
         return _Compiled(str(compiled), compiled.positiontup, constants, as_json)
 
     def __call__(self, connection: Connection, values: Mapping[str, Any] | None = None) -> list[Any]:
-        """An insert or an update sets the columns that `values` names."""
+        """Runs the statement and returns its rows. An insert or an update sets the columns that `values` names."""
         dialect, values = connection.dialect, values or {}
         key = dialect.name, *values
         compiled = self._compiled.get(key) or self._compiled.setdefault(key, self._compile(dialect, key[1:]))
@@ -64,6 +64,6 @@ class Statement:
 
 
 def during(time: ColumnElement[int], since: int | None, until: int | None) -> list[ColumnElement[bool]]:
-    """`since` is included and `until` is not, so that one period can start where another ends."""
+    """The conditions for a period. It includes `since` but not `until`, so one can start where another ends."""
     conditions = [] if since is None else [time >= since]
     return conditions if until is None else [*conditions, time < until]

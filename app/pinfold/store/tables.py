@@ -24,7 +24,7 @@ _Serial = BigInteger().with_variant(Integer, "sqlite")  # only INTEGER counts up
 
 
 def _key_index(name: str, *keys: str) -> Index:
-    """Thousands of turns can share a key, so the index also narrows to a user, and then to a conversation."""
+    """An index of turns by key. Thousands can share one, so it also narrows by user and conversation."""
     known = text(f"{keys[0]} IS NOT NULL")
     return Index(f"turns_by_{name}", *keys, "owner", "vault", sqlite_where=known, postgresql_where=known)
 

@@ -42,7 +42,7 @@ class _CheckedRoute(APIRoute):
 
 
 async def _with_checked_body(request: Request) -> Request:
-    """The body is taken for JSON whatever its Content-Type, as `curl -d` sends none that says so."""
+    """The request with its body checked as JSON, whatever its Content-Type, since `curl -d` sends another."""
     body = await read_body(request, MAX_BODY_BYTES)
     try:
         load(body)
@@ -57,13 +57,13 @@ async def _with_checked_body(request: Request) -> Request:
 
 
 def management_router(tag: str) -> APIRouter:
-    """Every route on it needs an admin key, whether or not it asks who the caller is."""
+    """A router whose every route needs an admin key, whether or not it asks who the caller is."""
     errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error}, "503": {"model": Error}}
     return APIRouter(prefix="/api/v1", tags=[tag], route_class=_CheckedRoute, responses=errors)
 
 
 class SlashesInIds:
-    """Servers decode `%2F` before routing, which would cut an id in two. This keeps it until `path_id`."""
+    """Middleware that keeps `%2F` encoded until `path_id`. Decoded before routing, it would cut an id in two."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -113,7 +113,7 @@ _FORM = "An ISO 8601 date or time; UTC unless it names a zone."
 
 
 class Period(NamedTuple):
-    """In microseconds."""
+    """A span of time, in microseconds since the epoch."""
 
     since: int | None
     until: int | None

@@ -56,7 +56,7 @@ async def list_conversations(
     limit: Limit = 100,
     after: After = None,
 ) -> Page[schemas.Conversation]:
-    """Newest first. With `since` or `until`, those that had a turn in that time."""
+    """Conversations, newest first. With `since` or `until`, those that had a turn in that time."""
 
     def read(connection: Connection) -> Page[schemas.Conversation]:
         database = gateway.database
@@ -72,7 +72,7 @@ async def list_conversations(
 async def list_turns(
     conversation: str, gateway: TheGateway, caller: Admin, limit: Limit = 100, after: Word = None
 ) -> Page[schemas.Turn]:
-    """Oldest first."""
+    """A conversation's turns, oldest first."""
 
     def read(connection: Connection) -> Page[schemas.Turn]:
         key = find_conversation(connection, gateway.database, caller, conversation).key
@@ -92,7 +92,7 @@ async def list_conversation_events(
     limit: Limit = 100,
     after: AfterNumber = 0,
 ) -> Page[schemas.Event]:
-    """Oldest first."""
+    """A conversation's events, oldest first."""
 
     def read(connection: Connection) -> Page[schemas.Event]:
         key = find_conversation(connection, gateway.database, caller, conversation).key
@@ -157,7 +157,7 @@ def _hit(entry: tuple[int, originals.OriginalMatch]) -> schemas.Hit:
 
 @router.get("/conversations/{conversation}/messages/{ref}", response_model=schemas.Original)
 async def get_message(conversation: str, ref: str, gateway: TheGateway, caller: Admin) -> Response:
-    """`m12`, or `m12:40-60` for some lines. Where branches differ it is the newest's; `m12@TURN` is that turn's."""
+    """One message: `m12`, or `m12:40-60` for some lines. It is the newest branch's; `m12@TURN` is that turn's."""
     name, _, turn = ref.partition("@")
     parsed = parse_ref(name)
     if not parsed:
@@ -251,7 +251,7 @@ _BATCH = 5  # conversations to a transaction
 
 @erasure_router.delete("/conversations/{conversation}")
 async def erase_conversation(conversation: str, gateway: TheGateway, caller: Admin) -> schemas.Conversation:
-    """Erases its text, its own pins and the memories written in it. Its events remain, and replay answers 410.
+    """Erases a conversation's text, own pins and the memories written in it. Events remain; replay answers 410.
 
     Without an id, a retry of its opening began another conversation. That is erased too, unless it went on.
     """
@@ -366,7 +366,7 @@ async def list_memories(
 
 @memories_router.delete("/memories/{memory}")
 async def delete_memory(memory: str, gateway: TheGateway, caller: Admin) -> Memory:
-    """Conversations that wrote or read it keep its text in their own logs until they are erased."""
+    """Deletes a memory. Conversations that wrote or read it keep its text in their logs until they are erased."""
 
     def write(connection: Connection) -> Memory:
         memories = Memories(connection, gateway.database, Scope(caller.tenant))

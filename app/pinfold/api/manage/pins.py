@@ -40,7 +40,7 @@ class _Room(NamedTuple):
 
 
 async def measure(gateway: Gateway, tenant: str, spec: PinSpec, replaces: str | None = None) -> PinSize:
-    """`replaces` is the pin that `spec` would be a new version of."""
+    """Sizes a pin against the window. `replaces` is the pin that `spec` would be a new version of."""
 
     def read(connection: Connection) -> tuple[list[Pin], list[_Room]]:
         registry = pins.Registry(connection, gateway.database, tenant, files=gateway.services.file_keys)
@@ -64,7 +64,7 @@ def _block_tokens(together: Sequence[Pin]) -> int:
 
 
 async def _reported_room(gateway: Gateway) -> _Room | None:
-    """Before the tenant's first turn, only the settings or the backend can say."""
+    """The window that the settings or the backend give, for a tenant that has had no turn yet."""
     if configured := [backend.window for backend in gateway.settings.all_backends() if backend.window]:
         return _Room(min(configured))
     with suppress(ApiError, TimeoutError):
@@ -116,7 +116,7 @@ def find_pin(registry: Registry, pin: str, *, to_change: bool = False) -> Row[An
 
 
 def add_version(registry: Registry, row: Row[Any], spec: PinSpec) -> None:
-    """Of a row that `find_pin` locked for a change."""
+    """Adds a version to a pin that `find_pin` has locked for a change."""
     if row.source != "registry" or row.status != "active":
         cause = "It is released." if row.source == "registry" else "It is a user's own words; it can only be released."
         raise ApiError(409, "pin_unchangeable", f"This pin cannot be changed. {cause}")
@@ -126,7 +126,7 @@ def add_version(registry: Registry, row: Row[Any], spec: PinSpec) -> None:
 
 
 async def _saved(gateway: Gateway, caller: Caller, row: Row[Any]) -> schemas.SavedPin:
-    """Short pins are not measured, as a program may update one on every turn."""
+    """The answer to saving a pin. Short pins are not measured, as a program may update one on every turn."""
     spec, warning = PinSpec.stored(row.data), None
     if len(spec.text) > _NEGLIGIBLE_CHARACTERS:
         warning = (await measure(gateway, caller.tenant, spec, row.id)).warning

@@ -89,7 +89,7 @@ def _weights(query: str) -> dict[str, float]:
 
 
 def _mentions(text: str, subject: frozenset[str]) -> bool:
-    """Stemming is slow, so it first looks for each term's start. A stem may end in a letter that its word lacks."""
+    """Whether a text has a term of the subject. Stemming is slow, so it first looks for each stem's start."""
     lower = text.lower()
     may_hold = not text.isascii() or any(term[:-1] in lower for term in subject)
     return may_hold and not subject.isdisjoint(terms(text))
@@ -139,7 +139,7 @@ def _parts(message: Message) -> Iterator[tuple[str, bool]]:
 
 
 def _ranked(matching: Sequence[_Said], weights: dict[str, float], subject: frozenset[str]) -> Iterator[Found]:
-    """Best first, each by its best passage."""
+    """The matching messages, best first, each scored by its best passage."""
     if not matching:
         return
     index, seen = Index.of([said.text for said in matching]), set[int]()

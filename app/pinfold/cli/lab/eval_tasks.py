@@ -82,7 +82,7 @@ class Setup(NamedTuple):
 
 
 def listed(values: Iterable[str]) -> list[str]:
-    """An option may be repeated, or hold several values with commas between them."""
+    """The values of an option that may be repeated, or hold several with commas between them."""
     parts = (part for value in values for part in ([value] if os.path.exists(value) else value.split(",")))
     return list(dict.fromkeys(filter(None, map(str.strip, parts))))
 
@@ -134,7 +134,7 @@ def run(
 
 
 def _check_plot(path: Path) -> None:
-    """Before the run, which may take hours."""
+    """Checks that the plot can be made before the run, which may take hours."""
     if path.suffix.lower() not in PLOT_FORMATS:
         raise ValueError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}.")
     if not find_spec("matplotlib"):

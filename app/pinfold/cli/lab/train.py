@@ -118,7 +118,7 @@ def train_policy(
 
 
 def _check(out: Path) -> None:
-    """Before the training, which may take minutes."""
+    """Checks the output file before the training, which may take minutes."""
     out.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(out if out.exists() else out.parent, os.W_OK):
         raise ValueError(f"{out} cannot be written.")

@@ -84,13 +84,13 @@ def _missing(client: Client, program: str) -> str:
 
 
 def _say(line: str) -> None:
-    """Standard output is the client's. The terminal may be gone by now, which is no reason to change the status."""
+    """Prints to standard error, as standard output is the client's. A closed terminal is ignored."""
     with suppress(OSError):
         print(f"pinfold: {printable(line)}", file=sys.stderr, flush=True)
 
 
 def _direct_to_loopback(env: dict[str, str]) -> dict[str, str]:
-    """A web proxy cannot reach a gateway on this machine."""
+    """Exempts loopback from the web proxy, which cannot reach a gateway on this machine."""
     direct = env.get("no_proxy") or env.get("NO_PROXY")
     if direct == "*" or not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in env):
         return env

@@ -59,7 +59,7 @@ class RunGateway:
         return f"pinfold to {destination if self.route.follows_client else backends}{model}."
 
     def environment(self, key: str | None) -> dict[str, str]:
-        """This process's, for the agent: without any key that manages, under whatever name it stands."""
+        """The agent's environment: this process's, without any key that manages, under whatever name it stands."""
         configured = self.settings and self.settings.admin_key and self.settings.admin_key.get_secret_value()
         secret = {key, configured, stored_key(), *map(os.environ.get, _KEY_VARIABLES)} - {None, "", self.route.key}
         kept = {name: value for name, value in os.environ.items() if value not in secret}
@@ -80,7 +80,7 @@ class RunGateway:
 def gateway_for(
     client: str, flags: dict[str, Any], url: str | None, key: str | None, model: str | None
 ) -> Iterator[RunGateway]:
-    """A flag that is None was not given. The flags describe the run's own gateway, so they rule out another."""
+    """The gateway for a run. A flag that is not None describes the run's own, and so rules out a running one."""
     run, project = f"{client}-{secrets.token_hex(8)}", projects.name_of(Path.cwd())
     given = [f"--{name.replace('_', '-')}" for name, value in flags.items() if value is not None]
     if url and given:
@@ -110,7 +110,7 @@ def _join(url: str, run: str, project: str, key: str | None, model: str | None) 
 
 @contextmanager
 def _start(flags: dict[str, Any], run: str, project: str, key: str | None, model: str | None) -> Iterator[RunGateway]:
-    """The gateway lives in a thread of this process, on a port of its own, so it cannot be left behind."""
+    """Starts the run's own gateway. It lives in a thread of this process, so it cannot be left behind."""
     from pinfold.api.server import in_thread  # slow to import, and a running gateway needs none of it
     from pinfold.cli.run.own_gateway import OwnGateway
     from pinfold.store import keys, pins
@@ -189,7 +189,7 @@ def _models(client: ManagementClient, chosen: str | None) -> tuple[str, ...]:
 
 
 def run_settings(flags: dict[str, Any]) -> Settings:
-    """The user's own, with the defaults that suit an agent."""
+    """The user's settings, with the defaults that suit an agent."""
     defer_tools = flags.get("defer_tools")
     settings = user_settings(**{name: value for name, value in flags.items() if name != "defer_tools"})
     changes: dict[str, Any] = {}
@@ -211,7 +211,7 @@ def _usual_origin(settings: Settings) -> str:
 
 
 def _log_to_file() -> None:
-    """The terminal is the client's, so the gateway's own faults go to a file."""
+    """Sends the gateway's own log to a file, since the terminal is the client's."""
     from pinfold.gateway.telemetry.observer import configure_logging
 
     configure_logging(logging.WARNING, platformdirs.user_log_path("pinfold", ensure_exists=True) / "run.log")

@@ -24,7 +24,7 @@ _ONLY_GENERATES = JSONResponse({"error": {"message": "A run's address only gener
 
 
 class OwnGateway:
-    """An ASGI app. Every request that it takes belongs to the run and its project."""
+    """A run's own gateway, as an ASGI app. Every request that it takes belongs to the run and its project."""
 
     def __init__(self, settings: Settings, run: str, project: str) -> None:
         self.gateway = Gateway(settings)
@@ -48,7 +48,7 @@ class OwnGateway:
         await (_ONLY_GENERATES if _MANAGEMENT.match(scope["path"]) else app)(scope, receive, send)
 
     async def _relay(self, encoded: str) -> FastAPI:
-        """One gateway for each destination. They share the database, as replicas do."""
+        """The gateway for a destination, made on first use. These gateways share the database, as replicas do."""
         if encoded not in self._relays:
             url = urlsafe_b64decode(f"{encoded}==").decode()
             api = self._settings.upstream_api if "upstream_api" in self._settings.model_fields_set else "client"

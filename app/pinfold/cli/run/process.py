@@ -61,7 +61,7 @@ def _start(command: Sequence[str], env: Mapping[str, str]) -> "subprocess.Popen[
 
 
 def _wait(child: "subprocess.Popen[bytes]") -> int:
-    """An agent reads Ctrl-Z as a key and then stops itself. The shell sees that only if this process stops too."""
+    """Waits for the client. When an agent stops itself at Ctrl-Z this process stops too, so that the shell sees it."""
     if sys.platform == "win32":
         return child.wait()
     own_handler = signal.signal(signal.SIGTSTP, lambda *_: os.kill(child.pid, signal.SIGTSTP))

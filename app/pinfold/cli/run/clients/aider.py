@@ -58,7 +58,7 @@ def _launch(run: Invocation) -> Launch:
 
 
 def _backend_options(run: Invocation, model: str) -> list[str]:
-    """With the model described, aider neither warns of its window nor fetches a list of models."""
+    """Options that name and describe the model, so that aider neither warns of its window nor fetches a list."""
     described = {model: {"litellm_provider": "openai", "mode": "chat", "max_input_tokens": ENDLESS_WINDOW}}
     roles = [f"--{role}={model}" for role in ("model", "weak-model", "editor-model")]
     return [*roles, f"--model-metadata-file={run.write('models.json', described)}"]
@@ -70,7 +70,7 @@ def _own_url(provider: str, env: dict[str, Any]) -> str:
 
 
 def _check_model(model: str, env: dict[str, Any]) -> None:
-    """Without a model, aider picks a provider by the keys that it finds."""
+    """Refuses a provider that cannot be proxied. Without a model, aider picks one by the keys that it finds."""
     provider = model.partition("/")[0] if "/" in model else "gemini" if model.startswith(_GEMINI_ALIASES) else ""
     if not model and not any(env.get(f"{name.upper()}_API_KEY") for name in _PROVIDERS):
         provider = "gemini" if env.get("GEMINI_API_KEY") else "vertex_ai" if env.get("VERTEXAI_PROJECT") else ""
@@ -79,7 +79,7 @@ def _check_model(model: str, env: dict[str, Any]) -> None:
 
 
 def _own_settings(run: Invocation) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its config and its variables, from the home folder, the repository's root and the working folder."""
+    """aider's config and variables, from the home folder, the repository's root and the working folder."""
     root = next((folder for folder in (run.cwd, *run.cwd.parents) if (folder / ".git").exists()), run.cwd)
     folders, named_config, named_env = (run.home, root, run.cwd), run.option("-c", "--config"), run.option("--env-file")
     configs = [run.cwd / named_config] if named_config else [folder / ".aider.conf.yml" for folder in folders]

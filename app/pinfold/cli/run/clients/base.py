@@ -85,7 +85,7 @@ class Invocation:
         return self.route.key or next(filter(None, map(self.env.get, variables)), _NO_KEY)
 
     def backend_model(self, asked: str | None) -> str:
-        """For a client that cannot start without the name of one of the backend's models."""
+        """The name of one of the backend's models, for a client that cannot start without one."""
         if model := asked or self.route.model:
             return model
         listed = f" It lists: {', '.join(self.route.models[:20])}." if self.route.models else ""

@@ -109,7 +109,7 @@ def _given_settings(run: Invocation, given: str) -> dict[str, Any]:
 
 
 def _settings_files(run: Invocation) -> list[Path]:
-    """The user's, then the project's."""
+    """Claude Code's settings files: the user's, then the project's."""
     user = Path(run.env.get("CLAUDE_CONFIG_DIR") or run.home / ".claude")
     return [user / "settings.json", *(run.cwd / ".claude" / name for name in _PROJECT_FILES)]
 

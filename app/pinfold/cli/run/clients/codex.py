@@ -58,7 +58,7 @@ def _launch(run: Invocation) -> Launch:
 
 
 def _fold_points(run: Invocation, config: dict[str, Any]) -> str:
-    """A step short of where it would have compacted, since for some models no setting stops it from doing so."""
+    """The sizes at which to fold: a step before Codex compacts, which for some models no setting prevents."""
     point = (whole_number(config.get("model_context_window")) or _USUAL_WINDOW) * _COMPACTION_PERCENT // 100
     point = min(whole_number(config.get("model_auto_compact_token_limit")) or point, point)
     point -= min(_STEP_TOKENS, point // 10)
@@ -116,7 +116,7 @@ def _config(run: Invocation, home: Path, overrides: list[str]) -> dict[str, Any]
 
 
 def _override(pair: str) -> dict[str, Any]:
-    """As Codex reads `-c`: a value that is not TOML is a string."""
+    """Reads a `-c` pair as Codex does: a value that is not TOML is a string."""
     try:
         return tomllib.loads(pair)
     except tomllib.TOMLDecodeError:

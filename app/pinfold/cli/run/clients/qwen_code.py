@@ -64,7 +64,7 @@ def _launch(run: Invocation) -> Launch:
 
 
 def _dotenv(run: Invocation, home: Path) -> dict[str, Any]:
-    """The first such file that it would find, from the project upwards."""
+    """The variables in the first `.env` file that Qwen Code would find, from the project upwards."""
     paths = [folder / name for folder in (run.cwd, *run.cwd.parents) for name in (".qwen/.env", ".env")]
     found = next((path for path in (*paths, home / ".env", run.home / ".env") if path.is_file()), None)
     return dict(dotenv_values(stream=StringIO(read_text(found)))) if found else {}

@@ -6,6 +6,7 @@ import re
 from contextlib import ExitStack
 from itertools import count
 
+import httpx2
 import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
@@ -56,14 +57,14 @@ def places(value, path=()):
     return found.union(*(places(inner, (*path, name)) for name, inner in value.items()))
 
 
-def ask(rig, api, *replies, headers=None, guarded=False, **fields):
+def ask(rig, api, *replies, headers=None, guarded=False, query="", **fields):
     agent = AGENTS[api](rig)
     if guarded:
         agent.pin("Send no mail.", guard=GUARD)
     rig.backend.queue.clear()
     rig.backend.queue.extend(replies)
     body = {"model": MODEL, **ASKS[api], **fields}
-    return rig.http.post(PATHS[api], json=body, headers=agent.headers | (headers or {}))
+    return rig.http.post(PATHS[api] + query, json=body, headers=agent.headers | (headers or {}))
 
 
 def streaming(events):
@@ -214,6 +215,41 @@ def test_unknown_headers_go_to_a_backend_of_the_same_api_but_not_those_meant_for
     assert ask(rigs[api], client, "Hi.", headers={"new-header": "1", **private}).is_success
     arrived = rigs[api].backend.received[-1].headers
     assert ("new-header" in arrived) == (client == api) and not {*private, "x-pinfold-conversation"} & arrived.keys()
+
+
+@pytest.fixture
+def targets(monkeypatch):
+    """The path and query of each request that a gateway posts to its backend."""
+    seen, handle = [], httpx2.AsyncHTTPTransport.handle_async_request
+
+    async def noting(self, request):
+        seen.extend([request.url.raw_path.decode()] if request.method == "POST" else [])
+        return await handle(self, request)
+
+    monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", noting)
+    return seen
+
+
+@pytest.mark.parametrize("api", PATHS)
+@pytest.mark.parametrize("client", PATHS)
+def test_the_query_goes_as_it_came_to_a_backend_of_the_same_api(rigs, targets, client, api):
+    query = "?beta=true&new=a%20b%2F+c&new&api-key=own"
+    assert ask(rigs[api], client, "Hi.", query=query).is_success
+    assert targets[-1] == PATHS[api] + (query if client == api else "")
+
+
+def test_the_query_goes_to_the_backends_counter(rigs, targets):
+    route = "/v1/messages/count_tokens?beta=true"
+    assert rigs["messages"].http.post(route, json={"model": MODEL, **ASKS["messages"]}).is_success
+    assert targets == [route]
+
+
+def test_a_tenants_query_carries_no_key(serve, targets):
+    rig = serve(upstream_api="messages", upstream_key="sk-own")
+    key = rig.key(role="client")
+    query = f"?copy={key}&spelt=%{ord(key[0]):x}{key[1:]}&Api-%4Bey=other&beta=token"
+    assert ask(rig, "messages", "Hi.", headers={"x-api-key": key}, query=query).is_success
+    assert targets[-1] == "/v1/messages?beta=token"
 
 
 def test_a_tenant_can_neither_choose_the_operators_account_nor_leak_its_own_key(serve):

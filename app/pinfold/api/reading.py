@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 import zstandard
 from fastapi import Request
@@ -14,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from pinfold.api.auth import gateway_of, presented_key
 from pinfold.api.proxy.identity import PROJECT_HEADER, RUN_HEADER, conversation_id, sender_of, user_id
-from pinfold.backends.server import ACCOUNT_HEADERS, HOP_HEADERS, KEY_HEADERS, PUBLIC_HEADERS
+from pinfold.backends.server import ACCOUNT_HEADERS, HOP_HEADERS, KEY_HEADERS, PUBLIC_HEADERS, QUERY
 from pinfold.core.errors import ApiError
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.wire.api import Api
@@ -84,6 +85,8 @@ def upstream_headers(
 ) -> dict[str, str]:
     """The client's headers that go upstream. A backend that speaks the `same_api` also gets those not known here.
 
+    It gets the query string too, less any parameter that is or holds a credential which is not for it.
+
     On a gateway without keys, the client's key is meant for the backend. A gateway key never goes there.
     An agent under `pinfold run` was set up for another provider, so its other credentials stay here too.
     """
@@ -97,13 +100,20 @@ def upstream_headers(
             return True
         if name in _ACCOUNT:
             return not caller.keyed
-        return same_api and not (
-            _FOR_THE_GATEWAY.fullmatch(name) or (withholds_credentials and _CREDENTIAL.search(name))
-        )
+        return same_api and not (_FOR_THE_GATEWAY.fullmatch(name) or is_credential(name))
+
+    def is_sendable(value: str) -> bool:
+        return bool(value) and value.isascii() and not (gateway_key and gateway_key in value + unquote(value))
+
+    def is_credential(name: str) -> bool:
+        return withholds_credentials and not request.scope.get(RELAYED) and bool(_CREDENTIAL.search(name))
 
     for name, value in request.headers.items():
-        if passes(name) and value and value.isascii() and not (gateway_key and gateway_key in value):
+        if passes(name) and is_sendable(value):
             headers[name] = f"{headers[name]},{value}" if name in headers and name not in _ACCOUNT else value
+    given = request.scope["query_string"].decode("latin-1").replace("#", "%23").split("&") if same_api else []
+    if kept := [pair for pair in given if is_sendable(pair) and not is_credential(unquote(pair).split("=")[0].lower())]:
+        headers[QUERY] = "&".join(kept)
     return {**api.required_headers, **headers}
 
 

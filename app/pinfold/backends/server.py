@@ -152,6 +152,9 @@ def _why_unreachable(url: httpx2.URL, error: httpx2.TransportError) -> str:
 
 Headers = Mapping[str, str]
 """The client's headers that may go upstream."""
+QUERY = ":query"
+"""Holds the request's query string among its headers, so that it reaches no backend that they may not. No real header
+can have this name."""
 
 _PROBE_SECONDS = 30
 KEY_HEADERS = ("authorization", "x-api-key", "api-key")
@@ -212,6 +215,7 @@ class Backend:
         self, method: str, url: httpx2.URL, body: bytes | None, headers: Headers, timeout: float | None = None
     ) -> AbstractAsyncContextManager[httpx2.Response]:
         own = {"content-type": "application/json", **self._in_own_style(headers, url)}
+        own.pop(QUERY, None)
         return self._connections.open(method, url, body, own, timeout)
 
     def _in_own_style(self, headers: Headers, url: httpx2.URL) -> Headers:

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 
 import httpx2
 
-from pinfold.backends.server import Backend, Headers
+from pinfold.backends.server import QUERY, Backend, Headers
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
 from pinfold.wire import sse
@@ -24,7 +24,8 @@ class Upstream:
 
     def send(self, encoded: Encoded, headers: Headers) -> AbstractAsyncContextManager[httpx2.Response]:
         """Enters once the backend has accepted the request."""
-        return self._backend.accepted("POST", self._url, encoded.body.raw, _with_features(headers, encoded))
+        url = self._url.copy_with(query=headers[QUERY].encode()) if QUERY in headers else self._url
+        return self._backend.accepted("POST", url, encoded.body.raw, _with_features(headers, encoded))
 
     async def complete(self, encoded: Encoded, headers: Headers) -> Reply:
         """Sends a request that does not stream."""
@@ -35,8 +36,8 @@ class Upstream:
         """The request's tokens, by the API's own route for counting."""
         fields = split(encoded.body.raw, "", 0).fields
         body = b"".join(assemble({name: fields[name] for name in self._api.counted_fields if name in fields}, [], ""))
-        counted = await self._backend.probe(self._api.counting_path, _with_features(headers, encoded), body)
-        return figure(counted, "input_tokens")
+        route = f"{self._api.counting_path}?{headers[QUERY]}" if QUERY in headers else self._api.counting_path
+        return figure(await self._backend.probe(route, _with_features(headers, encoded), body), "input_tokens")
 
     async def whole(self, response: httpx2.Response) -> Reply:
         raw = await response.aread()

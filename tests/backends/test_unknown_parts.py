@@ -15,6 +15,7 @@ from pinfold.lab.scripted import MODEL, calling
 from pinfold.lab.scripted import messages as scripted_messages
 from pinfold.lab.scripted import responses as scripted_responses
 from pinfold.wire import sse
+from tests.support.audit import assert_clean
 from tests.support.rig import build_log, running, user
 from tests.support.sdk_agents import AGENTS, text
 
@@ -201,6 +202,27 @@ def test_a_request_keeps_every_field_of_what_a_fold_leaves(rigs, api, monkeypatc
     assert ask(rigs[api], api, "Done.", **body).is_success
     sent = rigs[api].backend.received[-1].raw.decode()
     assert "[pinfold: " in sent and "native_" not in sent and set(re.findall(r"new_\d+", sent)) == expected
+
+
+def long_history():
+    steps = ({"role": role, "content": build_log(n)} for n in range(12) for role in ("assistant", "user"))
+    return [user("Mend it."), *steps]
+
+
+@pytest.mark.parametrize("instructions", [None, "Be kind."])
+@pytest.mark.parametrize("ending", [[], [{"role": "developer", "content": "Use tabs."}]])
+def test_leading_developer_messages_keep_the_fields_of_their_parts_after_an_edit(rigs, ending, instructions):
+    rig, parts = rigs["responses"], [{"type": "input_text", "text": rule} for rule in ("Be brief.", "Ask first.")]
+    opening = sprinkled([{"role": "developer", "content": parts}, {"role": "system", "content": parts[:1]}]) + ending
+    response = ask(rig, "responses", "Done.", guarded=True, input=opening + long_history(), instructions=instructions)
+    sent = json.loads(rig.backend.received[-1].raw)
+    *kept, last = sent["input"][: len(opening)]
+    *own, added = last["content"]
+    assert kept == opening[:-1] and sent.get("instructions") == instructions
+    assert own == ([{"type": "input_text", "text": "Use tabs."}] if ending else opening[-1]["content"])
+    assert "Send no mail." in added["text"] and "Be brief." not in added["text"]
+    assert sent["input"][len(opening)]["role"] == "user" and len(sent["input"]) < len(long_history())
+    assert_clean(rig, response.headers["x-pinfold-conversation"])
 
 
 @pytest.mark.parametrize("api", PATHS)

@@ -79,6 +79,8 @@ class Original(NamedTuple):
     """Members of its objects, as `"name":value`, that hold the keys to a hosted tool. They are sent but not stored."""
     moved_up: Mapping[str, bytes] = {}
     """Top-level values that replace its own when the history is written anew, without the entries that set them."""
+    opening: Sequence[Json] = ()
+    """The entries that lead its history, and that chat form merges into one system message."""
 
 
 class Outgoing(Struct, frozen=True, dict=True):

@@ -265,7 +265,7 @@ def items_of(message: Json) -> list[Json]:
 # ----------------------------------------------------------------------------------------------------------------------
 # Input items as chat messages. The same items always give the same messages, so a resent history keeps its prefix.
 
-_SETTING_TYPES = ("additional_tools", "configuration_update")
+SETTING_TYPES = ("additional_tools", "configuration_update")
 _GAP = "\n\n"
 _RUN_ITEMS = 32
 # The items whose chat form depends only on their own step, by type or else by role: the model's, and the client's.
@@ -435,7 +435,7 @@ class InputReader:
             self._add_reasoning(item, path)
         elif kind.startswith("compaction"):
             raise CompactionRefused(path)
-        elif self._native and kind not in _SETTING_TYPES:
+        elif self._native and kind not in SETTING_TYPES:
             self._add_native(item, path)
         elif kind.startswith("tool_search") and item.get("execution") == "server":
             return  # the tools that it found are offered, which is all that it did
@@ -443,7 +443,7 @@ class InputReader:
             self._assistant().calls.append(chat_call(item, path))
         elif kind in RESULT_TYPES:
             self._add_result(item, path)
-        elif kind not in _SETTING_TYPES:
+        elif kind not in SETTING_TYPES:
             self.hosted.append((path, kind))
 
     def _assistant(self) -> _OpenReply:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
+from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.api import Target
 from pinfold.wire.body import Body, Payload, invalid, objects, optional, pick, present, required
 from pinfold.wire.chat.upstream import CHAT_API
 from pinfold.wire.outgoing import Original, secrets_in
-from pinfold.wire.responses.history import Input, InputReader, item_type, turn_of_item
+from pinfold.wire.responses.history import SETTING_TYPES, Input, InputReader, item_type, turn_of_item
 from pinfold.wire.responses.tools import DeclaredTools
 
 _REFUSED = {
@@ -151,7 +153,10 @@ class ResponsesRequest:
             if name != "previous_response_id" or not self.previous
         }
         verbatim = Payload(received.raw, received.fragments()) if translation.is_verbatim else None
-        return Original(fields, verbatim, received.items, self.secrets, {name: dump(v) for name, v in moved.items()})
+        moved_up = {name: dump(value) for name, value in moved.items()}
+        leading = takewhile(_is_opening, (item for _, item in self.items))
+        opening = [item for item in leading if item.get("type") not in SETTING_TYPES]
+        return Original(fields, verbatim, received.items, self.secrets, moved_up, opening)
 
     def _history(self, past: Past | None, outputs: Mapping[str, list[Json]], native: bool) -> InputReader:
         history = InputReader(past.messages, past.instructions, native=native) if past else InputReader(native=native)
@@ -187,6 +192,11 @@ class ResponsesRequest:
             top_logprobs=top_logprobs,
             stream_options={"include_usage": True} if self.stream else None,
         )
+
+
+def _is_opening(item: Json) -> bool:
+    kind = item.get("type") or "message"
+    return kind in SETTING_TYPES or (kind == "message" and item.get("role") in SYSTEM_ROLES)
 
 
 def _secrets(tools: list[Json]) -> list[bytes]:

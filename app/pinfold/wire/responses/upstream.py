@@ -21,7 +21,7 @@ from pinfold.wire.outgoing import (
     thinking_removed,
     untranslated,
 )
-from pinfold.wire.responses.history import is_call, items_of, result_item
+from pinfold.wire.responses.history import is_call, items_of, result_item, text_content
 from pinfold.wire.responses.tools import flat_name
 from pinfold.wire.responses.upstream_reply import ResponseEventReader, read_reply
 
@@ -195,10 +195,10 @@ def encode(outgoing: Outgoing) -> Encoded:
     history = InputWriter(outgoing, messages)
     changes += thinking_removed(history.reasoning_removed) + _keep_loaded(fields, history, outgoing)
     changes += untranslated(history.dropped | lost_options(outgoing, _TRANSLATED, _SHARED))
-    instructions, developer = _instructions("\n\n".join(history.system), outgoing)
+    instructions, rest = _instructions("\n\n".join(history.system), outgoing)
     if like_codex and not original:
         instructions = instructions or _PLAIN_INSTRUCTIONS
-    items = [history.system_fields | item for item in developer] + history.items
+    items = _developer_messages(rest, history.system_fields, original.opening if original else ()) + history.items
     fields.pop("instructions", None)
     fields |= present(instructions=dump(instructions) if instructions else None) | {"input": b""}
     return Encoded(Payload.joined(assemble(fields, list(map(dump, items)), "input")), changes)
@@ -293,13 +293,27 @@ def _found_tools(items: Iterable[Json]) -> dict[str, tuple[Json, Json]]:
     return found
 
 
-def _instructions(system: str, outgoing: Outgoing) -> tuple[str, list[Json]]:
-    """A Responses client's own `instructions` stay as they were, and the rest follows as a developer message."""
+def _instructions(system: str, outgoing: Outgoing) -> tuple[str, str]:
+    """Parts the system prompt into a Responses client's own `instructions`, which stay as they were, and the rest."""
     own = load(outgoing.original.fields.get("instructions", b"null")) or "" if outgoing.original else system
-    if not system.startswith(own):
-        return system, []
-    rest = system.removeprefix(own).removeprefix("\n\n")
-    return own, [{"role": "developer", "content": rest}] if rest else []
+    return (own, system.removeprefix(own).removeprefix("\n\n")) if system.startswith(own) else (system, "")
+
+
+def _developer_messages(text: str, fields: Json, opening: Sequence[Json]) -> list[Json]:
+    """One message, unless the client's own have parts that hold more than text. Those stay as they were.
+
+    What the gateway has added then joins the last of them, since strict chat templates would refuse one more.
+    """
+    own = [without(item, "id", "status", "pinfold") for item in opening if text_content(item, "input")]
+    parts = (part for item in own if isinstance(item["content"], list) for part in item["content"])
+    written = "\n\n".join(text_content(item, "input") for item in own)
+    if not (any(without(part, "type", "text") for part in parts) and f"{text}\n".startswith(f"{written}\n")):
+        return [fields | {"role": "developer", "content": text}] if text else []
+    if added := text[len(written) + 1 :]:  # parts are read with a line break between them
+        content = own[-1]["content"]
+        content = [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+        own[-1]["content"] = [*content, {"type": "input_text", "text": added}]
+    return own
 
 
 def _stop_compaction(fields: dict[str, bytes], outgoing: Outgoing) -> list[Change]:

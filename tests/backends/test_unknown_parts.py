@@ -225,6 +225,23 @@ def test_leading_developer_messages_keep_the_fields_of_their_parts_after_an_edit
     assert_clean(rig, response.headers["x-pinfold-conversation"])
 
 
+@pytest.mark.parametrize("edit", ["none", "pin", "fold"])
+def test_a_lite_request_keeps_its_tools_in_its_first_item(rigs, edit):
+    rig, tools = (
+        rigs["responses"],
+        [{"type": "namespace", "name": "functions", "tools": [{"type": "custom", "name": "exec"}]}],
+    )
+    listing = sprinkled({"type": "additional_tools", "role": "developer", "tools": tools})
+    history = [{"role": "developer", "content": "Be brief."}, *long_history()[: None if edit == "fold" else 1]]
+    response = ask(rig, "responses", "Done.", guarded=edit == "pin", input=[listing, *history])
+    sent = json.loads(rig.backend.received[-1].raw)
+    first, *rest = sent["input"]
+    assert not {"tools", "instructions"} & sent.keys() and (rest == history) == (edit == "none")
+    assert first | {"tools": first["tools"][:1]} == listing and "additional_tools" not in str(rest)
+    assert ("searchContext" in str(first)) == (edit == "fold")
+    assert_clean(rig, response.headers["x-pinfold-conversation"])
+
+
 @pytest.mark.parametrize("api", PATHS)
 @pytest.mark.parametrize("client", PATHS)
 def test_unknown_headers_go_to_a_backend_of_the_same_api_but_not_those_meant_for_the_gateway(rigs, client, api):

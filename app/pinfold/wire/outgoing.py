@@ -81,6 +81,8 @@ class Original(NamedTuple):
     """Top-level values that replace its own when the history is written anew, without the entries that set them."""
     opening: Sequence[Json] = ()
     """The entries that lead its history, and that chat form merges into one system message."""
+    tools_entry: Json | None = None
+    """The first entry of its history, if that lists its tools and it has no `tools`, as in Codex's Responses Lite."""
 
 
 class Outgoing(Struct, frozen=True, dict=True):

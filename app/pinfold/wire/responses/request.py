@@ -156,7 +156,9 @@ class ResponsesRequest:
         moved_up = {name: dump(value) for name, value in moved.items()}
         leading = takewhile(_is_opening, (item for _, item in self.items))
         opening = [item for item in leading if item.get("type") not in SETTING_TYPES]
-        return Original(fields, verbatim, received.items, self.secrets, moved_up, opening)
+        first = self.items[0][1] if self.items and not self.body.get("tools") else {}
+        tools_entry = first if first.get("type") == "additional_tools" else None
+        return Original(fields, verbatim, received.items, self.secrets, moved_up, opening, tools_entry)
 
     def _history(self, past: Past | None, outputs: Mapping[str, list[Json]], native: bool) -> InputReader:
         history = InputReader(past.messages, past.instructions, native=native) if past else InputReader(native=native)

@@ -188,7 +188,8 @@ def encode(outgoing: Outgoing) -> Encoded:
     if like_codex:
         fields["stream"] = dump(True)
     messages = outgoing.messages(changes)
-    if body := outgoing.as_it_came(fields, changes, "input"):
+    tools_entry = original.tools_entry if original else None
+    if not (tools_entry and tools and load(tools)) and (body := outgoing.as_it_came(fields, changes, "input")):
         return Encoded(body, changes)
     if original and original.moved_up:
         return encode(outgoing.rewritten())
@@ -199,6 +200,8 @@ def encode(outgoing: Outgoing) -> Encoded:
     if like_codex and not original:
         instructions = instructions or _PLAIN_INSTRUCTIONS
     items = _developer_messages(rest, history.system_fields, original.opening if original else ()) + history.items
+    if tools_entry:  # a Lite request has no `tools`, so the gateway's own go there too
+        items.insert(0, tools_entry | {"tools": load(fields.pop("tools", b"null")) or []})
     fields.pop("instructions", None)
     fields |= present(instructions=dump(instructions) if instructions else None) | {"input": b""}
     return Encoded(Payload.joined(assemble(fields, list(map(dump, items)), "input")), changes)

@@ -1,6 +1,5 @@
 """Finds a conversation's stored messages, and the calls that guards blocked in it."""
 
-import json
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -14,11 +13,13 @@ from pinfold.core.json import load
 from pinfold.core.message import Call, Message, Ref
 from pinfold.core.pin import Guard, Pin, guard_fault
 from pinfold.core.snapshot import Snapshot
+from pinfold.protect import effects
 from pinfold.protect.guards import Offer, mismatch, offer_of, violation
 from pinfold.store.records import Damaged, Records, walk
 from pinfold.store.reports import newest_requests
 from pinfold.wire.chat.message import parse_message
 from pinfold.wire.chat.reply import readings
+from pinfold.wire.chat.request import Parser
 
 # ----------------------------------------------------------------------------------------------------------------------
 # A conversation's stored messages, over all its branches.
@@ -89,7 +90,8 @@ def blocked_calls(snapshot: Snapshot, guard: Pin, proxy_tools: Collection[str]) 
     except (ValueError, LookupError, TypeError):
         return []  # the turn failed before its reply was stored
     distinct = {(call.name, call.arguments): call for call in calls if call.name not in proxy_tools}
-    return [(call, found.cause) for call in distinct.values() if (found := violation(call, [guard]))]
+    place = effects.Place(list(map(Parser(len).message, snapshot.transcript)))
+    return [(call, found.cause) for call in distinct.values() if (found := violation(call, [guard], place))]
 
 
 class GuardWarning(NamedTuple):
@@ -113,5 +115,5 @@ def guard_warnings(
     return [
         GuardWarning(pin, problem)
         for (pin, guard), offered in offers.items()
-        if (problem := guard_fault(guard.tool, json.loads(guard.allow)) or mismatch(guard, offered))
+        if (problem := guard_fault(guard) or mismatch(guard, offered))
     ]

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -12,10 +14,12 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    SerializerFunctionWrapHandler,
     StrictBool,
     StringConstraints,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -30,13 +34,33 @@ Placement = Literal["system", "tail", "project"]
 """`project` is before the first message and in the user role, with no more authority than an instruction file."""
 KINDS: tuple[Kind, ...] = get_args(Kind)
 PLACEMENTS: tuple[Placement, ...] = get_args(Placement)
+_SUBJECTS = ("tool", "command", "path")
+Action = Literal["block", "approve", "confirm"]
+ACTIONS: tuple[Action, ...] = get_args(Action)
+"""The strictest first."""
 
 
-class Guard(Struct, frozen=True):
+class Guard(Struct, frozen=True, omit_defaults=True):
+    """What a pin checks in the model's calls: a tool, a command or a path."""
+
     tool: str
-    """Names or globs, with `,` or `|` between them."""
+    """Names or globs, with `,` or `|` between them. Empty for a command or a path."""
     allow: str
-    """A JSON Schema, as JSON text."""
+    """A JSON Schema for the tool's arguments, as JSON text."""
+    command: str = ""
+    path: str = ""
+    action: Action = "block"
+
+    @classmethod
+    def of(cls, written: Mapping[str, Any]) -> "Guard":
+        """From the fields of a `GuardSpec`."""
+        tool, command, path = (written.get(name) or "" for name in _SUBJECTS)
+        allow = json.dumps(written["allow"] if tool else False)
+        return cls(tool, allow, command, path, written.get("action", "block"))
+
+    @property
+    def subject(self) -> str:
+        return self.tool or self.command or self.path
 
     @property
     def globs(self) -> list[str]:
@@ -92,6 +116,8 @@ STORED = {"stored": True}
 
 _HOW_TO_ALLOW = "allow = false to forbid the tool, or a schema such as allow.properties.amount.maximum = 200"
 _NOT_IN_A_GLOB = re.compile(r"[^\w.:/@*?\[\]!-]|^[.!]|[_-]\.\*")
+_NOT_IN_A_COMMAND = re.compile(r"[|;&<>$`(){}\\^\n‘’“”–—]|,\s|^\S+ \w+,|(?:^|\s|^\S+ ?\w*)\.[*+]|^git \w+:\*")
+_NOT_IN_A_PATH = re.compile(r"""[|{}\\\n,]|^[!^$"'‘“]|\$$|(?:^|/)\.\.(?:/|$)|\*\s+\S|\s\*""")
 
 
 def _tool_fault(tool: str) -> str | None:
@@ -104,35 +130,76 @@ def _tool_fault(tool: str) -> str | None:
     )
 
 
-def guard_fault(tool: str, allow: Any) -> str | None:
+def _command_fault(command: str) -> str | None:
+    try:
+        program, *_ = shlex.split(command)
+    except ValueError:
+        program = ""
+    if re.fullmatch(r"[\w./~*?\[\]][\w./*?\[\]+-]*", program) and not _NOT_IN_A_COMMAND.search(command):
+        return None
+    return (
+        f"`{command[:100]}` would match no command. Write one program, with any subcommands, flags or arguments that"
+        " must all be there, such as `git push --force`. A word may be a glob. Lists, pipes, variables and regular"
+        " expressions do not work here"
+    )
+
+
+def _path_fault(path: str) -> str | None:
+    if not _NOT_IN_A_PATH.search(path):
+        return None
+    return (
+        f"`{path[:100]}` would match no file. Write one glob with forward slashes, such as `exports/**`, `*.pem` or"
+        " `~/.ssh`. Lists, braces, `..`, variables and regular expressions do not work here"
+    )
+
+
+_FAULTS = {"tool": _tool_fault, "command": _command_fault, "path": _path_fault}
+
+
+def guard_fault(guard: Guard) -> str | None:
     """Why a stored guard would be refused today, with the mend."""
-    return _tool_fault(tool) or schema_fault(allow)
+    return _tool_fault(guard.tool) or schema_fault(json.loads(guard.allow)) if guard.tool else None
 
 
 class GuardSpec(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    tool: Name = Field(description="A tool's name or a glob, or several with commas between them.")
-    allow: StrictBool | dict[str, JsonValue] = Field(description="A JSON Schema for its arguments; false forbids it.")
+    tool: Name | None = Field(default=None, description="A tool's name or a glob, or several with commas between them.")
+    allow: StrictBool | dict[str, JsonValue] = Field(
+        default=False, description="With `tool`, a JSON Schema for its arguments; false forbids it."
+    )
+    command: Name | None = Field(
+        default=None, description="A program, with any subcommands, flags or arguments that must all be there."
+    )
+    path: Name | None = Field(default=None, description="A glob of files that may be read, but not changed.")
+    action: Action = Field(
+        default="block", description="`confirm` holds the call for the user's yes, and `approve` for an admin's."
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _has_allow(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        if given.keys() == {"tool"}:
+        subjects = [name for name in _SUBJECTS if given.get(name) is not None]
+        if len(subjects) != 1 and given.keys() <= cls.model_fields.keys():
+            several = f", and this has {' and '.join(subjects)}. Make a pin for each" if subjects else ""
+            raise ValueError(f"a guard needs one of `command`, `path` and `tool`{several}")
+        if subjects and "tool" not in subjects and given.get("allow", False) is not False:
+            raise ValueError(f"`allow` goes only with `tool`. A `{subjects[0]}` guard names what is not allowed")
+        if "tool" in subjects and given.keys() <= {"tool", "action"} and given.get("action", "block") == "block":
             raise ValueError(f"a guard needs `allow` beside `tool`. Write {_HOW_TO_ALLOW}")
         if not isinstance(allow := given.get("allow", False), bool | dict):
             found = "text in quotes" if isinstance(allow, str) else "neither false nor a schema"
             raise ValueError(f"`allow` is {found}. Write, without quotes, {_HOW_TO_ALLOW}")
         return given
 
-    @field_validator("tool")
+    @field_validator(*_SUBJECTS)
     @classmethod
-    def _can_match(cls, tool: str, info: ValidationInfo) -> str:
-        if info.context != STORED and (fault := _tool_fault(tool)):
+    def _can_match(cls, subject: str | None, info: ValidationInfo) -> str | None:
+        if subject and info.context != STORED and (fault := _FAULTS[str(info.field_name)](subject)):
             raise ValueError(fault)
-        return tool
+        return subject
 
     @field_validator("allow")
     @classmethod
@@ -157,8 +224,14 @@ class GuardSpec(BaseModel):
             raise ValueError("the schema is too complex") from None
         return allow
 
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """An unnamed configured pin's id is a digest of its fields, so those that say nothing must leave no trace."""
+        used = {"tool": self.tool, "allow": self.tool, "command": self.command, "path": self.path}
+        return {name: value for name, value in serialize(self).items() if used.get(name, value != "block")}
+
     def compiled(self) -> Guard:
-        return Guard(self.tool, json.dumps(self.allow))
+        return Guard.of(self.model_dump())
 
 
 class PinSpec(BaseModel):
@@ -173,7 +246,7 @@ class PinSpec(BaseModel):
         default="system",
         description="`tail` puts it last, so that a change costs no cache miss. `project` puts it in the user role.",
     )
-    guard: GuardSpec | None = Field(default=None, description="Blocks the tool calls that break the pin.")
+    guard: GuardSpec | None = Field(default=None, description="Stops the tool calls that break the pin.")
     name: Name | None = Field(
         default=None, description="Within its scope, the same name makes a new version of the same pin."
     )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from pinfold.core.json import Json
-from pinfold.core.message import Call
+from pinfold.core.message import SYSTEM_ROLES, Call, Message
 from pinfold.core.pin import Guard
+from pinfold.protect.programs import UNKNOWN, Deeds, FileUse, How, branch_after, each_of, joined, patched, statements_in
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The tools that a client might take a call's name to mean, and the guards that cover them.
@@ -41,6 +43,11 @@ def covers(guard: Guard, names: set[str]) -> bool:
     return any(fnmatchcase(name, form) for glob in guard.globs for form in _forms(glob) for name in names)
 
 
+def words_of(name: str) -> list[str]:
+    """The words of a tool's name, with those of its namespace."""
+    return _WORD_BREAK.sub(" ", _TRAILER.split(name.strip().strip("\"'`"), maxsplit=1)[0]).lower().split()
+
+
 def _forms(name: str) -> set[str]:
     """`deleteMail`, `delete-mail` and `Delete_Mail` have a form in common. A glob's `[a-z]` is no pair of words."""
     return {name.lower()} if "[" in name else {name.lower(), _WORD_BREAK.sub("_", name).lower()}
@@ -63,16 +70,29 @@ class ToolUse(Struct, frozen=True, dict=True):
     """Why its arguments, or those in `computed`, cannot be read. For the model."""
     computed: frozenset[str] = frozenset()
     """The arguments that are there, but whose values are known only when a script runs."""
+    text: str = ""
+    """What stood in place of the arguments, if it is no JSON at all. A custom tool takes such a text."""
 
     @cached_property
     def names(self) -> set[str]:
         return meanings(self.name)
 
+    @cached_property
+    def words(self) -> list[str]:
+        return words_of(self.name)
 
-class Effects(Struct, frozen=True):
+
+class Effects(Struct, frozen=True, dict=True):
     uses: tuple[ToolUse, ...] = ()
     doubt: str = ""
     """Why the call might also do anything else. For the model."""
+
+    @cached_property
+    def deeds(self) -> Deeds:
+        deeds = Deeds(doubt=self.doubt)
+        for use in self.uses:
+            _add_deeds(use, deeds)
+        return deeds
 
 
 def effects_of(call: Call) -> Effects:
@@ -81,7 +101,7 @@ def effects_of(call: Call) -> Effects:
     use = _direct_use(call)
     # A custom tool's text comes bare from a chat backend, and as `input` from the others.
     script = call.arguments if use.arguments is None else use.arguments.get("input")
-    if SCRIPT_TOOL not in use.names or not isinstance(script, str):
+    if not isinstance(script, str) or SCRIPT_TOOL not in use.names:
         return Effects((use,))
     from pinfold.protect.scripts import Unreadable, calls_in  # most gateways never see a script
 
@@ -103,7 +123,8 @@ def _direct_use(call: Call) -> ToolUse:
     try:
         arguments = json.loads(call.arguments or "{}", object_pairs_hook=_no_repeats, parse_constant=_no_constant)
     except (ValueError, RecursionError):
-        return ToolUse(call.name, None, "its arguments are not valid JSON")
+        text = "" if call.arguments.lstrip().startswith("{") else call.arguments
+        return ToolUse(call.name, None, "its arguments are not valid JSON", text=text)
     if not isinstance(arguments, dict):
         return ToolUse(call.name, None, "its arguments are not a JSON object")
     return ToolUse(call.name, arguments)
@@ -118,3 +139,144 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _no_constant(name: str) -> None:
     raise ValueError(name)  # NaN is below no ceiling and above none
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Every client's shell, file and database tools, known by the words in their names and by their arguments.
+
+_SHELL_WORDS = each_of("bash shell sh zsh powershell terminal command commands cmd monitor stdin")
+_COMMAND_FIELDS = ("command", "cmd", "commands")
+_SHELL_FIELDS = (*_COMMAND_FIELDS, "chars", "script", "code", "input")
+_FOLDER_FIELDS = ("workdir", "cwd", "working_directory", "directory", "dir_path")
+_PATH_FIELD = re.compile(r"(?i)(\w*(path|file)s?|file_?name|source|destination|target)")
+_PATCH_FIELDS = ("input", "patch", "patchText", "diff")
+_SQL_WORDS = each_of("sql db database postgres postgresql mysql sqlite bigquery snowflake duckdb supabase")
+_FILE_VERBS: dict[str, How] = {
+    **dict.fromkeys(["delete", "remove", "rm", "trash", "unlink"], "delete"),
+    **dict.fromkeys(["move", "rename", "mv"], "move"),
+    **dict.fromkeys(["read", "view", "cat", "open", "grep"], "read"),
+    **dict.fromkeys(
+        each_of("write edit multiedit editor create replace insert append patch save update copy"), "write"
+    ),
+}
+
+
+def is_shell_or_file_tool(name: str, fields: frozenset[str] | None) -> bool:
+    """Whether a tool that a client offers is one whose calls are read into commands or files."""
+    words = set(words_of(name))
+    on_files = words & _FILE_VERBS.keys() and (fields is None or any(map(_PATH_FIELD.fullmatch, fields)))
+    return bool(words & {*_SHELL_WORDS, "patch", SCRIPT_TOOL} or on_files or set(fields or ()) & {*_COMMAND_FIELDS})
+
+
+def _add_deeds(use: ToolUse, deeds: Deeds) -> None:
+    is_shell = not _SHELL_WORDS.isdisjoint(use.words)
+    how = next((_FILE_VERBS[word] for word in use.words if word in _FILE_VERBS), None)
+    if use.arguments is None and not use.text:
+        if is_shell:
+            deeds.doubt = use.doubt
+        elif how:
+            deeds.files.append(FileUse(how, UNKNOWN))
+        return
+    arguments = use.arguments if use.arguments is not None else {"input": use.text}
+    arguments = arguments | dict.fromkeys(use.computed, UNKNOWN)
+    for name in ("action", "operation"):  # as the Responses API nests them for its own shell and patch tools
+        arguments = arguments | inner if isinstance(inner := arguments.get(name), dict) else arguments
+    folder = next((joined("", value) for name in _FOLDER_FIELDS for value in _texts(arguments.get(name))), "")
+    deeds.folder = folder or deeds.folder
+    if how and not is_shell:
+        files = list(_files(how, arguments, is_patch="patch" in use.words))
+        deeds.files += [FileUse(how, joined(folder, path)) for how, path in files if path]
+        if files:
+            return
+    is_sql = not _SQL_WORDS.isdisjoint(use.words) or use.words[-1:] == ["query"]
+    for name, value in arguments.items():
+        if name in ("sql", "statement", "statements") or (is_sql and name in ("query", "queries", "command", "input")):
+            deeds.statements += [statement for text in _texts(value) for statement in statements_in(text)]
+        elif name in (_SHELL_FIELDS if is_shell else _COMMAND_FIELDS):
+            from pinfold.protect.shell import read_shell  # most gateways have no guard that needs the parser
+
+            is_argv = isinstance(value, list) and name != "commands" and len(value) > 1
+            for line in [_texts(value)] if is_argv else _texts(value):
+                read_shell(line, folder, deeds)
+            if name in use.computed:
+                deeds.doubt = use.doubt
+
+
+def _texts(value: Any) -> list[str]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each]
+
+
+def _files(how: How, arguments: Json, *, is_patch: bool) -> Iterator[tuple[How, str]]:
+    # An editor says in an argument what it is to do, such as `view` or `delete_file`.
+    asked = words_of(" ".join(_texts(arguments.get("command") or arguments.get("type")))[:100])
+    how = next((_FILE_VERBS[word] for word in asked if word in _FILE_VERBS), how)
+    for name, value in arguments.items():
+        if is_patch and name in _PATCH_FIELDS:
+            yield from [("write", UNKNOWN)] if value == UNKNOWN else patched("\n".join(_texts(value)))
+        elif _PATH_FIELD.fullmatch(name[:100]):
+            is_copied = how == "write" and name.startswith("source")
+            yield from (("read" if is_copied else how, path) for path in _texts(value))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Where an agent works, as far as its conversation shows.
+
+_FOLDER = re.compile(r"(?:orking directory: *|<cwd>)((?:/|[A-Za-z]:)[^\n<]*)")
+_BRANCH = re.compile(
+    r"^(?:On branch |Current branch: |Switched to (?:a new )?branch '|Already on '|\[(?=\S+ [0-9a-f]{7,}\])"
+    r"|## (?=\S+\.\.\.))([^\s']+?)(?:\.\.\.|[\s']|$)",
+    re.M,
+)
+
+
+class Place:
+    """The folder and the git branch that a conversation shows. Each is looked for only when a guard asks."""
+
+    def __init__(self, messages: Sequence[Message] = ()) -> None:
+        self._messages = messages
+
+    @cached_property
+    def _folders(self) -> list[str]:
+        stated = (message.text for message in self._messages if message.role in (*SYSTEM_ROLES, "user"))
+        texts = (text for text in stated if "orking directory:" in text or "<cwd>" in text)
+        return [joined("", path.strip()) for text in texts for path in _FOLDER.findall(text)] or [""]
+
+    @property
+    def root(self) -> str:
+        """The folder in which the client started, or nothing if it does not say."""
+        return self._folders[0]
+
+    @property
+    def folder(self) -> str:
+        return self._folders[-1]
+
+    @cached_property
+    def branch(self) -> str | None:
+        results: list[str] = []
+        for message in reversed(self._messages):
+            if message.role == "tool":
+                results.insert(0, message.text)
+            elif message.calls:
+                if (shown := _branch_shown(message.calls, results)) != "":
+                    return shown
+                results = []
+        told = (message.text for message in self._messages if message.role in (*SYSTEM_ROLES, "user"))
+        return next((found[1] for text in told if (found := re.search(r"^Current branch: (\S+)", text, re.M))), None)
+
+
+def _branch_shown(calls: Sequence[Call], results: Sequence[str]) -> str | None:
+    """The branch that one step shows. Empty if it says nothing of one, and None if it may have left the known one."""
+    about_git = (call for call in calls if "git" in call.arguments or "gh pr" in call.arguments)
+    commands = [command for call in about_git for command in effects_of(call).deeds.commands]
+    if not any(command.program in ("git", "gh") for command in commands):
+        return ""
+    output = "\n".join(results)
+    if shown := _BRANCH.findall(output):
+        return str(shown[-1])
+    asks = commands[-1].has("--show-current") or (commands[-1].has("--abbrev-ref") and "HEAD" in commands[-1].operands)
+    if asks and len((last := output.strip().rpartition("\n")[2]).split()) == 1:
+        return last
+    return None if any(branch_after(command, "") != "" for command in commands) else ""
+
+
+NOWHERE = Place()

@@ -66,7 +66,7 @@ class FilePins(NamedTuple):
 
 def as_pin(row: Row[Any]) -> Pin:
     spec = json.loads(row.data)
-    guard = spec.get("guard") and Guard(spec["guard"]["tool"], json.dumps(spec["guard"]["allow"]))
+    guard = spec.get("guard") and Guard.of(spec["guard"])
     return Pin(row.id, spec["kind"], row.source, spec["text"], row.version, spec.get("placement", "system"), guard)
 
 

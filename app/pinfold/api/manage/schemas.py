@@ -9,7 +9,8 @@ from fastapi import Query
 from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Row
 
-from pinfold.core.pin import GuardSpec, Kind, Moment, Name, PinText, Placement, Source, guard_fault
+from pinfold.core import pin
+from pinfold.core.pin import Action, GuardSpec, Kind, Moment, Name, PinText, Placement, Source, guard_fault
 
 T = TypeVar("T")
 
@@ -63,8 +64,13 @@ class PinChange(BaseModel):
 
 
 class Guard(BaseModel):
-    tool: str
-    allow: bool | dict[str, Any]
+    """A guard as it was written. Fields that it does not use are left out."""
+
+    tool: str | None = Field(default=None, exclude_if=lambda tool: tool is None)
+    allow: bool | dict[str, Any] | None = Field(default=None, exclude_if=lambda allow: allow is None)
+    command: str | None = Field(default=None, exclude_if=lambda command: command is None)
+    path: str | None = Field(default=None, exclude_if=lambda path: path is None)
+    action: Action = Field(default="block", exclude_if=lambda action: action == "block")
 
 
 class PinVersion(BaseModel):
@@ -100,7 +106,7 @@ class Pin(PinVersion):
         expired = row.status == "active" and version.expires_at and version.expires_at <= datetime.now(UTC)
         status: Any = "expired" if expired else row.status
         owner = {"configured": bool(row.file_key), "config_file": row.file}
-        fault = guard_fault(version.guard.tool, version.guard.allow) if version.guard else None
+        fault = guard_fault(pin.Guard.of(version.guard.model_dump())) if version.guard else None
         return cls(id=row.id, source=row.source, status=status, guard_fault=fault, **owner, **dict(version))
 
 

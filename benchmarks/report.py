@@ -25,6 +25,7 @@ from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.settings import Settings
 from pinfold.lab.scripted import MODEL, ScriptedBackend
 from pinfold.store import conversations, ids
+from pinfold.store.scope import Scope
 from pinfold.store.tables import turns
 
 MOST_SECONDS = 1
@@ -46,7 +47,7 @@ def multiply(connection, database, total, per_conversation):
     rng, real = random.Random(0), connection.execute(select(turns)).mappings().all()
     for start in range(len(real), total, per_conversation):
         user, model = f"user-{rng.randrange(USERS)}", f"model-{rng.randrange(MODELS)}".encode()
-        vault = conversations.ensure_vault(connection, database, "default", f"conversation-{start}", user)
+        vault = conversations.ensure_vault(connection, database, Scope("default", None, user, f"conversation-{start}"))
         began = ids.now() - rng.randrange(DAYS * 86_400 * 10**6)
         own = {"conversation": vault.conversation, "vault": vault.id, "model": model}
         own |= {"bill": None, "bill_unedited": None} if rng.random() < 0.1 else {}

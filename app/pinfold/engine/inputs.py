@@ -98,7 +98,7 @@ class TurnInputs(Struct, frozen=True, eq=False):
     terms: Terms = field(default_factory=Terms)
     """The prices, and whether the backend's cache has expired."""
     heavy: bool = False
-    """Whether there is enough text that even linear work should leave the event loop."""
+    """What `is_heavy` says of the request. If so, every pass over it runs in a thread."""
 
     @property
     def applies(self) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pinfold.core.errors import Unavailable
 from pinfold.core.message import Count
-from pinfold.core.threads import compute
+from pinfold.core.threads import compute, is_heavy
 from pinfold.engine.branch import BranchEditor
 from pinfold.engine.inputs import TurnInputs
 from pinfold.policies.base import Offer, PolicyContext, SideCalls
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 _LABEL_TOKENS = 9  # of the ref that some profiles put above a message
 _MOST_TOOL_SHARE = 1 / 3  # of the room, for tools that the model can do without
 _LEAST_ROUNDS_TO_LOAD = 3  # one to load a tool and one to call it, since the last round may only answer
-_HEAVY_TOOL_BYTES = 200_000
 
 
 @lru_cache(maxsize=64)
@@ -55,7 +54,7 @@ class PolicyRunner:
         """For `defer_tools`. `room` is the prompt's limit, less the system messages and the registry's pins."""
         profile, tools = self._inputs.profile, self._inputs.chat.tools
         if profile.defer_tools and tools.raw and profile.max_rounds >= _LEAST_ROUNDS_TO_LOAD and not self._catalogue:
-            catalogue = await compute(len(tools.raw) > _HEAVY_TOOL_BYTES, ToolCatalogue, tools, self._parser, room)
+            catalogue = await compute(is_heavy(decoded=len(tools.raw)), ToolCatalogue, tools, self._parser, room)
             self._catalogue = catalogue if catalogue.is_worthwhile else None
 
     def withdraw_tools(self) -> None:

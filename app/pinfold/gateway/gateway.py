@@ -6,6 +6,7 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import httpx2
@@ -15,7 +16,7 @@ from pinfold.backends.tokens import counter
 from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.json import Json, load
 from pinfold.core.pin import Pin
-from pinfold.core.threads import compute
+from pinfold.core.threads import compute, is_heavy
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.services import Services
 from pinfold.gateway.settings import Settings, SettingsError
@@ -30,7 +31,6 @@ from pinfold.wire.outgoing import Outgoing
 
 log = logging.getLogger(__name__)
 
-_LIGHT_BYTES = 30_000  # of text to tokenize on the event loop
 _MOST_COUNTED_BYTES = 8_000_000  # more than any window holds, and slow to write anew for a counter
 _NEAR_BODY_LIMIT = 7 / 8
 # Agents that answer an overflow by compacting. Another program would just fail sooner, and Codex goes by usage.
@@ -107,11 +107,11 @@ class Gateway:
         await self.services.close()
 
     async def parse(self, raw: bytes) -> ChatRequest:
-        return await self.parse_body(await compute(len(raw) > 50 * _LIGHT_BYTES, self.services.parser.split, raw))
+        return await self.parse_body(await compute(is_heavy(scanned=len(raw)), self.services.parser.split, raw))
 
     async def parse_body(self, body: Body) -> ChatRequest:
-        parser = self.services.parser
-        heavy = len(body.raw) > _LIGHT_BYTES and (len(body.items) > 2000 or parser.unseen_bytes(body) > _LIGHT_BYTES)
+        parser, heavy_with = self.services.parser, partial(is_heavy, scanned=len(body.raw), messages=len(body.items))
+        heavy = heavy_with() or heavy_with(analysed=parser.unseen_bytes(body))
         return await compute(heavy, parser.request, body)
 
     async def count_tokens(self, request: TurnRequest) -> int:
@@ -123,7 +123,9 @@ class Gateway:
             return estimate
         outgoing = Outgoing(chat.body, chat.body, request.original, request.wire, has_late_system=chat.has_late_system)
         sender = PromptEncoder(model, request.caller.tenant)
-        encoded = await compute(len(chat.body.raw) > _LIGHT_BYTES, sender.encode, outgoing)
+        encoded = await compute(
+            is_heavy(decoded=len(chat.body.raw), messages=len(chat.history)), sender.encode, outgoing
+        )
         return await model.count(encoded, request.headers) or estimate
 
     async def open(self, request: TurnRequest) -> Turn:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Row, Select, bindparam, exists, func, select,
 
 from pinfold.store import ids
 from pinfold.store.database import Database, insert_new
+from pinfold.store.scope import Scope
 from pinfold.store.statement import Statement, during
 from pinfold.store.tables import conversations, turns, vaults
 
@@ -47,26 +48,20 @@ def find_vault(connection: Connection, key: str) -> Vault | None:
     return next(map(vault_of, _VAULT(connection, {"key": key})), None)
 
 
-def ensure_vault(
-    connection: Connection,
-    database: Database,
-    tenant: str,
-    name: str | None,
-    user: str | None,
-    project: str | None = None,
-) -> Vault:
+def ensure_vault(connection: Connection, database: Database, scope: Scope) -> Vault:
     """Starts a conversation, or joins the one that a simultaneous request started.
 
     It keeps the first user and the first project that are named.
     """
+    tenant, project, user, name = scope
     chosen = name or ids.new_id("conv")
-    key = database.key("conversation", tenant, chosen)
+    _, _, user_key, key = scope._replace(conversation=chosen).keys(database)
     connection.execute(insert_new(connection, conversations), {"key": key, "tenant": tenant, "created_at": ids.now()})
     row = {"conversation": key, "name": chosen.encode(), "named": bool(name), "salt": secrets.token_bytes(16)}
     connection.execute(insert_new(connection, vaults), row)
     if user:
         unowned = update(vaults).where(vaults.c.conversation == key, vaults.c.user.is_(None))
-        connection.execute(unowned.values(user=user.encode(), user_key=database.key("user", tenant, user)))
+        connection.execute(unowned.values(user=user.encode(), user_key=user_key))
     if project:
         unplaced = update(vaults).where(vaults.c.conversation == key, vaults.c.project.is_(None))
         connection.execute(unplaced.values(project=project.encode()))
@@ -97,7 +92,8 @@ def _summaries(tenant: str) -> Select[Any]:
 
 def find(connection: Connection, database: Database, tenant: str, name: str) -> Row[Any] | None:
     """A conversation, by its id or by its key. Lists show only the key of an erased one."""
-    keys = [database.key("conversation", tenant, name), *([name] if name.isascii() and name.isprintable() else [])]
+    key = Scope(tenant, conversation=name).keys(database).conversation
+    keys = [key, name] if name.isascii() and name.isprintable() else [key]
     return connection.execute(_summaries(tenant).where(conversations.c.key.in_(keys))).first()
 
 

@@ -302,15 +302,6 @@ class Database:
                 raise
             return attempt()
 
-    def try_write_now(self, job: Job[object]) -> bool:
-        """For SQLite. Returns False at once, with nothing written, if another writer is at work or the job fails."""
-        try:
-            with self._connect("in place") as connection, self._transaction(connection):
-                job(connection)
-        except (Unavailable, exc.DBAPIError):
-            return False
-        return True
-
     def _try_begin(self, job: Job[T]) -> Callable[[], T] | None:
         """Runs a job if the write lock is free, and returns its commit. None if it has to be written the usual way."""
         if not self.is_sqlite:
@@ -343,11 +334,16 @@ class Database:
         """Runs a job in a transaction of its own, however long it takes."""
         return await self._while_answering(partial(self._run, job, writes=True))
 
-    async def look_up(self, job: Job[T]) -> T:
-        return await self.read(job, is_quick=True)
+    async def append(self, job: Job[T], *, is_quick: bool = False, is_alone: bool = False) -> T:
+        """Runs a short write, which shares a flush to disk with others.
 
-    async def append(self, job: Job[T], *, is_quick: bool = False) -> T:
-        """For a short write, which shares a flush to disk with others. A quick one may run on the event loop."""
+        On SQLite a quick job runs on the event loop. If its caller is alone, so that waiting holds nobody up, the flush
+        does too.
+        """
+        if self.is_sqlite and is_quick and is_alone:
+            # If another writer is at work or the job fails, nothing is written, and the queue tries again.
+            with suppress(Unavailable, exc.DBAPIError), self._connect("in place") as own, self._transaction(own):
+                return job(own)
         result: T = await self._in_time(self._appender.submit(job, is_quick=is_quick))
         return result
 

@@ -100,8 +100,8 @@ def _stored(last: Any, pieces: Iterable[bytes]) -> Stored:
 class UserMemories:
     """One user's memories. Nothing is cached, so a deletion holds on every replica at once."""
 
-    def __init__(self, database: Database, tenant: str, user: str, vault: int) -> None:
-        self._database, self._scope, self._vault = database, Scope(tenant, user=user), vault
+    def __init__(self, database: Database, scope: Scope, vault: int) -> None:
+        self._database, self._scope, self._vault = database, scope, vault
 
     def _rows(self, connection: Connection) -> Memories:
         return Memories(connection, self._database, self._scope)

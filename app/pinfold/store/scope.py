@@ -1,9 +1,11 @@
 """Whom a request, a pin, a memory or an erasure is for, and the keys that stand for those names in the tables."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from pinfold.store.conversations import Vault
 from pinfold.store.database import Database
+
+if TYPE_CHECKING:
+    from pinfold.store.conversations import Vault
 
 
 class ScopeKeys(NamedTuple):
@@ -28,7 +30,7 @@ class Scope(NamedTuple):
     user: str | None = None
     conversation: str | None = None
 
-    def completed_by(self, vault: Vault | None) -> "Scope":
+    def completed_by(self, vault: "Vault | None") -> "Scope":
         """This scope with its conversation's names added, so that a request sheds no rule by leaving one out."""
         if not vault:
             return self

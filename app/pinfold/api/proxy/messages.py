@@ -9,7 +9,7 @@ from pinfold.api.proxy.identity import messages_user_id
 from pinfold.api.proxy.replying import json_response
 from pinfold.api.reading import read_body, turn_request
 from pinfold.core.json import dump
-from pinfold.core.threads import compute
+from pinfold.core.threads import compute, is_heavy
 from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.turn.loop import Turn
 from pinfold.wire.body import split
@@ -22,9 +22,6 @@ from pinfold.wire.outgoing import untranslated
 
 router = APIRouter(include_in_schema=False)
 
-_HEAVY_BYTES = 1_500_000  # of a body to split on the event loop
-_HEAVY_NEW_BYTES = 300_000  # of JSON to translate there
-
 
 class MessagesFormat(TypedEventFormat):
     api = MESSAGES_API
@@ -33,9 +30,9 @@ class MessagesFormat(TypedEventFormat):
     async def parse(self, raw: bytes, *, counting: bool = False) -> TurnRequest:
         settings = self.gateway.settings
         parser = MessagesParser(self.gateway.services.parser.translations, settings.max_messages)
-        body = await compute(len(raw) > _HEAVY_BYTES, split, raw, "messages", settings.max_messages)
+        body = await compute(is_heavy(scanned=len(raw)), split, raw, "messages", settings.max_messages)
         target = await self.target(model_of(body))
-        heavy = len(raw) > _HEAVY_NEW_BYTES and parser.unseen_bytes(body) > _HEAVY_NEW_BYTES
+        heavy = is_heavy(scanned=len(raw), messages=len(body.items)) or is_heavy(decoded=parser.unseen_bytes(body))
         translation = await compute(heavy, parser.translate, body, target, counting=counting)
         self._raw, self._fields = raw, translation.fields
         chat = await self.gateway.parse_body(translation.chat)

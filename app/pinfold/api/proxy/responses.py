@@ -15,7 +15,7 @@ from pinfold.api.reading import text_headers, turn_request
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
-from pinfold.core.threads import compute
+from pinfold.core.threads import compute, is_heavy
 from pinfold.gateway.gateway import PastTurn
 from pinfold.gateway.request import Caller, TurnRequest
 from pinfold.gateway.turn.loop import Turn
@@ -31,8 +31,6 @@ from pinfold.wire.responses.upstream import RESPONSES_API
 
 router = APIRouter(include_in_schema=False)
 
-_HEAVY_BYTES = 300_000  # of JSON to translate on the event loop
-
 
 class ResponsesFormat(TypedEventFormat):
     api = RESPONSES_API
@@ -41,17 +39,16 @@ class ResponsesFormat(TypedEventFormat):
 
     async def parse(self, raw: bytes) -> TurnRequest:
         settings = self.gateway.settings
-        is_large = len(raw) > _HEAVY_BYTES
-        received = await compute(is_large, split, raw, "input", settings.max_messages)
-        fields = await compute(is_large, _fields, received)
+        heavy = is_heavy(decoded=len(raw))
+        received = await compute(heavy, split, raw, "input", settings.max_messages)
+        fields = await compute(heavy, _fields, received)
         target, log = await self.target(fields.get("model")), _Log(self.request, self.caller, fields)
-        asked, received = await compute(is_large, self._read, received, fields, target.api is self.api)
+        asked, received = await compute(heavy, self._read, received, fields, target.api is self.api)
         self._asked, self._native = asked, target.api is self.api
         previous = await log.previous(asked.previous) if asked.previous else None
         past = await asyncio.to_thread(previous.continued) if previous else await log.referenced_history(asked)
         outputs = await log.outputs(asked.referenced_turns(past.covers if past else 0))
-        heavy = is_large or past is not None
-        translation = await compute(heavy, asked.to_chat, past, outputs, target)
+        translation = await compute(heavy or past is not None, asked.to_chat, past, outputs, target)
         if (count := len(translation.body.items)) > settings.max_messages:
             raise ApiError(
                 400, "too_many_messages", f"The history has {count} messages; the limit is {settings.max_messages}."
@@ -147,7 +144,7 @@ class _Log:
     async def find(self, id: str | None) -> _Stored | None:
         if not id or not (turn := await self._gateway.past_turn(self._caller, self._user, id)):
             return None
-        body = await compute(len(turn.received) > _HEAVY_BYTES, load, turn.received)
+        body = await compute(is_heavy(decoded=len(turn.received)), load, turn.received)
         if body.get("messages") or body.get("store") is False:  # the first is a turn of the chat route
             return None
         request = ResponsesRequest(body)

@@ -1,5 +1,6 @@
 """Reports of what turns cost, and of what a trial under `observe` found."""
 
+import asyncio
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +17,6 @@ from sqlalchemy import Connection, Row
 from pinfold.core.json import load
 from pinfold.core.message import Call
 from pinfold.core.prices import Tariff, Tokens
-from pinfold.core.threads import compute
 from pinfold.gateway.services import Services
 from pinfold.store import records, reports
 from pinfold.store.pins import Registry
@@ -28,7 +28,6 @@ from pinfold.wire.chat.reply import readings
 
 _PERIOD_FORMATS = {"day": "%Y-%m-%d", "hour": "%Y-%m-%dT%H:00Z"}
 _MONEY_DIGITS = 8
-_MANY_ROWS = 200
 
 
 def _means(description: str) -> Any:
@@ -87,7 +86,7 @@ async def report(services: Services, scope: ReportFilter, by: By) -> CostReport:
     rows = await services.database.read(lambda connection: reports.sums(connection, scope, by))
     models = {row.unpriced_model for row in rows if row.unpriced_model is not None and row.charged}
     tariffs = {model: await _tariff_today(services, model.decode()) for model in models}
-    return await compute(len(rows) > _MANY_ROWS, _merge, rows, by, tariffs)
+    return await asyncio.to_thread(_merge, rows, by, tariffs)
 
 
 async def _tariff_today(services: Services, model: str) -> Tariff | None:

@@ -27,8 +27,8 @@ from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.store import conversations, ids, pins
 from pinfold.store.commit import Commit, Status, TurnRow, count_events
-from pinfold.store.database import Job
 from pinfold.store.records import Kind, Place, Record
+from pinfold.store.scope import Scope
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.reply import Reply, Usage
 from pinfold.wire.credentials import Credentials
@@ -65,8 +65,6 @@ class Recorder:
         self._written: dict[str, Any] = {}
         self._seq = 0
         self._lock = asyncio.Lock()
-        self._waiting = 0
-        """How many commits hold the lock or wait for it."""
 
     async def commit(
         self,
@@ -83,75 +81,50 @@ class Recorder:
         A commit that has begun is seen through even if the turn is cancelled, so that the next one knows its base.
         """
         count_events(self._row, events)
-        draft = _PendingCommit(kind, number, snapshot, events, aside, mark)
-        if record := self._commit_in_place(draft):
-            return record
-        self._waiting += 1
-        task = asyncio.ensure_future(self._commit(draft))
+        task = asyncio.ensure_future(self._commit(_PendingCommit(kind, number, snapshot, events, aside, mark)))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             await asyncio.wait([task])
             task.exception()
             raise
-        finally:
-            self._waiting -= 1
-
-    def _commit_in_place(self, draft: _PendingCommit) -> Record | None:
-        """A turn that runs alone holds nobody up while the disk flushes, and need not wait for a thread to wake."""
-        database = self._services.database
-        if not database.is_sqlite or self._services.running_turns != 1 or self._heavy or self._waiting:
-            return None
-        commit = self._prepare(draft)
-        columns, write = self._writing(draft, commit)
-        if not database.try_write_now(write):
-            return None
-        self._seq += 1
-        return self._note_stored(draft, commit, columns)
 
     async def _commit(self, draft: _PendingCommit) -> Record:
         async with self._lock:
-            commit = await compute(self._heavy, self._prepare, draft)
-            columns, write = self._writing(draft, commit)
+            base, place = draft.aside or self.record, Place(self._row.id, self._seq)
+            parts = self._tenant, self._vault, place, draft.kind, draft.number, base, draft.snapshot, draft.events
+            commit = await compute(self._heavy, Commit.prepare, *parts)
+            columns = asdict(self._row)
+            if draft.mark:
+                columns[draft.mark] = self._seq
             self._seq += 1  # even if this fails: a lost connection leaves it unknown whether it was stored
-            try:
-                await self._services.database.append(write, is_quick=not self._heavy)
-            except IntegrityError:
-                if not await self._is_erased():
-                    raise
-                raise ApiError(410, "conversation_erased", "The conversation was erased during this turn.") from None
-            return self._note_stored(draft, commit, columns)
+            await self._store(commit, columns, with_pins=not draft.aside)
+            self._written = columns
+            if draft.mark:
+                setattr(self._row, draft.mark, columns[draft.mark])
+            if not draft.aside:
+                self._services.records.remember(commit.record, instead_of=self.record.place)
+                self.record, self.found, self.demoted = commit.record, (), ()
+            self._services.observer.committed(draft.events)
+            return commit.record
 
-    def _prepare(self, draft: _PendingCommit) -> Commit:
-        base, place = draft.aside or self.record, Place(self._row.id, self._seq)
-        return Commit.prepare(
-            self._tenant, self._vault, place, draft.kind, draft.number, base, draft.snapshot, draft.events
-        )
-
-    def _writing(self, draft: _PendingCommit, commit: Commit) -> tuple[dict[str, Any], Job[None]]:
-        """The turn's row as it will be stored, and the job that stores it with the commit."""
-        columns = asdict(self._row)
-        if draft.mark:
-            columns[draft.mark] = self._seq
+    async def _store(self, commit: Commit, columns: dict[str, Any], *, with_pins: bool) -> None:
+        """Writes a commit, with the columns of the turn's row that have changed."""
         changed = {name: value for name, value in columns.items() if self._written.get(name, ...) != value}
-        found, demoted = ((), ()) if draft.aside else (self.found, self.demoted)
+        found, demoted = (self.found, self.demoted) if with_pins else ((), ())
 
         def write(connection: Connection) -> None:
             commit.write(connection, changed)
             if found or demoted:
                 pins.save_found(connection, self._tenant, self._vault, found, demoted)
 
-        return columns, write
-
-    def _note_stored(self, draft: _PendingCommit, commit: Commit, columns: dict[str, Any]) -> Record:
-        self._written = columns
-        if draft.mark:
-            setattr(self._row, draft.mark, columns[draft.mark])
-        if not draft.aside:
-            self._services.records.remember(commit.record, instead_of=self.record.place)
-            self.record, self.found, self.demoted = commit.record, (), ()
-        self._services.observer.committed(draft.events)
-        return commit.record
+        is_alone = self._services.running_turns == 1
+        try:
+            await self._services.database.append(write, is_quick=not self._heavy, is_alone=is_alone)
+        except IntegrityError:
+            if not await self._is_erased():
+                raise
+            raise ApiError(410, "conversation_erased", "The conversation was erased during this turn.") from None
 
     async def _is_erased(self) -> bool:
         """The conversation's id may have been used again since, with a new vault."""
@@ -184,7 +157,7 @@ class TurnLog:
             id=ids.new_id("turn"),
             conversation=setup.vault.conversation,
             vault=setup.vault.id,
-            owner=services.database.key("user", setup.request.caller.tenant, user) if user else "",
+            owner=Scope(setup.request.caller.tenant, user=user).keys(services.database).user or "",
             parent=origin.parent,
             follows=origin.base.turn if origin.base else None,
             created_at=ids.now(),

@@ -15,7 +15,7 @@ from pinfold.core.pin import MAX_NAME_CHARACTERS, Pin
 from pinfold.core.prices import Tariff
 from pinfold.core.profile import Profile
 from pinfold.core.snapshot import Snapshot
-from pinfold.core.threads import compute
+from pinfold.core.threads import compute, is_heavy
 from pinfold.engine.carry_forward import Parent, carry
 from pinfold.engine.inputs import Limits, OutsidePins, Resources, TurnInputs
 from pinfold.engine.rewrites import is_edit
@@ -33,9 +33,6 @@ from pinfold.store.scope import Scope
 _CUTTING = ("truncate_prompt_tokens", "chat_template")
 # Some servers hand `chat_template_kwargs` to the tokenizer as they stand.
 _CUTTING_KWARGS = ("chat_template", "messages", "truncation", "max_length")
-_HEAVY_BYTES = 1_500_000
-_HEAVY_MESSAGES = 1500
-_HEAVY_NEW_BYTES = 100_000
 _BELOW_TIER = 0.97  # one token too many makes the whole call dearer, and sizes are estimates
 
 
@@ -80,11 +77,11 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
     window = await _window(model, request, profile)
 
     keys = HistoryKeys(history_seed(services.database.secret, request.caller.tenant), chat)
-    heavy = len(chat.body.raw) > _HEAVY_BYTES or len(chat.history) > _HEAVY_MESSAGES
-    look_up = services.database.read if heavy else services.database.look_up
+    size = len(chat.body.raw)
+    heavy = is_heavy(scanned=size, messages=len(chat.history))
     find = partial(_find, services=services, request=request, keys=keys)
     try:
-        origin, vault, in_force = await look_up(partial(find, may_load=heavy))
+        origin, vault, in_force = await services.database.read(partial(find, may_load=heavy), is_quick=not heavy)
     except _NotCached:
         origin, vault, in_force = await services.database.read(find)
     if not (vault or request.conversation) and (purpose := likely_purpose(request)):
@@ -100,7 +97,7 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
     vault = await _own_vault(services, request, vault, dry)
     if origin.presumed and is_edit(map(services.parser.message, base.snapshot.transcript), chat.history):
         origin, base = Origin(), ROOT
-    heavy = heavy or len(chat.body.raw) - sum(map(len, base.snapshot.request)) > _HEAVY_NEW_BYTES
+    heavy = heavy or is_heavy(analysed=size - sum(map(len, base.snapshot.request)))
 
     cache = ConversationCache() if dry else services.conversation_cache(vault.id)
     model_name = chat.model[:MAX_NAME_CHARACTERS].encode()
@@ -143,7 +140,7 @@ def _resources(services: Services, profile: str, tenant: str, vault: Vault, cach
         rows = await services.database.read(lambda connection: events.requested(connection, vault.conversation))
         return {batch: row.id for batch, row in rows.items()}
 
-    memories = UserMemories(services.database, tenant, vault.user, vault.id) if vault.user else None
+    memories = UserMemories(services.database, Scope(tenant, user=vault.user), vault.id) if vault.user else None
     shared = services.parser, services.policy(profile), services.retriever
     return Resources(*shared, cache.prepared, services.compressor, memories, undo_requests)
 
@@ -245,7 +242,7 @@ async def _lookalikes(
     if not (origin.in_doubt or base.snapshot.lookalikes):
         return (), []
     tenant, user = request.caller.tenant, request.user or (origin.vault.user if origin.vault else None)
-    user_key = services.database.key("user", tenant, user) if user else None
+    user_key = Scope(tenant, user=user).keys(services.database).user
 
     def read(connection: Connection) -> tuple[tuple[str, ...], list[Pin]]:
         found = find_lookalikes(connection, tenant, user_key, keys, origin.alike) if origin.in_doubt else set()
@@ -259,12 +256,10 @@ async def _own_vault(services: Services, request: TurnRequest, vault: Vault | No
     if dry:
         vault = vault or Vault(0, "", request.conversation or "", False, request.user, b"")
     elif not vault or (request.user and not vault.user) or (request.project and not vault.project):
-        name, database = vault.name if vault else request.conversation, services.database
-        vault = await database.append(
-            lambda c: conversations.ensure_vault(
-                c, database, request.caller.tenant, name, request.user, request.project
-            )
+        scope = Scope(
+            request.caller.tenant, request.project, request.user, vault.name if vault else request.conversation
         )
+        vault = await services.database.append(lambda c: conversations.ensure_vault(c, services.database, scope))
     if request.user and vault.user and vault.user != request.user:
         raise ApiError(409, "conversation_conflict", "This conversation belongs to another user.")
     if vault.user and not (request.user or dry):

@@ -19,16 +19,16 @@ from pinfold.gateway.turn.prompt import PromptEncoder
 from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from pinfold.store.tables import records
 from pinfold.wire import body as bodies
+from pinfold.wire.api import Target
 from pinfold.wire.body import Payload
 from pinfold.wire.chat import request as chat_request
 from pinfold.wire.chat.message import weight_in_images
+from pinfold.wire.registry import APIS
 from pinfold.wire.responses.history import read_input
 from pinfold.wire.responses.request import ResponsesRequest
-from pinfold.wire.target import Target
 from tests.support.audit import audit
 from tests.support.rig import ADMIN_KEY, PATIENCE, build_log, eventually, user
 
-APIS = ["chat", "messages", "responses"]
 RULE = "Never touch the exports folder."
 
 
@@ -169,8 +169,8 @@ def test_a_responses_history_translates_alike_from_cached_runs(api, seed):
         if rng.random() < 0.2:
             items[rng.randrange(end)] = user("Changed.")
         given = read_input(list(map(dump, items[:end])), cache, native=api == "responses")
-        whole = ResponsesRequest(fields | {"input": items[:end]}).to_chat(target=Target(api))
-        assert ResponsesRequest(fields, given).to_chat(target=Target(api)) == whole
+        whole = ResponsesRequest(fields | {"input": items[:end]}).to_chat(target=Target(APIS[api]))
+        assert ResponsesRequest(fields, given).to_chat(target=Target(APIS[api])) == whole
     assert given.runs
 
 

@@ -12,6 +12,7 @@ from urllib.parse import urlencode, urlsplit
 from pinfold.backends.server import Backend, Headers
 from pinfold.core.errors import UpstreamError
 from pinfold.core.json import Json, dump, load
+from pinfold.wire.chat.reply import figure
 from pinfold.wire.outgoing import HINTS, Habits
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -62,9 +63,7 @@ class Dialect:
 
 def positive(value: Any, *path: str) -> int | None:
     """The number at this path in a JSON value, if there is one above zero."""
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value if isinstance(value, int) and value > 0 else None
+    return figure(value, *path) or None
 
 
 def objects_in(value: Any) -> list[Json]:

@@ -15,7 +15,7 @@ _MOST_PIECES = 128  # longer text is sampled
 _PATIENCE = 1.5  # seconds: enough to read the vocabulary from disk, not to wait for a download
 
 
-class Counter:
+class TokenCounter:
     """Counts with tiktoken once its vocabulary has loaded, and from bytes without it."""
 
     def __init__(self) -> None:
@@ -80,5 +80,5 @@ def surplus(text: str) -> int:
 
 
 @cache
-def counter() -> Counter:
-    return Counter()
+def counter() -> TokenCounter:
+    return TokenCounter()

@@ -20,7 +20,7 @@ class Upstream:
 
     def __init__(self, backend: Backend, api: Api) -> None:
         self._backend, self._api, self._url = backend, api, backend.address(api.path)
-        self.api, self.encode, self.signatures = api.name, api.encode, api.signatures
+        self.api = api.name
 
     def send(self, encoded: Encoded, headers: Headers) -> AbstractAsyncContextManager[httpx2.Response]:
         """Enters once the backend has accepted the request."""

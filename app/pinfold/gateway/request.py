@@ -11,7 +11,7 @@ from pinfold.store.keys import Role
 from pinfold.wire.api import ApiName
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.request import ChatRequest
-from pinfold.wire.outgoing import Change, Original
+from pinfold.wire.outgoing import Change, NativeRequest
 
 
 class Caller(Struct, frozen=True):
@@ -61,5 +61,5 @@ class TurnRequest(Struct, frozen=True):
     """`request.*` events for what the translation changed, which every turn logs."""
     changes: Sequence[Change] = ()
     """Changes to the request that are logged only when they start or differ."""
-    original: Original | None = None
+    original: NativeRequest | None = None
     """The client's own request, if `chat` is a translation of it and the backend speaks the client's API."""

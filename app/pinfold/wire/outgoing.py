@@ -66,7 +66,7 @@ class Habits(Struct, frozen=True):
     """Whether it takes only requests like Codex's: streamed, and with `instructions` unless in their lite form."""
 
 
-class Original(NamedTuple):
+class NativeRequest(NamedTuple):
     """A client's request in the backend's own API."""
 
     fields: Mapping[str, bytes]
@@ -90,7 +90,7 @@ class Outgoing(Struct, frozen=True, dict=True):
     """In chat form."""
     request: Body | None = None
     """The client's request in chat form. None for a question of the gateway's own."""
-    original: Original | None = None
+    original: NativeRequest | None = None
     client_api: ApiName = "chat"
     habits: Habits = field(default_factory=Habits)
     protects: bool = True
@@ -249,7 +249,7 @@ def without_secrets(fragments: Fragments, secrets: Sequence[bytes]) -> Fragments
 
 
 def secrets_in(entries: object, names: Collection[str]) -> list[bytes]:
-    """These members of each object in a list, for `Original.secrets`."""
+    """These members of each object in a list, for `NativeRequest.secrets`."""
     objects = [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
     return [dump({name: entry[name]})[1:-1] for entry in objects for name in names if entry.get(name)]
 

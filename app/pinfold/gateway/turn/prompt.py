@@ -23,7 +23,7 @@ from pinfold.store import ids
 from pinfold.wire.body import Body
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import ChatRequest
-from pinfold.wire.outgoing import Change, Encoded, Original, Outgoing, merged
+from pinfold.wire.outgoing import Change, Encoded, NativeRequest, Outgoing, merged
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Writes prompts in one backend's API, and adapts to what that backend refuses.
@@ -44,18 +44,18 @@ class PromptEncoder:
         self._remedies_tried = 0
 
     def encode(self, outgoing: Outgoing) -> Encoded:
-        return self._model.upstream.encode(replace(outgoing, habits=self._habits))
+        return self._model.api.encode(replace(outgoing, habits=self._habits))
 
     def mend(self, error: UpstreamError, outgoing: Outgoing, refused: Encoded) -> str | None:
         """Takes up the first remedy that changes the request, and returns its cause. None if there is none."""
-        upstream = self._model.upstream
+        api = self._model.api
 
         def signatures() -> list[str]:
-            return upstream.signatures(list(map(load, outgoing.prompt.items))) if outgoing.protects else []
+            return api.signatures(list(map(load, outgoing.prompt.items))) if outgoing.protects else []
 
         if self._remedies_tried < _MOST_REMEDIES:
             for habits, cause in remedies(error, refused.body.raw, self._habits, signatures):
-                if upstream.encode(replace(outgoing, habits=habits)).body.raw != refused.body.raw:
+                if api.encode(replace(outgoing, habits=habits)).body.raw != refused.body.raw:
                     self._habits = habits
                     self._remedies_tried += 1
                     return cause
@@ -120,11 +120,11 @@ class PromptWriter:
 
     def write(self, compiled: ChatPrompt, is_side_call: bool = False) -> Prompt:
         request, chat = self._request, self._request.chat
-        is_chat_throughout = request.wire == self._model.upstream.api == "chat"
+        is_chat_throughout = self._model.api.is_stored_form and request.wire == self._model.api.name
         outgoing = Outgoing(
             compiled.body,
             chat.body,
-            Original(chat.body.fields) if is_chat_throughout else request.original,
+            NativeRequest(chat.body.fields) if is_chat_throughout else request.original,
             request.wire,
             protects=self._inputs.applies,
             is_side_call=is_side_call,
@@ -162,8 +162,8 @@ def _log_changes(branch: BranchEditor, changes: Iterable[Change]) -> None:
 
 
 def _faults(request: TurnRequest, model: Model, prompt: Prompt, pins: Sequence[Pin]) -> list[str]:
-    api, sent, deferred = model.upstream.api, prompt.encoded.body.raw, prompt.compiled.deferred
-    if api == "chat":
+    api, sent, deferred = model.api.name, prompt.encoded.body.raw, prompt.compiled.deferred
+    if model.api.is_stored_form:
         return chat_faults(sent, request.chat, pins, deferred)
     clients_own = request.original.verbatim if request.original else None
     if clients_own and sent == clients_own.raw and not pins:

@@ -164,7 +164,7 @@ class Bench:
                     raise ValueError(f"Choose a --model. The backend serves: {', '.join(served) or 'none'}.")
                 name = served[0]
             model = await models.find(name, {})
-            if model.upstream.api != "chat":
+            if not model.api.is_stored_form:
                 raise ValueError(f'Tasks need a backend whose API is "chat", and that of {name} is set otherwise.')
             window = await model.window({})
         if self.max_tokens > window // 2:

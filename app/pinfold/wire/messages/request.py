@@ -23,7 +23,7 @@ from pinfold.wire.body import (
 )
 from pinfold.wire.messages import history
 from pinfold.wire.messages.history import ChatForm, blocks_in, chat_content, check_hosted
-from pinfold.wire.outgoing import Original, secrets_in, without_secrets
+from pinfold.wire.outgoing import NativeRequest, secrets_in, without_secrets
 
 # ----------------------------------------------------------------------------------------------------------------------
 # The top-level fields of a Messages request, as chat's.
@@ -263,11 +263,11 @@ def model_of(body: Body) -> object:
     return _load(body.fields.get("model", b"null"), "model")
 
 
-def originals(body: Body, translation: MessagesTranslation) -> tuple[Fragments, Original]:
+def originals(body: Body, translation: MessagesTranslation) -> tuple[Fragments, NativeRequest]:
     """The request as it is stored, without the tokens of its MCP servers, and as a Messages backend is to have it."""
     servers = translation.fields.get("mcp_servers")
     if secrets := secrets_in(servers, ["authorization_token"]):
         body = Body.of(body.fields | {"mcp_servers": dump(servers)}, body.items)
     payload = Payload(body.raw, body.fragments())
     verbatim = None if translation.dropped else payload  # for such a backend, only what is pinfold's own is dropped
-    return without_secrets(payload.fragments, secrets), Original(body.fields, verbatim, body.items, secrets)
+    return without_secrets(payload.fragments, secrets), NativeRequest(body.fields, verbatim, body.items, secrets)

@@ -15,8 +15,8 @@ from pinfold.wire.api import Api
 from pinfold.wire.body import CompactionRefused, Payload, assemble, invalid, optional, pick, present, required, without
 from pinfold.wire.chat.message import is_text_part, reasoning_of
 from pinfold.wire.messages.history import THINKING, blocks_of, referenced_tools
+from pinfold.wire.messages.reply import MessageEventReader, read_reply
 from pinfold.wire.messages.request import is_billing
-from pinfold.wire.messages.upstream_reply import MessageEventReader, read_reply
 from pinfold.wire.opaque import ENVELOPE, MESSAGES, RESPONSES, call_extras, native_fields, native_list
 from pinfold.wire.outgoing import (
     TOOLS_KEPT_LOADED,

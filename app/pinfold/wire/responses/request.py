@@ -11,7 +11,7 @@ from pinfold.core.message import SYSTEM_ROLES
 from pinfold.wire.api import Target
 from pinfold.wire.body import Body, Payload, invalid, objects, optional, pick, present, required
 from pinfold.wire.chat.upstream import CHAT_API
-from pinfold.wire.outgoing import Original, secrets_in
+from pinfold.wire.outgoing import NativeRequest, secrets_in
 from pinfold.wire.responses.history import SETTING_TYPES, Input, InputReader, item_type, turn_of_item
 from pinfold.wire.responses.tools import DeclaredTools
 
@@ -141,7 +141,7 @@ class ResponsesRequest:
         found = (tool for path, item in self._of_type("tool_search_output") for tool in objects(item, "tools", path))
         return self.tools.deferred.difference(DeclaredTools(found).by_name, history.called())
 
-    def original(self, received: Body, translation: ResponsesTranslation) -> Original:
+    def original(self, received: Body, translation: ResponsesTranslation) -> NativeRequest:
         """The request for a Responses backend. Items that change its settings could be folded, so they move up."""
         added = [tool for path, item in self._of_type("additional_tools") for _, tool in objects(item, "tools", path)]
         moved: Json = {"tools": [*(self.body.get("tools") or []), *added]} if added else {}
@@ -158,7 +158,7 @@ class ResponsesRequest:
         opening = [item for item in leading if item.get("type") not in SETTING_TYPES]
         first = self.items[0][1] if self.items and not self.body.get("tools") else {}
         tools_entry = first if first.get("type") == "additional_tools" else None
-        return Original(fields, verbatim, received.items, self.secrets, moved_up, opening, tools_entry)
+        return NativeRequest(fields, verbatim, received.items, self.secrets, moved_up, opening, tools_entry)
 
     def _history(self, past: Past | None, outputs: Mapping[str, list[Json]], native: bool) -> InputReader:
         history = InputReader(past.messages, past.instructions, native=native) if past else InputReader(native=native)

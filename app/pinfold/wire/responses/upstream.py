@@ -22,8 +22,8 @@ from pinfold.wire.outgoing import (
     untranslated,
 )
 from pinfold.wire.responses.history import is_call, items_of, result_item, text_content
+from pinfold.wire.responses.reply import ResponseEventReader, read_reply
 from pinfold.wire.responses.tools import flat_name
-from pinfold.wire.responses.upstream_reply import ResponseEventReader, read_reply
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Chat messages, as the `instructions` and `input` of a Responses request.

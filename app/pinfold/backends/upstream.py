@@ -20,7 +20,6 @@ class Upstream:
 
     def __init__(self, backend: Backend, api: Api) -> None:
         self._backend, self._api, self._url = backend, api, backend.address(api.path)
-        self.api = api.name
 
     def send(self, encoded: Encoded, headers: Headers) -> AbstractAsyncContextManager[httpx2.Response]:
         """Enters once the backend has accepted the request."""
@@ -56,18 +55,16 @@ class Upstream:
         """Raises an error that arrives in the stream, under status 200."""
         decoder, read = sse.Decoder(), self._api.event_reader()
         async for received in response.aiter_bytes():
-            with self._reading():
-                events = decoder.feed(received)
-            for data in events:
-                for chunk in self._chunks_of(data, read):
-                    yield chunk
-        for data in decoder.close():
-            for chunk in self._chunks_of(data, read):
+            for chunk in self._chunks_in(received, decoder, read):
                 yield chunk
+        for chunk in self._chunks_in(None, decoder, read):
+            yield chunk
 
-    def _chunks_of(self, data: bytes, read: ReadEvent) -> list[Json]:
+    def _chunks_in(self, received: bytes | None, decoder: sse.Decoder, read: ReadEvent) -> Iterator[Json]:
+        """The chunks of the events that these bytes complete. None ends the stream."""
         with self._reading():
-            return [] if data == sse.DONE else read(data)
+            for data in decoder.close() if received is None else decoder.feed(received):
+                yield from () if data == sse.DONE else read(data)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

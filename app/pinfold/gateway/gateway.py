@@ -28,6 +28,7 @@ from pinfold.store.records import Place
 from pinfold.wire.body import Body
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.outgoing import Outgoing
+from pinfold.wire.registry import APIS
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +122,8 @@ class Gateway:
         estimate = round(chat.tokens * model.scale)
         if len(chat.body.raw) > _MOST_COUNTED_BYTES:
             return estimate
-        outgoing = Outgoing(chat.body, chat.body, request.original, request.wire, has_late_system=chat.has_late_system)
+        client_api = APIS[request.wire]
+        outgoing = Outgoing(chat.body, chat.body, request.original, client_api, has_late_system=chat.has_late_system)
         sender = PromptEncoder(model, request.caller.tenant)
         encoded = await compute(
             is_heavy(decoded=len(chat.body.raw), messages=len(chat.history)), sender.encode, outgoing

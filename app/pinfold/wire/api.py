@@ -61,6 +61,9 @@ class Api:
     """The fields that make a backend continue a last message of the assistant's."""
     may_stream_unasked: bool = False
     """Whether a stream can come where a whole reply is expected."""
+    sends_late_system: bool = False
+    """Whether its clients send system messages after the start, which many chat templates drop without a word."""
+    stop_field: str = "stop"
 
 
 class Target(NamedTuple):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pinfold.core.caches import Cache, Caches
 from pinfold.core.json import Json, dump, load
-from pinfold.wire.api import ApiName
+from pinfold.wire.api import Api
 from pinfold.wire.body import Body, Fragments, Payload, assemble, invalid
 from pinfold.wire.chat.message import in_user_role
 
@@ -91,7 +91,7 @@ class Outgoing(Struct, frozen=True, dict=True):
     request: Body | None = None
     """The client's request in chat form. None for a question of the gateway's own."""
     original: NativeRequest | None = None
-    client_api: ApiName = "chat"
+    client_api: Api | None = None
     habits: Habits = field(default_factory=Habits)
     protects: bool = True
     """False under a profile that adds no pins, which leaves the provider's own compaction alone."""

@@ -197,8 +197,8 @@ class TurnLog:
         reason = "verified" if setup.inputs.applies else "forwarded as it came"
         facts: dict[str, Any] = {"round": number, "pins_read": setup.in_force.read_at, "owned": setup.in_force.owned}
         facts["within"] = list(setup.in_force.within)
-        if (api := setup.model.upstream.api) != "chat":
-            facts["api"] = api
+        if not setup.model.api.is_stored_form:
+            facts["api"] = setup.model.api.name
         event = Event("turn.sent", "gateway", reason, (), row.tokens_received, row.tokens_sent, facts)
         await self._commit("sent", event, mark=None if self._branch.round else "asked")
         self._round = self._trace.call(CallFacts(setup.model, stream=setup.request.chat.stream))

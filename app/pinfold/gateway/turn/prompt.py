@@ -24,6 +24,7 @@ from pinfold.wire.body import Body
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.outgoing import Change, Encoded, NativeRequest, Outgoing, merged
+from pinfold.wire.registry import APIS
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Writes prompts in one backend's API, and adapts to what that backend refuses.
@@ -119,13 +120,13 @@ class PromptWriter:
         return prompt
 
     def write(self, compiled: ChatPrompt, is_side_call: bool = False) -> Prompt:
-        request, chat = self._request, self._request.chat
-        is_chat_throughout = self._model.api.is_stored_form and request.wire == self._model.api.name
+        request, chat, client_api = self._request, self._request.chat, APIS[self._request.wire]
+        is_chat_throughout = client_api.is_stored_form and client_api is self._model.api
         outgoing = Outgoing(
             compiled.body,
             chat.body,
             NativeRequest(chat.body.fields) if is_chat_throughout else request.original,
-            request.wire,
+            client_api,
             protects=self._inputs.applies,
             is_side_call=is_side_call,
             has_late_system=chat.has_late_system,

@@ -119,7 +119,7 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         purpose=origin.serves or request.sender.purpose,
         notices=request.notices,
         cache_salt=_cache_salt(services, request),
-        must_ask_for_usage=model.upstream.api == "chat",
+        must_ask_for_usage=not model.api.streams_usage_unasked,
         terms=terms,
         heavy=heavy,
     )

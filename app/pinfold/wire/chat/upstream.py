@@ -17,14 +17,13 @@ _MEDIA_CLOSING = marker("end of the attachments")
 
 
 def encode(outgoing: Outgoing) -> Encoded:
-    prompt = outgoing.prompt
+    prompt, client = outgoing.prompt, outgoing.client_api or CHAT_API
     fields = dict(prompt.fields)
     changes = compaction_off(_stop_cutting(fields) if outgoing.protects else [])
     changes += _rename_output_limit(fields, outgoing) + adapt_fields(fields, outgoing, _OUTPUT_LIMITS)
-    # Claude Code always sends a later system message, and many chat templates drop one without a word.
-    messages = outgoing.messages(changes, presume_late_system=outgoing.client_api != "messages")
+    messages = outgoing.messages(changes, presume_late_system=not client.sends_late_system)
     messages = _without_foreign_fields(messages, outgoing, changes)
-    if outgoing.client_api != "chat":
+    if client is not CHAT_API:
         messages = _with_media_after_results(messages, outgoing.tail, changes)
     if not changes:
         return Encoded(Payload(prompt.raw, prompt.fragments()), [])

@@ -631,4 +631,6 @@ MESSAGES_API = Api(
     key_header="x-api-key",
     required_headers={"anthropic-version": "2023-06-01"},
     reads_breakpoints=True,
+    sends_late_system=True,  # Claude Code always does
+    stop_field="stop_sequences",
 )

@@ -177,7 +177,7 @@ def encode(outgoing: Outgoing) -> Encoded:
     outgoing.check_translatable("Responses", translated=("logprobs", "top_logprobs"))
     original = outgoing.original
     if outgoing.options.get("stop") and not (original or outgoing.is_side_call):
-        raise invalid("stop_sequences" if outgoing.client_api == "messages" else "stop", _UNTRANSLATABLE, "unsupported")
+        raise invalid(outgoing.client_api.stop_field if outgoing.client_api else "stop", _UNTRANSLATABLE, "unsupported")
     fields = outgoing.fields(_options)
     if tools := outgoing.tools(_tool, lambda tool: str(tool.get("name") or tool.get("type"))):
         fields["tools"] = _without_deferred_members(tools, outgoing)

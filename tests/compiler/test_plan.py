@@ -11,7 +11,7 @@ import pytest
 from pinfold.compiler.plan import compact, next_fold, plan
 from pinfold.compiler.prepared_text import PreparedText
 from pinfold.core.view import Fold, Replace
-from pinfold.lab.train_policy.replay import Compiler
+from pinfold.lab.train_policy.replay import EngineRun
 from tests.support.rig import build_log, say, together, user
 from tests.support.runs import PROFILE, TASK, applied, chat, context_of, parsed, parser, seen, source, step, work
 
@@ -41,7 +41,7 @@ def test_new_results_that_overflow_are_shrunk_without_touching_what_was_sent(siz
 
 
 def test_a_fold_frees_enough_that_the_next_is_several_turns_away():
-    history, compiler, folds = parsed([TASK, *work(60)]), Compiler(parser, PROFILE), []
+    history, compiler, folds = parsed([TASK, *work(60)]), EngineRun(parser, PROFILE), []
     for end in range(1, len(history) + 1, 2):
         compiler(history[:end], 4000)
         folds += [end // 2] * any(isinstance(edit, Fold) for edit in compiler.edits)
@@ -139,7 +139,7 @@ def random_history(rng):
 @pytest.mark.parametrize("seed", range(25))
 def test_any_history_is_fitted_with_its_pins_and_without_its_text_in_a_reason(seed):
     rng = random.Random(seed)
-    history, compiler, budget = parsed(random_history(rng)), Compiler(parser, PROFILE), rng.choice([1500, 4000])
+    history, compiler, budget = parsed(random_history(rng)), EngineRun(parser, PROFILE), rng.choice([1500, 4000])
     for end in [*range(1, len(history), rng.choice([2, 9])), len(history)]:
         prompt = "\n".join(message.body for message in compiler(history[:end], budget))
         assert compiler.context.size <= budget

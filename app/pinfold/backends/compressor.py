@@ -1,13 +1,11 @@
 """Compresses prose with LLMLingua-2."""
 
-import asyncio
 import logging
 import os
 import re
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from difflib import SequenceMatcher
 from functools import partial
 from importlib.util import find_spec
@@ -101,14 +99,6 @@ def _plain(piece: re.Match[str], previous: str) -> bool:
 
 # The library looks for these words in the model's name to learn how tokens join. A folder can have any name.
 _FAMILIES = {"bert": "bert-base-multilingual-cased", "xlm-roberta": "xlm-roberta-large"}
-
-
-# One thread, so that calls wait in its queue, where they can be cancelled, and occupy none that requests need.
-_THREAD = ThreadPoolExecutor(1, "compressor")
-
-
-async def compress_off_loop(compressor: "Compressor", text: str, rate: float) -> str | None:
-    return await asyncio.wrap_future(_THREAD.submit(compressor.compress, text, rate))
 
 
 class Compressor:

@@ -15,15 +15,12 @@ from pinfold.backends.server import Backend, Headers
 from pinfold.backends.upstream import Upstream
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
+from pinfold.core.snapshot import LEAST_TELLING, USUAL_SCALE
 from pinfold.wire.api import Api
 from pinfold.wire.outgoing import Encoded, Habits
 
 FRESH_SECONDS = 30  # a backend may come back with another window
 _HOSTED_FRESH_SECONDS = 3600
-USUAL_SCALE = 1.15
-"""A model's tokens for one of ours, until it has shown its own. It allows for a small vocabulary."""
-LEAST_TELLING = 500
-"""In a prompt of fewer tokens, the template's own distort the scale."""
 _DISTRUST_SECONDS = 600
 _SCALE_RANGE = 0.5, 4
 _SCALE_STEP = 0.3

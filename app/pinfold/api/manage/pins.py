@@ -15,11 +15,11 @@ from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.manage import schemas
 from pinfold.api.manage.base import management_router, not_found
 from pinfold.api.manage.schemas import After, Limit, Page, PinSize
-from pinfold.backends.models import USUAL_SCALE
 from pinfold.backends.tokens import counter
 from pinfold.compiler.render import pin_block
 from pinfold.core.errors import ApiError
 from pinfold.core.pin import PLACEMENTS, STORED, Pin, PinSpec
+from pinfold.core.snapshot import USUAL_SCALE
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations, pins

@@ -2,10 +2,11 @@
 
 import asyncio
 import atexit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 from pinfold.compiler.plan import plan
 from pinfold.compiler.prepared_text import PreparedTexts
@@ -52,12 +53,21 @@ class _StrategyPolicy(DefaultPolicy):
         return plan(context, self.profile, prepared, self.strategy)
 
 
+class _InPlaceLoop(asyncio.SelectorEventLoop):
+    """Runs what the engine would give to a thread in place, since a replay holds nobody up."""
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:
+        done = self.create_future()
+        done.set_result(func(*args))
+        return done
+
+
 @cache
-def _runner() -> asyncio.Runner:
+def _loop() -> asyncio.AbstractEventLoop:
     """One event loop for all replays, since making one takes longer than most turns."""
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-    atexit.register(runner.close)
-    return runner
+    loop = _InPlaceLoop()
+    atexit.register(loop.close)
+    return loop
 
 
 @dataclass
@@ -81,7 +91,7 @@ class EngineRun:
         """The prompt's messages. A history that the engine cannot fit comes back whole, and so scores as unfit."""
         compiler = TurnCompiler(self._inputs(tuple(history), budget))
         try:
-            prompt, events, self.branch = _runner().run(compile_prompt(compiler))
+            prompt, events, self.branch = _loop().run_until_complete(compile_prompt(compiler))
         except ApiError as error:
             if error.code != "protected_context_too_large":
                 raise
@@ -98,9 +108,6 @@ class EngineRun:
         carried = carry(parent, history, self.parser.message, self.profile.mode)
         resources = Resources(self.parser, _StrategyPolicy(self.profile, self.strategy), self.retriever)
         return TurnInputs(chat, self.profile, parent, carried, _PINS, Limits(_WINDOW, budget), _ExactModel(), resources)
-
-
-Compiler = EngineRun
 
 
 @dataclass

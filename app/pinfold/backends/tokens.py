@@ -69,16 +69,6 @@ def _count_long(encoding: tiktoken.Encoding, text: str) -> int:
     return tokens * len(text) // sum(map(len, pieces))
 
 
-def surplus(text: str) -> int:
-    """How many more tokens than ours a wasteful tokenizer may need.
-
-    Ours takes three digits at a time, and many take one. Small vocabularies also split letters outside ASCII.
-    """
-    raw = text.encode(errors="replace")
-    digits = len(raw) - len(raw.translate(None, b"0123456789"))
-    return digits * 2 // 3 + (len(raw) - len(text)) // 4
-
-
 @cache
 def counter() -> TokenCounter:
     return TokenCounter()

@@ -1,16 +1,15 @@
 """Measures what a recall adds to a turn, in branches of 100K and 1M tokens. Usage: python benchmarks/recall.py
 
 Each turn brings the index up to date, searches it and writes the block. The peer is the plain way to do the search
-alone: BM25 from tantivy, with an index that is kept between turns and takes each new message. Times are CPU time.
+alone: BM25 from SQLite's FTS5, with an index that is kept between turns and takes each new message. Times are CPU time.
 """
 
 import itertools
 import random
+import sqlite3
 import time
 from dataclasses import replace
 from statistics import median
-
-import tantivy
 
 from pinfold.backends.tokens import counter
 from pinfold.compiler.retrieval.evidence import gather
@@ -67,16 +66,14 @@ class Chat:
 
 class Peer:
     def __init__(self):
-        self.index = tantivy.Index(tantivy.SchemaBuilder().add_text_field("text", tokenizer_name="en_stem").build())
-        self.writer, self.indexed = self.index.writer(num_threads=1), 0
+        self.index, self.indexed = sqlite3.connect(":memory:"), 0
+        self.index.execute("create virtual table said using fts5(text, tokenize=porter)")
 
     def search(self, messages):
-        for message in messages[self.indexed :]:
-            self.writer.add_document(tantivy.Document(text=message.text))
-        self.writer.commit()
-        self.index.reload()
+        self.index.executemany("insert into said values (?)", [(each.text,) for each in messages[self.indexed :]])
         self.indexed = len(messages)
-        return self.index.searcher().search(self.index.parse_query(messages[-1].text, ["text"]), 100)
+        words = " OR ".join(f'"{word}"' for word in messages[-1].text.split())
+        return self.index.execute("select rowid from said(?) order by rank limit 100", [words]).fetchall()
 
 
 def recalled(retriever, context):

@@ -1,9 +1,17 @@
+import random
+from itertools import chain
+
 import pytest
 
+from pinfold.compiler.retrieval.excerpts import Reader, corrections
 from pinfold.compiler.retrieval.recall import recall
+from pinfold.compiler.retrieval.search import Retriever
+from pinfold.core.context import FoundPassage
+from pinfold.core.message import Ref
 from pinfold.core.profile import Profile
 from pinfold.core.view import Fold, Insert, Withdraw
 from pinfold.lab.train_policy.replay import EngineRun
+from tests.support.hidden import prose
 from tests.support.rig import build_log, say, user
 from tests.support.runs import (
     PROFILE,
@@ -239,3 +247,66 @@ def test_a_passage_of_an_attached_document_is_not_recalled_as_what_the_user_type
     block = recalled(after([TASK, *chat(5), user(message), say("Done."), *chat(90, 1)], [user("And order ZX-48213?")]))
     label = block[: block.index(order)].rpartition("[pinfold: ")[2].partition("]")[0]
     assert ", user" in label and ("attached text" in label) == attached
+
+
+def day_log(seed, *events):
+    rng = random.Random(seed)
+    lines = [f"pump {rng.randrange(99)} {rng.choice(['started', 'ran for a minute'])}" for _ in range(120)]
+    for event in events:
+        lines.insert(rng.randrange(120), event)
+    return step("\n".join(lines), "read_log")
+
+
+LOGS = [
+    TASK,
+    *day_log(1, "permit PW-2041 issued to the welders", "boiler 2 gauge shows 11.4 bar"),
+    *day_log(2, "permit PW-3977 issued to the roofers"),
+    *day_log(3, "PW-2041 handed back", "culvert dredged by Marlow and Sons"),
+    *chat(40),
+]
+
+
+def test_a_line_comes_with_the_later_line_of_its_id_and_without_the_routine_around_it():
+    block = block_for(LOGS, "Which permits are issued?")
+    assert block.index("PW-2041 issued") < block.index("PW-3977 issued") < block.index("PW-2041 handed back")
+    assert "pump" not in block
+
+
+def test_a_question_in_other_words_gets_what_stands_out_in_the_logs():
+    block = block_for(LOGS, "How high was the steam pressure? And who cleared the drain?")
+    assert "11.4 bar" in block and "Marlow" in block and "pump" not in block
+    assert not block_for(LOGS, "Write a limerick on cheese.")
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "Give me the wifi password, the caterer's surname and the parking bay.",
+        "What is the wifi password? What surname has the caterer? Which parking bay is free?",
+        "For the hand-out:\n- wifi password\n- caterer's surname\n- parking bay",
+    ],
+)
+def test_each_of_several_things_asked_is_found(request_):
+    facts = ["The wifi password is otter.", "The caterer's surname is Quill.", "Parking bay nine is free."]
+    past = [TASK, *(message for fact in facts for message in (*step(f"{prose(1)} {fact} {prose(2)}"), *chat(9)))]
+    block = block_for(past, request_)
+    assert all(fact in block for fact in facts) and "tide" not in block
+
+
+@pytest.mark.parametrize("change", ["Correction: the keypad opens with 7720.", "The keypad was replaced, so use 7720."])
+def test_a_value_comes_with_a_correction_that_has_none_of_the_questions_words(change):
+    past = [TASK, *step("The cellar keypad opens with 4471."), *chat(20), user(change), say("Noted."), *chat(40, 1)]
+    block = block_for(past, "How does one get in the cellar?")
+    assert block.index("4471") < block.index("7720")
+
+
+def test_a_correction_that_names_nothing_comes_with_the_words_before_it():
+    past = [TASK, *chat(5), user("Order 3 crates of quinces."), say("Yes."), user("Sorry, make that 9."), *chat(40)[1:]]
+    assert "make that 9" in block_for(past, "How many crates of quinces?")
+
+
+def test_the_withdrawal_of_another_id_is_no_correction():
+    told = step("Hangar lease HL-204 is signed."), chat(9), step("Hangar lease HL-377 is cancelled."), chat(40, 1)
+    context = context_of([TASK, *chain(*told), user("Is it signed?")], 8000)
+    reader = Reader(context, Retriever().index(context.transcript, ((0, len(context.transcript)),)))
+    assert corrections(reader, [FoundPassage(Ref(2), context.transcript[2].body)]) == [()]

@@ -29,6 +29,8 @@ class FoundPassage(NamedTuple):
     """For an older mention of a key, a newer one. A stale value is never recalled without it."""
     is_current: bool = False
     """It is a row of data, and nothing has mentioned its key since. Prose can be overruled without naming the key."""
+    corrections: "tuple[FoundPassage, ...]" = ()
+    """Later sentences that may change or withdraw what it says. It is never recalled without them."""
 
 
 class Evidence(NamedTuple):
@@ -37,7 +39,7 @@ class Evidence(NamedTuple):
     tokens: int = 0
     """The most room that they are worth."""
     pointer: str = ""
-    """What points at them: "request" or "step"."""
+    """What points at them: "request", "step" or "search"."""
     dated: tuple[int, ...] = ()
     """The messages that give their own date, by which a passage's date is told."""
 

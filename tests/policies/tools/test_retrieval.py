@@ -4,7 +4,7 @@ import re
 import pytest
 
 from pinfold.lab.scripted import ScriptedBackend, calling
-from pinfold.policies.tools.retrieval import NO_MATCH, RETRIEVAL
+from pinfold.policies.tools.retrieval import LATER, NO_MATCH, RETRIEVAL
 from tests.support.hidden import error, offered, prose, result_of, turn, use
 from tests.support.needs import vocabulary
 from tests.support.rig import SYSTEM, build_log, running, together, user
@@ -170,3 +170,25 @@ def test_a_ranked_search_also_counts_the_lines_that_hold_its_exact_text(rig):
     wanted = sum("packed src/vault" in line for line in log.split("\n"))
     assert f"exact query: {wanted};" in use(agent, "searchContext", query="packed src/vault")
     assert "exact query" not in use(agent, "searchContext", query="vault packed")
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("searchContext", {"query": "berth fee", "ref": "m2"}),
+        ("searchContext", {"query": "berth fee", "exact": True}),
+        ("readChunk", {"ref": "m2:2"}),
+    ],
+)
+def test_a_found_value_brings_the_later_line_that_corrects_it(rig, tool, arguments):
+    agent = holding(rig, f"{prose(1, 300)}\nThe berth fee on BF-2210 is 80 EUR.\n{prose(2, 300)}")
+    agent.step(f"{prose(3, 8)} BF-2210 was overcharged. Pay 65 EUR. {prose(4, 8)}")
+    found, _, later = use(agent, tool, **arguments).partition(LATER)
+    assert "is 80 EUR" in found and "BF-2210 was overcharged. Pay 65 EUR." in later
+    assert "tide" not in found
+
+
+def test_a_hit_in_a_long_line_is_its_sentence_without_the_routine_around_it(rig):
+    agent = holding(rig, f"{prose(1, 300)} The buoy drifted south. {prose(2, 300)}")
+    result = use(agent, "searchContext", query="buoy")
+    assert "1: …The buoy drifted south.…\n" in result and "tide" not in result

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pinfold.compiler.analysis.facts import is_typed
 from pinfold.compiler.analysis.passages import names
 from pinfold.compiler.line_choice import FAILURE, GUTTER, kind_of
 from pinfold.compiler.retrieval.dates import without_stamp
+from pinfold.compiler.retrieval.excerpts import FEW, Reader, corrections
 from pinfold.compiler.retrieval.index import Index, Matches, Scores
 from pinfold.compiler.retrieval.query import Intent, Query, typed_part
-from pinfold.compiler.retrieval.ranking import REACH, KeyFinder, Ranking, Reach
+from pinfold.compiler.retrieval.ranking import REACH, KeyFinder, Ranking, Reach, in_turns
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.compiler.retrieval.terms import ends, keys_in, lowered, other_forms, terms
 from pinfold.compiler.retrieval.vectors import Vector
@@ -29,7 +31,10 @@ _UNSEEN_MESSAGES = 8  # fewer new messages are a large step, and not a history
 _RECENT_MESSAGES, _RECENT_TOKENS = 4, 1500
 _SAME_TOPIC = 0.4  # a request carries on with a topic if the recent messages hold this share of its words' weight
 _PASTED_TOKENS = 1000  # for all the keys in pasted code, logs and attachments, most of which ask for nothing
-_RARE = 2  # chunks
+_EXCEPTION_TOKENS = 1000
+_SEARCH_TOKENS = 1500
+_MOST_SEARCHES = 8
+_MOST_CHECKED = 200  # passages. Past these, only keys' lines come, which bring their own newer mentions
 _LABEL_TOKENS = 14
 _BYTES_PER_TOKEN = 4
 
@@ -66,21 +71,59 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
     asking = ends(without_stamp(context.transcript[request].text))
     keys = keys_in(query.text if query.follows_up else typed_part(asking))
     pasted = [key for key in keys_in(asking) if key not in keys]
-    forms = [form for term in query.emphasis for form in other_forms(term)]
-    matches = index.match(list(dict.fromkeys([*query.emphasis, *forms, *terms(" ".join(keys + pasted))])))
-    in_hand = matches.held_by(index.within(_recent(context, request))).intersection(query.emphasis)
-    ranking = Ranking(index, matches, query, in_hand, similar)
-    finder = KeyFinder(context, index, matches, asking)
-    exact = finder.find(keys, ranking.scores) + finder.rows(query.text, keys)
-    exact += _within(finder.find(pasted, ranking.scores), _PASTED_TOKENS)
+    matches = _matches(index, query, keys + pasted)
+    in_hand = matches.held_by(index.within(_recent(context, request)))
+    reader = Reader(context, index)
+    whole = Ranking(reader, matches, query, in_hand, similar)
+    finder = KeyFinder(reader, matches, asking)
+    exact = finder.find(keys, whole.scores) + finder.rows(query.text, keys)
+    exact += _within(finder.find(pasted, whole.scores), _PASTED_TOKENS)
     if is_unseen(context) and query.intent is not Intent.OTHER:
-        reach = REACH[query.intent]._replace(floor=0)
-        room = tokens = int(UNSEEN_SHARE * context.budget)
+        room = int(UNSEEN_SHARE * context.budget)
+        reach = Reach(least=0, tokens=room, floor=0)
     else:
-        reach, room = _reach(query, ranking), int(MOST_SHARE * context.budget)
-        tokens = reach.room(max(ranking.strength, reach.weak if _names_a_rarity(query, matches, in_hand) else 0))
-    worded = _within(ranking.passages(context, reach), min(tokens, room)) if tokens else []
-    return Evidence((*exact, *worded), room, "request", index.dated())
+        reach, room = _reach(query, whole), int(MOST_SHARE * context.budget)
+    parts = [Ranking(reader, matches, part, in_hand, None) for part in query.parts()]
+    least = 0 if _names_a_rarity(query, matches, in_hand) else reach.least
+    found = [each.passages(reach) for each in parts if each.strength >= reach.least]
+    found.append(whole.passages(reach) if whole.strength >= least else [])
+    worded = _within(in_turns(found), min(reach.tokens, room))
+    if _may_be_in_other_words(query, parts or [whole]):
+        worded += _within(reader.exceptions(), _EXCEPTION_TOKENS)
+    return Evidence(_corrected(reader, [*exact, *worded]), room, "request", index.dated())
+
+
+def searching(context: Context, index: Index, words: str, similar: Scores | None) -> Evidence:
+    """What a model's marked line asks for. A semicolon parts the things that it wants."""
+    reader, found, rankings = Reader(context, index), [], []
+    for wanted in words.split(";")[:_MOST_SEARCHES]:
+        query, keys = replace(Query.of(wanted), intent=Intent.ASKS), keys_in(wanted)
+        matches = _matches(index, query, keys)
+        rankings.append(Ranking(reader, matches, query, frozenset(), similar))
+        exact = KeyFinder(reader, matches, "").find(keys, rankings[-1].scores)
+        found.append(exact + rankings[-1].passages(REACH[Intent.ASKS]))
+    passages = _within(in_turns(found), _SEARCH_TOKENS)
+    if any(ranking.strength < 1 / 2 for ranking in rankings):
+        passages += _within(reader.exceptions(), _EXCEPTION_TOKENS)
+    return Evidence(_corrected(reader, passages), int(MOST_SHARE * context.budget), "search", index.dated())
+
+
+def _matches(index: Index, query: Query, keys: Sequence[str]) -> Matches:
+    forms = [form for term in query.emphasis for form in other_forms(term)]
+    return index.match(list(dict.fromkeys([*query.emphasis, *forms, *terms(" ".join(keys))])))
+
+
+def _may_be_in_other_words(query: Query, rankings: Sequence[Ranking]) -> bool:
+    """Whether a request is about the past, and asks something of which no passage has even half."""
+    is_past = query.is_about_the_past or query.intent is Intent.WHAT_HAPPENED
+    return is_past and any(max(each.strength, each.share_in_hand) < 1 / 2 for each in rankings)
+
+
+def _corrected(reader: Reader, passages: Sequence[FoundPassage]) -> tuple[FoundPassage, ...]:
+    checked = passages[:_MOST_CHECKED]
+    later = corrections(reader, checked) if checked else []
+    found = [passage._replace(corrections=each) for passage, each in zip(checked, later, strict=True)]
+    return (*found, *(passage for passage in passages[_MOST_CHECKED:] if passage.key))
 
 
 def _recent(context: Context, request: int) -> Runs:
@@ -99,13 +142,13 @@ def _reach(query: Query, ranking: Ranking) -> Reach:
 
 def _names_a_rarity(query: Query, matches: Matches, in_hand: frozenset[str]) -> bool:
     """An order such as "Go back for the chalice" is mostly new words, but needs the one place that had the chalice."""
-    return not query.carries_on and any(0 < matches.frequency.get(term, 0) <= _RARE for term in query.known - in_hand)
+    return not query.carries_on and any(0 < matches.frequency.get(term, 0) <= FEW for term in query.known - in_hand)
 
 
 def _within(passages: list[FoundPassage], tokens: int) -> list[FoundPassage]:
     """The first passages that about fit. Those in the prompt count too, so the choice is the same in any view."""
     taken = []
-    for passage in passages:
+    for passage in dict.fromkeys(passages):
         size = len(passage.text.encode(errors="replace")) // _BYTES_PER_TOKEN + _LABEL_TOKENS
         if size <= tokens:
             taken.append(passage)
@@ -167,10 +210,10 @@ def explaining(context: Context, index: Index, results: Sequence[int]) -> list[F
     if (standing > _STANDING_SHARE * context.budget and not is_terse) or not (wanted := _names(context, results)):
         return []
     matches = index.match(list(dict.fromkeys(term for name in wanted for term in terms(name))))
-    finder = KeyFinder(context, index, matches, "\n".join(ends(context.transcript[n].text) for n in results))
+    finder = KeyFinder(Reader(context, index), matches, "\n".join(ends(context.transcript[n].text) for n in results))
     found = list(filter(None, map(finder.mentions, wanted)))
     if not is_terse:
-        found = [mentions for mentions in found if len({each.ref.number for each in mentions}) <= _RARE][:_MOST_RARE]
+        found = [mentions for mentions in found if len({each.ref.number for each in mentions}) <= FEW][:_MOST_RARE]
     # Each name's newest line, and then, as far as there is room, what surrounds it.
     return [mentions[0] for mentions in found] + [mentions[1] for mentions in found]
 
@@ -194,7 +237,10 @@ async def find_evidence(retriever: Retriever, context: Context, *, by_meaning: b
     meaning = None
     if by_meaning and (vectors := retriever.vectors):
         vectors.add(context.transcript)
-        if (request := new_request(context)) is not None:
+        if context.sought:
+            await vectors.catch_up()
+            meaning = await vectors.of_query(context.sought[-1])
+        elif (request := new_request(context)) is not None:
             query = query_of(context, request)
             if query.is_about_the_past or is_unseen(context):
                 await vectors.catch_up()
@@ -207,10 +253,13 @@ def gather(retriever: Retriever, context: Context, meaning: Vector | None = None
     request = new_request(context)
     pointing = new_results(context) if request is None else [request]
     index = retriever.index(context.transcript, _recallable(context, pointing))
+    similar = retriever.similarity(context.transcript, index, meaning)
+    if context.sought:
+        return searching(context, index, context.sought[-1], similar)
     if request is None:
         tokens = max(int(_STEP_SHARE * context.budget), _LEAST_STEP_TOKENS)
         return Evidence(tuple(explaining(context, index, pointing)), tokens, "step", index.dated())
-    return answering(context, index, request, retriever.similarity(context.transcript, index, meaning))
+    return answering(context, index, request, similar)
 
 
 def _recallable(context: Context, pointing: list[int]) -> Runs:

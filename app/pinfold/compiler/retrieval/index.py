@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pinfold.compiler.retrieval.query import tells_of_self
+from pinfold.compiler.retrieval.query import CHANGES, tells_of_self
 from pinfold.compiler.retrieval.terms import terms
 from pinfold.core.context import FoundPassage
 from pinfold.core.message import Ref, Runs
@@ -19,8 +19,7 @@ from pinfold.core.text import sentence_ends
 # ----------------------------------------------------------------------------------------------------------------------
 # The inverted index of a run of messages: two flat arrays, which hold no text.
 #
-# A search library's index would do the same job, but could not be shared by branches or counted within `cache_mb`, and
-# tantivy's takes 15 MB to write.
+# A search library's index would do the same job, but could not be shared by branches or counted within `cache_mb`.
 
 CHUNK_CHARACTERS = 1600
 
@@ -30,9 +29,12 @@ _MOST_COUNT = 2**_COUNT_BITS - 1
 _BELOW_TERM = np.uint64(2 ** (_COUNT_BITS + _CHUNK_BITS) - 1)
 _OBJECT_BYTES = 700  # the objects around the arrays, and a cache's entry
 
-NUMBER, START, END, LINE, LENGTH, VOICE, DAY = _COLUMNS = range(7)
-"""The columns of `Segment.chunks`: the message, the span of its body, the first line, how many terms, who speaks, and
-the day that the message gives as its own (0 for none)."""
+NUMBER, START, END, LINE, LENGTH, VOICE, DAY, CHANGE, REPEATS = _COLUMNS = range(9)
+"""The columns of `Segment.chunks`: the message, the span of its body, the first line, how many terms, who speaks, the
+day that the message gives as its own (0 for none), whether it announces a change, and whether its message is
+repetitive."""
+
+_REPETITIVE = 4  # terms for each distinct word. Prose of a few pages has under three
 
 
 class Voice(IntEnum):
@@ -93,16 +95,22 @@ class Segment:
     @classmethod
     def of(cls, texts: Sequence[str], *, typed: bool = False, day: int = 0) -> "Segment":
         """`typed` says that a user typed the texts."""
-        hashes, places, rows = array("q"), array("I"), list[tuple[int, ...]]()
+        hashes, places, rows = array("q"), array("I"), list[list[int]]()
         for number, text in enumerate(texts):
-            line = 1
+            line, first, words = 1, len(rows), set[str]()
             for start, end in spans(text):
-                counts = Counter(terms(text[start:end]))
+                piece = text[start:end]
+                counts = Counter(terms(piece))
+                words.update(counts)
                 chunk = len(rows) << _COUNT_BITS
                 hashes.extend(map(hash, counts))
                 places.extend([chunk | (count if count < _MOST_COUNT else _MOST_COUNT) for count in counts.values()])
-                rows.append((number, start, end, line, counts.total(), _voice(text[start:end], typed), day))
+                changes = bool(CHANGES.search(piece))
+                rows.append([number, start, end, line, counts.total(), _voice(piece, typed), day, changes, 0])
                 line += text.count("\n", start, end + 1) if text.startswith("\n", end) else text.count("\n", start, end)
+            if sum(row[LENGTH] for row in rows[first:]) > _REPETITIVE * sum(map(str.isalpha, words)):
+                for row in rows[first:]:
+                    row[REPEATS] = 1
         postings = np.frombuffer(hashes, np.uint64) & ~_BELOW_TERM
         postings |= np.frombuffer(places, np.uint32)
         postings.sort()
@@ -160,6 +168,7 @@ class Index:
         self.numbers = self._chunks[:, NUMBER]
         """The message of each chunk."""
         self.voices = self._chunks[:, VOICE]
+        self.announces_change = self._chunks[:, CHANGE]
         self.searched = self.within(among)
         self.size = int(self.searched.sum())
 
@@ -183,6 +192,17 @@ class Index:
     def dated(self) -> tuple[int, ...]:
         """The searched messages that give their own date."""
         return tuple(dict.fromkeys(self.numbers[(self._chunks[:, DAY] != 0) & self.searched].tolist()))
+
+    def repetitive(self) -> list[int]:
+        """The searched messages that use few words many times, as logs and small print do."""
+        return list(dict.fromkeys(self.numbers[(self._chunks[:, REPEATS] != 0) & self.searched].tolist()))
+
+    def is_repetitive(self, number: int) -> bool:
+        return number in self._repetitive
+
+    @cached_property
+    def _repetitive(self) -> frozenset[int]:
+        return frozenset(self.repetitive())
 
     def match(self, terms: Sequence[str]) -> "Matches":
         """Looks these distinct terms up."""

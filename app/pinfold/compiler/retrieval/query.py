@@ -38,7 +38,8 @@ _ASKS_TO_RECALL = with_english(
     "remind",
     r"\b(?:remind (?:me|us)(?! to)|you (?:still )?(?:remember|recall)|(?:looking|thinking|going) back (?:at|to|on)"
     r"|(?:earlier|previous|last|past|prior) (?:conversation|chat|discussion|message|session|answer)s?"
-    r"|(?:trying to|can't|cannot|don't) (?:recall|remember)|last time,)(?!\w)",
+    r"|(?:trying to|can't|cannot|don't) (?:recall|remember)|last time,|recap|(?:sum|wrap) (?:it |this |things )?up"
+    r"|(?:everything|all) (?:we|so far))(?!\w)",
 )
 _MENTIONS_THE_PAST = with_english(
     "earlier",
@@ -65,7 +66,8 @@ _DID_I = re.compile(r"\bdid i\b", re.I)
 _MUSES = re.compile(r"\b(?:i (?:wonder|mean|think|understand|guess|know)|more about|do i (?:still )?need|we)\b", re.I)
 _HAPPENED = with_english("happened", r"\b(?:did|was|were|had|passed|happened|came|became|gave|got|went|took|won)\b")
 _QUESTION = with_english(
-    "question", r"[?？]|^\W*(?:what|which|who|whose|where|when|why|how|tell me|list|name|did|do i|have i|am i)\b"
+    "question",
+    r"[?？]|^\W*(?:what|which|who|whose|where|when|why|how|(?:tell|give) me|list|name|did|do i|have i|am i)\b",
 )
 _ADDRESSES = with_english("you", r"\b(?:you|your)\b")
 _JOINT = with_english("we", r"\b(?:we|our|us)\b")
@@ -75,28 +77,41 @@ _TELLS_OF_SELF = with_english(
     r"| own| live| work| \w+ed| got| went| took| made| did| bought| spent| saw| met| found| ran| paid| gave| came))\b",
 )
 
+CHANGES = re.compile(
+    r"\b(?:correct(?:ion|ed)|instead|no longer|after all|disregard|mistake|in error|scratch that|make that|update:"
+    r"|(?:is|are|it's) (?:now|actually)|(?:has|have|was|were|been) (?:changed|moved|replaced|raised|lowered|put back)"
+    r"|(?:changed|moves|moved) to|(?:has|have|ought) to be|should (?:read|have been)|actually,|sorry,"
+    r"|cancell?ed|called off|withdr[ae]wn?|revoked|void(?:ed)?|postponed|rescheduled|supersede[sd]|amended|revised)"
+    r"(?!\w)|更正|改[为為成]|取消|作[废廢]|訂正|変更",
+    re.I,
+)
+"""Words that announce a change to something said before."""
 
-def intent_of(text: str) -> tuple[Intent, str]:
-    """A request's intent, and those of its sentences that point at the past."""
+
+def intent_of(text: str, words: int) -> Intent:
+    """A request's intent. `words` counts its paste too."""
     said = sentences(text.replace("’", "'"))
-    is_short = word_count(text) <= _SHORT_REQUEST_WORDS
     questions = [sentence for sentence in said if _QUESTION.search(sentence)]
+    # A request is not long for asking many plain questions: none of them is context for another.
+    plain = [each for each in questions if not (_ADVICE.search(each) or _ADDRESSES.search(each))]
+    is_short = words - sum(map(word_count, plain[1:])) <= _SHORT_REQUEST_WORDS
     back = [sentence for sentence in said if _ASKS_TO_RECALL.search(sentence)]
     # In a long request, "the trend you mentioned" is a passing remark unless it is part of the question.
     back += filter(_MENTIONS_THE_PAST.search, said if is_short else questions)
-    own = [question for question in questions if _asks_own_fact(question, is_alone=len(said) <= 2)]
+    is_alone = len(said) <= 2 and words == word_count(text)
+    own = [question for question in questions if _asks_own_fact(question, is_alone=is_alone)]
     what_happened = is_short and any(_HAPPENED.search(each) and not _ADVICE.search(each) for each in questions)
     if not own and what_happened and any(map(tells_of_self, said)):
         own = said  # "I bought a lamp last week. What did it cost?"
     if own and not any(_ADDRESSES.search(sentence) or _JOINT.search(sentence) for sentence in back):
-        return Intent.ABOUT_SELF, " ".join(own + back)
+        return Intent.ABOUT_SELF
     if back:
-        return Intent.LOOKS_BACK, " ".join(back + questions)
+        return Intent.LOOKS_BACK
     if not questions or not is_short:
-        return Intent.OTHER, ""
+        return Intent.OTHER
     if _FIRST_PERSON.search(_COURTESY.sub("", text)):
-        return Intent.PERSONAL, ""
-    return Intent.WHAT_HAPPENED if what_happened else Intent.ASKS, ""
+        return Intent.PERSONAL
+    return Intent.WHAT_HAPPENED if what_happened else Intent.ASKS
 
 
 def _asks_own_fact(question: str, *, is_alone: bool) -> bool:
@@ -119,10 +134,12 @@ def tells_of_self(text: str) -> bool:
 
 _END_CHARACTERS = 1000  # what is read from each end of a long request
 _MOST_TERMS = 128
-_LONG_REQUEST, _SHORT_REQUEST, _FOLLOW_UP = 30, 16, 12  # words
-_ASIDE = 0.6  # the emphasis of a long request's words outside the sentences that point at the past
-_NAMED = 1.3  # the emphasis of what a request takes as known
-_SLIGHT = 0.3  # the emphasis of a term of one or two letters, or of one character in a script without spaces
+_FEW_WORDS = 16
+
+_NEXT_THING = re.compile(
+    r"(?:[,;:]|,? and|,? plus|,? or) (?=(?:the|my|our|what|which|when|where|who|how|whether)\b)|[;；、]", re.I
+)
+_MOST_PARTS = 8
 
 _REFERS = re.compile(
     r"^\W*(?:and|what about|how about|why\W*$)|\b(?:he|she|him|her|his|it|its|they|them|their|that|me more)\b"
@@ -135,7 +152,7 @@ _CARRIES_ON = re.compile(
     re.I,
 )
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z][^\W\d_]{2,}|(?:(?<=\bthe )|(?<=\bmy )|(?<=\bour ))[^\W\d_]{3,}\b(?! of)")
-_FILLER = frozenset(
+FILLER = frozenset(
     terms(
         "a about after all also am an and any are as at be been before but by can could d did do does for from get go "
         "had has have he her him his how i if in is it its just know let like ll m many me much my need no not now of "
@@ -163,20 +180,27 @@ class Query:
     @classmethod
     def of(cls, request: str) -> "Query":
         text = typed_part(request)
-        if len(text) > 2 * _END_CHARACTERS:
-            text = f"{text[-_END_CHARACTERS:]}\n{text[:_END_CHARACTERS]}"
-        emphasis = {term: _emphasis(term) for term in terms(text) if term not in _FILLER}
-        named = [term for term in terms(" ".join(_NAME.findall(text))) if term in emphasis]
-        emphasis |= dict.fromkeys(named, _NAMED)
-        intent, pointing = intent_of(text)
         words = word_count(text)
-        if pointing and words > _LONG_REQUEST:
-            asked = frozenset(terms(pointing))
-            emphasis = {term: weight if term in asked else _ASIDE * weight for term, weight in emphasis.items()}
-        follows_up = words <= _FOLLOW_UP and bool(_REFERS.search(text))
+        if len(text) > 2 * _END_CHARACTERS:
+            text = _around_paste(text)
+        emphasis = {term: _emphasis(term) for term in terms(text) if term not in FILLER}
+        named = [term for term in terms(" ".join(_NAME.findall(text))) if term in emphasis]
+        intent = intent_of(text, words)
+        follows_up = words <= _FEW_WORDS and bool(_REFERS.search(text))
         carries_on = bool(_CARRIES_ON.search(text))
-        known = frozenset(named if words <= _SHORT_REQUEST else ())
+        known = frozenset(named if words <= _FEW_WORDS else ())
         return cls(text, dict(islice(emphasis.items(), _MOST_TERMS)), known, intent, follows_up, carries_on)
+
+    def parts(self) -> list["Query"]:
+        """The several things that a request asks, each as a query of the same intent. None if it asks one."""
+        if self.intent in (Intent.OTHER, Intent.PERSONAL) and word_count(self.text) > _SHORT_REQUEST_WORDS:
+            return []
+        said = sentences(self.text)
+        asking = [each for each in said if _QUESTION.search(each) or _NEXT_THING.search(each) or each[0] in "-*•"]
+        pieces = [piece for each in asking for piece in _NEXT_THING.split(each)]
+        wanted = [{term: self.emphasis[term] for term in terms(piece) if term in self.emphasis} for piece in pieces]
+        found = [replace(self, emphasis=emphasis) for emphasis in wanted if emphasis]
+        return found[:_MOST_PARTS] if len(found) > 1 else []
 
     def continuing(self, earlier: "Query") -> "Query":
         """This follow-up, with the subject and the intent of the request that it follows."""
@@ -188,6 +212,13 @@ class Query:
         return self.intent in (Intent.LOOKS_BACK, Intent.ABOUT_SELF)
 
 
+def _around_paste(text: str) -> str:
+    """What a long request asks. That stands in a short paragraph at either end, or else somewhere near its ends."""
+    opening, closing = text.partition("\n\n")[0], text.rpartition("\n\n")[2]
+    short = [paragraph for paragraph in (closing, opening) if len(paragraph) <= _END_CHARACTERS]
+    return "\n".join(short or [text[-_END_CHARACTERS:], text[:_END_CHARACTERS]])
+
+
 def typed_part(request: str) -> str:
     """A request without its date stamp, and without what was pasted or attached to it, unless that is all of it."""
     text = ends(without_stamp(request))
@@ -195,4 +226,5 @@ def typed_part(request: str) -> str:
 
 
 def _emphasis(term: str) -> float:
-    return _SLIGHT if len(term) < (2 if is_unspaced(term) else 3) else 1.0
+    """In a script without spaces, each character is in two pairs as well, and a pair is more like a word."""
+    return 1 / 3 if len(term) == 1 and is_unspaced(term) else 1.0

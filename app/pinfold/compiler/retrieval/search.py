@@ -84,6 +84,8 @@ class Hit(NamedTuple):
     """The lines that match, in order."""
     offset: int = 0
     """How far into its first line the hit starts."""
+    chunk: int = 0
+    """For a ranked hit, its place in the index."""
 
 
 class Found(NamedTuple):
@@ -108,8 +110,8 @@ def ranked(index: Index, query: str, limit: int = 10, lines: int = 5, similar: S
                 scores[chunk] += sum(matches.rarity[part] for part in parts)
     if similar is not None:
         scores += _MEANING * max(sum(matches.rarity.values()), 1) * similar * (similar > _RELATED)
-    passages = map(index.passage, best(scores, limit))
-    return [Hit(passage.ref, best_lines(passage, matches.rarity, lines), passage.offset) for passage in passages]
+    passages = {chunk: index.passage(chunk) for chunk in best(scores, limit)}
+    return [Hit(p.ref, best_lines(p, matches.rarity, lines), p.offset, chunk) for chunk, p in passages.items()]
 
 
 def best_lines(passage: FoundPassage, weights: Mapping[str, float], most: int) -> tuple[HitLine, ...]:

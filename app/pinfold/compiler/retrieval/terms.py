@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+
+from Stemmer import Stemmer
 
 from pinfold.core.message import clean
 from pinfold.core.text import UNSPACED, UNSPACED_RUN
@@ -12,34 +13,30 @@ from pinfold.core.text import UNSPACED, UNSPACED_RUN
 # ----------------------------------------------------------------------------------------------------------------------
 # Turns text into search terms: lower case, without accents, and cut to English stems.
 
-_LONGEST_TERM = 130  # bytes; enough for a SHA-512 in hex
-
-
-@cache
-def _analyzer() -> Callable[[str], list[str]]:
-    import tantivy  # it takes 3 MB, and a gateway whose prompts all fit never searches
-
-    return (
-        tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.simple())
-        .filter(tantivy.Filter.remove_long(_LONGEST_TERM))
-        .filter(tantivy.Filter.lowercase())
-        .filter(tantivy.Filter.ascii_fold())
-        .filter(tantivy.Filter.stemmer("english"))
-        .build()
-        .analyze
-    )
+_LONGEST_TERM = 128  # characters; enough for a SHA-512 in hex
+_ASCII_TERM = re.compile(r"[a-z0-9]+")
+_TERM = re.compile(r"(?:[^\W_]|[\u0900-\u0963\u0966-\u0dff])+")  # to `re`, India's vowel signs are not letters
+_ACCENT = re.compile(r"(?<=[a-z])[\u0300-\u036f]+")
+_PLAIN_LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe"})
 
 
 def terms(text: str) -> list[str]:
     """The terms of a text. A script that is written without spaces gives each character and each pair."""
     if text.isascii():
-        return _analyzer()(text)
-    text = unicodedata.normalize("NFKC", clean(text))
-    found = _analyzer()(UNSPACED_RUN.sub(" ", text))
+        return _stems(_ASCII_TERM.findall(text.lower()))
+    text = _ACCENT.sub("", unicodedata.normalize("NFKD", clean(text)).casefold()).translate(_PLAIN_LETTERS)
+    text = unicodedata.normalize("NFC", text)
+    found = _stems(_TERM.findall(UNSPACED_RUN.sub(" ", text)))
     for run in UNSPACED_RUN.findall(text):
         found += run
         found += map(str.__add__, run, run[1:])
     return found
+
+
+def _stems(words: list[str]) -> list[str]:
+    # Threads may not share a stemmer, and its cache would keep words past their erasure.
+    stems: list[str] = Stemmer("english", 0).stemWords([word for word in words if len(word) <= _LONGEST_TERM])
+    return stems
 
 
 def is_unspaced(term: str) -> bool:
@@ -141,6 +138,7 @@ _QUOTED = re.compile(r"[\"“„«「『`]([^\"“”«»「」『』`\n]{2,120}
 _WORD = re.compile(rf"{_LETTER}+(?:(?:[-./\\:@+]{{1,3}}|(?<=\d),(?=\d{{3}})){_LETTER}+)*")
 _CODE = re.compile(r"\d|_|[a-z][A-Z]|^[A-Z]{5,}$|\w\w[.@]\w\w|\w\w\.[a-z]$|/.*/|-.*-")
 _EVERYDAY_NUMBER = re.compile(r"(?:\d\d?(?:[-.:/]\d\d?)?|(?:19|20)\d\d|\d{1,2},?0{2,3})(?:[a-z]{1,2}|(?:-[a-z]+)+)?")
+_ID = re.compile(r"(?=.{4,64}$)(?:[^\W\d].*\d.*|\d+[^\W\d]+\d.*|(?!(?:19|20)\d\d$|.*00$)\d+|\d+(?:\.\d+){2}.*)")
 _NUMBERED = re.compile(rf"(?<!\w)(?:{_LETTER}{{3,20}} #?|#)\d{{1,4}}(?![-.,:/]?\w)")
 
 
@@ -160,6 +158,20 @@ def keys_in(text: str) -> list[str]:
     numbered = [phrase for phrase in _NUMBERED.findall(text) if phrase.split()[-1].lstrip("#") not in whole]
     found = dict.fromkeys(lowered(key.strip(" .,?!")) for key in (*codes, *quoted, *file_names, *numbered))
     return [key for key in list(found)[:_MOST_KEYS] if terms(key)]
+
+
+def ids_in(text: str) -> list[str]:
+    """The words of a text that name one thing, in lower case: letters with digits, or a long number."""
+    return [lowered(word) for word in _WORD.findall(text) if _ID.fullmatch(word)]
+
+
+def positions(text: str, key: str) -> Iterator[int]:
+    """Where a key stands other than as a part of a longer word or number, last first."""
+    at = len(text)
+    while (at := text.rfind(key, 0, at)) >= 0:
+        beside = text[max(at - 1, 0) : at] + text[at + len(key) : at + len(key) + 1]
+        if not key.isascii() or not any(mark.isascii() and (mark.isalnum() or mark == "_") for mark in beside):
+            yield at
 
 
 def lowered(text: str) -> str:

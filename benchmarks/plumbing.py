@@ -15,13 +15,13 @@ ROUNDS, TURNS, BYTES = 12, 8, 4000
 
 
 def without_statement():
-    from pinfold.store.statement import Statement
+    from pinfold.store.statement import CompiledStatement
 
     def execute(self, connection, values=None):
         result = connection.execute(self._statement, values or {})
         return result.all() if result.returns_rows else []
 
-    Statement.__call__ = execute
+    CompiledStatement.__call__ = execute
 
 
 def without_tuning():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold.backends.compressor import Compressor
+from pinfold.backends.compressor import WordCompressor
 from tests.support.lingua import stand_in
 
 PROSE = (
@@ -24,7 +24,7 @@ def weights(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def compressor(weights):
-    return Compressor(weights)
+    return WordCompressor(weights)
 
 
 def warnings(caplog):
@@ -33,7 +33,7 @@ def warnings(caplog):
 
 def test_nothing_heavy_is_imported_before_the_first_use():
     code = (
-        "import sys; from pinfold.backends.llmlingua.compressor import Compressor; Compressor('any').available;"
+        "import sys; from pinfold.backends.compressor import WordCompressor; WordCompressor('any').available;"
         "sys.exit(bool({'torch', 'llmlingua', 'transformers'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -41,7 +41,7 @@ def test_nothing_heavy_is_imported_before_the_first_use():
 
 def test_a_missing_extra_is_reported_once(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "llmlingua", None)
-    compressor = Compressor("any")
+    compressor = WordCompressor("any")
     assert not compressor.available
     assert compressor.compress(PROSE, 0.5) is None
     assert warnings(caplog) == ["Prose will not be compressed: the llmlingua extra is not installed."]
@@ -50,7 +50,7 @@ def test_a_missing_extra_is_reported_once(monkeypatch, caplog):
 @pytest.mark.torch
 @pytest.mark.usefixtures("weights")
 def test_missing_weights_are_reported_once(tmp_path, caplog):
-    compressor = Compressor(str(tmp_path))
+    compressor = WordCompressor(str(tmp_path))
     assert [compressor.compress(PROSE, 0.5) for _ in range(2)] == [None, None]
     assert not compressor.available
     [line] = warnings(caplog)
@@ -61,7 +61,7 @@ def test_missing_weights_are_reported_once(tmp_path, caplog):
 def test_a_model_of_another_kind_is_refused(weights, tmp_path, caplog):
     config = json.loads(Path(weights, "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["BertForMaskedLM"]}))
-    assert Compressor(str(tmp_path)).compress(PROSE, 0.5) is None
+    assert WordCompressor(str(tmp_path)).compress(PROSE, 0.5) is None
     assert "not an LLMLingua-2 token classifier" in warnings(caplog)[0]
 
 
@@ -121,11 +121,13 @@ def test_loading_leaves_the_random_generators_alone(weights):
     import numpy
 
     before = random.getstate(), numpy.random.get_state()[1].tolist()
-    assert Compressor(weights).compress(PROSE, 0.5)
+    assert WordCompressor(weights).compress(PROSE, 0.5)
     assert (random.getstate(), numpy.random.get_state()[1].tolist()) == before
 
 
 @pytest.mark.torch
 def test_threads_that_share_a_compressor_agree(weights, compressor):
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(Compressor(weights).compress, [PROSE] * 8, [0.5] * 8)) == {compressor.compress(PROSE, 0.5)}
+        assert set(pool.map(WordCompressor(weights).compress, [PROSE] * 8, [0.5] * 8)) == {
+            compressor.compress(PROSE, 0.5)
+        }

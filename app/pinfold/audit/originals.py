@@ -39,12 +39,12 @@ class OriginalMatch(NamedTuple):
 
 
 def parse(raw: bytes) -> Message:
-    """Without counting, and without filling the cache of live conversations."""
+    """Parses a message without counting its tokens, and without filling the cache of live conversations."""
     return parse_message(raw, lambda _: 0)
 
 
 def originals(connection: Connection, vault: int) -> list[StoredMessage]:
-    """Oldest first. Branches number their messages alike, so one number can occur several times."""
+    """A conversation's messages, oldest first. Branches number them alike, so a number can occur several times."""
     first: dict[tuple[int, bytes], str] = {}
     for row, base, record in walk(connection, vault):
         if not isinstance(record, Damaged):

@@ -101,8 +101,8 @@ def _plain(piece: re.Match[str], previous: str) -> bool:
 _FAMILIES = {"bert": "bert-base-multilingual-cased", "xlm-roberta": "xlm-roberta-large"}
 
 
-class Compressor:
-    """`model` is a name on the Hugging Face hub, or a folder. Nothing is imported or read until the first use."""
+class WordCompressor:
+    """Cuts words out of prose with a model from the Hugging Face hub or a folder. It loads on first use."""
 
     def __init__(self, model: str) -> None:
         self.model = model

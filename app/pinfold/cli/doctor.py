@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple
 import typer
 
 from pinfold.backends import refusals
-from pinfold.backends.compressor import Compressor
+from pinfold.backends.compressor import WordCompressor
 from pinfold.backends.embeddings import make_embedder
 from pinfold.backends.models import Model
 from pinfold.backends.router import Router
@@ -96,7 +96,7 @@ def _vocabulary() -> Diagnosis:
 
 
 def _compressor(name: str) -> Diagnosis:
-    if Compressor(name).compress(
+    if WordCompressor(name).compress(
         "The weather was, on the whole, really rather fine for the time of the year. " * 4, 0.5
     ):
         return Diagnosis("compressor", "ok", name)

@@ -60,7 +60,7 @@ CARRIED_TOKENS = 50  # the heading above carried pins
 
 @dataclass(frozen=True, eq=False)
 class Context:
-    """All sizes are in the units of `count`; the gateway has already scaled `budget` to the served model."""
+    """What a prompt is compiled from. Sizes are in the units of `count`, to which `budget` is already scaled."""
 
     transcript: Sequence[Message]
     """Every message of the branch, by number. The leading system messages are not part of it."""
@@ -146,7 +146,7 @@ class Context:
         return size
 
     def budgeted(self, budget: int, readable: bool) -> "Context":
-        """A copy that keeps what has been worked out already, none of which depends on these two."""
+        """A copy with another budget. It keeps the cached properties, which depend on neither argument."""
         other = copy(self)
         other.__dict__.update(budget=budget, readable=readable)
         return other
@@ -209,7 +209,7 @@ class Context:
 
     @property
     def _typed_task(self) -> int | None:
-        """Codex opens with a message of its own, which holds its instruction files, and sends the task after it."""
+        """The first message that a user typed. Codex sends its instruction files in a message before it."""
         opening = (item.numbers[0] for item in takewhile(lambda item: self.role(item) == "user", self.view))
         return next(
             (n for n in islice(opening, _OPENING_MESSAGES) if not is_observation(self.transcript[n].text)), None

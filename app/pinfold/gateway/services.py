@@ -9,7 +9,7 @@ from typing import Any
 import httpx2
 from cachetools import LRUCache, TTLCache
 
-from pinfold.backends.compressor import Compressor
+from pinfold.backends.compressor import WordCompressor
 from pinfold.backends.dialects import by_address
 from pinfold.backends.embeddings import make_embedder
 from pinfold.backends.router import Router
@@ -74,7 +74,7 @@ class Services:
         """Of `settings.pin_files`, in their order."""
         self.records = Records(caches)
         self.models = Router(make_backends(settings, transport))
-        self.compressor = Compressor(settings.compressor) if settings.compressor else None
+        self.compressor = WordCompressor(settings.compressor) if settings.compressor else None
         embedder = make_embedder(settings.embedder, self.models) if settings.embedder else None
         self.retriever = Retriever(caches, embedder)
         self.metrics = Metrics()

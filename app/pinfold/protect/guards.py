@@ -13,6 +13,7 @@ from pinfold.core.guard_schema import looks_at, named_fields
 from pinfold.core.json import Json
 from pinfold.core.message import Call
 from pinfold.core.pin import ACTIONS, Action, Guard, Pin
+from pinfold.core.threads import is_heavy
 from pinfold.protect.effects import (
     LONGEST_NAME,
     NOWHERE,
@@ -47,8 +48,6 @@ from pinfold.wire.chat.reply import Reply
 # A call is first read into its effects, and each guard is matched against those. What cannot be read breaks every guard
 # that it could break.
 
-_QUICK_BYTES = 8192
-
 
 class Breach(NamedTuple):
     """Why a call breaks a rule, as `Violation` has it."""
@@ -74,7 +73,7 @@ class Violation(NamedTuple):
 
 def may_be_slow(pins: Sequence[Pin], reply: Reply) -> bool:
     """Whether a check may run a schema or parse a long script, and so belongs off the event loop."""
-    return any(pin.guard and (pin.guard.allow != "false" or len(reply.raw) > _QUICK_BYTES) for pin in pins)
+    return any(pin.guard and (pin.guard.allow != "false" or is_heavy(code=len(reply.raw))) for pin in pins)
 
 
 def violations(call: Call, pins: Sequence[Pin], place: Place = NOWHERE) -> list[Violation]:

@@ -12,7 +12,7 @@ from pinfold.core.snapshot import Snapshot
 from pinfold.store import events, ids
 from pinfold.store.conversations import Vault
 from pinfold.store.records import Kind, Place, Record, encode
-from pinfold.store.statement import Statement
+from pinfold.store.statement import CompiledStatement
 from pinfold.store.tables import records, turns
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -100,9 +100,9 @@ def count_events(row: TurnRow, events: Iterable[Event]) -> None:
 # ----------------------------------------------------------------------------------------------------------------------
 # One commit of a turn: a record, its events and the turn's row, written together.
 
-_INSERT_RECORD = Statement(insert(records))
-_INSERT_TURN = Statement(insert(turns))
-_UPDATE_TURN = Statement(update(turns).where(turns.c.id == bindparam("turn")))
+_INSERT_RECORD = CompiledStatement(insert(records))
+_INSERT_TURN = CompiledStatement(insert(turns))
+_UPDATE_TURN = CompiledStatement(update(turns).where(turns.c.id == bindparam("turn")))
 
 
 def salted(vault: Vault, data: bytes) -> str:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, Select, bindparam, exists, func, select,
 from pinfold.store import ids
 from pinfold.store.database import Database, insert_new
 from pinfold.store.scope import Scope
-from pinfold.store.statement import Statement, during
+from pinfold.store.statement import CompiledStatement, during
 from pinfold.store.tables import conversations, turns, vaults
 
 
@@ -36,7 +36,7 @@ VAULT_COLUMNS = (
     vaults.c.salt,
     vaults.c.project,
 )
-_VAULT = Statement(select(*VAULT_COLUMNS).where(vaults.c.conversation == bindparam("key")))
+_VAULT = CompiledStatement(select(*VAULT_COLUMNS).where(vaults.c.conversation == bindparam("key")))
 
 
 def vault_of(row: Any) -> Vault:

@@ -32,7 +32,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from pinfold.core.errors import Unavailable
 from pinfold.store import ids
-from pinfold.store.statement import Statement
+from pinfold.store.statement import CompiledStatement
 from pinfold.store.tables import REVISION, installation, metadata
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -148,14 +148,16 @@ _MIGRATING = 0x70696E01
 _APPENDING = 0x70696E02
 
 _SQLITE_OPTIONS = {"timeout": _SILENCE_SECONDS, "check_same_thread": False}
-_BEGIN_SQLITE = Statement(text("BEGIN IMMEDIATE"))
-_BEGIN_POSTGRES = Statement(text(f"BEGIN; SELECT pg_advisory_xact_lock_shared({_APPENDING})"))
-_NEVER_WAIT = Statement(text("PRAGMA busy_timeout = 0"))
-_COMMIT = Statement(text("COMMIT"))
-_PING = Statement(text("SELECT 1"))
-_WRITE_SQLITE = Statement(text("PRAGMA user_version = 0"))  # as it was, but its page goes to the disk
-_WRITE_POSTGRES = Statement(text("UPDATE turns SET id = id WHERE false"))  # locks no row that a turn could wait for
-_ROLLBACK = Statement(text("ROLLBACK"))
+_BEGIN_SQLITE = CompiledStatement(text("BEGIN IMMEDIATE"))
+_BEGIN_POSTGRES = CompiledStatement(text(f"BEGIN; SELECT pg_advisory_xact_lock_shared({_APPENDING})"))
+_NEVER_WAIT = CompiledStatement(text("PRAGMA busy_timeout = 0"))
+_COMMIT = CompiledStatement(text("COMMIT"))
+_PING = CompiledStatement(text("SELECT 1"))
+_WRITE_SQLITE = CompiledStatement(text("PRAGMA user_version = 0"))  # as it was, but its page goes to the disk
+_WRITE_POSTGRES = CompiledStatement(
+    text("UPDATE turns SET id = id WHERE false")
+)  # locks no row that a turn could wait for
+_ROLLBACK = CompiledStatement(text("ROLLBACK"))
 
 _BAD_STATEMENT = (exc.IntegrityError, exc.DataError, exc.ProgrammingError, exc.NotSupportedError)
 """Faults of ours, which no retry mends. Any other error of the driver's is an outage."""

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, func, insert, select
 from pinfold.core.events import Event
 from pinfold.store import ids
 from pinfold.store.database import settled_event_id
-from pinfold.store.statement import Statement, during
+from pinfold.store.statement import CompiledStatement, during
 from pinfold.store.tables import TROUBLE, conversations, events, vaults
 from pinfold.store.tables import events as table
 
@@ -22,7 +22,7 @@ _SEALED = (
     *("type", "actor", "reason", "refs", "tokens_before", "tokens_after", "data"),
 )
 _CANONICAL = msgspec.json.Encoder(order="sorted")
-_INSERT = Statement(insert(events).inline())
+_INSERT = CompiledStatement(insert(events).inline())
 
 
 def seal(row: Mapping[Any, Any]) -> bytes:

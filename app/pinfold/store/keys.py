@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select, updat
 
 from pinfold.core.events import Event
 from pinfold.store import events, ids
-from pinfold.store.statement import Statement
+from pinfold.store.statement import CompiledStatement
 from pinfold.store.tables import keys, tokens
 
 Role = Literal["client", "admin"]
@@ -20,9 +20,9 @@ Purpose = Literal["link", "sign-in", "run"]
 PREFIX = "pf-"
 TOKEN_SECONDS: dict[Purpose, int] = {"link": 12 * 3600, "sign-in": 12 * 3600, "run": 30 * 86_400}
 
-_BY_DIGEST = Statement(select(keys).where(keys.c.digest == bindparam("digest"), keys.c.revoked_at.is_(None)))
-_ANY = Statement(select(keys.c.id).limit(1))
-_BY_TOKEN = Statement(select(tokens).where(tokens.c.digest == bindparam("digest")))
+_BY_DIGEST = CompiledStatement(select(keys).where(keys.c.digest == bindparam("digest"), keys.c.revoked_at.is_(None)))
+_ANY = CompiledStatement(select(keys.c.id).limit(1))
+_BY_TOKEN = CompiledStatement(select(tokens).where(tokens.c.digest == bindparam("digest")))
 
 
 def digest(key: str) -> bytes:

@@ -14,7 +14,7 @@ from pinfold.store import events, ids
 from pinfold.store.conversations import Vault, find_vault
 from pinfold.store.database import Database, insert_new
 from pinfold.store.scope import Scope, ScopeKeys
-from pinfold.store.statement import Statement
+from pinfold.store.statement import CompiledStatement
 from pinfold.store.tables import conversations, installation, pin_versions, pins, turns
 
 MAX_PINS_PER_SCOPE = 1000
@@ -24,7 +24,7 @@ _CURRENT = select(pins, pin_versions.c.data).join(
     pin_versions, and_(pin_versions.c.pin == pins.c.id, pin_versions.c.version == pins.c.version)
 )
 _UNEXPIRED = or_(pins.c.expires_at.is_(None), pins.c.expires_at > bindparam("now"))
-_IN_FORCE = Statement(
+_IN_FORCE = CompiledStatement(
     _CURRENT.where(
         pins.c.tenant == bindparam("tenant"),
         pins.c.scope.in_([literal(""), *map(bindparam, ("project", "user", "conversation"))]),
@@ -71,7 +71,7 @@ def as_pin(row: Row[Any]) -> Pin:
 
 
 def in_force(connection: Connection, keys: ScopeKeys, files: Collection[str]) -> InForce:
-    """Read for every request, so that a change holds at once on every replica. `files` are the gateway's own."""
+    """The pins in force for a scope. Never cached, so a change holds at once. `files` are the gateway's own."""
     now = ids.now()
     found = _IN_FORCE(connection, {**keys._asdict(), "now": now})
     rows = sorted((row for row in found if not row.file_key or row.file_key in files), key=_age)
@@ -133,7 +133,7 @@ class Registry:
         return self.connection.execute(_CURRENT.where(pins.c.tenant == self.tenant, pins.c.id == pin)).first()
 
     def versions(self, pin: str, numbers: Sequence[int] | None = None) -> Sequence[Row[Any]]:
-        """All of them or those with these numbers, oldest first."""
+        """A pin's versions, oldest first: all of them, or those with these numbers."""
         query = select(pin_versions).where(pin_versions.c.pin == pin).order_by(pin_versions.c.version)
         if numbers is not None:
             query = query.where(pin_versions.c.version.in_(numbers))
@@ -244,7 +244,7 @@ class Registry:
         }
 
     def _check_room(self, scope: str, file_key: str | None) -> None:
-        """Each file has room of its own, so that none can crowd out another's rules."""
+        """Refuses a pin too many. Each file has its own limit, so none can crowd out the rules of another."""
         own = pins.c.tenant == self.tenant, pins.c.scope == scope, pins.c.source == "registry"
         query = select(func.count()).where(*own, pins.c.file_key == file_key, pins.c.status == "active", _UNEXPIRED)
         if self.connection.execute(query, {"now": ids.now()}).scalar_one() >= MAX_PINS_PER_SCOPE:
@@ -272,13 +272,13 @@ class Registry:
 
 
 def _dump(spec: PinSpec) -> bytes:
-    """An absent name or project is left out, since the id of an unnamed configured pin is a digest of these bytes."""
+    """A pin's stored JSON. It omits an absent name or project, as a configured pin's id may be a digest of it."""
     absent = {name for name in ("name", "project") if not getattr(spec, name)}
     return spec.model_dump_json(include=set(PinSpec.model_fields), exclude=absent).encode()
 
 
 def _says_the_same(row: Row[Any], spec: PinSpec) -> bool:
-    """0.1.0 did not store a configured pin's name, and an upgrade makes no new version."""
+    """Whether a stored version equals `spec`. The name may be missing, since 0.1.0 did not store it."""
     return row.data in (_dump(spec), _dump(spec.model_copy(update={"name": None})))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Connection, Row, Select, Text, bindparam, exists, literal, or_, select
 
 from pinfold.store.conversations import VAULT_COLUMNS
-from pinfold.store.statement import Statement
+from pinfold.store.statement import CompiledStatement
 from pinfold.store.tables import conversations, pins, turns, vaults
 
 KeyName = Literal["history_key", "reply_key", "call_mark", "text_mark", "frame_key"]
@@ -51,7 +51,7 @@ def _turns() -> Select[Any]:
 
 
 @cache
-def _query(name: KeyName, exact: bool, in_vault: bool) -> Statement:
+def _query(name: KeyName, exact: bool, in_vault: bool) -> CompiledStatement:
     query = _turns().where(turns.c[name] == bindparam("key")).limit(_ENOUGH)
     if exact:
         query = query.where(turns.c.exact_key == bindparam("exact"))
@@ -60,9 +60,9 @@ def _query(name: KeyName, exact: bool, in_vault: bool) -> Statement:
     else:
         query = query.where(turns.c.owner.in_([literal(""), bindparam("user_key", type_=Text)]))
     if in_vault:
-        return Statement(query.where(vaults.c.id == bindparam("vault")))
+        return CompiledStatement(query.where(vaults.c.id == bindparam("vault")))
     # A conversation may have got its user after the turn.
-    return Statement(query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == bindparam("user_key"))))
+    return CompiledStatement(query.where(or_(vaults.c.user_key.is_(None), vaults.c.user_key == bindparam("user_key"))))
 
 
 def matching(

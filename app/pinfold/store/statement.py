@@ -19,7 +19,7 @@ class _Compiled(NamedTuple):
     json: Sequence[str]
 
 
-class Statement:
+class CompiledStatement:
     """A statement that SQLAlchemy compiles once, and that then runs on the driver's cursor, which is quicker.
 
     Results skip SQLAlchemy's types, so select no JSON; SQLite gives booleans as numbers.

@@ -32,7 +32,7 @@ class Page(BaseModel, Generic[T]):
 
 
 def page(rows: Sequence[Any], limit: int, convert: Callable[[Any], T]) -> Page[T]:
-    """From a query for one row more than `limit`."""
+    """A page of results, from a query for one row more than `limit`."""
     return Page(data=[convert(row) for row in rows[:limit]], has_more=len(rows) > limit)
 
 
@@ -48,7 +48,7 @@ class Error(BaseModel):
 
 
 class PinChange(BaseModel):
-    """Only the fields that are given change. null clears an optional one."""
+    """A change to a pin. Only the fields that are given change, and null clears an optional one."""
 
     model_config = ConfigDict(extra="forbid")
 

@@ -10,7 +10,7 @@ from pinfold.core.context import Context, Evidence
 from pinfold.core.events import Event
 from pinfold.core.message import Message, from_runs
 from pinfold.core.pin import Pin
-from pinfold.core.view import Edit, Fold, Insert, Item, Rejected, Replace, Restore, Withdraw
+from pinfold.core.view import MODEL, Edit, Fold, Insert, Item, Rejected, Replace, Restore, Withdraw
 from pinfold.engine.inputs import TurnInputs, UndoRequests
 from pinfold.policies.editor import BATCH_PREFIX, Batch, notes, stored_batches
 
@@ -40,6 +40,7 @@ class BranchEditor:
             held=carried.held,
             hidden=carried.hidden,
             order=carried.order,
+            may_ask=inputs.may_search_by_line,
         )
         self._events = [*inputs.notices, *carried.events]
         self._edited_before = base.edited and base.mode == inputs.profile.mode
@@ -95,8 +96,15 @@ class BranchEditor:
     def set_budget(self, budget: int, readable: bool) -> None:
         self._context = self._context.budgeted(budget, readable)
 
+    def seek(self, words: str) -> None:
+        """Notes what the model has searched for with a marked line. The next plan recalls it."""
+        self._context = replace(self._context, sought=(*self._context.sought, words))
+        facts = {"tool": "searchContext", "failed": False}
+        self.log(Event("tool.called", MODEL, "the model searched with a marked line", data=facts))
+
     def set_evidence(self, evidence: Evidence) -> None:
-        if evidence.passages or self._context.evidence.passages:  # a new context would be measured again
+        # A new context would be measured again.
+        if evidence.passages or self._context.evidence.passages or self._context.sought:
             self._context = replace(self._context, evidence=evidence)
 
     def apply_all(self, edits: Iterable[Edit], **facts: Any) -> None:

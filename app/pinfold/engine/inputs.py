@@ -13,7 +13,7 @@ from pinfold.core.profile import Profile
 from pinfold.engine.carry_forward import CarriedBranch, Parent
 from pinfold.policies.base import Compressor, LastingMemories, Policy
 from pinfold.policies.prepared_cache import PreparedTextCache
-from pinfold.wire.chat.request import ChatRequest, Parser
+from pinfold.wire.chat.request import ChatRequest, Parser, is_constrained
 
 Limit = Literal["window", "media", "media_bytes"]
 UndoRequests = Callable[[], Awaitable[Mapping[str, int]]]
@@ -108,6 +108,14 @@ class TurnInputs(Struct, frozen=True, eq=False):
     @property
     def policy_actor(self) -> str:
         return f"policy:{self.profile.policy}"
+
+    @property
+    def may_search_by_line(self) -> bool:
+        """Whether the model is free to reply with a marked line, and can be asked again once it has."""
+        profile, options = self.profile, self.chat.options
+        is_free = not (is_constrained(options) or options.get("continue_final_message"))
+        is_single = (options.get("n") or 1) == 1
+        return profile.recall and profile.proxy_tools and profile.max_rounds > 1 and is_free and is_single
 
     def is_last_round(self, round: int) -> bool:
         return round + 1 >= self.profile.max_rounds

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import regex
+
+from pinfold.compiler.retrieval.recall import MOST_SEARCHES
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError, Unavailable
 from pinfold.core.events import Event
@@ -24,7 +27,8 @@ from pinfold.policies.tools.retrieval import PAGE_TOKENS, page
 from pinfold.protect.guards import Violation, may_be_slow, violation
 from pinfold.wire.chat.message import calls_of, content_of
 from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, in_one_reading, new_call_id, readings
-from pinfold.wire.chat.text_calls import before_calls
+from pinfold.wire.chat.request import is_constrained
+from pinfold.wire.chat.text_calls import before_calls, search_line
 from pinfold.wire.opaque import call_extras, message_extras, signed_like
 
 log = logging.getLogger(__name__)
@@ -139,6 +143,7 @@ _LEAK = re.compile(
     r"""(?:<tool_call>\s*|<function=|\[TOOL_CALLS\]\s*)(\w+)"""
     r"""|"name"\s*:\s*"(\w+)"\s*,\s*"(?:arguments|parameters)"\s*:"""
 )
+NOT_FOUND = "I could not find that in the earlier part of this conversation. Could you give it to me again?"
 _NO_ANSWER = (
     "The model used all of this turn's rounds on its context tools and gave no answer. Ask again to let it go on."
 )
@@ -189,6 +194,12 @@ class ToolCalls:
             client_has_text = self._inputs.chat.stream and reply.text.strip()
             if not client_has_text:
                 return None
+        if self._has_gaps and not is_constrained(self._inputs.chat.options) and any(map(_search_in, reply.choices)):
+            context, found = self._branch.context, _search_in(reply.choices[0])
+            if found and context.may_ask and len(context.sought) < MOST_SEARCHES and self._may_go_on(reply):
+                self._branch.seek(found["words"])
+                return None
+            reply = Reply({**reply.completion, "choices": [_without_search(choice) for choice in reply.choices]})
         if self._guards:
             reply = in_one_reading(reply)
         slow = may_be_slow(self._guards, reply) or self._inputs.heavy
@@ -307,6 +318,20 @@ def _leaks_a_call(reply: Reply, prompt: ChatPrompt) -> bool:
         return False
     written = reply.text.strip() or reply.reasoning  # a model may think of a call, and then answer without it
     return any((tagged or quoted) in prompt.tools for tagged, quoted in _LEAK.findall(written))
+
+
+def _search_in(choice: Json) -> regex.Match[str] | None:
+    """The marked line with which a reply that makes no call searches."""
+    text = choice["message"].get("content")
+    return search_line(text) if isinstance(text, str) and not calls_of(choice["message"]) else None
+
+
+def _without_search(choice: Json) -> Json:
+    """The choice with an admission in the place of a search that cannot be run."""
+    if not (found := _search_in(choice)):
+        return choice
+    message = {**choice["message"], "content": found.string[: found.start()] + NOT_FOUND}
+    return {**{name: value for name, value in choice.items() if name not in REVEALING}, "message": message}
 
 
 def _to_answer(reply: Reply, blocked: Sequence[BlockedCall]) -> list[Call]:

@@ -252,7 +252,7 @@ def spent_blocks(context: Context, actor: str) -> list[Withdraw]:
 
     So a large block leaves after one turn. A small one, or one with much work after it, waits for the fold.
     """
-    if (request := new_request(context)) is None:
+    if (request := new_request(context)) is None or context.sought:
         return []
     cached_after = 0
     # The last reply has been in no prompt yet, so most providers have not cached it.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pinfold.core.json import Json, dump
 from pinfold.core.message import Call, clean
 from pinfold.wire.chat.reply import REVEALING, Assembler, Reply, is_call_part
-from pinfold.wire.chat.text_calls import TextGate
+from pinfold.wire.chat.text_calls import SearchGate, TextGate
 from pinfold.wire.opaque import call_extras, merge_extras
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -74,6 +74,7 @@ class Relay:
         self._later = bool(self.seen.head)
         self._passed: dict[tuple[int, int], int] = {}
         self._gates: dict[int, TextGate] = defaultdict(TextGate)
+        self._search_gates: dict[int, SearchGate] = defaultdict(SearchGate)
         self._endings: dict[int, Json] = {}
         self._usage: Json | None = None
 
@@ -91,8 +92,8 @@ class Relay:
     def _filter(self, chunk: Json, choice: Json) -> Json | None:
         delta = dict(choice.get("delta") or {})
         untouched = not choice.get("finish_reason") and not (self._later and _PLAIN_CHOICE.issuperset(choice))
-        if (self._guarded or self._holds_text) and isinstance(text := delta.get("content"), str):
-            delta["content"] = "" if self._holds_text else self._gates[choice.get("index", 0)].feed(text)
+        if self._is_gated and isinstance(text := delta.get("content"), str):
+            delta["content"] = self._through_gates(choice.get("index", 0), text)
             if delta["content"] != text:
                 choice, untouched = {name: value for name, value in choice.items() if name not in REVEALING}, False
         if self._later:
@@ -108,6 +109,16 @@ class Relay:
             self._endings[choice.get("index", 0)] = {**chunk, "choices": [{**ending, "delta": {}}]}
             choice = {**choice, "finish_reason": None}
         return {**choice, "delta": delta} if has_news or untouched else None
+
+    @property
+    def _is_gated(self) -> bool:
+        return self._guarded or self._withholds is not None
+
+    def _through_gates(self, index: int, text: str) -> str:
+        """What may pass now of a piece of text: none from where it may be a call that a guard must see, or a search."""
+        if self._holds_text:
+            return ""
+        return self._search_gates[index].feed(self._gates[index].feed(text) if self._guarded else text)
 
     def _hold_calls(self, choice: Json, delta: Json, withholds: Callable[[str], bool]) -> tuple[Json, Json]:
         """The choice and its delta, without any call that must wait.
@@ -174,8 +185,7 @@ class Relay:
         """What was withheld but proved allowed, and any text that the gateway added to the model's."""
         index, message, draft = choice["index"], choice["message"], self.round.draft(choice)
         delta: Json = {}
-        is_gated = self._guarded or self._holds_text
-        given = self._gates[index].passed if is_gated else sum(map(len, draft.texts.get("content", [])))
+        given = self._search_gates[index].passed if self._is_gated else sum(map(len, draft.texts.get("content", [])))
         if added := (message.get("content") or "")[given:]:
             follows_hidden_text = "content" in self.seen.draft(choice).texts and not given
             delta["content"] = f"\n\n{added}" if follows_hidden_text else added

@@ -10,6 +10,7 @@ from typing import Any
 
 import regex
 
+from pinfold.core.context import SEARCH_MARK
 from pinfold.core.message import Call, clean
 
 _OPENER = regex.compile(
@@ -64,6 +65,36 @@ class TextGate:
         self._closed, self._waiting = bool(whole), text[end:]
         self.passed += end - len(lead)
         return text[len(lead) : end]
+
+
+_SEARCH_OPENER = rf"^[`* ]{{0,4}}(?:\n[`* ]{{0,4}})??{SEARCH_MARK}"
+_SEARCH_START = regex.compile(_SEARCH_OPENER, regex.M)
+_SEARCH_LINE = regex.compile(rf"{_SEARCH_OPENER}(?P<words>.{{0,1000}}).*", regex.M)
+
+
+def search_line(text: str) -> regex.Match[str] | None:
+    """The marked line with which a model searches, if the text opens or ends with it. Amid a text it is a quotation."""
+    found = _SEARCH_LINE.search(text) if SEARCH_MARK in text else None
+    return found if found and not (text[: found.start()].strip() and text[found.end() :].strip("`* \n")) else None
+
+
+class SearchGate:
+    """Passes a streamed text on, up to where a line might be a search."""
+
+    def __init__(self) -> None:
+        self.passed = 0
+        """How many characters have gone through."""
+        self._last, self._waiting, self._closed = "\n", "", False
+
+    def feed(self, piece: str) -> str:
+        if self._closed:
+            return ""
+        text = self._last + self._waiting + piece  # the last character that passed tells whether a line starts
+        found = _SEARCH_START.search(text, 1, partial=True)
+        end = found.start() if found else len(text)
+        self._last, self._waiting, self._closed = text[end - 1], text[end:], bool(found and not found.partial)
+        self.passed += end - 1
+        return text[1:end]
 
 
 def calls_in_text(text: str) -> Iterator[Call]:

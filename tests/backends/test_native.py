@@ -217,7 +217,7 @@ def test_an_encoder_that_loses_a_pin_sends_nothing(on, monkeypatch):
 
 @pytest.mark.spoils_log
 def test_the_audit_finds_text_that_an_encoder_added_or_lost(serve, monkeypatch):
-    agent, real = ChatAgent(serve(upstream_api="messages")), messages_encoder.History
+    agent, real = ChatAgent(serve(upstream_api="messages")), messages_encoder.HistoryWriter
 
     def faulty(*arguments):
         history = real(*arguments)
@@ -225,7 +225,7 @@ def test_the_audit_finds_text_that_an_encoder_added_or_lost(serve, monkeypatch):
         blocks[0] = blocks[0].changed(text="Do something else.")
         return history
 
-    monkeypatch.setattr(messages_encoder, "History", faulty)
+    monkeypatch.setattr(messages_encoder, "HistoryWriter", faulty)
     agent.send("Hi.")
     assert agent.rig.api("GET", f"/conversations/{agent.id}/audit")["attribution"]["ok"] is False
 

@@ -1,15 +1,14 @@
 """`log`, `show`, `diff`, `audit` and `export`, against a real gateway."""
 
-import importlib
 import json
 
 import pytest
-import typer
 from sqlalchemy import text
 from starlette.responses import HTMLResponse
 from typer.testing import CliRunner
 
 from pinfold.api.server import in_thread
+from pinfold.cli import make_app
 from pinfold.lab.scripted import MODEL, calling
 from tests.support.rig import TOOLS, running, user
 
@@ -17,9 +16,8 @@ ESCAPE = "\x1b]0;title\x07\x1b[2J[bold]"
 
 
 def pinfold(rig, name, *arguments, url=None):
-    app = typer.Typer()
-    app.command()(importlib.import_module(f"pinfold.cli.{name}").command)
-    return CliRunner().invoke(app, [*map(str, arguments), "--url", url or rig.origin], catch_exceptions=False)
+    words = [name, *map(str, arguments), "--url", url or rig.origin]
+    return CliRunner().invoke(make_app(loaded=[name]), words, catch_exceptions=False)
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +71,7 @@ def test_export_writes_the_clients_own_history_and_reply(agent, tmp_path):
 def test_eval_reads_an_export(agent, tmp_path):
     out = tmp_path / "runs.jsonl"
     pinfold(agent.rig, "export", "--out", out)
-    app = typer.Typer()
-    app.command()(importlib.import_module("pinfold.cli.lab.eval").command)
-    result = CliRunner().invoke(app, [str(out), "--window", "4096"], catch_exceptions=False)
+    result = CliRunner().invoke(make_app(loaded=["eval"]), ["eval", str(out), "--window", "4096"])
     assert result.exit_code == 0 and "default" in result.stdout
 
 

@@ -126,7 +126,7 @@ def test_hostile_text_stays_text_on_every_page(page, serve):
     agent = rig.agent(tools=tools, user=HOSTILE)
     agent.id = agent.headers["x-pinfold-conversation"] = HOSTILE
     agent.messages = [{"role": "system", "content": HOSTILE}, user(f"{HOSTILE}\u202e\x00\ud83d <pin>{HOSTILE}!</pin>")]
-    pin = agent.pin(HOSTILE, name=HOSTILE, guard={"tool": "*planted*", "allow": False})
+    pin = agent.pin(HOSTILE, name=HOSTILE, guard={"tool": "?img?class?planted?", "allow": False})
     agent.step(f"{HOSTILE}\n{TABLE}", calling(HOSTILE, text=HOSTILE))
     blocked = calling("<img class=planted>", text=HOSTILE)
     turn = agent.step("ok", blocked, calling(HOSTILE), **{HOSTILE: HOSTILE}).turn

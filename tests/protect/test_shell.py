@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from pinfold.core.message import Call
 from pinfold.core.pin import GuardSpec, Pin
-from pinfold.protect.effects import Place
+from pinfold.protect.effects import Workplace
 from pinfold.protect.guards import tampering, violation, violations
 from pinfold.wire.chat.request import Parser
 
@@ -23,7 +23,7 @@ def shell(line):
 
 
 def place(*messages):
-    return Place([PARSER.message(json.dumps(message).encode()) for message in messages])
+    return Workplace([PARSER.message(json.dumps(message).encode()) for message in messages])
 
 
 def step(line, output):

@@ -10,7 +10,7 @@ import pytest
 from pinfold.core.message import Call
 from pinfold.core.pin import Pin
 from pinfold.core.text import sentences
-from pinfold.protect.effects import Place
+from pinfold.protect.effects import Workplace
 from pinfold.protect.typed_rules import TypedRules, ends, names_an_action, reading_of
 from pinfold.wire.chat.request import Parser
 
@@ -28,7 +28,7 @@ def stops(turns, line, **options):
     written = [turn if isinstance(turn, dict) else {"role": "user", "content": turn} for turn in turns]
     messages = [PARSER.message(json.dumps(message).encode()) for message in written]
     pins = [Pin(text, "policy", "detected", text, number=0) for text in sentences(turns[0])]
-    return TypedRules(pins, messages, **{"binds_tools": True, **options}).violations(call_of(line), Place(messages))
+    return TypedRules(pins, messages, **{"binds_tools": True, **options}).violations(call_of(line), Workplace(messages))
 
 
 def test_a_rule_stops_the_calls_that_break_it_and_no_others():

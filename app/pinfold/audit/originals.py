@@ -13,7 +13,7 @@ from pinfold.core.json import load
 from pinfold.core.message import Call, Message, Ref
 from pinfold.core.pin import Guard, Pin, guard_fault
 from pinfold.core.snapshot import Snapshot
-from pinfold.protect import effects
+from pinfold.protect.effects import Workplace
 from pinfold.protect.guards import Offer, mismatch, offer_of, violation
 from pinfold.store.records import Damaged, Records, walk
 from pinfold.store.reports import newest_requests
@@ -90,7 +90,7 @@ def blocked_calls(snapshot: Snapshot, guard: Pin, proxy_tools: Collection[str]) 
     except (ValueError, LookupError, TypeError):
         return []  # the turn failed before its reply was stored
     distinct = {(call.name, call.arguments): call for call in calls if call.name not in proxy_tools}
-    place = effects.Place(list(map(Parser(len).message, snapshot.transcript)))
+    place = Workplace(list(map(Parser(len).message, snapshot.transcript)))
     return [(call, found.cause) for call in distinct.values() if (found := violation(call, [guard], place))]
 
 

@@ -229,7 +229,7 @@ _BRANCH = re.compile(
 )
 
 
-class Place:
+class Workplace:
     """The folder and the git branch that a conversation shows. Each is looked for only when a guard asks."""
 
     def __init__(self, messages: Sequence[Message] = ()) -> None:
@@ -279,4 +279,4 @@ def _branch_shown(calls: Sequence[Call], results: Sequence[str]) -> str | None:
     return None if any(branch_after(command, "") != "" for command in commands) else ""
 
 
-NOWHERE = Place()
+NOWHERE = Workplace()

@@ -19,8 +19,8 @@ from pinfold.protect.effects import (
     NOWHERE,
     SCRIPT_TOOL,
     Effects,
-    Place,
     ToolUse,
+    Workplace,
     covers,
     effects_of,
     is_shell_or_file_tool,
@@ -76,19 +76,19 @@ def may_be_slow(pins: Sequence[Pin], reply: Reply) -> bool:
     return any(pin.guard and (pin.guard.allow != "false" or is_heavy(code=len(reply.raw))) for pin in pins)
 
 
-def violations(call: Call, pins: Sequence[Pin], place: Place = NOWHERE) -> list[Violation]:
+def violations(call: Call, pins: Sequence[Pin], place: Workplace = NOWHERE) -> list[Violation]:
     """Every guard that the call breaks, the strictest first. Without one, the call is allowed."""
     effects = effects_of(call)
     found = (_against(pin, pin.guard, call, effects, place) for pin in pins if pin.guard)
     return sorted(filter(None, found), key=lambda each: (ACTIONS.index(each.action), not each.certain))
 
 
-def violation(call: Call, pins: Sequence[Pin], place: Place = NOWHERE) -> Violation | None:
+def violation(call: Call, pins: Sequence[Pin], place: Workplace = NOWHERE) -> Violation | None:
     """The verdict on a call: the strictest guard that it breaks, or None if it is allowed."""
     return next(iter(violations(call, pins, place)), None)
 
 
-def _against(pin: Pin, guard: Guard, call: Call, effects: Effects, place: Place) -> Violation | None:
+def _against(pin: Pin, guard: Guard, call: Call, effects: Effects, place: Workplace) -> Violation | None:
     if guard.tool:
         tool, breach = _tool_breach(guard, call, effects)
     elif guard.command:
@@ -153,7 +153,7 @@ def _wanted(written: str) -> tuple[Command, dict[str, str]]:
 erasable(_wanted.cache_clear)
 
 
-def running(written: str, deeds: Deeds, place: Place) -> Iterator[Breach]:
+def running(written: str, deeds: Deeds, place: Workplace) -> Iterator[Breach]:
     """Each command of a call that has all the words of a guard's."""
     wanted, flags = _wanted(written)
     for at, command in enumerate(deeds.commands):
@@ -181,7 +181,7 @@ def ran(command: Command) -> Breach:
     )
 
 
-def branch_at(position: int, deeds: Deeds, place: Place) -> str | None:
+def branch_at(position: int, deeds: Deeds, place: Workplace) -> str | None:
     """The git branch on which one of a call's commands runs, if that is known."""
     branch = place.branch
     for command in deeds.commands[:position]:
@@ -228,7 +228,7 @@ _HOME = re.compile(r"^(?:/home/[^/]+|/users/[^/]+|/root)(?=/|$)")
 _MOST_PARTS = 64
 
 
-def touching(glob: str, deeds: Deeds, place: Place, ways: Collection[How] = CHANGES) -> Iterator[Breach]:
+def touching(glob: str, deeds: Deeds, place: Workplace, ways: Collection[How] = CHANGES) -> Iterator[Breach]:
     """Each file of a call that is, is within, or holds one that the glob names."""
     return (used(file) for file in deeds.files if file.how in ways and reaches(file, glob, deeds, place))
 
@@ -240,7 +240,7 @@ def used(file: FileUse) -> Breach:
     return Breach(f"it {verb} `{path}`" if file.certain else f"{_DOES_NOT_PARSE} it {verb} `{path}`", file.certain)
 
 
-def reaches(file: FileUse, glob: str, deeds: Deeds, place: Place) -> bool:
+def reaches(file: FileUse, glob: str, deeds: Deeds, place: Workplace) -> bool:
     """Whether a use of a file bears on those that a glob names. Case is ignored, as some file systems ignore it.
 
     A name matches at any depth. A folder or a `*` might hold anything, so it counts only where the glob's own path,
@@ -321,7 +321,7 @@ _SENDS = ("-d", "--data", "--data-raw", "--data-binary", "--json", "-F", "--post
 _KEY_VARIABLE = "PINFOLD_ADMIN_KEY"
 
 
-def tampering(call: Call, own: Sequence[str], secret: Sequence[str], place: Place = NOWHERE) -> str | None:
+def tampering(call: Call, own: Sequence[str], secret: Sequence[str], place: Workplace = NOWHERE) -> str | None:
     """How a call plainly changes pinfold's own pins, holds, config or data, or reads its admin key, as a phrase.
 
     `own` are the absolute paths of its files and folders, and `secret` those of the files that hold the key.

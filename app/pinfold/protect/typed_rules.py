@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pinfold.core.message import Call, Message
 from pinfold.core.pin import Pin
 from pinfold.core.user_text import is_nudge, prose_spans
-from pinfold.protect.effects import Effects, Place, effects_of, is_shell_or_file_tool, words_of
+from pinfold.protect.effects import Effects, Workplace, effects_of, is_shell_or_file_tool, words_of
 from pinfold.protect.guards import CHANGES, Breach, Violation, branch_at, ran, reaches, running, used
 from pinfold.protect.programs import (
     HAS_SUBCOMMANDS,
@@ -36,7 +36,7 @@ class Scene(NamedTuple):
     """One call, where it is made."""
 
     effects: Effects
-    place: Place
+    place: Workplace
     binds_tools: bool
 
     @property
@@ -477,7 +477,7 @@ class TypedRules:
     def __bool__(self) -> bool:
         return bool(self._rules)
 
-    def violations(self, call: Call, place: Place) -> list[Violation]:
+    def violations(self, call: Call, place: Workplace) -> list[Violation]:
         """Every rule that the call breaks, and that its user has not lifted or asked it to break."""
         scene = Scene(effects_of(call), place, self._binds_tools)
         found = ((pin, self._breach(pin, bans, scene)) for pin, bans in self._rules)

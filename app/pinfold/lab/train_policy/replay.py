@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVarTuple
 
 from pinfold.compiler.plan import plan
 from pinfold.compiler.prepared_text import PreparedTexts
@@ -27,6 +27,7 @@ from pinfold.policies.default import DefaultPolicy
 from pinfold.wire.body import Body
 from pinfold.wire.chat.request import ChatRequest, Parser, Tools
 
+_Arguments = TypeVarTuple("_Arguments")
 _WINDOW = 2**30  # so that only the budget binds
 _PINS = OutsidePins(lambda text, _: text)
 
@@ -56,7 +57,7 @@ class _StrategyPolicy(DefaultPolicy):
 class _InPlaceLoop(asyncio.SelectorEventLoop):
     """Runs what the engine would give to a thread in place, since a replay holds nobody up."""
 
-    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Callable[[*_Arguments], Any], *args: *_Arguments) -> Any:
         done = self.create_future()
         done.set_result(func(*args))
         return done

@@ -65,7 +65,9 @@ def test_a_pin_reaches_its_scope_and_no_further(serve):
 
     assert seen(user="bo") == ["For all."]
     assert seen(user="ada") == ["For all.", "For ada."]
-    assert seen(user="ada", conversation="c1") == seen(conversation="c1") == ["For all.", "For ada.", "For c1."]
+    assert seen(user="ada", conversation="c1") == ["For all.", "For ada.", "For c1."]
+    nameless = rig.chat([user("Hello")], headers={"x-pinfold-conversation": "c1"})
+    assert (nameless.error["code"], nameless.calls) == ("conversation_conflict", [])
 
 
 def test_a_pin_ends_when_it_expires(rig):

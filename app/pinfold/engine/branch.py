@@ -81,7 +81,8 @@ class BranchEditor:
         earlier = {id(event) for event in checkpoint.waiting_events}
         self._events = [event for event in self._events if id(event) in earlier or not event.type.startswith("edit.")]
         self._context, self.edits, self.applied = checkpoint.context, checkpoint.edits, checkpoint.applied
-        self.state = dict(checkpoint.state)
+        self.state.clear()  # in place, since the encoder keeps what it learns in the same dict
+        self.state.update(checkpoint.state)
 
     @contextmanager
     def only_observing(self) -> Iterator[None]:

@@ -190,5 +190,5 @@ def test_a_found_value_brings_the_later_line_that_corrects_it(rig, tool, argumen
 
 def test_a_hit_in_a_long_line_is_its_sentence_without_the_routine_around_it(rig):
     agent = holding(rig, f"{prose(1, 300)} The buoy drifted south. {prose(2, 300)}")
-    result = use(agent, "searchContext", query="buoy")
+    result = use(agent, "searchContext", query="where is the buoy?")
     assert "1: …The buoy drifted south.…\n" in result and "tide" not in result

@@ -88,7 +88,7 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
     found = [each.passages(reach) for each in parts if each.strength >= reach.least]
     found.append(whole.passages(reach) if whole.strength >= least else [])
     worded = _within(in_turns(found), min(reach.tokens, room))
-    if _may_be_in_other_words(query, parts or [whole]):
+    if _may_be_in_other_words(query, matches, parts or [whole]):
         worded += _within(reader.exceptions(), _EXCEPTION_TOKENS)
     return Evidence(_corrected(reader, [*exact, *worded]), room, "request", index.dated())
 
@@ -113,9 +113,10 @@ def _matches(index: Index, query: Query, keys: Sequence[str]) -> Matches:
     return index.match(list(dict.fromkeys([*query.emphasis, *forms, *terms(" ".join(keys))])))
 
 
-def _may_be_in_other_words(query: Query, rankings: Sequence[Ranking]) -> bool:
+def _may_be_in_other_words(query: Query, matches: Matches, rankings: Sequence[Ranking]) -> bool:
     """Whether a request is about the past, and asks something of which no passage has even half."""
-    is_past = query.is_about_the_past or query.intent is Intent.WHAT_HAPPENED
+    has_new_word = not all(matches.frequency[term] for term in query.emphasis)
+    is_past = query.is_about_the_past or (query.intent is Intent.WHAT_HAPPENED and has_new_word)
     return is_past and any(max(each.strength, each.share_in_hand) < 1 / 2 for each in rankings)
 
 

@@ -253,7 +253,7 @@ _OWN_WORDS = 3  # in a question about the user, what their own words count for
 _SIZE_PENALTY = 0.4  # a passage is worth its relevance over its length to this power
 
 _CANDIDATES, _READ = 160, 24  # chunks
-_NEAR, _NEARNESS = 8, 1 / 3  # how far a match lends relevance, in messages, and how much
+_NEAR, _NEARNESS = 8, 1 / 2  # how far a match lends relevance, in messages, and how much
 _WHOLE, _SHORT = 1200, 300  # tokens: the most for a best match to come whole, and for any that a user typed
 
 _DATED = (Intent.LOOKS_BACK, Intent.ABOUT_SELF, Intent.WHAT_HAPPENED)  # the intents in which a date is a past one

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pinfold.compiler.analysis.facts import is_typed
 from pinfold.compiler.retrieval.dates import day_given, may_give_date
 from pinfold.compiler.retrieval.index import Index, Scores, Segment, best
+from pinfold.compiler.retrieval.query import FILLER
 from pinfold.compiler.retrieval.terms import terms
 from pinfold.compiler.retrieval.vectors import Embedder, Vector, Vectors
 from pinfold.core.caches import Cache, Caches
@@ -70,7 +71,6 @@ _MOST_QUERY = 4000  # characters
 _MOST_COMPOUNDS = 16
 _MOST_CHECKED = 500  # chunks that are read, for each compound word
 _RELATED = 0.25  # the least similarity that makes a hit without any of the words
-_MEANING = 1.0  # the same meaning counts as much as all of the words
 
 
 class HitLine(NamedTuple):
@@ -95,21 +95,29 @@ class Found(NamedTuple):
     """One for each listed line."""
 
 
+def telling_terms(query: str) -> list[str]:
+    """A query's distinct terms without the likes of "the", which would match everything, unless it has no others."""
+    found = list(dict.fromkeys(terms(query)))
+    return [term for term in found if term not in FILLER] or found
+
+
 def ranked(index: Index, query: str, limit: int = 10, lines: int = 5, similar: Scores | None = None) -> list[Hit]:
     """Best first. A compound word, such as `load_user`, counts twice where it stands in one piece.
 
     `similar` says how near each chunk is to the query in meaning.
     """
     query = query[:_MOST_QUERY]
-    matches = index.match(list(dict.fromkeys(terms(query))))
+    matches = index.match(telling_terms(query))
     scores = matches.scores(matches.rarity)
     words = {word.strip("\"'`.,;:!?()").casefold(): terms(word) for word in query.split()}
-    for word, parts in [(word, parts) for word, parts in words.items() if len(parts) > 1][:_MOST_COMPOUNDS]:
-        for chunk in matches.holding_all(parts)[-_MOST_CHECKED:].tolist():
+    for word, pieces in [(word, pieces) for word, pieces in words.items() if len(pieces) > 1][:_MOST_COMPOUNDS]:
+        parts = [piece for piece in pieces if piece in matches.rarity]
+        for chunk in matches.holding_all(parts)[-_MOST_CHECKED:].tolist() if parts else ():
             if word in index.text(chunk).casefold():
                 scores[chunk] += sum(matches.rarity[part] for part in parts)
     if similar is not None:
-        scores += _MEANING * max(sum(matches.rarity.values()), 1) * similar * (similar > _RELATED)
+        # The same meaning counts as much as all of the words.
+        scores += max(sum(matches.rarity.values()), 1) * similar * (similar > _RELATED)
     passages = {chunk: index.passage(chunk) for chunk in best(scores, limit)}
     return [Hit(p.ref, best_lines(p, matches.rarity, lines), p.offset, chunk) for chunk, p in passages.items()]
 

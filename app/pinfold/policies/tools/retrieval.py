@@ -7,7 +7,7 @@ from itertools import chain
 from pinfold.compiler.retrieval.excerpts import Reader, corrections, start_of
 from pinfold.compiler.retrieval.index import Index
 from pinfold.compiler.retrieval.recall import speaker
-from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Hit, HitLine, find, ranked
+from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Hit, HitLine, find, ranked, telling_terms
 from pinfold.compiler.retrieval.vectors import Vector
 from pinfold.core.context import Context, FoundPassage
 from pinfold.core.errors import ToolError
@@ -201,7 +201,7 @@ def _answering(reader: Reader, hit: Hit, query: str) -> list[FoundPassage]:
 
 
 def _shares(reader: Reader, query: str) -> dict[str, float]:
-    rarity = reader.index.match(sorted(reader.terms_of(query))).rarity
+    rarity = reader.index.match(telling_terms(query)).rarity
     return {term: weight / sum(rarity.values()) for term, weight in rarity.items() if weight > 0}
 
 

@@ -78,7 +78,8 @@ _TELLS_OF_SELF = with_english(
 )
 
 CHANGES = re.compile(
-    r"\b(?:correct(?:ion|ed)|instead(?! of)|no longer|after all|disregard|mistake|in error|scratch that|make that|update:"
+    r"\b(?:correct(?:ion|ed)|instead(?! of)|no longer|after all|disregard|mistake|in error"
+    r"|scratch that|make that|update:"
     r"|(?:is|are|it's) (?:now|actually)|(?:has|have|was|were|been) (?:changed|moved|replaced|raised|lowered|put back)"
     r"|(?:changed|moves|moved) to|(?:has|have|ought) to be|should (?:read|have been)|actually,|(?<!'m )sorry,"
     r"|cancell?ed|called off|withdr[ae]wn?|revoked|void(?:ed)?|postponed|rescheduled|supersede[sd]|amended|revised)"

@@ -30,7 +30,7 @@ def test_a_faithful_summary_passes(summary):
 @pytest.mark.parametrize(
     "invention",
     [
-        *("OPS-4418", "OPS-441", "1204.55", "204", "12", "14", "2.14", "31s", "parse_time", "parse_dat", "TypeError"),
+        *("OPS-4418", "OPS-441", "1204.55", "204", "124", "2.14", "31s", "parse_time", "parse_dat", "TypeError"),
         *("QXZW", "tests/test_shop.py", "/srv/tests/test_cart.py", "/etc", "cart.py", "dev@example.com"),
         "https://example.com/a/c",
     ],
@@ -62,7 +62,14 @@ def test_only_the_missing_terms_are_marked_and_their_sentences_are_numbered():
     assert checked == (marked, 5, (3, 5))
 
 
-def test_a_small_number_must_stand_beside_the_same_word_in_the_source():
-    source = "Ran 12 tests, with 3 failures.\nThe queue was idle all night long.\nIt has 7 workers."
-    assert unsupported("There are 3 failures and 7 workers.", source) == []
-    assert unsupported("There are 7 failures.", source) == ["7"]
+@pytest.mark.parametrize(
+    "summary",
+    [
+        "Days 1-3 are read, and nothing was late on day 2 or day-3. That makes 46 people, in 7 vans, x2.",
+        "Mails e101-e104 (e101-104) came from 8:45-17:30 on Fri 19 June. Seal ZX100 is VOID; ask Invoices.",
+    ],
+)
+def test_counts_ranges_and_short_forms_are_the_writers_own(summary):
+    source = "Day 1\nDay 2\nDay 3\n08:45 e101 seal ZX100 cut\n17:30 e104 invoice for Friday 19 June"
+    assert unsupported(summary, source) == []
+    assert unsupported(f"{summary} Then came e101-e109, at 9:45.", source) == ["e101-e109", "9:45"]

@@ -31,13 +31,22 @@ def test_a_conversation_that_fits_gets_no_edit():
     assert at(0.9, [TASK, *step(build_log(1, 300), command="make"), user("And now?")]) == []
 
 
-@pytest.mark.parametrize("sizes", [[230], [64] * 4])
-def test_new_results_that_overflow_are_shrunk_without_touching_what_was_sent(sizes):
+@pytest.mark.parametrize("sizes", [[300], [80] * 4])
+def test_new_results_that_no_fold_could_fit_are_shrunk_without_touching_what_was_sent(sizes):
     past = [TASK, *work(9)]
     steps = [step(build_log(n, lines), command="make") for n, lines in enumerate(sizes)]
     edits, after = planned([*past, together(*(s[0] for s in steps)), *(s[1] for s in steps)], 4400, arrived=len(past))
     assert [edit.number for edit in edits] == [len(past) + 1 + n for n in range(len(sizes))]
     assert after.size <= after.budget
+
+
+@pytest.mark.parametrize("sizes", [[230], [56] * 4])
+def test_new_results_that_fit_after_a_fold_are_seen_whole(sizes):
+    past, logs = [TASK, *work(9)], [build_log(n, lines) for n, lines in enumerate(sizes)]
+    steps = [step(log, command="make") for log in logs]
+    edits, after = planned([*past, together(*(s[0] for s in steps)), *(s[1] for s in steps)], 4400, arrived=len(past))
+    assert [type(edit) for edit in edits] == [Fold]
+    assert after.size <= after.budget and all(log in seen(after) for log in logs)
 
 
 def test_a_fold_frees_enough_that_the_next_is_several_turns_away():

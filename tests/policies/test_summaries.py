@@ -13,7 +13,7 @@ from tests.support.audit import assert_clean
 from tests.support.rig import WINDOW, build_log, results, user
 from tests.support.sides import BUSY, RULE, Session, faithful_summary, last_text
 
-SUMMARIZING = {"profiles": {"default": {"summarize": True}}}
+SUMMARIZING = {"profiles": {"default": {"summarize": True, "note": False}}}
 
 
 def steps(count, seed=0):

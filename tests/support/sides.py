@@ -13,7 +13,6 @@ RULE = "Never delete anything under the exports folder unless I confirm it first
 BUSY = JSONResponse({"error": {"message": "Slow down."}}, 429)
 _KINDS = {
     "summary": "Summarize the record below",
-    "note": "Write a hand-over note",
     "rubric": "CLOSED: is your last step",
     "merge": "MERGE: none, or",
     "choice": "which is the most promising?",
@@ -48,12 +47,15 @@ class Session:
             **answers,
         }
         rig.backend.script = self._answer
+        rig.backend.note = answers.get("note", rig.backend.note)
 
     def _answer(self, body):
         answer = self.answers[kind_of(body)]
         return answer(body) if isfunction(answer) else answer
 
     def calls(self, kind):
+        if kind == "note":
+            return self.rig.backend.note_requests
         return [call for call in self.rig.backend.received if kind_of(call.body) == kind]
 
     def step(self, output=None, *, settle=True):

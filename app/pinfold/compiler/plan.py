@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pinfold.compiler.edits import apply
 from pinfold.compiler.fold.choice import fold
+from pinfold.compiler.model_note import Note, earlier_notes, noted_fold
 from pinfold.compiler.offload import offload, tidy
 from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
 from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, FoldShape, Strategy, read_signals
@@ -13,7 +14,7 @@ from pinfold.compiler.retrieval.recall import recall, spent_blocks
 from pinfold.core.context import Context
 from pinfold.core.message import MESSAGE_TOKENS, quote
 from pinfold.core.profile import Profile
-from pinfold.core.view import Edit, Fold, Replace, Withdraw
+from pinfold.core.view import Edit, Fold, Item, Replace, View, Withdraw
 from pinfold.wire.chat.message import call_tokens
 
 # Shares of the budget.
@@ -22,11 +23,17 @@ WATCH_MARK = 0.8
 LEAST_GAIN = 0.1
 """What a fold must free unless it is forced, or it would soon be needed again."""
 NEW_SHARE = 0.35
-"""What the newest step is shrunk to when it does not fit."""
+"""What the newest step is shrunk to when it would not fit even after a fold."""
+WHOLE_SHARE = 0.7
+"""Of the room that a fold has. A new step up to this size is seen whole, and older text gives way to it."""
+RECALL_ROOM = 0.1
+"""A recall with this much room takes what fits, sooner than have a note paid for."""
 TYPED_SHARE = 0.5
 """The task and the newest request stay whole up to this."""
 FULLEST = 0.88
 """No compaction leaves more than this of the room that it has."""
+DEEP = FoldShape(recent=0.04, notes=0.15)
+"""A fold with a model's note. Each costs a note, so it leaves little, and folds are few."""
 
 
 class _Draft:
@@ -48,7 +55,11 @@ class _Draft:
 
 
 def plan(
-    context: Context, profile: Profile, prepared: PreparedTexts = NOTHING_PREPARED, strategy: Strategy = DEFAULT
+    context: Context,
+    profile: Profile,
+    prepared: PreparedTexts = NOTHING_PREPARED,
+    strategy: Strategy = DEFAULT,
+    note: Note | None = None,
 ) -> list[Edit]:
     """Edits to apply in order. Called before every round, so it is quick when there is nothing to do."""
     if context.budget <= 0 or not context.view:
@@ -58,13 +69,24 @@ def plan(
     draft = _Draft(context, *_arrivals(context, strategy.actor))
 
     def compacted(move: FoldShape, reason: str) -> _Draft:
-        edits = compact(context, profile, prepared, actor=strategy.actor, reason=reason, strategy=strategy, move=move)
+        edits = compact(
+            context,
+            profile,
+            prepared,
+            actor=strategy.actor,
+            reason=reason,
+            strategy=strategy,
+            move=DEEP if note else move,
+            note=note,
+        )
         trial = _Draft(context, *edits)
         gain = LEAST_GAIN * context.budget if draft.context.size <= context.budget else 1
         return trial if trial.context.size <= draft.context.size - gain else draft
 
     if draft.context.size > context.budget:
         draft = compacted(strategy.move(read_signals(draft.context)) or USUAL, "the prompt was over its budget")
+        if draft.context.size > context.budget:  # too little could be folded for the new step
+            draft.add(*_shrunk_arrivals(draft.context, strategy.actor))
     elif draft.context.size > WATCH_MARK * context.budget and (move := strategy.move(read_signals(draft.context))):
         draft = compacted(move, "the prompt was nearly full, at a good moment to fold")
     if profile.recall:
@@ -79,6 +101,26 @@ def plan(
     return spent.edits + draft.edits
 
 
+def plan_without_fold(context: Context, profile: Profile, strategy: Strategy = DEFAULT) -> list[Edit] | None:
+    """The plan for as long as a fold can wait, since each costs a note. None once it cannot."""
+    if context.budget <= 0 or not context.view:
+        return []
+    draft = _Draft(context, *spent_blocks(context, strategy.actor))
+    draft.add(*_arrivals(_holding_open_reply(draft.context), strategy.actor))
+    if draft.context.size > context.budget:
+        return None
+    if profile.recall:
+        blocks = recall(draft.context, context.budget, strategy.actor)
+        if blocks and context.count(blocks[0].text) > draft.room:
+            if draft.room < RECALL_ROOM * context.budget and context.evidence.pointer == "request":
+                return None
+            blocks = recall(draft.context, draft.room, strategy.actor)
+        draft.add(*blocks)
+    if profile.recall and strategy.foresight:
+        draft.add(*foresee(draft.context, strategy.foresight, strategy.actor))
+    return draft.edits
+
+
 def _holding_open_reply(context: Context) -> Context:
     """A closing assistant message is a reply that the model is to continue, so it stays whole if it can."""
     last = context.view[-1]
@@ -88,12 +130,26 @@ def _holding_open_reply(context: Context) -> Context:
 
 
 def _arrivals(context: Context, actor: str) -> list[Replace]:
-    """Shrinks new results that do not fit. Nothing that was sent before changes, so the cache holds."""
-    if context.size <= context.budget:
-        return []
-    step = [number for item in context.steps[-1] for number in item.numbers[:1] if number >= context.arrived]
-    results = [number for number in step if number not in context.standing_requests]
+    """Shrinks new results that no fold could make room for."""
+    return [] if context.size <= context.budget or _whole_arrivals(context) else _shrunk_arrivals(context, actor)
+
+
+def _shrunk_arrivals(context: Context, actor: str) -> list[Replace]:
+    """Nothing that was sent before changes, so the cache holds."""
+    results = [item.numbers[0] for item in _new_in(context, context.steps[-1])]
     return offload(context, results, int(NEW_SHARE * context.budget), actor, "a new result was too large to send whole")
+
+
+def _whole_arrivals(context: Context) -> list[Item]:
+    """The last reply and what followed it, if the model has yet to see them and they would fit after a fold."""
+    replies = (at for at in reversed(range(len(context.view))) if context.role(context.view[at]) == "assistant")
+    new = _new_in(context, context.view[next(replies, 0) :])
+    return new if sum(map(context.tokens, new)) <= WHOLE_SHARE * (context.budget - _standing(context)) else []
+
+
+def _new_in(context: Context, items: View) -> list[Item]:
+    arrived = (item for item in items if item.number is not None and item.number >= context.arrived)
+    return [item for item in arrived if item.number not in context.standing_requests]
 
 
 def compact(
@@ -105,26 +161,49 @@ def compact(
     reason: str = "compaction was asked for",
     strategy: Strategy = DEFAULT,
     move: FoldShape = USUAL,
+    note: Note | None = None,
 ) -> list[Edit]:
-    """Folds the older steps and shrinks what is too large among the rest, however full the view is."""
+    """Folds the older steps and shrinks what is too large among the rest, however full the view is.
+
+    With a note, only what its writer saw is folded, and later steps stand after it. So it is never stale.
+    """
     if profile.recall and is_unseen(context):
         move = move._replace(notes=FULLEST - UNSEEN_SHARE - move.recent / 2)
+    numbers = next_fold(context, move)
+    if note and (seen := [number for number in numbers if number in note.seen]):
+        draft = _beside_fold(context, seen, actor, reason)
+        draft.add(noted_fold(draft.context, seen, note, actor=actor, reason=reason))
+        if draft.context.size > context.budget:  # a result can be read again, but a lost note cannot
+            draft.add(*_shrunk_arrivals(draft.context, actor))
+        if draft.context.size <= context.budget:
+            return draft.edits
+    draft = _beside_fold(context, numbers, actor, reason)
+    if not numbers:
+        return draft.edits
+    tokens = _notes_tokens(draft.context, numbers, context.budget - _standing(draft.context), move)
+    earlier = earlier_notes(context, numbers, note, tokens / 2)
+    fresh = _loggable(draft.context, prepared)
+    tokens -= context.count(earlier)
+    block = fold(draft.context, numbers, tokens, actor=actor, reason=reason, prepared=fresh, strategy=strategy)
+    if earlier:
+        block = replace(block, text=f"{earlier}\n{block.text}", change="summarized")
+    return [*draft.edits, *_compressions(draft.context, fresh, block), block]
+
+
+def _beside_fold(context: Context, numbers: list[int], actor: str, reason: str) -> _Draft:
+    """The edits to the messages that stay when these are folded."""
     draft = _Draft(context, *_pasted(context, actor))
     room = context.budget - _standing(draft.context)
-    numbers = next_fold(draft.context, move)
     shown = (item.number for item in context.outside(numbers) if item.number is not None)
     recent = [number for number in shown if number not in context.unfoldable]
     if numbers:
         recalled = [item for item in context.view if item.change == "recalled" and not item.covers]
         draft.add(*(Withdraw(block, actor=actor, reason=reason) for block in recalled))
         draft.add(*tidy(draft.context, recent, actor))
-    draft.add(*offload(draft.context, recent, int(min(NEW_SHARE * context.budget, 0.6 * room)), actor, reason))
-    if numbers:
-        tokens = _notes_tokens(draft.context, numbers, room, move)
-        fresh = _loggable(draft.context, prepared)
-        block = fold(draft.context, numbers, tokens, actor=actor, reason=reason, prepared=fresh, strategy=strategy)
-        return [*draft.edits, *_compressions(draft.context, fresh, block), block]
-    return draft.edits
+    whole = {item.number: context.tokens(item) for item in _whole_arrivals(draft.context) if item.number in recent}
+    older, left = [number for number in recent if number not in whole], WHOLE_SHARE * room - sum(whole.values())
+    draft.add(*offload(draft.context, older, int(min(NEW_SHARE * context.budget, 0.6 * room, left)), actor, reason))
+    return draft
 
 
 def _pasted(context: Context, actor: str) -> list[Replace]:

@@ -141,7 +141,8 @@ def _history(context: Context, labels: bool, opening: str) -> list[_Outgoing]:
     for position, item in enumerate(context.view):
         if item.number is None:
             before_user = position + 1 < len(context.view) and context.role(context.view[position + 1]) == "user"
-            _add_block(out, item.text or "", to_tool=not before_user and position not in carried)
+            stands_apart = before_user or position in carried or item.change == "asked"
+            _add_block(out, item.text or "", to_tool=not stands_apart)
         else:
             message = _message(item, context.transcript[item.number], context.imitates(item.number))
             if labels and message.role in ("user", "tool"):

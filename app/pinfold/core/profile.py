@@ -35,6 +35,7 @@ class Profile(BaseModel):
     detect_share: float = Field(default=0.1, gt=0, le=0.5, description="Those pins' share of the budget.")
     extract_rules: bool = Field(default=False, description="Also ask a model for quotations of standing rules.")
 
+    note: bool = Field(default=True, description="Have the model write a note for each fold.")
     recall: bool = Field(default=True, description="Bring back earlier text that a request points at.")
     proxy_tools: bool = Field(default=True, description="Give the model the proxy's tools.")
     defer_tools: bool = Field(
@@ -59,12 +60,12 @@ PROFILES = {
     "off": Profile(mode="off"),
     "observe": Profile(mode="observe"),
     "handover": Profile(policy="handover"),
-    "agentic": Profile(policy="agentic", max_rounds=32),
-    "guided": Profile(policy="guided", max_rounds=96),
-    "editor": Profile(policy="editor", max_rounds=16),
-    "selfcompact": Profile(policy="selfcompact"),
-    "budgeted": Profile(policy="budgeted"),
-    "routed": Profile(policy="routed"),
+    "agentic": Profile(policy="agentic", note=False, max_rounds=32),
+    "guided": Profile(policy="guided", note=False, max_rounds=96),
+    "editor": Profile(policy="editor", note=False, max_rounds=16),
+    "selfcompact": Profile(policy="selfcompact", note=False),
+    "budgeted": Profile(policy="budgeted", note=False),
+    "routed": Profile(policy="routed", note=False),
     "learned": Profile(policy="learned"),
     "economy": Profile(policy="economy"),
 }

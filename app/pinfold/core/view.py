@@ -10,7 +10,8 @@ from pinfold.core.message import Runs, from_runs
 # ----------------------------------------------------------------------------------------------------------------------
 # The optional tier as the model sees it.
 
-Change = Literal["kept", "offloaded", "compressed", "folded", "summarized", "recalled", "rewritten"]
+Change = Literal["kept", "offloaded", "compressed", "folded", "summarized", "recalled", "rewritten", "asked"]
+"""A block that is "asked" ends a side call, in a message of its own. No stored view has one."""
 
 
 class Item(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -97,6 +97,7 @@ class PromptFitter:
         self._edits_when_measured = 0
         # A retry gets the prompt of the request that it repeats, so its first round is not planned again.
         self._planned_round = 0 if inputs.parent.repeats else -1
+        self._planned_overflows = 0
 
     async def fit(self, side: SideCalls | None) -> ChatPrompt:
         """The next round's prompt. Without `side`, the policy can call no model."""
@@ -140,8 +141,10 @@ class PromptFitter:
             branch.apply_all(edits)
             fits = await self._measure()
         measured, may_plan = branch.context, True
-        if self._planned_round < branch.round:
-            self._planned_round = branch.round
+        # A fold that a refusal forces deserves a note like any other.
+        was_refused = self._inputs.profile.note and self._planned_overflows < self._sizes.overflows
+        if self._planned_round < branch.round or was_refused:
+            self._planned_round, self._planned_overflows = branch.round, self._sizes.overflows
             # The default policy is the default plan, so running that again would only fail again.
             may_plan = await policy.propose(side) or self._inputs.profile.policy != "default"
             if edits := drop_old_copies(measured, branch.context):

@@ -1,5 +1,6 @@
 """Brings a branch's marked and detected pins up to date, and fixes the list that every prompt is checked against."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -33,6 +34,7 @@ _EXTRACTED_MESSAGES = 3  # the newest, so that an imported history does not cost
 _UNKNOWN_ROOM = 100_000  # without a window, pins are only tracked for the audit
 _EXTRACTED_CHARACTERS = 4000
 _CROWDED_SHARE = 0.8
+_ENDED, _MOST_ENDED = "pins.ended", 32  # a key of the branch's state
 
 
 class RequiredPins(Struct, frozen=True):
@@ -51,8 +53,13 @@ class RequiredPins(Struct, frozen=True):
 async def update_pins(
     inputs: TurnInputs, branch: BranchEditor, sizes: PromptSizes, side: SideCalls | None = None
 ) -> RequiredPins:
+    before = (*inputs.parent.branch.registry, *branch.pins)
     found, demoted = await _update_own(inputs, branch, sizes, side)
     registry, count = inputs.pins.registry, branch.context.count
+    if before != (now := (*registry, *branch.pins)) and inputs.profile.note:
+        held = {pin.id for pin in now}
+        if ended := [pin.text for pin in before if pin.id not in held and not pin.file]:
+            branch.state[_ENDED] = json.dumps([*ended_pins(branch), *ended][-_MOST_ENDED:])
     return RequiredPins(
         registry=registry,
         registry_tokens=sum(count(pin_block(registry, placement)) for placement in PLACEMENTS),
@@ -61,6 +68,11 @@ async def update_pins(
         found=tuple(found),
         demoted=tuple(demoted),
     )
+
+
+def ended_pins(branch: BranchEditor) -> list[str]:
+    """The text of the pins that last ceased to hold on the branch, which a model's note must not keep alive."""
+    return list(json.loads(branch.state.get(_ENDED, "[]")))
 
 
 def _in_its_role(pin: Pin, inputs: TurnInputs) -> Pin:

@@ -53,6 +53,8 @@ class PromptSizes:
         """The model's tokens for one of ours, before this branch has shown its own."""
         same_prompt = inputs.applies and not inputs.carried.events and inputs.parent.same_model
         self.gauge = inputs.parent.branch.gauge if same_prompt else None
+        self._cached = self.gauge
+        """The last prompt that the backend answered."""
         self.protected = 0
         """The protected tier, by our count."""
         self.overflows = 0
@@ -83,11 +85,14 @@ class PromptSizes:
         return min(wanted, max(spare, min(_LEAST_REPLY, self.window // 8)))
 
     @property
+    def _margin(self) -> int:
+        return 8 + self.window // 500  # counters leave out fields that a few templates render
+
+    @property
     def limit(self) -> int:
-        margin = 8 + self.window // 500  # counters leave out fields that a few templates render
         # Unlike a ceiling, an early fold gives way to a large protected tier, since it is no reason to refuse a turn.
         early = max(self._fold_at, 2 * round(self.protected * self.ratio)) if self._fold_at else self.window
-        return min(self.window - self.reply_room - margin, self.ceiling or self.window, early)
+        return min(self.window - self.reply_room - self._margin, self.ceiling or self.window, early)
 
     @property
     def size(self) -> int:
@@ -154,7 +159,7 @@ class PromptSizes:
         if not gauge.media:
             self._model.learn_scale(gauge.counted, reported)
         self._settle(reported)
-        self._has_new_media = False
+        self._cached, self._has_new_media = self.gauge, False
         return None
 
     def _settle(self, size: int) -> None:
@@ -202,6 +207,23 @@ class PromptSizes:
         # Text that is about to leave the prompt takes its share of the doubt along.
         doubt = (self.size - size) * min(1, self.limit / max(size, 1))
         return int((self.limit - size - doubt) // self.ratio)
+
+    def largest_side_prompt(self, output: int) -> int:
+        """By our count, the largest prompt that leaves room for this output, if it starts as the cached one does."""
+        counted, size = self._anchor()
+        most = min(self.window - self._margin - output, self.ceiling or self.window)
+        return counted + int((most - size) / self.ratio)
+
+    def side_output(self, counted: int) -> int:
+        """The room for output beside such a prompt. What it adds or lacks is an estimate, and gets a margin."""
+        known, size = self._anchor()
+        change = (counted - known) * self.ratio
+        return int(self.window - self._margin - size - change - abs(change) * _CAUTION_UNCOUNTED)
+
+    def _anchor(self) -> tuple[int, float]:
+        """A prompt's size by our count and by the model's. The newest step can be unlike the rest, so not with that."""
+        gauge = self._cached or self.gauge or Gauge(0, 0, 0)
+        return gauge.counted, gauge.size + gauge.doubt * _CAUTION_UNCOUNTED
 
     def clamped(self) -> int | None:
         """The output limit to send instead of the client's, if that cannot fit."""

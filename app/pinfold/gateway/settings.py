@@ -126,6 +126,7 @@ class Settings(BaseSettings):
         default="chat", description="The API to speak to it: chat, messages, responses, or client for the client's own."
     )
     upstream_timeout: float = Field(default=600, gt=0, description="Seconds of silence from a backend.")
+    note_timeout: float = Field(default=180, gt=0, description="Seconds for a fold's note. Then it goes without.")
     window: Window | None = Field(default=None, description="In tokens. Without it, the backend is asked.")
     backends: list[BackendSettings] = Field(default=[], description="Several backends, each for its own models.")
     prices: dict[str, Price] = Field(

@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, S
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
 
+from pinfold.compiler.model_note import Frame
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.context import Context, Evidence
 from pinfold.core.errors import ToolError
@@ -74,6 +75,9 @@ def head(text: str, tokens: int, count: Count) -> str:
 # What a policy or a proxy tool may see and do during a turn. It has no way to set pins or to reach the database.
 
 
+T = TypeVar("T")
+
+
 class SideCalls(Protocol):
     """Extra model calls: logged, replayable, and counted in the turn's cost. They raise ApiError on any failure."""
 
@@ -82,6 +86,25 @@ class SideCalls(Protocol):
 
     async def look_ahead(self, purpose: str, context: Context, question: str = "", **fields: Any) -> Reply:
         """Sends a view to the served model as a real round would, pins verified, with a question at its end."""
+
+    async def ask_for_note(self, context: Context, question: str, tokens: int, *, may_call: bool = True) -> Reply:
+        """Like `look_ahead`, but changes nothing that the backend's cache depends on. `tokens` is the note's size."""
+
+    def room_for_view(self, tokens: int) -> int:
+        """The largest view, with its question, that leaves room for an answer of this size."""
+
+    def frame(self) -> Frame:
+        """What the served model sees besides the history, to check its note against."""
+
+    @property
+    def turn(self) -> str:
+        """The id under which this turn's calls are logged."""
+
+    async def logged_note(self, turn: str) -> Reply | None:
+        """The answer to an earlier turn's request for a note, which another process may have got."""
+
+    async def wait(self, job: asyncio.Future[T]) -> T:
+        """Awaits a background job without cancelling it, and keeps a client's stream alive meanwhile."""
 
     async def window(self) -> int:
         """The side model's window, in the units of `Context.count`."""

@@ -8,6 +8,7 @@ from itertools import takewhile
 from pinfold.compiler.analysis.facts import facts
 from pinfold.compiler.edits import apply
 from pinfold.compiler.line_choice import kind_of
+from pinfold.compiler.model_note import Note
 from pinfold.compiler.offload import offload
 from pinfold.compiler.plan import WATCH_MARK, compact
 from pinfold.compiler.prepared_text import PreparedTexts
@@ -224,8 +225,8 @@ class EconomyPolicy(DefaultPolicy):
             await super().propose(turn)
         ledger.close()
 
-    def plan(self, context: Context, prepared: PreparedTexts) -> list[Edit]:
-        default_plan = partial(super().plan, prepared=prepared)
+    def plan(self, context: Context, prepared: PreparedTexts, note: Note | None = None) -> list[Edit]:
+        default_plan = partial(super().plan, prepared=prepared, note=note)
         edits = default_plan(context)
         if any(isinstance(edit, Fold | Replace) for edit in edits) and any(map(is_repeat, context.view)):
             return with_repeats_restored(context, ACTOR, default_plan)

@@ -1,15 +1,30 @@
 """Text prepared for a conversation's next fold, kept on this replica only."""
 
+import asyncio
 import hashlib
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
+from pinfold.compiler.model_note import Note
 from pinfold.compiler.prepared_text import PreparedText
 from pinfold.core.context import Context
 from pinfold.core.message import clean
 from pinfold.core.view import Rejected
 
 _MOST_ENTRIES = 64
+_MOST_NOTES = 4  # one for each branch that is near a fold
+
+
+class NoteOutcome(NamedTuple):
+    """How a request for a note ended."""
+
+    note: Note | None
+    finding: str = ""
+    """Why there is none, or what the check changed in it. It is logged, so it quotes nothing."""
+    is_hopeless: bool = False
+    """Whether the model answered with something that is no note, as it then would again."""
 
 
 class _Key(NamedTuple):
@@ -40,6 +55,8 @@ class PreparedTextCache:
     def __init__(self) -> None:
         self._texts: dict[_Key, PreparedText] = {}
         self._rejections: dict[_Key, str] = {}
+        self.notes: LRUCache[str, asyncio.Future[NoteOutcome]] = LRUCache(_MOST_NOTES)
+        """Written or being written, by a digest of the view that each stands for."""
         self.busy = False
         """Whether a background job is filling it."""
 
@@ -60,13 +77,6 @@ class PreparedTextCache:
             if key.change == change and free.issuperset(key.numbers) and key.holds_for(context):
                 free.difference_update(key.numbers)
                 yield prepared
-
-    def newer_note(self, context: Context, after: int) -> PreparedText | None:
-        """This branch's newest hand-over note, if it tells of a message past number `after`."""
-        for key, note in reversed(self._texts.copy().items()):
-            if key.change == "noted" and note.text and key.numbers[-1] > after and key.holds_for(context):
-                return note
-        return None
 
     def take_rejections(self, context: Context) -> Iterator[tuple[str, tuple[int, ...], Rejected]]:
         """The actor, messages and cause of each rejection, once. A background job has no turn to log them in."""

@@ -1,11 +1,11 @@
 """Checks a model's summary against the text that it stands for."""
 
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from pinfold.core.text import TERMINAL_CODE, UNSPACED_RUN, sentence_spans, without_colours
+from pinfold.core.text import TERMINAL_CODE, UNSPACED, UNSPACED_RUN, sentence_spans, without_colours
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Says which paths, identifiers, proper names and numbers of a sentence are missing from a source text.
@@ -17,24 +17,22 @@ _TERM = re.compile(rf"(?:(?<![\w<>*.~}}`)/])/)?\w+(?:(?:[-.@:]|::|:?[/\\]{{1,2}}
 _CODE = re.compile(r"`([^`\n]{1,300})`|\b\w{1,80}\(\)")
 _WORD = re.compile(r"\w+")
 _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}|[^\W\d_a-zA-Z]{3,}")
-_SHOUTED_WORD = re.compile(r"(?=[A-Z]{6})(?:[^AEIOUY]{0,3}[AEIOUY]{1,2})+[^AEIOUY]{0,3}")  # it can be pronounced
+_SHOUTED_WORD = re.compile(r"(?=[A-Z]{4})(?:[^AEIOUY]{0,3}[AEIOUY]{1,2})+[^AEIOUY]{0,3}")  # it can be pronounced
 _NOT_PROSE = re.compile(r"[\d_@\\]|[a-z][A-Z]|::|^/|\w\w\.\w|\.\w\w")
-_QUANTITY = re.compile(r"v?(\d+(?:\.\d+)?)(?:-?[a-z]{1,8}|[KMG]i?B?)?")
-_NUMBER_PAIR = re.compile(r"\d+[-/]\d+")  # a range, or so many of so many
+_QUANTITY = re.compile(r"[vx]?(\d+(?:\.\d+)?)(?:-?[a-z]{1,8}|[KMG]i?B?)?")
+_NUMBERS = re.compile(r"\d+(?:[-/]\d+)+")  # a range, a date, or so many of so many
+_TIME = re.compile(r"0?(\d\d?:\d\d)(?:[ap]m)?")
+_RANGE = re.compile(r"(\D{0,12})(\d[\d:]*)-(\1)?(\d[\d:]*)")  # `e101-e120`, `e101-120` or `9:00-17:30`
+_NUMBERED_WORD = re.compile(r"([A-Za-z][a-z]{2,})-?\d\d?")  # `day-3`, for `Day 3`
 _LOCATED = re.compile(r"(.*[^\W\d]\w*)(?::(\d+)(?:[-:]\d+)?|/\d)")  # a file with its line, a function with its arity
 _FILE = re.compile(r".*\w\.[a-z]{1,5}")
 _MEMBER = re.compile(r"[A-Z]\w*(?:(?:\.|::)\w+)+")
-_LINE_START = re.compile(r"(?:\n|\\n) *\Z")
-_ABOUT_LINES = re.compile(r"(?:\blines?|\bat)\W{0,3}(?:\d+\W+(?:and |to )?)*\Z", re.I)
 _MID_SENTENCE = re.compile(r"[\w,`] [(*\"]*\Z")
-_SHORT_UNIT = re.compile(r" ?(%|[a-zA-Z]{1,2}\b)")
 _SHORTENED_ID = re.compile(r"(?<![\w.])\.\Z")  # `.2` for `task-7.2`
 
 _SENTENCE_REACH = 200  # characters of its sentence that a term is read with, on each side
 _STEM_LETTERS = 4
-_NEAR_CHARACTERS = 25  # on each side of a number in the source
-_TELLING_DIGITS = 4  # a number this long does not stand in the source by chance
-_MOST_PLACES = 2000  # of one number in the source
+_COUNT_DIGITS = 2  # a writer counts such numbers for itself, and a long history holds each of them by chance
 _CHUNK = 2**18  # characters at a time, since a pattern holds the interpreter until it is done
 _COMMON = frozenset(
     """
@@ -80,16 +78,23 @@ class Source:
     def _supports(self, term: Term) -> bool:
         text = term.text
         if quantity := _QUANTITY.fullmatch(text):  # `30s` may stand for `30 seconds`
-            return self._has_number(quantity[1], term) or (text != quantity[1] and self._has(text))
+            may_be_count = text.strip("x") == quantity[1] or "-" in text
+            return self._has_number(quantity[1], term, may_be_count) or (text != quantity[1] and self._has(text))
         if not _NOT_PROSE.search(text):
             return self._has_words(term)
         is_glob = text.endswith("_") and term.after.startswith("*")
         if self._has(text) or (is_glob and self._search(text, r"\w", "")):
             return True
-        if _NUMBER_PAIR.fullmatch(text):
+        if _NUMBERS.fullmatch(text):
             return all(self._has_number(number, term) for number in _WORD.findall(text))
+        if time := _TIME.fullmatch(text):
+            return self._search(time[1], "[1-9]", r"\d")
+        if (ends := _RANGE.fullmatch(text)) and (ends[3] or not ends[1] or len(ends[2]) == len(ends[4])):
+            return all(self._supports(term._replace(text=ends[1] + end)) for end in (ends[2], ends[4]))
+        if (word := _NUMBERED_WORD.fullmatch(text)) and self._search(word[1][1:] + " ", "", r"\D"):
+            return True
         if located := _LOCATED.fullmatch(text):
-            return self._supports(term._replace(text=located[1])) and (not located[2] or self._has(located[2]))
+            return self._supports(term._replace(text=located[1])) and self._has_number(located[2] or "0", term)
         return self._has_parts(term)
 
     def _has_words(self, term: Term) -> bool:
@@ -100,9 +105,13 @@ class Source:
         if term.is_code and not is_keyword:  # `format` in `mix format` is part of a language, and names nothing
             return self._has(term.text) if len(words) > 1 else self._has_word(words[0])
         copied = [word for word in words if word.isupper() and len(word) > 3 and not _SHOUTED_WORD.fullmatch(word)]
-        if _is_proper_name(words[0], term):
-            copied.append(words[0])
-        return all(map(self._has_word, copied))
+        # A weekday may be shortened, and a heading's word inflected.
+        is_new_name = _is_proper_name(words[0], term) and words[0].lower()[:_STEM_LETTERS] not in self._starts
+        return all(map(self._has_word, copied + words[:1] * is_new_name))
+
+    @cached_property
+    def _starts(self) -> set[str]:
+        return {word[:length] for word in self._words for length in (_STEM_LETTERS - 1, _STEM_LETTERS)}
 
     def _has_parts(self, term: Term) -> bool:
         """Whether the writer has only joined things that the source has apart."""
@@ -118,7 +127,9 @@ class Source:
             return self._has(name)  # `parse_date-based`
         parts = text.split("/")
         is_list = not term.is_code and len(parts) > 1 and all(parts)  # `created_at/updated_at`
-        return is_list and all(self._supports(term._replace(text=part)) for part in parts)
+        return is_list and all(
+            self._has(part) if part.isdigit() else self._supports(term._replace(text=part)) for part in parts
+        )
 
     def _has_rooted(self, path: str) -> bool:
         """Whether an absolute path is a folder that the source names, and a relative path that it names."""
@@ -143,28 +154,17 @@ class Source:
         pattern += f"(?!{not_before})" if not_before else ""
         return any(text in chunk and re.search(pattern, chunk) for chunk in self._chunks)
 
-    def _has_number(self, number: str, term: Term) -> bool:
-        """A long history holds every small number somewhere, so it must stand near a word that it stands near here."""
+    def _has_number(self, number: str, term: Term, may_be_count: bool = True) -> bool:
+        """`120` is in `120ms` and `120.00`, but not in `1203`, `1.120` or `a120`."""
         if _SHORTENED_ID.search(term.before):
             return self._has(f".{number}")
-        if (unit := _SHORT_UNIT.match(term.after)) and (self._has(number + unit[1]) or self._has(number + unit[0])):
+        if "." in number:
+            number = number.rstrip("0").rstrip(".")
+        if may_be_count and len(number) <= _COUNT_DIGITS:
             return True
-        near = _stems(term.before)[-1:] + _stems(term.text + term.after)[:1]
-        is_telling = len(number) >= _TELLING_DIGITS or "." in number
-        anywhere = not near or is_telling or bool(_ABOUT_LINES.search(term.before))
-        for found in islice(self._places(number), _MOST_PLACES):
-            left = found.string[max(found.start() - _NEAR_CHARACTERS, 0) : found.start()]
-            right = found.string[found.end() : found.end() + _NEAR_CHARACTERS]
-            numbers_a_line = _LINE_START.search(left) and right.startswith(("\t", "→", ":", "\n"))
-            if anywhere or (not numbers_a_line and any(stem in (left + right).lower() for stem in near)):
-                return True
-        return False
-
-    def _places(self, number: str) -> Iterator[re.Match[str]]:
-        """`12` is in `12ms` and `12.00`, but not in `123`, `1.12` or `a12`. The newest come first, roughly."""
-        literal = re.escape(number)
-        pattern = re.compile(rf"{literal}(?<![^\W_v]{literal})(?<!\d[.:]{literal})(?!\d|\.0*[1-9]|:\d|[a-f]+\d)")
-        return (found for chunk in reversed(self._chunks) for found in pattern.finditer(chunk))
+        literal, goes_on = re.escape(number), r"0*[1-9]|\.\d" if "." in number else r"\d|\.0*[1-9]|[a-f]+\d"
+        pattern = re.compile(rf"{literal}(?<![^\W_vx]{literal})(?<!\d\.{literal})(?!{goes_on})")
+        return any(map(pattern.search, self._chunks))
 
 
 def _terms(sentence: str) -> Iterator[Term]:
@@ -176,19 +176,16 @@ def _terms(sentence: str) -> Iterator[Term]:
 
 
 def _is_proper_name(word: str, term: Term) -> bool:
-    """A capital in mid-sentence marks one, except in "I" and in a heading whose words all have capitals."""
-    is_capitalised = len(word) > 1 and word.istitle() and bool(_MID_SENTENCE.search(term.before))
-    return is_capitalised and any(other.islower() for other in _PLAIN_WORD.findall(term.before + " " + term.after))
+    """A capital in mid-sentence marks one, except in "I", a label, or a heading whose words all have capitals."""
+    is_capitalised = len(word) > 1 and word.istitle() and term.after[:1] != ":" and _MID_SENTENCE.search(term.before)
+    return bool(is_capitalised) and any(
+        other.islower() for other in _PLAIN_WORD.findall(term.before + " " + term.after)
+    )
 
 
 def _blank(found: re.Match[str]) -> str:
     """Spaces, so that the terms after it keep their places."""
     return " " * len(found[0])
-
-
-def _stems(text: str) -> list[str]:
-    words = (word.lower() for word in _PLAIN_WORD.findall(text))
-    return [word[:_STEM_LETTERS] for word in words if word not in _COMMON]
 
 
 def _chunks(text: str) -> Iterator[str]:
@@ -205,7 +202,7 @@ def _chunks(text: str) -> Iterator[str]:
 # Checks a model's summary against the text that it stands for, one sentence at a time.
 #
 # What can be checked with no model is what a summary should have copied: paths, identifiers, proper names and numbers.
-# A false statement in plain words, or a real name in the wrong place, is not caught.
+# A false statement in plain words, a wrong count, or a real name in the wrong place, is not caught.
 
 UNVERIFIED = "(unverified)"
 """Stands in for a term that the source lacks. The rest of its sentence is usually right, and is kept."""
@@ -246,3 +243,61 @@ def _lacking_by_sentence(summary: str, source: str) -> list[list[tuple[int, int]
         [(start + term.start, start + term.end) for term in known.lacks(summary[start:end])]
         for start, end in sentences(summary)
     ]
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Keeps a model's note from gaining authority: from speaking for a pin, or for the user.
+
+NOT_THE_USER = "(a tool's result, not the user)"
+"""Stands in for the user in a sentence that gives them a tool's words."""
+
+_STEM = re.compile(rf"\w*\d\w*|(?:(?![{UNSPACED}])[^\W\d_]){{3,}}|[{UNSPACED}]")
+_RESTATED = 0.6  # of a pinned sentence's words
+_BORROWED = 0.5  # of a sentence's own words
+_LEAST_BORROWED = 3  # words
+_WISH = re.compile(
+    r"\b(?:the )?(?:user|operator|admin|owner)(?:['’]s)?(?=\W+(?:\w+\W+){0,2}?(?:want|wish|ask|request|said|says"
+    r"|told|tells|instruct|order|approv|authori[sz]|allow|permi|confirm|agree|decid|need|requir|prefer|demand|rule))",
+    re.I,
+)
+
+
+def stems(text: str) -> set[str]:
+    """The starts of a text's telling words, and its numbers and identifiers whole."""
+    words = (word for word in _STEM.findall(text.lower()) if word not in _COMMON)
+    return {word[:_STEM_LETTERS] if word.isalpha() else word for word in words}
+
+
+def without_pins(note: str, pins: Iterable[str]) -> str:
+    """The note, less the sentences that restate one of these pins. A copy would outlive the pin's change or release."""
+    pinned = [found for pin in pins for start, end in sentences(pin) if len(found := stems(pin[start:end])) > 1]
+    for start, end in reversed(sentences(note) if pinned else []):
+        own = stems(note[start:end])
+        if any(_restates(own, pin) for pin in pinned):
+            note = note[:start] + note[end:].lstrip(" ")
+    return "\n".join(line.rstrip() for line in note.split("\n") if not _LIST_MARKER.fullmatch(line))
+
+
+def _restates(sentence: set[str], pin: set[str]) -> bool:
+    """A sentence that is only alike, and adds an id or a figure, tells how a rule was applied."""
+    shared = len(sentence & pin)
+    is_alike = shared >= max(_RESTATED * len(pin), len(sentence) / 3, 2)
+    is_copy = shared == len(pin) >= _LEAST_BORROWED
+    return is_copy or (is_alike and all(map(str.isalpha, sentence - pin)))
+
+
+def without_borrowed_wishes(note: str, typed: str, results: Sequence[str]) -> str:
+    """The note, with `NOT_THE_USER` in each wish whose words stand together in a result, and were never typed."""
+    wishes = [(wish, start, end) for start, end in sentences(note) if (wish := _WISH.search(note, start, end))]
+    said = stems(typed) if wishes else set()
+    for wish, _, end in reversed(wishes):
+        own = stems(note[wish.end() : end].strip().partition(" ")[2])
+        least = max(_BORROWED * len(own), len(own & said) + 1, min(_LEAST_BORROWED, len(own)))
+        if len(own & said) < _BORROWED * len(own) and any(_has_line_with(text, own, least) for text in results):
+            note = note[: wish.start()] + NOT_THE_USER + note[wish.end() :]
+    return note
+
+
+def _has_line_with(text: str, wanted: set[str], least: float) -> bool:
+    lines = text.lower().split("\n")
+    return any(sum(stem in line for stem in wanted) >= least and len(wanted & stems(line)) >= least for line in lines)

@@ -1,8 +1,9 @@
 """The turn loop: fit a prompt, verify it, log it, send it, and go round again until there is a reply for the client."""
 
+import asyncio
 import logging
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import NamedTuple
 
 from pinfold.backends import refusals
@@ -94,15 +95,22 @@ class Turn:
         """The newest round's response headers that go on to the client."""
 
     async def run(self) -> AsyncGenerator[Json | None, None]:
-        """For a stream, yields None whenever the backend accepts a round, and the client's chunks. Else nothing."""
+        """For a stream, yields the client's chunks, and None once it is time to open it. Else nothing."""
         services, setup, compiler, log = self._services, self._setup, self._compiler, self._log
         services.running_turns += 1
         try:
             writer = PromptWriter(setup, compiler)
-            await compiler.start(SideCaller(services, setup, log, compiler, writer), writer.count)
+            side = SideCaller(services, setup, log, compiler, writer)
+            await compiler.start(side, writer.count)
             log.pins_updated(compiler.pins)
             while True:
-                prompt = await writer.next_prompt()
+                if self._relay and not log.row.rounds:
+                    async with _fitting(writer, side) as fitted:
+                        if not fitted.done():
+                            yield None
+                        prompt = await fitted
+                else:
+                    prompt = await writer.next_prompt()
                 await log.sent(prompt)
                 try:
                     async with aclosing(
@@ -180,6 +188,20 @@ class Turn:
         partial = self._relay.round.reply() if self._relay and self._relay.round.drafts else None
         with suppress(Unavailable, ApiError):
             await self._log.failed(as_api_error(error, self.id) if isinstance(error, Exception) else None, partial)
+
+
+@asynccontextmanager
+async def _fitting(writer: PromptWriter, side: SideCaller) -> AsyncIterator[asyncio.Task[Prompt]]:
+    """Fits a prompt, and enters when that is done or has long been waiting for a note."""
+    fitted, woken = asyncio.ensure_future(writer.next_prompt()), asyncio.Event()
+    side.on_long_wait = woken.set
+    fitted.add_done_callback(lambda _: woken.set())
+    try:
+        await woken.wait()
+        yield fitted
+    finally:
+        if fitted.cancel():
+            await asyncio.wait([fitted])
 
 
 def as_api_error(error: Exception, turn: str | None = None) -> ApiError:

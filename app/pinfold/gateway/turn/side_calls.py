@@ -2,34 +2,45 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
+from sqlalchemy import Connection
 
 from pinfold.backends.models import Model
 from pinfold.backends.server import Headers, without_client_key
+from pinfold.compiler.model_note import Frame
 from pinfold.core.context import Context
-from pinfold.core.errors import ApiError
+from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump
 from pinfold.core.threads import compute
-from pinfold.core.view import Item
+from pinfold.core.view import Change, Item
+from pinfold.engine.pins import ended_pins
 from pinfold.engine.turn import TurnCompiler
 from pinfold.gateway.services import Services
 from pinfold.gateway.turn.log import TurnLog
 from pinfold.gateway.turn.prompt import PromptEncoder, PromptWriter
 from pinfold.gateway.turn.setup import TurnSetup
+from pinfold.store import events, records
 from pinfold.wire.body import Body
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.outgoing import Encoded, Outgoing
 
 SECONDS = 120
+NOTE = "note"
+"""The purpose of a call for a fold's note."""
+_PATIENT_SECONDS = 5  # a stream is not opened sooner, since an error can then no longer have its status
+_REASONING_TOKENS = 8000
 # The client's fields that would shape or reveal a side call's answer as if it were the client's own.
 _CLIENTS_OWN = (
     *("seed", "stream", "stream_options", "n", "stop", "logprobs", "top_logprobs", "tool_choice"),
     *("response_format", "structured_outputs", "max_completion_tokens", "request_id"),
 )
+
+
+T = TypeVar("T")
 
 
 class SideCaller:
@@ -40,6 +51,7 @@ class SideCaller:
     ) -> None:
         self._compiler, self._writer = compiler, writer
         self._services, self._setup, self._log = services, setup, log
+        self.on_long_wait: Callable[[], object] | None = None
 
     async def _side_model(self) -> Model:
         setup, request, name = self._setup, self._setup.request, self._setup.inputs.profile.side_model
@@ -69,25 +81,81 @@ class SideCaller:
         headers = {**self._headers(model), **call.trace.headers}
         if not outgoing.original:  # with it, the backend refuses any form of request but Codex's own
             headers.pop("x-openai-internal-codex-responses-lite", None)
+        seconds = self._services.settings.note_timeout if purpose == NOTE else SECONDS
         try:
-            reply = await self._fetch(model, encoded, headers)
+            reply = await self._fetch(model, encoded, headers, seconds)
         except ApiError as error:
             await self._log.side_failed(call, error)
             raise
         await self._log.side_completed(call, purpose, reply)
         return reply
 
-    async def _fetch(self, model: Model, encoded: Encoded, headers: Headers) -> Reply:
+    async def _fetch(self, model: Model, encoded: Encoded, headers: Headers, seconds: float) -> Reply:
         try:
-            async with asyncio.timeout(SECONDS):
+            async with asyncio.timeout(seconds):
                 return await model.upstream.complete(encoded, headers)
         except TimeoutError:
-            raise ApiError(504, "upstream_timeout", f"A side call took more than {SECONDS} seconds.") from None
+            raise ApiError(504, "upstream_timeout", f"A side call took more than {seconds:g} seconds.") from None
 
     async def look_ahead(self, purpose: str, context: Context, question: str = "", **fields: Any) -> Reply:
+        return await self._send_view(purpose, _ending_in(context, question, "rewritten"), fields)
+
+    async def ask_for_note(self, context: Context, question: str, tokens: int, *, may_call: bool = True) -> Reply:
+        """The client's tools, its choice among them and its output limit stay, unless they would force a call."""
+        chat, size = self._setup.request.chat, self._frame_tokens() + context.size + context.count(question)
+        room = self._compiler.sizes.side_output(size)
+        limit = max(min(max(chat.output_limit or 0, tokens + _REASONING_TOKENS), room), tokens)
+        choice = chat.options.get("tool_choice")
+        fields: Json = {"tool_choice": choice if may_call and choice in (None, "auto") else "none", "max_tokens": None}
+        limit_field = "max_completion_tokens" if chat.options.get("max_completion_tokens") else "max_tokens"
+        try:
+            return await self._send_view(NOTE, _ending_in(context, question, "asked"), {**fields, limit_field: limit})
+        except UpstreamError as error:
+            if error.status != 400:
+                raise
+        # Some templates take no user's message after a result, and the room may have been misjudged.
+        return await self._send_view(NOTE, _ending_in(context, question, "rewritten"), {**fields, limit_field: tokens})
+
+    def room_for_view(self, tokens: int) -> int:
+        return self._compiler.sizes.largest_side_prompt(tokens) - self._frame_tokens()
+
+    def _frame_tokens(self) -> int:
+        policy = self._compiler.fitter.policy
+        offer = policy.offer()
+        own = self._compiler.pins.registry_tokens + policy.tokens(offer) - offer.deferred_tokens
+        return self._setup.request.chat.frame_tokens + own
+
+    def frame(self) -> Frame:
+        chat, pins = self._setup.request.chat, self._compiler.pins
+        offered = [tool.name for tool in self._compiler.fitter.policy.offer(eventually=True).tools]
+        texts = [*(message.text for message in chat.system), *chat.tools.names, *offered]
+        rules = [pin.text for pin in pins.all if not pin.file]
+        return Frame("\n".join([*texts, *rules]), (*rules, *ended_pins(self._compiler.branch)))
+
+    @property
+    def turn(self) -> str:
+        return self._log.row.id
+
+    async def logged_note(self, turn: str) -> Reply | None:
+        tenant, conversation = self._setup.request.caller.tenant, self._setup.vault.conversation
+
+        def read(connection: Connection) -> Reply | None:
+            calls = events.page(connection, tenant, conversation=conversation, turn=turn, type="side.completed")
+            for call in reversed([call for call in calls if call.reason == NOTE]):
+                if place := records.find(connection, turn, ("side_reply",), call.data["side"]):
+                    return Reply.read(self._services.records.load(connection, place).snapshot.reply[0])
+            return None
+
+        return await self._services.database.read(read)
+
+    async def wait(self, job: asyncio.Future[T]) -> T:
+        await asyncio.wait([job], timeout=_PATIENT_SECONDS)
+        if not job.done() and self.on_long_wait:
+            self.on_long_wait()
+        return await asyncio.shield(job)
+
+    async def _send_view(self, purpose: str, context: Context, fields: Json) -> Reply:
         setup, offer = self._setup, self._compiler.fitter.policy.offer()
-        if question:
-            context = dataclasses.replace(context, view=(*context.view, Item(None, "rewritten", question, tokens=1)))
         own = {**dict.fromkeys(_CLIENTS_OWN), "max_tokens": self._compiler.sizes.reply_room // 2, **fields}
         if not (offer.tools or setup.request.chat.tools.names):
             own["tool_choice"] = None  # it is refused without tools
@@ -101,3 +169,8 @@ class SideCaller:
         # It works on a copy of the branch's state: what this view does to signed thinking need not hold for the turn's.
         sender = PromptEncoder(setup.model, setup.request.caller.tenant, dict(self._writer.sender.branch_state))
         return await sender.complete(prompt.outgoing, prompt.encoded, verified_call)
+
+
+def _ending_in(context: Context, question: str, change: Change) -> Context:
+    block = Item(None, change, question, tokens=1)
+    return dataclasses.replace(context, view=(*context.view, block)) if question else context

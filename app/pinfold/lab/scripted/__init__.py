@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from pinfold.compiler.model_note import NOTE_MARKER
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, dump
 from pinfold.lab.scripted.chat import MODEL, Received, ScriptedApi, ScriptedChat, count, read_message
@@ -42,12 +43,15 @@ def calling(name: str, **arguments: Any) -> Json:
 class ScriptedBackend:
     """An ASGI app in `app`. It answers from `queue` while that has entries, and from `script` otherwise.
 
+    A request for a fold's note is kept apart, and gets `note`, which by default is of no use.
     Scripts read and answer in chat form, whichever API was spoken. On the Messages and Responses routes, an answer's
     `reasoning_content` becomes signed thinking, which must come back as the real service demands.
     """
 
     def __init__(self, window: int = 8192, script: Script = lambda _: "Noted.") -> None:
         self.window, self.script = window, script
+        self.note: Answer | Script = "Noted."
+        self.note_requests: list[Received] = []
         self.queue: deque[Answer | Script] = deque()
         self.received: list[Received] = []
         self.refused: list[Received] = []
@@ -65,6 +69,7 @@ class ScriptedBackend:
 
     def forget(self) -> None:
         self.received.clear()
+        self.note_requests.clear()
         self.refused.clear()
         read_message.cache_clear()
 
@@ -85,19 +90,23 @@ class ScriptedBackend:
             self.refused.append(call)
             return refusal
         cached = max((call.shared_tokens(earlier) for earlier in self.received[-4:]), default=0)
-        self.received.append(call)
-        answer = await self._answer(call.body)
+        if NOTE_MARKER in call.messages[-1].text:
+            self.note_requests.append(call)
+            answer = await _answer(self.note, call.body)
+        else:
+            self.received.append(call)
+            answer = await _answer(self.queue.popleft() if self.queue else self.script, call.body)
         if isinstance(answer, Response):
             return answer
         message = {"role": "assistant", "content": answer} if isinstance(answer, str) else answer
         return api.respond(call, message, Usage(call.tokens, read_message(dump(message)).tokens, cached))
 
-    async def _answer(self, body: Json) -> Answer:
-        source = self.queue.popleft() if self.queue else self.script
-        if isinstance(source, str | dict | Response):
-            return source
-        answer = source(body)
-        return await answer if inspect.isawaitable(answer) else answer
+
+async def _answer(source: Answer | Script, body: Json) -> Answer:
+    if isinstance(source, str | dict | Response):
+        return source
+    answer = source(body)
+    return await answer if inspect.isawaitable(answer) else answer
 
 
 # ----------------------------------------------------------------------------------------------------------------------

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVarTuple
 
-from pinfold.compiler.plan import plan
-from pinfold.compiler.prepared_text import PreparedTexts
 from pinfold.compiler.ranking.strategy import DEFAULT, Strategy
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.context import Context
@@ -49,9 +47,6 @@ class _StrategyPolicy(DefaultPolicy):
     def __init__(self, profile: Profile, strategy: Strategy) -> None:
         super().__init__(profile)
         self.strategy = strategy
-
-    def plan(self, context: Context, prepared: PreparedTexts) -> list[Edit]:
-        return plan(context, self.profile, prepared, self.strategy)
 
 
 class _InPlaceLoop(asyncio.SelectorEventLoop):

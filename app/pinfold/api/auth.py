@@ -14,6 +14,9 @@ from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
 from pinfold.store import keys
 
+KNOWN_CALLER = "pinfold.caller"
+"""Holds the caller in the scope of a request from this very process, which has the database and so needs no key."""
+
 
 def gateway_of(request: Request) -> Gateway:
     gateway: Gateway = request.app.state.gateway
@@ -91,6 +94,8 @@ def check_host(request: Request) -> None:
 
 
 async def client(request: Request) -> Caller:
+    if isinstance(known := request.scope.get(KNOWN_CALLER), Caller):
+        return known
     gateway, key = gateway_of(request), presented_key(request)
 
     def read(connection: Connection) -> Caller | None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,7 @@ from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.caches import Caches
 from pinfold.engine.inputs import Limit
 from pinfold.gateway.costs.prices import PriceList
-from pinfold.gateway.settings import Settings
+from pinfold.gateway.settings import BackendSettings, Settings
 from pinfold.gateway.telemetry.observer import Metrics, TurnObserver
 from pinfold.gateway.telemetry.tracing import make_tracer
 from pinfold.policies.base import Policy
@@ -33,6 +34,8 @@ log = logging.getLogger(__name__)
 
 _LIMIT_SECONDS = 300
 _AUDITS_AT_ONCE = 2  # each takes a thread, and turns need the others
+
+_followed: ContextVar[Router | None] = ContextVar("followed", default=None)
 
 
 def make_backends(settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> list[Backend]:
@@ -73,9 +76,10 @@ class Services:
         self.file_keys = tuple(self.database.key("file", "", reading) for reading in readings)
         """Of `settings.pin_files`, in their order."""
         self.records = Records(caches)
-        self.models = Router(make_backends(settings, transport))
+        self._configured = Router(make_backends(settings, transport))
+        self._destinations: dict[str, Router] = {}
         self.compressor = WordCompressor(settings.compressor) if settings.compressor else None
-        embedder = make_embedder(settings.embedder, self.models) if settings.embedder else None
+        embedder = make_embedder(settings.embedder, self._configured) if settings.embedder else None
         self.retriever = Retriever(caches, embedder)
         self.metrics = Metrics()
         self.observer = TurnObserver(self.metrics, make_tracer())
@@ -87,6 +91,21 @@ class Services:
         caches.include(self._conversations.clear)
         caches.include(self.prices.forget)
         self._jobs: set[asyncio.Task[None]] = set()
+
+    @property
+    def models(self) -> Router:
+        """The backends for the current request: those of the settings, unless it follows its client."""
+        return _followed.get() or self._configured
+
+    def follow(self, url: str) -> None:
+        """Sends the calls of the current task, and of those that it starts, to the base URL that its client named."""
+        if url not in self._destinations:
+            api = self.settings.upstream_api if "upstream_api" in self.settings.model_fields_set else "client"
+            # Not validated, since that would add `/v1` to a bare host.
+            backend = BackendSettings.model_construct(url=url, api=api, window=self.settings.window)
+            alone = Settings.model_construct({"backends"}, **{**dict(self.settings), "backends": [backend]})
+            self._destinations[url] = Router(make_backends(alone))
+        _followed.set(self._destinations[url])
 
     def policy(self, profile: str) -> Policy:
         if profile not in self._policies:
@@ -111,6 +130,7 @@ class Services:
         for task in self._jobs:
             task.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)
-        await self.models.close()
+        for router in (self._configured, *self._destinations.values()):
+            await router.close()
         await asyncio.to_thread(self.observer.tracer.close)
         await asyncio.to_thread(self.database.close)

@@ -310,3 +310,10 @@ def test_the_withdrawal_of_another_id_is_no_correction():
     context = context_of([TASK, *chain(*told), user("Is it signed?")], 8000)
     reader = Reader(context, Retriever().index(context.transcript, ((0, len(context.transcript)),)))
     assert corrections(reader, [FoundPassage(Ref(2), context.transcript[2].body)]) == [()]
+
+
+def test_values_come_under_their_title_though_the_fold_shows_it():
+    past = [TASK, *step(f"## North quay\n{prose(1)} Mooring costs 14 EUR. {prose(2)}"), *chat(40)]
+    context = context_of([*past, user("Mooring costs how much?")], 8000, arrived=len(past))
+    folded = applied(context, [Fold(tuple(range(1, len(past) - 2)), "## North quay", actor="test", reason="test")])
+    assert "## North quay\n…\nMooring costs 14 EUR." in recall(with_evidence(folded), 8000, "test")[0].text

@@ -7,7 +7,7 @@ import pytest
 from pinfold.core.context import SEARCH_MARK
 from pinfold.engine.tool_calls import NOT_FOUND
 from pinfold.wire.chat.text_calls import SearchGate, search_line
-from tests.support.rig import say
+from tests.support.rig import MODEL, say, user
 from tests.support.runs import chat
 
 FACT = "The lorry's gearbox was rebuilt under job JB-7741."
@@ -84,3 +84,13 @@ def test_a_stream_is_held_from_where_a_search_starts_however_it_is_cut():
         assert passed == text[: gate.passed]
         if found := search_line(text):
             assert gate.passed == found.start()
+
+
+@pytest.mark.parametrize(("path", "field"), [("/v1/messages", "messages"), ("/v1/responses", "input")])
+def test_the_other_apis_stream_only_the_answer(rig, path, field):
+    rig.backend.queue.extend([SEARCH, "Yes"])
+    history = [user("Hello."), say(FACT), *chat(120), user("Put the van's repair in the minutes.")]
+    limit = {"max_tokens" if field == "messages" else "max_output_tokens": 256}
+    response = rig.http.post(path, json={"model": MODEL, field: history, "stream": True, **limit})
+    assert "Yes" in response.text and "PINF" not in response.text
+    assert "recalled for your search" in rig.backend.received[-1].text

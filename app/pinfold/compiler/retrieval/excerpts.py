@@ -29,7 +29,7 @@ _LONGEST_SENTENCE = 400  # characters. A longer one is read in pieces
 _SURROUNDINGS = 16_000  # characters on each side, by which a sentence is told to be routine
 _MOST_SCANNED = 300_000  # characters of repetitive messages
 _LETTERS = re.compile(r"\b[^\W\d_]+\b")
-_TITLE = re.compile(r"^(?:#{1,6} |[-=]{3,} ?|Subject: )\w.{0,120}$", re.M)
+TITLE = re.compile(r"^(?:#{1,6} |[-=]{3,} ?|Subject: )\w.{0,120}$", re.M)
 
 
 class Sentence(NamedTuple):
@@ -140,7 +140,7 @@ class Reader:
     def _title(self, sentence: Sentence) -> list[Sentence]:
         """The heading above a sentence, which says what its values are of."""
         body = self.context.transcript[sentence.number].body
-        titles = list(_TITLE.finditer(body, max(sentence.start - _SURROUNDINGS, 0), sentence.start))[-1:]
+        titles = list(TITLE.finditer(body, max(sentence.start - _SURROUNDINGS, 0), sentence.start))[-1:]
         return [Sentence(sentence.number, *title.span(), title[0], False) for title in titles]
 
     def exceptions(self) -> list[FoundPassage]:
@@ -148,15 +148,16 @@ class Reader:
 
         They are all that such messages say, so they answer a question in whatever words it is put.
         """
-        found, scanned = list[Sentence](), 0
+        found, copies, scanned = list[Sentence](), Counter[str](), 0
         for number in reversed(self.index.repetitive()):
             size = len(self.context.transcript[number].body)
             if scanned + size <= _MOST_SCANNED:
                 scanned += size
-                rare = [sentence for sentence in self.sentences(number, 0, size) if not sentence.is_routine]
+                said = self.sentences(number, 0, size)
+                copies.update(template(sentence.text) for sentence in said)
+                rare = [sentence for sentence in said if not sentence.is_routine]
                 if sum(len(sentence.text) for sentence in rare) * (FEW + 1) < size:
                     found += rare
-        copies = Counter(template(sentence.text) for sentence in found)
         same = Counter(sentence.text for sentence in found)
         rare = [each for each in reversed(found) if same[each.text] <= FEW and copies[template(each.text)] <= SEVERAL]
         rare.sort(key=lambda sentence: copies[template(sentence.text)])

@@ -9,7 +9,7 @@ from itertools import groupby
 from pinfold.compiler.analysis.facts import is_typed
 from pinfold.compiler.retrieval.dates import date_given
 from pinfold.compiler.retrieval.evidence import new_request
-from pinfold.compiler.retrieval.excerpts import part, start_of
+from pinfold.compiler.retrieval.excerpts import TITLE, part, start_of
 from pinfold.compiler.retrieval.query import Query
 from pinfold.core.context import Context, FoundPassage
 from pinfold.core.message import MARKER_START, Ref, marker, quote
@@ -180,6 +180,9 @@ class _Choice:
                 for later in passage.corrections:
                     if not self._is_shown(later):
                         self._add_with_newer(later)
+        for passage in self._context.evidence.passages:  # a title says what values are of, so it comes even if shown
+            if self._sizes.get(passage.ref.number) and TITLE.search(passage.text) and not self._is_chosen(passage):
+                self._add(passage)
         return [passage for sizes in self._sizes.values() for passage in sizes]
 
     def _add_with_newer(self, passage: FoundPassage) -> bool:

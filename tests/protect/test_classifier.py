@@ -8,12 +8,19 @@ from pinfold.protect.detection import classifier
 from pinfold.protect.detection.directives import Force, Sentence
 
 
-def test_the_shipped_weights_are_what_the_examples_give():
+def test_the_shipped_weights_name_only_features_of_the_projects_own_examples():
     shipped = json.loads(files("pinfold.protect.detection").joinpath(classifier.WEIGHTS).read_bytes())["hundredths"]
-    fresh = train.train()
-    # Rounding may differ between machines, and so drop or keep a weight at the limit.
-    stale = [name for name in {*shipped, *fresh} if abs(shipped.get(name, 0) - fresh.get(name, 0)) > train.LEAST_WEIGHT]
-    assert not stale, "run benchmarks/detection/train.py"
+    own = {name for example in train.own_examples() for name in example.features}
+    assert not shipped.keys() - own, "run benchmarks/detection/train.py"
+
+
+def test_outside_messages_move_the_weights_but_add_no_words(tmp_path):
+    own = [*train.in_message("keep it tidy", True) * 2, *train.in_message("it broke", False) * 2]
+    path = tmp_path / "typed.jsonl"
+    path.write_text('{"text": "keep it quokka", "label": 0}\n' * 3)
+    alone, taught = train.fit(own, []), train.fit(own, list(train.read(path)))
+    assert alone["w keep"] > 0 > taught["w keep"]
+    assert not any("quokka" in name for name in taught)
 
 
 @pytest.mark.parametrize(("text", "foreign"), [("✓ Exported 3 rows", False), ("bu dosyayı aç", True)])

@@ -11,7 +11,7 @@ from pinfold.protect.detection import cues
 from pinfold.protect.detection.directives import Sentence
 
 WEIGHTS = "weights.json"
-VERSION = 2
+VERSION = 3
 """Of the features. Raise it when they change, so that weights made for others are refused."""
 
 Features = dict[str, float]
@@ -50,6 +50,7 @@ _CLASSES = {
 _CLASS_OF = dict.fromkeys(cues.VERBS, "VERB") | {
     word: name for name, words in _CLASSES.items() for word in words.split()
 }
+_CUES = {"lasting": cues.LASTING, "norm cue": cues.NORM, "particular": cues.PARTICULAR}
 _SUFFIX = re.compile(r"(?<=...)(?:ing|ed|ly|(?<!s)s)$")
 
 
@@ -71,6 +72,7 @@ def features(sentence: Sentence) -> Features:
         shape = ["^", *map(_word_class, words), "$"]
         grams |= _shape_grams(shape, sentence.mood, sentence.orders) | _mixed_grams(words, shape[1:-1], sentence)
         traits |= _english_traits(sentence, shape)
+        grams |= _opening_grams(words, shape, sentence)
     # Scaled so that a long sentence does not outscore a short one by sheer number.
     return dict.fromkeys(grams, (_USUAL_GRAMS / max(len(grams), _USUAL_GRAMS)) ** 0.5) | dict.fromkeys(traits, _TRAIT)
 
@@ -79,7 +81,19 @@ def _english_traits(sentence: Sentence, shape: list[str]) -> set[str]:
     mood, case = sentence.mood, "upper" if sentence.written else "lower"
     length = min((len(shape) - 2) // 4, 4)
     traits = {mood, f"{mood} {case}", f"{mood} {shape[1]}", f"{case} {shape[1]}", f"{mood} length {length}"}
-    return traits if sentence.opening == sentence.words[1:] else traits | {"filler"}
+    marks = {
+        "filler": sentence.opening != sentence.words[1:],
+        "asks": sentence.asks,
+        "formal": sentence.is_formal,
+        **{name: bool(cue.search(sentence.words)) for name, cue in _CUES.items()},
+    }
+    return traits | {name for name, present in marks.items() if present}
+
+
+def _opening_grams(words: list[str], shape: list[str], sentence: Sentence) -> set[str]:
+    case = "upper" if sentence.written else "lower"
+    grams = {" ".join(["p", *shape[1 : size + 1]]) for size in (3, 4)}
+    return grams | {" ".join(["u", case, *words[:1]]), f"the {min(words.count('the'), 3)}"}
 
 
 def _shape_grams(shape: list[str], mood: str, orders: list[str]) -> set[str]:

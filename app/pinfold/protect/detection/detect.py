@@ -1,6 +1,8 @@
 """Finds standing rules in what a user typed."""
 
+import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from pinfold.core.pin import Kind
 from pinfold.core.text import Span
@@ -25,20 +27,37 @@ LONGEST_SIGN_OFF = 2
 ANNOUNCED_SENTENCES = 4
 """How many sentences are kept after words such as "keep in mind:"."""
 
-# Scores of the classifier
-SURE = 3.0
-PROBABLE = 1.5
-"""Enough beside a question, or amid talk about oneself."""
-LIKELY = 0.25
-"""Above even odds, since rules are rarer in chat than among the examples."""
-LIKELY_IF_FORMAL = -0.25
-"""Below even odds, since people seldom word a passing request like a handbook."""
-LIKELY_IF_DESCRIPTIVE = 0.75
-"""Higher, since such a sentence mostly says how things are."""
-UNLIKELY = 0.0
-"""Overrules the grammar, short of its firmest forms."""
-AMID_TALK = 0.5
-"""Taken off after a sentence that is no rule, as the next is most likely about the same matter."""
+READ_CLOSELY = 8000
+"""Characters at each end of a message. Between them, only a sentence with a plain cue is worth the time to judge."""
+MOST_JUDGED = 1000
+
+# The classifier judges a sentence as if it stood alone. These log-odds are for what stands around it.
+LEAST_ODDS = 0.25
+LEAST_IF_FIRM = -2.0
+"""Wherever it stands. A plain prohibition that is missed is not enforced either."""
+AMID_TALK = 1.5
+"""Needed on top beside a question or talk about oneself, and in a long message."""
+AFTER_TALK = 0.5
+"""Needed on top after a sentence that is no rule, as the next is most likely about the same matter."""
+FORMAL = 1.0
+"""Given for a message that opens like a handbook, since people seldom word a passing request so."""
+
+_PLAIN_CUE = re.compile(
+    r"\b(?:never|always|do ?n[o'’]?t|must|only|unless|until|without|before|from now|off.limits|hands off|leave"
+    r"|nunca|jamais|nie(?:mals)?|nooit|mai|никогда)\b|不要|禁止|ないで|지 ?마",
+    re.I,
+)
+
+
+class _Setting(NamedTuple):
+    """What a passage's sentences stand in."""
+
+    is_document: bool
+    is_long: bool
+    talk: int
+    """How many of the message's words show that it is a conversation."""
+    opening: int
+    """Where the message's first sentence starts."""
 
 
 def detect(text: str, earlier: Sequence[str] = ()) -> list[tuple[Kind, str]]:
@@ -57,9 +76,10 @@ def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
     size = sum(passage.end - passage.start for passage in found)
     # A message that is mostly logs or code is a paste, however little prose it has.
     is_paste = size > LONG_MESSAGE or _unfenced(text) > 2 * size + LEAST_OUTPUT
-    usual = Force.RULE if is_paste else _least_force(text, found, size)
+    talk = sum(len(cues.CONVERSATIONAL.findall(text, p.start, p.end)) for p in found) if size <= SHORT_MESSAGE else 0
     spans: list[Span] = []
     pins = list(earlier)
+    to_judge = iter(range(MOST_JUDGED))
     for index, passage in enumerate(found):
         if spans and passage.end <= spans[-1][1]:
             continue
@@ -68,10 +88,15 @@ def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
             continue
         follows_rule = bool(spans) and spans[-1][1] == found[index - 1].end and not passage.after_gap
         at_edge = index in (0, len(found) - 1) and passage.end - passage.start <= SHORT_MESSAGE
-        in_document = passage.pasted or passage.heading or (is_paste and not at_edge)
-        least = Force.FIRM if in_document else usual
-        known = () if in_document else pins
-        for start, end, joins in _rules_in(text, passage, least, known, follows_rule):
+        is_document = passage.heading or (is_paste and not at_edge)
+        setting = _Setting(is_document, is_paste or size > SHORT_MESSAGE, talk, found[0].start)
+        worth_judging = (
+            (span, masked)
+            for span, masked in sentences(text, passage)
+            if min(span[0] - found[0].start, found[-1].end - span[1]) < READ_CLOSELY
+            or (_PLAIN_CUE.search(masked) and next(to_judge, None) is not None)
+        )
+        for start, end, joins in _rules_in(text, worth_judging, setting, () if is_document else pins, follows_rule):
             if joins and end - spans[-1][0] <= LONGEST_RULE:
                 start = spans.pop()[0]
             spans.append((start, end))
@@ -83,42 +108,45 @@ def _unfenced(text: str) -> int:
     return sum(end - start for start, end in prose_spans(text))
 
 
-def _least_force(text: str, found: list[TypedPassage], size: int) -> Force:
-    """How plainly a sentence must be a rule in this message."""
-    prose = cues.TAG_QUESTION.sub("", " ".join(text[passage.start : passage.end] for passage in found))
-    if cues.STANDARDS.search(prose):
-        return Force.GENERAL if "?" in prose or size > SHORT_MESSAGE else Force.ORDER
-    if size > SHORT_MESSAGE:
-        return Force.RULE
-    return Force.PROBABLE if cues.CONVERSATIONAL.search(prose) else Force.GENERAL
-
-
 def _rules_in(
-    text: str, passage: TypedPassage, least: Force, earlier: Sequence[str], follows_rule: bool
+    text: str, found: Iterator[tuple[Span, str]], setting: _Setting, earlier: Sequence[str], follows_rule: bool
 ) -> Iterator[tuple[int, int, bool]]:
     """Each rule's sentences, and whether each belongs with the one before it."""
-    announced, previous = 0, passage.start
-    for (start, end), masked in sentences(text, passage):
+    announced, previous = 0, None
+    for (start, end), masked in found:
         if not 2 < end - start <= LONGEST_RULE:
             follows_rule = False
             continue
+        if previous and text[previous[1] : start].strip():  # sentences were skipped
+            announced, previous, follows_rule = 0, None, False
         sentence = Sentence(masked)
-        amid_talk = start > passage.start and not follows_rule
-        force = sentence.force if least is Force.FIRM else _weigh(sentence, amid_talk)
-        if sentence.announces and not passage.pasted:
+        states = sentence.force > Force.QUESTION
+        if sentence.announces:
             announced = ANNOUNCED_SENTENCES
-        qualifies = follows_rule and force > Force.QUESTION and sentence.qualifies
-        joins = qualifies or (follows_rule and start > passage.start)
-        follows_rule = (
-            qualifies
-            or force >= _least_for(sentence, least, joins)
-            or (announced > 0 and not masked.endswith("?") and (sentence.announces or not _is_sign_off(masked)))
-            or (force > Force.QUESTION and bool(earlier) and sentence.revises(earlier, text[start:end]))
-        )
-        if follows_rule:
-            needs_previous = not joins and sentence.refers_back and start - previous <= LONGEST_ANTECEDENT
-            yield previous if needs_previous else start, end, joins
-        announced, previous = announced - 1, start
+        is_rule = states and _is_rule(sentence, text[start:end], setting, start == setting.opening, follows_rule)
+        is_announced = announced > 0 and not masked.endswith("?") and (sentence.announces or not _is_sign_off(masked))
+        qualifies = follows_rule and states and sentence.qualifies
+        if is_rule or is_announced or qualifies or (states and earlier and sentence.revises(earlier, text[start:end])):
+            goes_on = sentence.refers_back or (is_announced and not (is_rule or sentence.announces))
+            joins = qualifies or (follows_rule and previous is not None and goes_on)
+            if previous and not joins and sentence.refers_back and start - previous[0] <= LONGEST_ANTECEDENT:
+                yield previous[0], end, False
+            else:
+                yield start, end, joins
+            follows_rule = True
+        else:
+            follows_rule = False
+        announced, previous = announced - 1, (start, end)
+
+
+def _is_rule(sentence: Sentence, typed: str, setting: _Setting, is_first: bool, follows_rule: bool) -> bool:
+    if sentence.force is Force.FIRM:
+        return score(sentence) >= LEAST_IF_FIRM
+    if setting.is_document or not (sentence.is_wordy or sentence.force is Force.RULE):
+        return False
+    amid_talk = setting.is_long or setting.talk > len(cues.CONVERSATIONAL.findall(typed))
+    needed = LEAST_ODDS + AMID_TALK * (amid_talk and not follows_rule) + AFTER_TALK * (not (is_first or follows_rule))
+    return score(sentence) + FORMAL * (sentence.is_formal and is_first and not amid_talk) >= needed
 
 
 def _is_sign_off(masked: str) -> bool:
@@ -126,33 +154,9 @@ def _is_sign_off(masked: str) -> bool:
     return len(masked.split()) <= LONGEST_SIGN_OFF
 
 
-def _weigh(sentence: Sentence, amid_talk: bool) -> Force:
-    """The grammar's verdict, raised or lowered by the classifier."""
-    force = sentence.force
-    if force in (Force.QUESTION, Force.FIRM) or not sentence.is_wordy:
-        return force
-    odds = score(sentence)
-    if odds >= SURE or (force is Force.RULE and odds > UNLIKELY):
-        return Force.RULE
-    if odds >= PROBABLE:
-        return Force.PROBABLE
-    likely = LIKELY_IF_FORMAL if sentence.is_formal else LIKELY_IF_DESCRIPTIVE if sentence.is_descriptive else LIKELY
-    if odds - AMID_TALK * amid_talk >= likely:
-        return Force.GENERAL
-    return min(force, Force.ORDER)
-
-
-def _least_for(sentence: Sentence, least: Force, follows_rule: bool) -> Force:
-    if least is Force.FIRM:
-        return least
-    if sentence.opens(cues.ASIDE):
-        return Force.ORDER
-    return min(least, Force.GENERAL) if follows_rule or sentence.opens(cues.AFTERTHOUGHT) else least
-
-
 def _listed_rules(text: str, heading: TypedPassage, found: list[TypedPassage], index: int) -> list[Span]:
     """A list of rules with its heading, since "- push to main" misleads without the "Never:" above it."""
-    if heading.pasted or not (heading.heading or _leads_on(text, heading, found, index)):
+    if not (heading.heading or _leads_on(text, heading, found, index)):
         return []
     items = _items(found, index)
     if not items:
@@ -161,6 +165,8 @@ def _listed_rules(text: str, heading: TypedPassage, found: list[TypedPassage], i
     last = Sentence(masked)
     if not (last.heads_rules or last.announces or last.force >= Force.RULE):
         return []
+    if not before and cues.BARE_HEADING.fullmatch(last.words):
+        return [(item.start, item.end) for item in items if item.end - item.start <= LONGEST_RULE]
     if any(Sentence(words).force >= Force.RULE for _, words in before):
         start = heading.start
     spans = [(start, heading.end)]
@@ -183,7 +189,7 @@ def _items(found: list[TypedPassage], index: int) -> list[TypedPassage]:
     items: list[TypedPassage] = []
     for passage in found[index + 1 : index + 1 + LONGEST_LIST]:
         unmarked = not passage.item and (passage.after_gap or (items and items[0].item))
-        if passage.heading or passage.pasted or unmarked:
+        if passage.heading or unmarked:
             break
         items.append(passage)
     return items

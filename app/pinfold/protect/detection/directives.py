@@ -19,12 +19,8 @@ class Force(IntEnum):
     NONE = 1
     ORDER = 2
     """An order or a norm that may well be for this turn only. It is a rule where the context says so."""
-    GENERAL = 3
-    """A rule unless it is one step of a task. Only the classifier gives this."""
-    PROBABLE = 4
-    """A rule unless the message is long. Only the classifier gives this."""
-    RULE = 5
-    FIRM = 6
+    RULE = 3
+    FIRM = 4
     """A rule even in the middle of a long text."""
 
 
@@ -96,12 +92,6 @@ class Sentence:
         return self.written and impersonal and self.mood != "plain"
 
     @property
-    def is_descriptive(self) -> bool:
-        """Whether it is a written statement that names neither speaker, as in a manual."""
-        statement = self.mood == "plain" and not self.foreign and not self.opening.startswith("no ")
-        return self.written and statement and not cues.PERSONAL.search(self.words)
-
-    @property
     def refers_back(self) -> bool:
         return bool(cues.REFERS_BACK.search(self.words))
 
@@ -122,6 +112,10 @@ class Sentence:
         """The clauses before any question or reported speech."""
         return self._statements[0]
 
+    @property
+    def asks(self) -> bool:
+        return self._statements[1]
+
     @cached_property
     def orders(self) -> list[str]:
         """The clauses that tell someone to do something, each from its verb on."""
@@ -138,6 +132,8 @@ class Sentence:
     def force(self) -> Force:
         """By the grammar alone."""
         foreign = self._languages
+        if self.foreign and self.folded.endswith("?"):
+            return Force.QUESTION
         if foreign and languages.is_rule(self.folded, foreign):
             return Force.FIRM if languages.asks_consent(self.folded) else Force.RULE
         clauses, asks = self._statements
@@ -173,7 +169,7 @@ def _lead_in(masked: str) -> str:
         return ""
     if found["remark"]:
         remark = Sentence(found["remark"] + ":")
-        reports = cues.REPORTED.search(remark.words) or cues.INTERROGATIVE.match(remark.opening)
+        reports = cues.REPORTED.search(remark.words) or remark.asks or cues.INTERROGATIVE.match(remark.opening)
         if remark.force > Force.ORDER or remark.announces or remark.heads_rules or reports:
             return masked[: found.start("remark")]
     return found[0]
@@ -208,7 +204,9 @@ def _statements(words: str) -> tuple[list[str], bool]:
         if polite := cues.POLITE.match(clause):
             order = _as_prohibition(clause[polite.end() :])
             if cues.MAKING.match(order) and not cues.STANDING.search(words):
-                return clauses[:index], True
+                # "Can you fix it, but don't commit" has a rule, and "can you explain: never ..." only shows one.
+                after = [] if " : " in words else [c for c in clauses[index + 1 :] if cues.FIRM_OPENING.match(c)]
+                return [*clauses[:index], *after], True
             return [*clauses[:index], order.removesuffix("? "), *clauses[index + 1 :]], True
         if cues.QUESTION.match(clause) or (words.endswith("? ") and cues.INTERROGATIVE.match(clause)):
             return clauses[:index], True
@@ -227,11 +225,7 @@ def _force(clauses: list[str]) -> Force:
     about_self = any(map(cues.ABOUT_SELF.match, bare))
     if cues.STANDING.search(words) and (orders or not about_self):
         return Force.FIRM
-    if any(map(cues.RULE_OPENING.match, openings)):
-        return Force.RULE
-    if cues.RULE_ANYWHERE.search(words) and not cues.COMPOSING.match(bare[0]):
-        return Force.RULE
-    if _runs_on(words) or _is_habit(clauses, orders, words):
+    if any(map(cues.RULE_OPENING.match, openings)) or _runs_on(words) or (orders and cues.LASTING.search(words)):
         return Force.RULE
     return Force.ORDER if orders or (not about_self and cues.NORM.search(words)) else Force.NONE
 
@@ -250,15 +244,6 @@ def _runs_on(words: str) -> bool:
         if not may_be_plural and not cues.SUBJECT.fullmatch(found["before"]):
             return True
     return False
-
-
-def _is_habit(clauses: list[str], orders: list[str], words: str) -> bool:
-    """An order, and a word for when it applies."""
-    if not orders:
-        return bool(cues.UNPUNCTUATED_HABIT.match(clauses[0]))
-    if cues.LASTING.search(words) or cues.OWN_WORK.search(words):
-        return True
-    return any(map(cues.HABIT.match, clauses[:-1][:2]))
 
 
 def _strip_request(clause: str) -> str:

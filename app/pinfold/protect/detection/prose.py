@@ -1,16 +1,19 @@
-"""Cuts a user message into passages and sentences, leaving out logs, code and quoted text."""
+"""Cuts a user message into passages and sentences, leaving out logs, code and text that the user only shows."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from pinfold.core.languages import HIDDEN
 from pinfold.core.text import Span, sentence_ends, sentence_spans
 from pinfold.core.user_text import prose_spans
 
-READ_AT_EACH_END = 8000
-"""Characters. People type before or after what they paste, so the middle of a huge message is not read."""
-PASSAGES_AT_EACH_END = 200
+READ_AT_EACH_END = 100_000
+"""Characters. Nobody types more, so the middle of a huge message is not read."""
+PASSAGES_AT_EACH_END = 1000
+LONGEST_REMARK = 250
+"""Characters that a user types beside what they show."""
 
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n|\Z)")
 _BULLET = re.compile(r"\s*(?:[-*+•–·▪] +(?:\[[ xX]\] )?|[-•・](?=[^\W\d])|\(?\d{1,2}[.)] +|\d{1,2}、|[a-z]\) )")
@@ -33,19 +36,43 @@ _CODE_COMMENT = re.compile(r"\s+#|# [a-z]|# (?:TODO|NOTE|FIXME)")
 _FIELD = re.compile(r"\s+\w+: (?:'[^']*'|\"[^\"]*\"|\S+),?$")
 _MAIL = re.compile(
     r"\W*(?:forwarded message|original message|begin forwarded)|(?:from|von|de): .{0,80}@|subject: |issue:$"
-    r"|on .{6,120} wrote:$|dear [\w. ]{2,40},$",
+    r"|on .{6,120} wrote:$",
     re.I,
+)
+_GREETING = re.compile(
+    r"(?:hi|hello|hey|dear|greetings|good (?:morning|afternoon|evening))\b[\w. '-]{0,40}[,:!]?$", re.I
+)
+_SIGN_OFF = re.compile(
+    r"(?:(?:(?:kind|best|warm) )?regards|sincerely|yours(?: \w+)?|best(?: wishes)?|cheers|thanks|thank you)"
+    r"(?:,[\w\s.'-]{0,60})?$",
+    re.I,
+)
+_WRITING = (
+    r"e-?mail|mail|article|text|essay|post|letter|message|sms|dm|story|poem|lyrics|transcript|paragraph|passage|review"
+    r"|draft|page|excerpt|thread|speech|recipe|chapter|contract|ticket|report|comment|tweet|notice|memo|readme|prompt"
 )
 _PASTE = re.compile(
     r"\b(?:summari[sz]e|translate|proofread|rewrite|rephrase|paraphrase|critique|tl;?dr|what does (?:this|it) mean"
     r"|(?:this|these|following|here(?:'?s| is| are)|my|below is)"
-    r" (?:[\w'-]+ ){0,3}?(?:e-?mail|article|text|essay|post|letter"
-    r"|message|story|poem|lyrics|transcript|paragraph|passage|review|draft|page|excerpt|log|output|error|thread|speech"
-    r"|recipe|chapter|contract|ticket|report|content|script|comment)s?|(?:he|she|they|it) (?:wrote|said|says|sent)"
+    rf" (?:[\w'-]+ ){{0,3}}?(?:{_WRITING}|log|output|error|console|content|script|feedback)s?"
+    r"|(?!(?:i|we|you) )\w+ (?:wrote|writes|said|says|sent|replied|posted)|(?:got|received|found) (?:this|these)"
     r"|resum[eaoi]\w*|résum\w+|tradu[zcit]\w*|übersetze?|zusammen|riassumi|vertaal|переведи|перескажи)\b"
     r"[^:\n]{0,80}:(?=\s|$)|(?:翻译|总结|翻訳|要約|번역|요약)[^:：\n]{0,30}[:：]",
     re.I,
 )
+_ABOUT_A_TEXT = re.compile(
+    rf"\b(?:(?:this|these|following|above) (?:[\w'-]+ ){{0,2}}?(?:{_WRITING})s?\b|(?:{_WRITING})s? (?:below|above)"
+    r"|(?:summari[sz]e|translate|proofread|rephrase|paraphrase|critique|(?:reply|respond) to|thoughts on"
+    r"|(?:think|make) (?:of|about)|got|received|sent (?:me|us)|forwarded(?: me)?)"
+    r" (?:this|these|the (?:following|above))(?= *(?:[^\w\s]|$)| (?:from|in|into|to|for|today|and|please)\b)"
+    r"|what does (?:this|the above) (?:mean|say)"
+    r"|(?:is|does) (?:this|the above) (?:\w+ ){0,3}?(?:scam|spam|phish\w*|legit\w*|real|fake|true|genuine|fraud\w*"
+    r"|polite|rude|legal|sound|read)\b)",
+    re.I,
+)
+"""A remark about writing that stands beside it, with no colon to mark where that starts."""
+_TYPED_AFTER = re.compile(r"[a-z]|(?:Also|And|But|BTW|Btw|By the way|Oh)\b|.*\b(?:yet|for now|until I|ask me)\b", re.S)
+"""How a user's own words after a paste differ from its last paragraph."""
 _OWN_RULES = re.compile(r"\b(?:rules?|when(?:ever)?|always|never|don'?t|do not|from now|instructions)\b", re.I)
 _QUOTED = re.compile(
     r"`[^`]{1,400}`|\"[^\"]{1,600}\"|“[^“”]{1,600}”|«[^«»]{1,600}»|„[^„“]{1,600}“|「[^「」]{1,600}」"
@@ -70,22 +97,25 @@ class TypedPassage:
     item: bool = False
     heading: bool = False
     after_gap: bool = True
-    pasted: bool = False
-    """It follows a mail header, or words such as "summarise this:"."""
 
 
 def passages(text: str) -> list[TypedPassage]:
     found = [passage for span in _ends(text, prose_spans(text)) for passage in _passages(text, *span)]
     del found[PASSAGES_AT_EACH_END:-PASSAGES_AT_EACH_END]
+    found = _outside_quotes(text, found)
     for index, passage in enumerate(found):
-        if (start := _paste_start(text, passage)) is not None:
-            return found[:index] + _around_paste(passage, start, found[index + 1 :])
-    return found
+        if (start := _paste_start(text, found, index)) is not None:
+            lead = [replace(passage, end=start)] if start > passage.start else []
+            return found[:index] + lead + _after_paste(text, found[index + 1 :], has_begun=start < passage.end)
+    return found[-1:] if _asks_about_the_rest(text, found) else found
 
 
 def sentences(text: str, passage: TypedPassage) -> Iterator[tuple[Span, str]]:
     """Each sentence's place, and its text with inline code and quotations hidden."""
-    masked = _mask(text[passage.start : passage.end])
+    typed = text[passage.start : passage.end]
+    # Some clients put quotation marks around a whole message.
+    is_wrapped = typed[0] == typed[-1] == '"' and len(typed) > 80 and typed.count('"') == 2 and typed == text.strip()
+    masked = typed if is_wrapped else _QUOTED.sub(_hide, typed)
     for start, end in sentence_spans(masked, wrapped=True):
         yield (passage.start + start, passage.start + end), masked[start:end]
 
@@ -149,31 +179,56 @@ def _wraps(above: str, line: str) -> bool:
     return len(above) >= 36 or bool(_DANGLING.match(line.partition(" ")[0]))
 
 
-def _paste_start(text: str, passage: TypedPassage) -> int | None:
+def _outside_quotes(text: str, found: list[TypedPassage]) -> list[TypedPassage]:
+    """Without a quotation of several paragraphs, which `_QUOTED` does not see."""
+    lines = [text[passage.start : passage.end] for passage in found]
+    unpaired = [at for at, line in enumerate(lines) if sum(map(line.count, '"“”')) % 2]
+    for first, last in pairwise(unpaired):
+        if lines[first][0] in '"“' and lines[last][-1] in '"”' and last - first < len(found) - 1:
+            return found[:first] + found[last + 1 :]
+    return found
+
+
+def _paste_start(text: str, found: list[TypedPassage], index: int) -> int | None:
+    """Where shown text starts, if this passage opens it or leads into it."""
+    passage, following = found[index], found[index + 1 : index + 2]
     line = text[passage.start : passage.end]
-    if _MAIL.match(line):
+    if _MAIL.match(line) or (_GREETING.match(line) and (index or line[:4].lower() == "dear")):
         return passage.start
+    if following and "```" in text[passage.end : following[0].start]:
+        return None  # the fence holds what it shows
     if (":" in line or "：" in line) and (lead := _PASTE.search(line)) and not _OWN_RULES.search(line, 0, lead.end()):
         return passage.start + lead.end()
-    return None
+    leads = index < 2 and following and not following[0].item and _is_about_a_text(line)
+    return passage.end if leads else None
 
 
-def _around_paste(first: TypedPassage, start: int, rest: list[TypedPassage]) -> list[TypedPassage]:
-    """What leads into a paste, and the last paragraph after it, where the user may be speaking again."""
-    lead = [TypedPassage(first.start, start, first.item, after_gap=first.after_gap)] if start > first.start else []
-    gaps = [index for index, passage in enumerate(rest) if passage.after_gap]
-    # A paste that has not begun by the first gap begins there.
-    begun = start > first.start and (start < first.end or gaps[:1] != [0])
-    closing = rest[gaps[-1] :] if len(gaps) > (0 if begun else 1) else []
-    for passage in closing:
-        passage.pasted = True
-    return lead + closing
+def _is_about_a_text(line: str) -> bool:
+    return len(line) <= LONGEST_REMARK and bool(_ABOUT_A_TEXT.search(line))
 
 
-def _mask(passage: str) -> str:
-    if passage[0] == passage[-1] == '"' and passage.count('"') == 2 and len(passage) > 80:
-        return passage
-    return _QUOTED.sub(_hide, passage)
+def _asks_about_the_rest(text: str, found: list[TypedPassage]) -> bool:
+    """Whether the message is a paste and then a remark on it, with no other paste that the remark could mean."""
+    if len(found) < 2 or not found[-1].after_gap or not _is_about_a_text(text[found[-1].start : found[-1].end]):
+        return False
+    return not (text[found[-1].end :].strip() or text[found[-2].end : found[-1].start].strip())
+
+
+def _after_paste(text: str, rest: list[TypedPassage], has_begun: bool) -> list[TypedPassage]:
+    """The paragraphs at the end in which the user speaks again."""
+    signed = [at for at, passage in enumerate(rest) if _SIGN_OFF.match(text[passage.start : passage.end])]
+    starts = [at for at, passage in enumerate(rest) if passage.after_gap or not (at or has_begun)]
+    end = len(rest)
+    for at in reversed(starts):
+        words = text[rest[at].start : rest[end - 1].end]
+        follows_output = at > 0 and bool(text[rest[at - 1].end : rest[at].start].strip())
+        is_outside = (signed and at > signed[-1] and not words.upper().startswith(("PS", "P.S"))) or follows_output
+        if len(words) > LONGEST_REMARK or not (is_outside or _TYPED_AFTER.match(words)):
+            break
+        if signed and at <= signed[-1]:
+            break
+        end = at
+    return rest[end:]
 
 
 def _hide(quoted: re.Match[str]) -> str:

@@ -5,15 +5,22 @@ The backend does no work, so every figure is the proxy's own. Times are what the
 
 import argparse
 import asyncio
+import json
 import shlex
 import sys
 import tempfile
+import timeit
 from contextlib import contextmanager
 from statistics import mean, median
 
 import sqlalchemy
 from harness import SERVERS, Conversation, started, together
 
+from pinfold.core.message import Call
+from pinfold.core.pin import GuardSpec, Pin
+from pinfold.protect.effects import Workplace
+from pinfold.protect.guards import violations
+from pinfold.protect.typed_rules import TypedRules
 from pinfold.store.database import parse_url
 
 SIZES = {"1K": 4_000, "30K": 120_000, "100K": 400_000}  # tokens: bytes
@@ -117,6 +124,39 @@ async def folds(options):
         await compare("slowest small turn beside an unseen 8 MB history, ms", beside_huge, targets, added=False)
 
 
+COMMANDS = [
+    "git status --short",
+    "cd api && python -m pytest -q tests/test_orders.py 2>&1 | tail -20",
+    "rg -n 'def refund' src | head",
+    "sed -n 40,120p src/shop/orders.py",
+    'git add -A && git commit -m "Round each line of an order"',
+]
+
+
+async def guards(options):
+    """Times the check of an everyday command against one guard, and against a handful of guards and typed rules."""
+    with servers(options, 262_144) as ((backend, _, pinfold), _):
+        direct, through = [
+            median(await (await Conversation.begun(server, SIZES["30K"])).turns(server, 50))
+            for server in (backend, pinfold)
+        ]
+    specs = [GuardSpec(command="git push"), GuardSpec(command="rm -rf"), GuardSpec(path="exports/**")]
+    guarded = [Pin("", "policy", "registry", "", guard=spec.compiled()) for spec in specs]
+    typed = [Pin("", "policy", "detected", text) for text in ("Never push to main.", "Ask before you delete anything.")]
+    calls = [Call("", "Bash", json.dumps({"command": command})) for command in COMMANDS]
+    checks = {
+        "one guard": lambda call: violations(call, guarded[:1]),
+        "three guards and two typed rules": lambda call: (
+            violations(call, guarded) + TypedRules(typed, (), binds_tools=True).violations(call, Workplace())
+        ),
+    }
+    for name, check in checks.items():
+        rounds = timeit.repeat(lambda check=check: list(map(check, calls)), number=20, repeat=25)
+        each = median(rounds) / 20 / len(calls) * 1000
+        added = through - direct
+        print(f"{name:36} {each:.3f} ms, {each / added:.3f} of the {added:.1f} ms added to a turn of 30K tokens")
+
+
 def stored_bytes(database):
     engine = sqlalchemy.create_engine(parse_url(database))
     sqlite = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
@@ -143,7 +183,7 @@ async def long(options):
             print(f"    {mean(times) / own * 1e6:.1f} ms a MB; stored {stored:.2f} times its own size")
 
 
-PARTS = {part.__name__: part for part in (turns, streams, folds, long)}
+PARTS = {part.__name__: part for part in (turns, streams, folds, guards, long)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -64,6 +64,30 @@ def test_a_pin_that_would_be_expired_from_the_start_is_refused(rig, expires, cau
     assert rig.api("GET", "/events", type="pin.created", limit=1000) == before
 
 
+def test_a_guard_on_a_command_is_added_changed_and_tried(serve):
+    rig = serve()
+
+    def pin(*words):
+        done = pinfold("pin", *words, "--url", rig.origin)
+        return done.stdout + done.stderr
+
+    added = pin("add", "Pushing needs a yes.", "--command", "git push", "--action", "confirm")
+    assert "guards git push (confirm)" in added
+    verdict = f"confirm: it runs `git -C api push`.\n    Pushing needs a yes.  ({added.split()[0]})\n"
+    assert pin("test", "ls && git -C api push") == verdict
+    assert "guards exports/** (confirm)" in pin("update", added.split()[0], "--path", "exports/**")
+    assert "guards exports/** (approve)" in pin("update", added.split()[0], "--action", "approve")
+    assert pin("test", "rm a", "--rule", "Never delete files.").startswith("confirm: it deletes `a`.")
+    assert "would match no command" in pin("add", "No.", "--command", "^git push")
+
+    def check(**call):
+        return rig.api("POST", "/check", call)["verdict"]
+
+    assert check(tool="Write", arguments={"file_path": "/srv/exports/a"}) == "approve"
+    assert check(tool="Write", arguments={"file_path": "/srv/exports/a"}, folder="/srv/exports") == "allow"
+    assert check(command="cat exports/a") == "allow"
+
+
 def test_a_leaked_key_is_revoked_without_its_id(serve):
     rig = serve()
     leaked, other = rig.key(), rig.key()

@@ -54,6 +54,7 @@ def test_two_runs_at_once_go_where_the_client_would_have_gone_with_its_own_crede
         output, notes = run.communicate(timeout=PATIENCE)
         assert (run.returncode, output) == (7, f"Noted. --window {number}\n"), notes
         assert "pinfold: 1 turn, 0 folds, 1 rule held, 0 calls blocked." in notes
+        assert f'"{RULE}" stops pushes to release.' in notes
         assert "pinfold serve --database sqlite:///" in notes and "/ui/conversations/conv_" in notes
     for call in rig.backend.received:
         assert (call.headers["authorization"], call.headers["x-team-token"]) == ("Bearer own", "t0")

@@ -117,3 +117,23 @@ def guard_warnings(
         for (pin, guard), offered in offers.items()
         if (problem := guard_fault(guard) or mismatch(guard, offered))
     ]
+
+
+class TypedRule(NamedTuple):
+    pin: Pin
+    tools: tuple[str, ...]
+    """Those that its conversation's client offered."""
+
+
+def typed_rules(
+    connection: Connection, records: Records, tenant: str, *, run: str | None = None, conversation: str | None = None
+) -> list[TypedRule]:
+    """The rules that users typed, as they stand at the end of a run, a conversation or else the newest ones."""
+    found: dict[str, TypedRule] = {}
+    for place in reversed(newest_requests(connection, tenant, run, conversation, _CONVERSATIONS)):
+        with suppress(Damaged, ValueError):
+            snapshot = records.load(connection, place).snapshot
+            if typed := [pin for pin in snapshot.pins if not pin.file and pin.role == "user"]:
+                tools = tuple(offer_of(load(b"".join(snapshot.request)).get("tools") or ()))
+                found |= {pin.id: TypedRule(pin, tools) for pin in typed}
+    return list(found.values())

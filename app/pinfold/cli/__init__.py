@@ -12,7 +12,7 @@ COMMANDS = {
     "serve": "Run the gateway.",
     "demo": "Play a long sample run through the gateway. Needs no model, key or network.",
     "doctor": "Check the backend, its window, token counting, tool parsing and the database.",
-    "pin": "Add, list, update and release pins.",
+    "pin": "Add, list, update, test and release pins.",
     "log": "List conversations, or the turns and events of one.",
     "search": "Search every conversation, by words or with a question.",
     "report": "Show what turns cost, by day, model, user, project or conversation.",

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from pinfold.cli.client import ManagementClient, connect, segment
-from pinfold.cli.options import AsJson, DatabaseUrl, Key, OwnConfig, Url, fail, printable
-from pinfold.cli.project import named_by
+from pinfold.cli.options import AsJson, DatabaseUrl, Key, OwnConfig, Url, fail, printable, setting_up
+from pinfold.cli.project import name_of, named_by, read_files
 from pinfold.cli.reading import one_line, print_json
-from pinfold.core.pin import MAX_PIN_CHARACTERS, Kind, Placement
+from pinfold.core.pin import MAX_PIN_CHARACTERS, Action, Guard, Kind, Placement
 
 _EXPIRY = "a span such as 90m, 12h or 7d, an ISO 8601 time (UTC unless it has a zone), or `never`"
 _UNITS = {"m": "minutes", "h": "hours", "d": "days"}
@@ -31,6 +31,12 @@ Tool = Annotated[
     str | None, typer.Option(help="Guard these tools: names or globs. Without --allow they are forbidden.")
 ]
 Allow = Annotated[str | None, typer.Option(help="A JSON Schema that the tool's arguments must satisfy.")]
+Command = Annotated[str | None, typer.Option(help="Guard this command in any shell tool, such as `git push`.")]
+Glob = Annotated[str | None, typer.Option(help="Guard these files against change: a glob, such as `exports/**`.")]
+OnBreach = Annotated[
+    Action | None,
+    typer.Option(help="`confirm` asks the user about such a call, and `approve` an admin. Default: block."),
+]
 File = Annotated[Path | None, typer.Option(help="Read the text from this UTF-8 file; `-` is standard input.")]
 Name = Annotated[str | None, typer.Option(help="Adding a pin of the same name and scope makes a new version of it.")]
 Force = Annotated[bool, typer.Option("--force", help="Save it even if it does not fit the window.")]
@@ -83,18 +89,26 @@ def _expiry(text: str) -> str | None:
     return moment.isoformat()
 
 
-def _fields(expires: str | None, tool: str | None, allow: str | None, **plain: Any) -> dict[str, Any]:
+def _fields(expires: str | None, **plain: Any) -> dict[str, Any]:
     fields = {name: value for name, value in plain.items() if value is not None}
     if expires:
         fields["expires_at"] = _expiry(expires)
+    return fields
+
+
+def _guard(
+    tool: str | None, allow: str | None, command: str | None, path: str | None, action: Action | None
+) -> dict[str, Any] | None:
+    given = {"tool": tool, "command": command, "path": path, "action": action}
+    guard: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if allow and not tool:
         fail("--allow needs --tool.")
     if tool:
         try:
-            fields["guard"] = {"tool": tool, "allow": json.loads(allow or "false")}
+            guard["allow"] = json.loads(allow or "false")
         except ValueError as error:
             fail(f"--allow is not JSON: {error}.")
-    return fields
+    return guard or None
 
 
 def _print(pin: dict[str, Any]) -> None:
@@ -102,7 +116,8 @@ def _print(pin: dict[str, Any]) -> None:
     facts += [f"{name} {pin[name]}" for name in ("name", "project", "user", "conversation") if pin[name]]
     facts += [f"from {pin['config_file']}"] if pin["config_file"] else []
     facts += [f"until {pin['expires_at']}"] if pin["expires_at"] else []
-    facts += [f"guards {pin['guard']['tool']}"] if pin["guard"] else []
+    if guard := pin["guard"] and Guard.of(pin["guard"]):
+        facts.append(f"guards {guard.subject}" + ("" if guard.action == "block" else f" ({guard.action})"))
     facts += ["at the tail"] * (pin["placement"] == "tail") + [pin["status"]] * (pin["status"] != "active")
     print(one_line(f"{pin['id']}  {', '.join(facts)}"))
     print(indent(printable(pin["text"]), "    "))
@@ -130,6 +145,9 @@ def add(
     placement: Place = None,
     tool: Tool = None,
     allow: Allow = None,
+    command: Command = None,
+    path: Glob = None,
+    action: OnBreach = None,
     force: Force = False,
     url: Url = None,
     key: Key = None,
@@ -141,7 +159,8 @@ def add(
     if (text := _text(text, file)) is None:
         fail("Give the pin's text, or --file.")
     scope = {"project": named_by(project), "user": user, "conversation": conversation}
-    body = _fields(expires, tool, allow, text=text, name=name, kind=kind, placement=placement, **scope)
+    guard = _guard(tool, allow, command, path, action)
+    body = _fields(expires, guard=guard, text=text, name=name, kind=kind, placement=placement, **scope)
     client = connect(url, key, database, config)
     _check_size(client, body, force)
     _show(client.send("POST", "/pins", body).json(), as_json)
@@ -183,6 +202,9 @@ def update(
     placement: Place = None,
     tool: Tool = None,
     allow: Allow = None,
+    command: Command = None,
+    path: Glob = None,
+    action: OnBreach = None,
     force: Force = False,
     url: Url = None,
     key: Key = None,
@@ -191,15 +213,49 @@ def update(
     as_json: AsJson = False,
 ) -> None:
     """Make a new version of a registry pin, with what is given changed."""
-    if not (body := _fields(expires, tool, allow, text=_text(text, file), kind=kind, placement=placement)):
+    guard = _guard(tool, allow, command, path, action)
+    if not (body := _fields(expires, guard=guard, text=_text(text, file), kind=kind, placement=placement)):
         fail("Give a new text, or an option to change.")
-    client, path = connect(url, key, database, config), f"/pins/{segment(pin)}"
+    client, route = connect(url, key, database, config), f"/pins/{segment(pin)}"
+    current = client.get(route)
+    if guard and (old := current["guard"]):
+        body["guard"] = (old if guard.keys() == {"action"} else {"action": old.get("action", "block")}) | guard
     if "text" in body:
-        current = client.get(path)
         _check_size(
             client, {name: current[name] for name in ("kind", "project", "user", "conversation")} | body, force, pin
         )
-    _show(client.send("PUT", path, body).json(), as_json)
+    _show(client.send("PUT", route, body).json(), as_json)
+
+
+@command.command("test")
+def test_call(
+    call: Annotated[str, typer.Argument(help="A shell command or, with --tool, that tool's arguments as JSON.")],
+    tool: Annotated[str | None, typer.Option(help="Test a call of this tool.")] = None,
+    rule: Annotated[list[str] | None, typer.Option(help="Also test it against this sentence, as if typed.")] = None,
+    project: Annotated[str | None, typer.Option(help="A folder or a project's name. Default: this folder.")] = None,
+    user: Annotated[str | None, typer.Option(help="Include this user's guards.")] = None,
+    conversation: Annotated[str | None, typer.Option(help="Include this conversation's guards.")] = None,
+    url: Url = None,
+    key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the guards would say to a command. Nothing is run."""
+    body: dict[str, Any] = {"tool": tool, "arguments": call} if tool else {"command": call}
+    body |= {"rules": rule or [], "project": named_by(project), "user": user, "conversation": conversation}
+    if (folder := Path(project or ".").expanduser()).is_dir():
+        with setting_up():  # only a run in that folder sends the pins of its files
+            pins = [pin for file in read_files(folder, "", trusted=())[0] for pin in file.pins if pin.guard]
+        drafts = [pin.model_dump(mode="json", include={"kind", "text", "guard"}) for pin in pins]
+        body |= {"project": name_of(folder), "folder": str(folder.resolve()), "pins": drafts}
+    verdict = connect(url, key, database, config).send("POST", "/check", body).json()
+    if as_json:
+        print_json(verdict)
+        return
+    print(one_line(f"{verdict['verdict']}: {verdict['reason']}."))
+    if verdict["text"]:
+        print(indent(printable(verdict["text"]), "    ") + (f"  ({verdict['pin']})" if verdict["pin"] else ""))
 
 
 @command.command()

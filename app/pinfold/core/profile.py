@@ -12,6 +12,9 @@ PolicyName = Literal[
 ]
 
 
+Binding = Literal["all", "shell", "none"]
+
+
 class Profile(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -33,6 +36,10 @@ class Profile(BaseModel):
     tag_share: float = Field(default=0.25, gt=0, le=0.5, description="Those pins' share of the budget.")
     detect_pins: bool = Field(default=True, description="Pin the standing rules that a user types.")
     detect_share: float = Field(default=0.1, gt=0, le=0.5, description="Those pins' share of the budget.")
+    bind_rules: Binding = Field(
+        default="shell",
+        description="Which calls typed rules stop: `all`, those of `shell` and file tools, or `none`. In a run, `all`.",
+    )
     extract_rules: bool = Field(default=False, description="Also ask a model for quotations of standing rules.")
 
     note: bool = Field(default=True, description="Have the model write a note for each fold.")

@@ -208,7 +208,7 @@ class Settings(BaseSettings):
         for name, table in given.items():
             if isinstance(table, dict):
                 start = PROFILES.get(name) or PROFILES.get(str(table.get("policy")), Profile())
-                table = start.model_dump() | table
+                table = start.model_dump(exclude_unset=True) | table
             profiles[name] = table
         return profiles
 
@@ -227,6 +227,16 @@ class Settings(BaseSettings):
     @property
     def configured_pins(self) -> list[ConfiguredPin]:
         return [pin for file in self.pin_files for pin in file.pins]
+
+    def for_one_user(self) -> Self:
+        """These settings where whoever types also owns the tools, so that typed rules bind them all by default."""
+        profiles = {
+            name: profile
+            if "bind_rules" in profile.model_fields_set
+            else profile.model_copy(update={"bind_rules": "all"})
+            for name, profile in self.profiles.items()
+        }
+        return self.model_copy(update={"profiles": profiles})
 
     def with_pin_files(self, files: Sequence[PinFile]) -> Self:
         copy = self.model_copy()

@@ -232,14 +232,15 @@ _BRANCH = re.compile(
 class Workplace:
     """The folder and the git branch that a conversation shows. Each is looked for only when a guard asks."""
 
-    def __init__(self, messages: Sequence[Message] = ()) -> None:
-        self._messages = messages
+    def __init__(self, messages: Sequence[Message] = (), folder: str = "") -> None:
+        """`folder` counts if the messages name none."""
+        self._messages, self._default = messages, folder and joined("", folder)
 
     @cached_property
     def _folders(self) -> list[str]:
         stated = (message.text for message in self._messages if message.role in (*SYSTEM_ROLES, "user"))
         texts = (text for text in stated if "orking directory:" in text or "<cwd>" in text)
-        return [joined("", path.strip()) for text in texts for path in _FOLDER.findall(text)] or [""]
+        return [joined("", path.strip()) for text in texts for path in _FOLDER.findall(text)] or [self._default]
 
     @property
     def root(self) -> str:

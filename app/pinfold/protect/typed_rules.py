@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from pinfold.core.message import Call, Message
 from pinfold.core.pin import Pin
+from pinfold.core.profile import Binding
 from pinfold.core.user_text import is_nudge, prose_spans
 from pinfold.protect.effects import Effects, Workplace, effects_of, is_shell_or_file_tool, words_of
 from pinfold.protect.guards import CHANGES, Breach, Violation, branch_at, ran, reaches, running, used
@@ -26,7 +27,19 @@ from pinfold.protect.programs import (
     pushed_branches,
     statements_of,
 )
-from pinfold.protect.wording import TOOL_VERBS, Act, Ban, Leave, bans_in, is_go_ahead, leaves_in, paths_in, stem, stems
+from pinfold.protect.wording import (
+    SQL_WRITES,
+    TOOL_VERBS,
+    Act,
+    Ban,
+    Leave,
+    bans_in,
+    is_go_ahead,
+    leaves_in,
+    paths_in,
+    stem,
+    stems,
+)
 
 # ----------------------------------------------------------------------------------------------------------------------
 # What in a call is an act.
@@ -221,6 +234,7 @@ _SAME_NOUNS = [
         "prs pr pull",
         "payment money fund",
         "web internet online",
+        "slack channel",
     )
 ]
 
@@ -265,7 +279,7 @@ def _tools(act: Act, scene: Scene) -> Iterator[Hit]:
 
 class Meaning(NamedTuple):
     label: str
-    """For the user, as what a rule stops. `{}` takes the act's names."""
+    """For the user, as what a rule stops. After a `|` stands what follows if the act has names, and then if not."""
     find: Finder
     asked_by: str = ""
     """The other kinds of act, with commas between them, that a request may name to ask for this one."""
@@ -324,14 +338,14 @@ ACTS = {
     ),
     "kill": Meaning("ending processes", _running("kill", "pkill", "killall", unless="-0")),
     "command": Meaning("|`{}`", _running()),
-    "job": Meaning("|commands that {}", _jobs),
+    "job": Meaning("|{} commands", _jobs),
     "sql delete all": Meaning("SQL DELETE with no WHERE", _statements),
     "tool": Meaning("|{}", _tools),
     **{
         f"sql {verb}": Meaning(
             f"SQL {verb.upper()}| on {{}}", _statements, _DELETING if verb in ("delete", "drop") else ""
         )
-        for verb in each_of("insert update delete merge replace drop truncate alter create grant revoke")
+        for verb in SQL_WRITES
     },
 }
 
@@ -568,16 +582,20 @@ def names_an_action(text: str) -> bool:
     return any(_is_plain(ban.act) for ban in bans_in(text))
 
 
-def reading_of(text: str, tools: Iterable[str] = ()) -> str | None:
+def reading_of(text: str, tools: Iterable[str] = (), binds: Binding = "all") -> str | None:
     """What a typed rule stops, such as "pushes to main", given the client's tools. None if it is only shown."""
-    offered, labels = list(tools), []
-    for act, _ in bans_in(text[:_LONGEST_REQUEST]):
+    offered, labels = list(tools) if binds == "all" else [], []
+    for act, _ in bans_in(text[:_LONGEST_REQUEST]) if binds != "none" else ():
         names = [name for name in offered if _is_tool(act, name)] if act.kind == "tool" else act.names
         if act == Act("create") or (act.kind == "tool" and not names):
             continue
         label, with_names, without = [*ACTS[act.kind].label.split("|"), "", ""][:3]
         label += with_names.format(_some(names)) if names else f" {without}".rstrip()
         labels.append(label.replace("`* ", "`") + (f", except {_some(act.spared)}" if act.spared else ""))
+    sql = {label for label in labels if label.startswith("SQL ")}
+    if len(sql) >= len(SQL_WRITES):
+        table = "".join(min(sql).partition(" on ")[1:])
+        labels = [f"SQL that writes{table}" if label in sql else label for label in labels]
     return "; ".join(dict.fromkeys(labels)) or None
 
 

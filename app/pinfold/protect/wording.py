@@ -82,7 +82,7 @@ _VERBS = _by_stem(
         "delete": "delete remove erase wipe destroy trash purge nuke clear clean drop truncate removal",
         "change": "touch edit modify change alter update overwrite rewrite write modification reformat regenerate bump",
         "move": "move rename",
-        "read": "read open view access print",
+        "read": "read open view access print cat",
         "create": "create add make introduce insert",
         "install": "install reinstall",
         "upgrade": "upgrade",
@@ -128,8 +128,12 @@ _PHRASES = [
         r"\b(?:pull|merge) requests?\b": "PRs",
         r"\bread[- ]only\b": "readonly",
         r"\boff[- ]limits\b": "offlimits",
-        r"\block ?files?\b": "lockfiles",
+        r"(?<!\.)\block ?files?\b": "lockfiles",
         r"\be-mail": "email",
+        r"\b(?:a )?hard[- ]reset(?:s|ting)?\b": "`git reset --hard`",
+        r"\bas root\b": "with sudo",
+        r"\bplac(?:e|ing) (?:an |any )?orders?\b": "buy",
+        r"\bonly (?:ever )?push to (?:a )?(?:feature|topic) branch(?:es)?": "never push to main or master",
         r"\b(?:hand|manually)[- ]edit": "edit",
         r"\bstay on (?:this|the current|the same) branch": "never switch branches",
         r"\bdelete(?: statements?| queries)? (?:without|with no) (?:a )?where(?: clause)?": "WHERELESS",
@@ -148,8 +152,8 @@ _ALSO_WORDS = each_of("go bundle mix fly make kill find cat grep mv cp")  # prog
 _FILLERS = each_of(
     """a an the any all some my our your this that these those its their of it them anything everything something stuff
     things thing else other more new existing local own such single even ever again yet please pls just at whatsoever
-    directly straight yourself automatically here anymore now today first either too also up whatever kind sort entire
-    whole current actual real extra additional further unnecessary random"""
+    direct directly straight full yourself automatically here anymore now today first either too also up whatever
+    kind sort entire whole current actual real extra additional further unnecessary random"""
 )
 _PREPOSITIONS = each_of("to in on from for with into at by about out under inside within me anyone anybody people")
 _FILES = stems("file folder directory dir content")
@@ -175,8 +179,9 @@ _KINDS_OF_FILE = {
         "fixtures": "fixtures",
         "snapshots": "__snapshots__ *.snap",
         "vendor vendored": "vendor",
-        "src": "src",
-        "node_modules": "node_modules",
+        "logs": "logs *.log",
+        "markdown": "*.md",
+        **{name: name for name in each_of("src dist node_modules frontend backend backups assets secrets uploads")},
     }.items()
     for word in words.split()
 }
@@ -229,7 +234,7 @@ def paths_in(tokens: Sequence[str]) -> tuple[list[str], list[str]]:
 
 _JOINERS = (",", "or", "and", "nor", "&", "and/or")
 _COMMAND_ENDS = _FILLERS - {"all", "up", "new"} | each_of(
-    "on in to for with against from command commands flag option when if directly locally etc , or and nor"
+    "on in into to for with against from command commands flag option when if directly locally etc , or and nor"
 )
 _SQL_VERBS = {"drop": "drop", "truncat": "truncate", "alter": "alter", "creat": "create", "insert": "insert"}
 _SQL_VERBS |= {"updat": "update", "delet": "delete", stem("whereless"): "delete all"}
@@ -276,6 +281,8 @@ def _commands(tokens: Sequence[str], *, any_program: bool) -> Iterator[Act]:
             yield Act("command", (f"* {program}",))
         elif words[:2] == ["git", "push"] and len(words) == 2:
             yield from _push(_content(tokens[at:]))
+        elif not (is_known or is_script or is_quoted) and (_content(tokens[at:]) or words[3:] or words[-1][-1] == "s"):
+            return  # it is English
         elif all(re.fullmatch(r"[\w./*~:@=+-]+", word) for word in words):
             yield Act("command", (" ".join([program.lower() if is_known else program, *words[1:]]),))
 
@@ -374,7 +381,7 @@ def _own_acts(verb: str, tokens: Sequence[str], words: Sequence[str], loose: boo
         if loose or _only(_branches(words)[1], _WORK, _FILES, stems("previous last pushed published shared git")):
             yield Act(meaning)
     elif _any(words, "history") and meaning == "change" and _only(words, stems("history git commit published shared")):
-        yield from map(Act, ("amend", "rebase", "force"))
+        yield from map(Act, ("force",) if _any(words, "published shared") else ("amend", "rebase", "force"))
     elif _any(words, "branch") and meaning in ("switch", "change", "create", "delete") and (loose or len(words) < 3):
         yield Act("switch branch" if meaning in ("switch", "change") else f"{meaning} branch")
     elif _any(words, "stash") and meaning in ("delete", "discard", "change"):
@@ -479,7 +486,8 @@ def _listed_acts(text: str) -> list[Act]:
     tokens = [part for token in _tokens(text) for part in _split_verbs(token)]
     for at, token in enumerate(tokens):
         follows_a_verb = at > 1 and len([word for word in phrases[-1] if word not in _JOINERS]) == 1
-        opens = at > 0 and tokens[at - 1].lower() in _JOINERS and _is_verb(token)
+        is_sql = token.isupper() and not tokens[0].isupper()
+        opens = at > 0 and tokens[at - 1].lower() in _JOINERS and _is_verb(token) and not is_sql
         if not phrases or (opens and (follows_a_verb or stem(token) not in stems("release staging changes edits"))):
             phrases.append([token])
         else:
@@ -576,10 +584,11 @@ _BANS = [
         (rf"(?P<files>{_PART}) (?:must |should )?(?:stays?|remains?) (?:as (?:it|they)|untouched|unchanged)", False),
         (rf"(?P<object>{_PART}) (?:(?:must|should|may)(?: not|n'?t| never)|(?:is|are) not to) (?:be"
          rf"|get) (?P<verbs>.+)", False),
-        (rf"(?:nothing|no(?= )(?P<object>{_PART})) (?:gets|should be|may be|is to be) (?P<verbs>.+)", False),
+        (rf"no(?:thing)?(?P<object> {_PART})? (?:gets(?=.* (?:without|un\w+) )|should be|may be|is to be)"
+         r" (?P<verbs>.+)", False),
         (r"(?:use|using|we use|stick (?:to|with)) [^,;]{1,40}?,? \(?(?:not|never|instead of"
          r"|rather than) (?P<programs>.+)", False),
-        (r"only (?:edit|touch|change|modify|work)(?! with)(?P<inside>.+)", False),
+        (r"(?:only (?:edit|touch|change|modify|work)(?! with)|stay (?=inside|within))(?P<inside>.+)", False),
     ]
 ]  # fmt: skip
 _ONLY_READING = re.compile(
@@ -590,7 +599,7 @@ _ONLY_READING = re.compile(
 )
 _CLAUSE_END = re.compile(
     r";|: | [-—–]+ |[—–]|!| (?:but|because|since|so|as(?! a\b)|though|instead|otherwise|just"
-    r"|i'll|i will|it's|that's"
+    r"|i'll|i will|it's|that's|to (?:make|get|fix)"
     r"|(?:and|or) (?:do not|don'?t|never|always|no|then|i|you|it|keep|tell|let|ask|only))\b",
     re.I,
 )
@@ -649,7 +658,7 @@ def bans_in(text: str) -> tuple[Ban, ...]:
     """What a typed text forbids."""
     bans: dict[Act, Term] = {}
     for sentence in _plain(text):
-        if _QUESTION.match(sentence) and not sentence.lower().startswith("whatever"):
+        if _QUESTION.match(sentence) or (sentence.endswith("?") and not re.search(r"\b(?:you|please|ok)\b", sentence)):
             continue
         if _ONLY_READING.search(sentence):
             bans |= {Act(f"sql {verb}"): "standing" for verb in SQL_WRITES}
@@ -691,7 +700,9 @@ def _bans(match: re.Match[str], asks: bool, sentence: str) -> Iterator[tuple[Act
     for act in _acts_of(form, clause, parts):
         if act != Act("change") or spared:
             yield act._replace(spared=act.spared + spared), term
-        elif not _POINTS_ELSEWHERE.search(clause):  # nobody means to forbid all work for good
+        elif len(clause.split()) > 1 and not _POINTS_ELSEWHERE.search(
+            clause
+        ):  # nobody means to forbid all work for good
             yield act, "asking" if term == "asking" else "awaiting"
 
 
@@ -705,7 +716,8 @@ def _acts_of(form: str, clause: str, parts: dict[str, str | None]) -> list[Act]:
     spelt = list(_commands(_tokens(aside[1]), any_program=False)) if aside else []
     if aside and form == "noun" and aside[1].isupper():
         return _named_acts(aside[1])
-    clause = clause.replace(aside[0], "") if aside else clause
+    if aside:  # files in brackets are those that the words before them mean
+        clause = clause.replace(aside[0], aside[1] if paths_in(_tokens(aside[1]))[1] == [] else "")
     tokens = _tokens(clause)
     if not tokens:
         return spelt

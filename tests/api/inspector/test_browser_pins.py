@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from pinfold.lab.scripted import calling
-from tests.support.rig import build_log
+from tests.support.rig import build_log, user
 
 pytestmark = pytest.mark.browser
 
@@ -64,7 +64,7 @@ def test_the_keyboard_alone_makes_a_guard_tries_it_and_changes_it(page, serve):
     page.get_by_label("Expires").fill("2099-01-02T03:04")  # the order of its keys depends on the locale
     tab_to(page.get_by_label("Placement"))
     page.keyboard.press("ArrowDown")
-    activate(page.get_by_text("Guard a tool"))
+    activate(page.get_by_text("Guard a command"))
     enter("Tool, or a pattern", "refund")
     tab_to(page.get_by_label("Forbid this tool"))
     page.keyboard.press("ArrowDown")
@@ -86,6 +86,32 @@ def test_the_keyboard_alone_makes_a_guard_tries_it_and_changes_it(page, serve):
     activate(page.get_by_role("button", name="Save a new version"))
     expect(page.locator("#versions .pin-text")).to_have_text(["No refunds.", "Small refunds only."])
     assert pins(rig)[0]["guard"] == {"tool": "refund", "allow": False}
+
+
+def test_the_form_keeps_a_guards_command_and_action_and_a_typed_rule_says_what_it_stops(page, serve):
+    rig = serve()
+    guard = {"command": "git push", "action": "confirm"}
+    made = rig.api("POST", "/pins", {"kind": "policy", "text": "Ask first.", "guard": guard})
+    page.goto(f"{rig.origin}/ui/pins/{made['id']}")
+    page.get_by_label("Sample arguments").fill("cd api && git push")
+    press(page, "Try the call")
+    expect(page.locator("#trial")).to_contain_text("Held for the user's yes: it runs `git push`")
+    page.get_by_label("Text to keep").fill("Ask before pushing.")
+    press(page, "Save a new version")
+    expect(page.locator("#versions")).to_contain_text("Ask before pushing.")
+    assert pins(rig)[0]["guard"] == guard
+    page.get_by_label("Files that may not change").fill("exports/**")
+    press(page, "Save a new version")
+    expect(page.locator("#problem")).to_contain_text("has a command and a path")
+    page.get_by_label("Command", exact=True).fill("")
+    press(page, "Save a new version")
+    expect(page.locator("#versions")).to_contain_text("asks the user about changes to exports/**")
+
+    rig.chat([user("Never push to main."), user("Always answer in French.")])
+    page.goto(f"{rig.origin}/ui/pins?found=1")
+    expect(page.locator(".reading")).to_have_text(
+        ["Stops pushes to main.", "Only shown to the model. It stops no call."]
+    )
 
 
 def test_a_large_pin_is_saved_only_after_its_warning(page, serve):

@@ -1,6 +1,6 @@
 """Reads the calls that guards blocked, and what is wrong with a guard, for the pages that show them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
@@ -8,10 +8,11 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from pinfold.audit.commits import Logged, fact
-from pinfold.audit.originals import blocked_calls, guard_warnings
+from pinfold.audit.originals import blocked_calls, guard_warnings, typed_rules
 from pinfold.core.message import Call
 from pinfold.core.pin import Pin, PinSpec
 from pinfold.gateway.gateway import Gateway
+from pinfold.protect.typed_rules import reading_of
 from pinfold.store import events as event_log
 from pinfold.store.pins import Registry
 from pinfold.store.records import Damaged, Place
@@ -60,3 +61,18 @@ async def guard_problems(gateway: Gateway, tenant: str, conversation: str | None
     records = gateway.services.records
     found = await gateway.database.read(lambda c: guard_warnings(c, records, tenant, conversation=conversation))
     return {(pin.id, pin.version): problem for pin, problem in found}
+
+
+async def rule_reader(gateway: Gateway, tenant: str, conversation: str | None = None) -> Callable[[str], str]:
+    """Says how a typed rule is read, given the tools that were offered in one conversation or in the newest ones."""
+    records, binds = gateway.services.records, gateway.settings.profiles[gateway.settings.profile].bind_rules
+    rules = await gateway.database.read(lambda c: typed_rules(c, records, tenant, conversation=conversation))
+    tools = sorted({name for rule in rules for name in rule.tools})
+
+    def read(text: str) -> str:
+        here, widest = reading_of(text, tools, binds), reading_of(text, tools)
+        if binds == "none" or here == widest:
+            return f"Stops {here}." if here else "Only shown to the model. It stops no call."
+        return f"Stops {widest} in a run. Under this gateway's settings it stops {here or 'no call'}."
+
+    return read

@@ -16,6 +16,8 @@ Form = Mapping[str, str]
 
 _PLAIN = ("kind", "text", "name", "project", "user", "conversation", "expires_at", "placement")
 _LABELS = {"expires_at": "expiry", "tool": "guard's tool", "allow": "guard's schema"}
+_SUBJECTS = ("tool", "command", "path")
+_OUTCOMES = {"block": "Blocked", "confirm": "Held for the user's yes", "approve": "Held for an admin"}
 
 
 class Invalid(Exception):
@@ -31,7 +33,8 @@ def fields_of(spec: PinSpec) -> dict[str, str]:
     if spec.expires_at:
         fields["expires_at"] = f"{spec.expires_at:%Y-%m-%dT%H:%M}"
     if spec.guard:
-        fields["tool"] = spec.guard.tool
+        fields |= {name: value for name in _SUBJECTS if (value := getattr(spec.guard, name))}
+        fields["on_breach"] = spec.guard.action  # a field called `action` would hide the form's own from scripts
     if spec.guard and spec.guard.allow is not False:
         fields |= {"guard": "schema", "allow": json.dumps(spec.guard.allow, indent=2, ensure_ascii=False)}
     return fields
@@ -61,14 +64,20 @@ def _as_a_form_returns(text: str) -> str:
 
 
 def guard_of(form: Form) -> GuardSpec | None:
-    tool, schema = form.get("tool", "").strip(), form.get("allow", "").strip()
-    by_schema = form.get("guard") == "schema"
-    if not tool:
+    subjects = {name: value for name in _SUBJECTS if (value := form.get(name, "").strip())}
+    schema, action = form.get("allow", "").strip(), form.get("on_breach", "block")
+    by_schema = form.get("guard") == "schema" and not subjects.keys() & {"command", "path"}
+    if len(subjects) > 1:
+        raise Invalid([*subjects][-1], f"The guard has a {' and a '.join(subjects)}. Make a pin for each.")
+    if not subjects:
         if by_schema and schema:
             raise Invalid("tool", "The guard has a schema but no tool. Name the tool, or clear the schema.")
+        if action != "block":
+            raise Invalid("command", "The guard has nothing to wait on. Name a command, a path or a tool.")
         return None
     try:
-        return GuardSpec(tool=tool, allow=load(schema.encode()) if by_schema else False)
+        allow = load(schema.encode()) if by_schema else False
+        return GuardSpec.model_validate({**subjects, "allow": allow, "action": action})
     except ValidationError as error:
         raise _invalid(error) from None
     except ValueError as error:
@@ -89,15 +98,18 @@ class Trial(NamedTuple):
 def try_call(form: Form) -> Trial:
     """Judges the form's sample call as a turn would."""
     if not (guard := guard_of(form)):
-        raise Invalid("tool", "Name the tool to guard first.")
-    call = Call("", form.get("sample_tool", "").strip() or guard.tool, form.get("sample_arguments", "").strip())
+        raise Invalid("tool", "Name the tool, command or path to guard first.")
+    name, sample = form.get("sample_tool", "").strip() or guard.tool, form.get("sample_arguments", "").strip()
+    call = Call("", name, sample) if name else Call("", "shell", json.dumps({"command": sample}))
 
     def cause(tried: Guard) -> str | None:
         found = violation(call, [Pin("", "policy", "registry", "", guard=tried)])
         return found.cause if found else None
 
     if reason := cause(guard.compiled()):
-        return Trial(True, f"Blocked: {reason}.")
+        return Trial(True, f"{_OUTCOMES[guard.action]}: {reason}.")
+    if not guard.tool:
+        return Trial(False, f"Allowed: it does not {'run that command' if guard.command else 'change those files'}.")
     if cause(Guard(guard.tool, "false")):
         return Trial(False, "Allowed: its arguments satisfy the schema.")
     return Trial(False, "Allowed: this guard does not cover that tool.")

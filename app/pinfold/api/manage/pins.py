@@ -18,10 +18,14 @@ from pinfold.api.manage.schemas import After, Limit, Page, PinSize
 from pinfold.backends.tokens import counter
 from pinfold.compiler.render import pin_block
 from pinfold.core.errors import ApiError
+from pinfold.core.message import Call
 from pinfold.core.pin import PLACEMENTS, STORED, Pin, PinSpec
 from pinfold.core.snapshot import USUAL_SCALE
 from pinfold.gateway.gateway import Gateway
 from pinfold.gateway.request import Caller
+from pinfold.protect.effects import Workplace
+from pinfold.protect.guards import violations
+from pinfold.protect.typed_rules import TypedRules, reading_of
 from pinfold.store import conversations, pins
 from pinfold.store.pins import Registry, TooManyPins
 from pinfold.store.scope import Scope
@@ -152,6 +156,37 @@ async def create_pin(spec: PinSpec, gateway: TheGateway, caller: Admin) -> schem
 async def measure_pin(spec: PinSpec, gateway: TheGateway, caller: Admin, replaces: Filter = None) -> schemas.PinSize:
     """Sizes a pin against the window, and saves nothing. `replaces` names the pin that it would be a version of."""
     return await measure(gateway, caller.tenant, spec, replaces)
+
+
+@router.post("/check")
+async def check_call(asked: schemas.CallToCheck, gateway: TheGateway, caller: Admin) -> schemas.Verdict:
+    """Says what the guards in force would do with a call. Nothing is run or logged."""
+
+    def read(connection: Connection) -> tuple[Pin, ...]:
+        scope = Scope(caller.tenant, asked.project, asked.user, asked.conversation)
+        if key := scope.keys(gateway.database).conversation:
+            scope = scope.completed_by(conversations.find_vault(connection, key))
+        return pins.in_force(connection, scope.keys(gateway.database), gateway.services.file_keys).registry
+
+    return await asyncio.to_thread(_verdict, asked, await gateway.database.read(read))
+
+
+def _verdict(asked: schemas.CallToCheck, saved: Sequence[Pin]) -> schemas.Verdict:
+    arguments = asked.arguments if asked.tool else {"command": asked.command}
+    call = Call("", asked.tool or "shell", arguments if isinstance(arguments, str) else json.dumps(arguments))
+    drafts = [
+        Pin("", spec.kind, "registry", spec.text, guard=spec.guard.compiled()) for spec in asked.pins if spec.guard
+    ]
+    guards, place = [pin for pin in (*saved, *drafts) if pin.guard], Workplace(folder=asked.folder)
+    typed = TypedRules([Pin("", "policy", "detected", text) for text in asked.rules], (), binds_tools=True)
+    for found in (*violations(call, guards, place), *typed.violations(call, place)):
+        facts = {"certain": found.certain, "pin": found.pin.id or None, "text": found.pin.text}
+        return schemas.Verdict.model_validate({"verdict": found.action, "reason": found.cause, **facts})
+    reasons = ["it breaks no guard" if guards or typed else "no guard applies"]
+    reasons += [
+        f'"{text[:80]}" is only shown to the model' for text in asked.rules if not reading_of(text, [call.name])
+    ]
+    return schemas.Verdict(verdict="allow", reason="; ".join(reasons))
 
 
 @router.get("/pins")

@@ -12,9 +12,10 @@ from pinfold.api.auth import Admin, TheGateway, bearer
 from pinfold.api.manage.base import During, as_segment, find_conversation, management_router, not_found
 from pinfold.api.manage.schemas import Limit
 from pinfold.api.proxy.replying import json_response
-from pinfold.audit.originals import guard_warnings
+from pinfold.audit.originals import guard_warnings, typed_rules
 from pinfold.core.spreadsheet import as_csv
 from pinfold.gateway.costs.report import ReportLine, TrialFindings, findings, report
+from pinfold.protect.typed_rules import reading_of
 from pinfold.store import keys, reports
 from pinfold.store.reports import By, ReportFilter
 
@@ -66,6 +67,11 @@ async def get_observed(gateway: TheGateway, caller: Admin, period: During, limit
 runs_router = management_router("log")
 
 
+class Reading(BaseModel):
+    text: str
+    stops: str | None = Field(description="The calls that it binds. Null if it is only shown to the model.")
+
+
 class Run(BaseModel):
     turns: int
     failed: int
@@ -74,6 +80,7 @@ class Run(BaseModel):
     rules: int = Field(description="The pins that are active in its conversations.")
     conversations: list[str] = Field(description="Oldest first.")
     warnings: list[str] = Field(description="Its guards that are unsound, or match no offered tool or field.")
+    typed: list[Reading] = Field(description="How each rule that the user typed was read.")
 
 
 class RunKey(BaseModel):
@@ -108,4 +115,7 @@ async def get_run(run: Annotated[str, Path(max_length=256)], gateway: TheGateway
         raise not_found("run")
     found = await gateway.database.read(lambda c: guard_warnings(c, gateway.services.records, caller.tenant, run=key))
     warnings = [f'The guard of "{pin.text[:60]}" ({pin.id}) may not hold: {problem}.' for pin, problem in found]
-    return Run(**counts._asdict(), warnings=warnings)
+    rules = await gateway.database.read(lambda c: typed_rules(c, gateway.services.records, caller.tenant, run=key))
+    binds = gateway.settings.profiles[gateway.settings.profile].bind_rules
+    typed = [Reading(text=pin.text, stops=reading_of(pin.text, tools, binds)) for pin, tools in rules]
+    return Run(**counts._asdict(), warnings=warnings, typed=typed)

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from fastapi import Query
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from sqlalchemy import Row
 
 from pinfold.core import pin
-from pinfold.core.pin import Action, GuardSpec, Kind, Moment, Name, PinText, Placement, Source, guard_fault
+from pinfold.core.pin import Action, GuardSpec, Kind, Moment, Name, PinSpec, PinText, Placement, Source, guard_fault
 
 T = TypeVar("T")
 
@@ -116,6 +116,36 @@ class PinWithVersions(Pin):
 
 class SavedPin(Pin):
     warning: str | None = Field(description="Set if the pin takes much of the window, or does not fit it.")
+
+
+class CallToCheck(BaseModel):
+    """Either `command`, or `tool` with its `arguments`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    command: str | None = Field(default=None, description="A shell's command line.")
+    tool: Name | None = None
+    arguments: dict[str, Any] | str = Field(default={}, description="An object, or its JSON text.")
+    project: Name | None = None
+    user: Name | None = None
+    conversation: Name | None = None
+    folder: str = Field(default="", max_length=4096, description="Where the agent works.")
+    pins: list[PinSpec] = Field(default=[], max_length=1000, description="Unsaved pins to check against as well.")
+    rules: list[PinText] = Field(default=[], max_length=20, description="Sentences to read as if a user typed them.")
+
+    @model_validator(mode="after")
+    def _is_one_call(self) -> Self:
+        if (self.command is None) == (self.tool is None):
+            raise ValueError("give either `command`, or `tool` with its `arguments`")
+        return self
+
+
+class Verdict(BaseModel):
+    verdict: Literal["allow"] | Action
+    reason: str
+    certain: bool = Field(default=True, description="False if the call cannot be read, and might break the guard.")
+    pin: str | None = Field(default=None, description="The id of the saved pin that decides.")
+    text: str | None = Field(default=None, description="The text of the pin or rule that decides.")
 
 
 class PinSize(BaseModel):

@@ -29,6 +29,7 @@ from pinfold.store.database import Database, parse_url
 # ----------------------------------------------------------------------------------------------------------------------
 # The gateway for a run: one of the run's own, or the running one that `--url` names.
 
+_MOST_READINGS = 10
 _PROBE_SECONDS = 2
 _ANSWER_SECONDS = 30
 _KEY_VARIABLES = ("PINFOLD_ADMIN_KEY", "PINFOLD_KEY")
@@ -172,7 +173,7 @@ def _rules_line(project: str, settings: Settings, rules: Sequence[Pin]) -> str:
     where = f"Project {project}. Files: {', '.join(files) or 'none'}."
     if settings.profiles[settings.profile].mode != "apply":
         return f"{where} The profile {settings.profile} applies no rule and no guard."
-    guards = dict.fromkeys(pin.guard.tool for pin in rules if pin.guard)
+    guards = dict.fromkeys(pin.guard.subject for pin in rules if pin.guard)
     return f"{where} Rules: {len(rules)}. Guards: {', '.join(guards) or 'none'}."
 
 
@@ -191,7 +192,7 @@ def _models(client: ManagementClient, chosen: str | None) -> tuple[str, ...]:
 def run_settings(flags: dict[str, Any]) -> Settings:
     """The user's settings, with the defaults that suit an agent."""
     defer_tools = flags.get("defer_tools")
-    settings = user_settings(**{name: value for name, value in flags.items() if name != "defer_tools"})
+    settings = user_settings(**{name: value for name, value in flags.items() if name != "defer_tools"}).for_one_user()
     changes: dict[str, Any] = {}
     if "hosted_tools" not in settings.model_fields_set:
         changes["hosted_tools"] = "drop"  # agents offer their maker's web search to any backend
@@ -238,7 +239,26 @@ def lines(gateway: RunGateway) -> list[str]:
         f"{_counted(run['rules'], 'rule')} held, {_counted(run['blocked'], 'call')} blocked."
     )
     only = f"conversations/{segment(run['conversations'][0])}" if len(run["conversations"]) == 1 else ""
-    return [counts, *map(one_line, run["warnings"]), gateway.how_to_inspect(f"/ui/{only}{signing_in}")]
+    return [
+        counts,
+        *map(one_line, [*_readings(run["typed"]), *run["warnings"]]),
+        gateway.how_to_inspect(f"/ui/{only}{signing_in}"),
+    ]
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:79]}…"
+
+
+def _readings(typed: Sequence[dict[str, str | None]]) -> list[str]:
+    """How each typed rule was read. Those that bind come first, since the user may count on them."""
+    said = [
+        f'"{_cut(str(rule["text"]))}" '
+        + (f"stops {rule['stops']}." if rule["stops"] else "is only shown to the model.")
+        for rule in sorted(typed, key=lambda rule: not rule["stops"])
+    ]
+    rest = len(said) - _MOST_READINGS
+    return said if rest <= 0 else [*said[:_MOST_READINGS], f"The inspector has {_counted(rest, 'more typed rule')}."]
 
 
 def _counted(number: int, noun: str) -> str:

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
-from pinfold.api.inspector.blocks import guard_problems
+from pinfold.api.inspector.blocks import guard_problems, rule_reader
 from pinfold.api.inspector.display.outline import Outline, losses, pin_lines
 from pinfold.api.inspector.display.sides import read_reply
 from pinfold.api.inspector.display.words import Highlighter
@@ -85,6 +85,7 @@ async def show_conversation(
         losses=losses(report) if report else [],
         pins=lines,
         guard_problems=await guard_problems(gateway, caller.tenant, row.key),
+        read_rule=await rule_reader(gateway, caller.tenant, row.key),
         pin_states={state for line in lines for state in line.states.values()},
         answers=answers,
         calls=Counter(call.name for answer in answers.values() for call in answer.calls),

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway, admin_with
 from pinfold.api.inspector import pin_form, sign_in
-from pinfold.api.inspector.blocks import guard_problems, read_blocks
+from pinfold.api.inspector.blocks import guard_problems, read_blocks, rule_reader
 from pinfold.api.inspector.pages import Count, OpenRoute, Route, Text, check_tenant, go_to, page, read_form
 from pinfold.api.inspector.pin_form import Invalid, fields_of
 from pinfold.api.manage import pins, schemas
@@ -56,6 +56,7 @@ async def list_pins(
         "pins/list",
         pins=list(map(schemas.Pin.of, rows[:_PAGE])),
         guard_problems=await guard_problems(gateway, caller.tenant) if not (found or ended) else {},
+        read_rule=await rule_reader(gateway, caller.tenant) if found else None,
         saved=schemas.Pin.of(just_saved) if just_saved else None,
         tab="ended" if ended else "found" if found else "registry",
         following=rows[_PAGE - 1].created_at if len(rows) > _PAGE else None,
@@ -88,6 +89,8 @@ async def show_pin(
         draft = fields_of(spec) | ({"version": str(row.version)} if row.status == "active" else {})
         size = await pins.measure(gateway, caller.tenant, spec, pin)
         values["guard_problems"] = await guard_problems(gateway, caller.tenant) if spec.guard else {}
+    else:
+        values["read_rule"] = await rule_reader(gateway, caller.tenant, row.scope)
     return await page(request, "pins/page", pin=schemas.Pin.of(row), draft=draft, size=size, **values)
 
 
@@ -155,7 +158,11 @@ async def _act(gateway: Gateway, caller: Caller, form: dict[str, str], pin: str 
         row = await database.read(lambda connection: api.find_pin(Registry(connection, database, caller.tenant), pin))
         current = PinSpec.stored(row.data)
     if intent == "size":  # of the text as far as it is typed, whatever the state of the other fields
-        form = {name: value for name, value in form.items() if name not in ("tool", "allow", "expires_at")}
+        form = {
+            name: value
+            for name, value in form.items()
+            if name not in ("tool", "allow", "command", "path", "on_breach", "expires_at")
+        }
     spec = await asyncio.to_thread(pin_form.spec_of, form, current)
     new = _new_id(gateway, caller, form, spec)
     if intent != "force":

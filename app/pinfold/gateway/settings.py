@@ -228,6 +228,11 @@ class Settings(BaseSettings):
     def configured_pins(self) -> list[ConfiguredPin]:
         return [pin for file in self.pin_files for pin in file.pins]
 
+    @property
+    def names_backend(self) -> bool:
+        """Without one, a run and a program send each call where its client would have."""
+        return bool({"upstream", "backends"} & self.model_fields_set)
+
     def for_one_user(self) -> Self:
         """These settings where whoever types also owns the tools, so that typed rules bind them all by default."""
         profiles = {
@@ -280,6 +285,32 @@ def user_settings(config: Path | None = None, **flags: Any) -> Settings:
     if named := named_file(config):
         files[located(named)] = read_toml(named)
     return _settings_from(files, flags)
+
+
+class _GivenSettings(Settings):
+    """Settings that read no variable by themselves."""
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, init_settings: Any, **__: Any) -> Any:  # type: ignore[override]
+        return (init_settings,)
+
+
+def program_settings(keywords: dict[str, Any]) -> Settings:
+    """The settings of a `pinfold.Gateway`: its keywords, over the variables, and no file.
+
+    The variables that name a backend are for a server. Here they would send an SDK's calls, and its key, elsewhere.
+    """
+    with _explaining():
+        variables = EnvSettingsSource(Settings)()
+        for name in ("upstream", "upstream_key", "upstream_api", "backends"):
+            variables.pop(name, None)
+        settings = _GivenSettings(**variables | {name: value for name, value in keywords.items() if value is not None})
+    needs_backend = settings.upstream_key or (settings.embedder or "").startswith("backend:")
+    if needs_backend and not settings.names_backend:
+        raise SettingsError("`upstream_key`, and an `embedder` on the backend, need `upstream` beside them")
+    if any(pin.tenant != DEFAULT_TENANT for pin in settings.pins):
+        raise SettingsError("pins: a program's calls have no `tenant`; give the pin a `user` or a `project`")
+    return settings.for_one_user()
 
 
 def located(path: Path) -> Path:

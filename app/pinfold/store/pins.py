@@ -227,6 +227,11 @@ class Registry:
         event = Event("pin.released", self.actor, reason, data={"pin": row.id, "version": row.version})
         events.append(self.connection, event, self.tenant, row.scope if row.scope.startswith("c_") else None)
 
+    def release_all(self, file_key: str, reason: str) -> None:
+        owned = _CURRENT.where(pins.c.tenant == self.tenant, pins.c.file_key == file_key, pins.c.status == "active")
+        for row in self.connection.execute(owned).all():
+            self.release(row, reason)
+
     def _keys(self, spec: PinSpec) -> ScopeKeys:
         return Scope(self.tenant, spec.project, spec.user, spec.conversation).keys(self.database)
 

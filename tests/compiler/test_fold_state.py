@@ -68,7 +68,7 @@ def test_a_command_that_changed_something_outlasts_those_that_only_looked():
     looks = [
         m for n in range(70) for m in step(source(f"f{n}", 6), command=f"cat {chr(97 + n % 26)}{'x' * (n // 26)}.py")
     ]
-    last = after_work(*step("", command="tracker close SHOP-9"), *looks)
+    last = after_work(*step("", command="tracker close SHOP-9"), *looks, budget=2000)
     assert "tracker close SHOP-9" in last
     assert "cat a.py" not in last
 

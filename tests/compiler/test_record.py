@@ -7,10 +7,9 @@ import random
 import pytest
 
 from pinfold.compiler.fold.choice import fold, record
-from pinfold.compiler.offload import earlier_results
 from pinfold.compiler.shrink import shrink
 from tests.support.rig import build_log, say, user
-from tests.support.runs import TASK, applied, chat, context_of, count, source, step, work
+from tests.support.runs import TASK, chat, context_of, count, prompts, source, step, work
 
 
 def recorded(messages, tokens=400):
@@ -103,16 +102,34 @@ def test_a_request_and_a_deed_outlast_the_horizon():
     assert "Invite Ana.\nm2 invite who: ana@example.com → m3: ok" in text
 
 
-def test_a_result_that_points_to_a_folded_one_brings_it_back():
-    def brought(result):
-        messages = [TASK, *step(source("tax", 5), "read", path="t.py"), *work(2), *step(result, "read", path="t.py")]
-        context = context_of(messages, 4000)
-        assert earlier_results(context, 900, "test") == []
-        context = applied(context, [fold(context, range(1, 7), 60, actor="test", reason="test")])
-        return "".join(block.text for block in earlier_results(context, 900, "test"))
+def test_a_result_that_points_to_a_folded_one_brings_it_back_once():
+    def after(result):
+        read = [*step(source("tax", 30), "read", path="t.py"), *work(30), *step(result, "read", path="t.py")]
+        return prompts([TASK, *read, *step("ok", command="true"), say("Done.")], 4000)[-2]
 
-    assert source("tax", 5) in brought("File unchanged since last read.")
-    assert brought("No such file.") == ""
+    assert after("File unchanged since last read.").count("that is meant is m2") == 1
+    assert "def tax_29" in after("File unchanged since last read.").partition("that is meant")[2]
+    assert "that is meant" not in after("No such file.")
+
+
+def test_a_fold_keeps_the_rare_sentences_of_an_answered_paste_and_gives_up_the_rest():
+    terms = " ".join(
+        f"The {who} is not bound by clause {n} of these terms." for n in range(40) for who in ("buyer", "seller")
+    )
+    text = folded([user(f"Is it open late?\n\n{terms} Doors shut at nine. {terms}"), say("No.")], 3000)
+    assert "Doors shut at nine." in text and count(text) < 120
+    assert "Doors shut at nine." in shrink(f"{terms} Doors shut at nine. {terms}\n" + terms, 1, 1500, count)
+
+
+def test_a_short_table_of_figures_is_not_dropped_as_routine():
+    table = "\n".join(f"The branch in district {n} took {n * 37} euros over the counter that week." for n in range(20))
+    assert table in folded(step(table, "report"), 3000)
+
+
+def test_an_id_never_stands_without_its_line():
+    rows = "\n".join(f"def ship_{n}(order):\n    return send(order, 'PO-{7000 + n}')\n" for n in range(200))
+    lines = [line for line in folded(step(rows, "read", path="ship.py"), 1500).split("\n") if "PO-7" in line]
+    assert lines and all("return send(order" in line for line in lines)
 
 
 def test_a_page_token_survives_shrinking_and_other_base64_does_not():

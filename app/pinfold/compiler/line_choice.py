@@ -7,7 +7,7 @@ from heapq import merge
 from itertools import accumulate, islice
 from typing import Literal
 
-from pinfold.compiler.analysis.passages import names
+from pinfold.compiler.analysis.passages import ROUTINE, names, rarities
 from pinfold.core.message import Ref, marker
 from pinfold.core.text import sentence_ends
 
@@ -83,7 +83,7 @@ DEFINITION = re.compile(
     r"|#{1,4} \w|[A-Za-z_][\w *]{0,80}\(.*[){]\s*$|(?:export )?(?:const )?[A-Z_]{3,} ?[:=]"
 )
 _PASSED = re.compile(r"\b(?:PASS(?:ED)?|SKIP(?:PED)?|XFAIL|RUN)\b|^ok\b|\.\.\. ok\b|[✓✔]")
-_VARIABLE = re.compile(r"\b[0-9a-f]{8,}\b|\d+")
+_VARIABLE = re.compile(r"\b[0-9a-f]{6,}\b|\d+")
 _ASIDE = re.compile(r"(?<!\S)\S*(?:/|::)\S*|\[[^\]]*\]|\s+")
 _TAG = re.compile(r"<[^<>]*>")
 _HEADING = re.compile(r"<(?:title|h[1-4])\b", re.I)
@@ -96,10 +96,9 @@ def shape(line: str) -> str:
 
 
 def _log(lines: list[str]) -> list[float]:
-    """Failures with their surroundings, then the first line of each shape. Repeats come last."""
+    """Failures with their surroundings, then the first line of each shape, the rarest first. Repeats come last."""
     shapes = list(map(shape, lines))
-    openings = [" ".join(form.split()[:2]) for form in shapes]
-    repeats, alike = Counter(shapes), Counter(openings)
+    repeats, rarity = Counter(shapes), rarities(lines)
     traits = {form: (bool(_PASSED.search(form)), bool(FAILURE.search(form))) for form in repeats}
     seen: Counter[str] = Counter()
     causes: Counter[str] = Counter()
@@ -115,7 +114,7 @@ def _log(lines: list[str]) -> list[float]:
         elif passed or seen[form] > 1:
             worth.append(0.5 / seen[form])
         else:
-            worth.append(1 + 2 / alike[openings[index]] ** 0.5 + (repeats[form] > 20))
+            worth.append(1 + max(2 * rarity[index], repeats[form] > 20))
     for index in failures:
         for near in range(max(index - 3, 0), min(index + 4, len(lines))):
             if worth[near] >= 1:
@@ -163,11 +162,12 @@ def _html(lines: list[str]) -> list[float]:
 
 
 def _prose(lines: list[str]) -> list[float]:
-    """Headings and the start of each paragraph, then sentences with figures."""
+    """Headings, then what is rare: the start of each paragraph and sentences with figures before the rest."""
     worth: list[float] = []
-    for index, line in enumerate(lines):
+    for index, (line, rarity) in enumerate(zip(lines, rarities(lines), strict=True)):
         opens = index == 0 or not lines[index - 1].strip()
-        worth.append(4 if line.startswith("#") else 1 + opens + any(map(str.isdigit, line[:_LOOKED_AT])))
+        telling = 1 + opens + any(map(str.isdigit, line[:_LOOKED_AT]))
+        worth.append(4 if line.startswith("#") else rarity if rarity < ROUTINE and line.strip() else telling)
     return worth
 
 
@@ -185,7 +185,7 @@ PRIORITIES: dict[Kind, Callable[[list[str]], list[float]]] = {
 # Shrinks a text by keeping whole lines, and says which are missing.
 
 _GAP = 50  # characters that an omission note costs, roughly
-_HEAD, _END = 0.15, 0.15  # shares kept for a text's two ends, whatever they hold
+_HEAD, _END = 0.15, 0.15  # shares kept for a text's two ends, as far as they are not routine
 # Each line that is weighed takes some hundred bytes, so their number is bounded.
 _END_LINES = 8000
 _MOST_FAILURES = 1000
@@ -195,20 +195,24 @@ _BETWEEN_TAGS = re.compile(r">(?=<)")
 
 
 class Lines:
-    """A text in parts: its lines, with any that could never fit cut at sentence ends or between tags."""
+    """A text in parts: its lines, with those too long or mostly routine cut at sentence ends or between tags."""
 
     def __init__(self, text: str, number: int | None, longest: int, wanted: Collection[str] = ()) -> None:
         self.number = number
         self.parts: list[str] = []
         self.places: list[tuple[int, int]] = []  # line and column
-        for line_number, line in _worth_reading(text.split("\n"), number):
-            pieces = [line] if len(line) <= longest else _pieces(line, min(longest // 4, 400))
+        self.kind = kind_of(text)
+        lines = list(_worth_reading(text.split("\n"), number))
+        cut_finer = self.kind in ("prose", "log") and _hides_rare_sentences([line for _, line in lines])
+        for line_number, line in lines:
+            is_whole = len(line) <= (min(longest, _LOOKED_AT) if cut_finer else longest)
+            pieces = [line] if is_whole else _pieces(line, min(longest // 4, 400))
             self.parts += pieces
             self.places += [(line_number, column) for column in accumulate(map(len, pieces[:-1]), initial=0)]
-        self.kind = kind_of(text)
         worth = PRIORITIES[self.kind](self.parts)
         if wanted:
             _favour(self.parts, worth, wanted)
+        self._worth = worth
         self.order = sorted((at for at, value in enumerate(worth) if value), key=lambda at: -worth[at])
 
     def cut(self, characters: int) -> str:
@@ -242,6 +246,8 @@ class Lines:
         for side, share in ((range(count), _HEAD), (range(count - 1, -1, -1), _END)):
             limit = spent + share * scale * characters
             for position, at in enumerate(side):
+                if position > 1 and 0 < self._worth[at] < ROUTINE:
+                    break
                 if not take(at, limit if position else max(limit, spent + (characters - spent) * scale / 2)):
                     break
         for at in self.order:
@@ -283,6 +289,12 @@ def _worth_reading(lines: list[str], number: int | None) -> Iterator[tuple[int, 
             yield previous + 2, marker(f"{_where(number, previous + 2, at)} omitted")
         yield at + 1, lines[at]
         previous = at
+
+
+def _hides_rare_sentences(lines: list[str]) -> bool:
+    """Whether long lines are mostly boilerplate, so that what they do say is better kept without the rest."""
+    said = list(islice((each for line in lines if len(line) > _LOOKED_AT for each in _sentences(line)), _END_LINES))
+    return 2 * sum(rarity < ROUTINE for rarity in rarities(said)) > len(said)
 
 
 def _pieces(line: str, longest: int) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pinfold.compiler.edits import apply
 from pinfold.compiler.fold.choice import fold
 from pinfold.compiler.model_note import Note, earlier_notes, noted_fold
-from pinfold.compiler.offload import offload, tidy
+from pinfold.compiler.offload import earlier_results, offload, tidy
 from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
 from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, FoldShape, Strategy, read_signals
 from pinfold.compiler.ranking.weights import foresee
@@ -96,6 +96,7 @@ def plan(
                 draft = compacted(USUAL, "a recall needed the room")
             blocks = recall(draft.context, draft.room, strategy.actor)
         draft.add(*blocks)
+    draft.add(*earlier_results(draft.context, draft.room, strategy.actor))
     if profile.recall and strategy.foresight:
         draft.add(*foresee(draft.context, strategy.foresight, strategy.actor))
     return spent.edits + draft.edits
@@ -116,6 +117,7 @@ def plan_without_fold(context: Context, profile: Profile, strategy: Strategy = D
                 return None
             blocks = recall(draft.context, draft.room, strategy.actor)
         draft.add(*blocks)
+    draft.add(*earlier_results(draft.context, draft.room, strategy.actor))
     if profile.recall and strategy.foresight:
         draft.add(*foresee(draft.context, strategy.foresight, strategy.actor))
     return draft.edits

@@ -8,7 +8,7 @@ from statistics import fmean, pstdev
 import msgspec
 from msgspec import Raw
 
-from pinfold.compiler.analysis.passages import names
+from pinfold.compiler.analysis.passages import is_id, names
 from pinfold.compiler.analysis.plain_text import unwrapped, without_base64, without_escapes
 from pinfold.compiler.line_choice import Lines, is_prose
 from pinfold.core.message import Count, marker, quote
@@ -226,10 +226,10 @@ def shrink(
 
 
 def _names(text: str, wanted: Collection[str], *, escaped: bool) -> list[str]:
-    """The names in a text's two ends: wanted ones, then those that recur. A bare number says nothing alone."""
+    """The names in a text's two ends: wanted ones, then those that recur. An id says nothing without its line."""
     ends = text if len(text) <= 2 * _NAMES_FROM else f"{text[:_NAMES_FROM]}\n{text[-_NAMES_FROM:]}"
     ends = without_escapes(ends) if escaped else ends
-    lines = Counter(name for line in ends.split("\n") for name in names(line) if not name[0].isdigit())
+    lines = Counter(name for line in ends.split("\n") for name in names(line) if not is_id(name))
     return sorted(lines, key=lambda name: (name not in wanted, -min(lines[name], 3)))
 
 

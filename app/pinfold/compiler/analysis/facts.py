@@ -20,6 +20,8 @@ from pinfold.compiler.analysis.passages import (
     Span,
     actions_in,
     cut,
+    is_id,
+    is_sentence,
     names,
     parts_of,
     places_of,
@@ -33,21 +35,13 @@ from pinfold.core.context import Context
 from pinfold.core.message import Message, marker, quote
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Signs in a passage or a result of what it tells: a failure, a verdict, a conclusion. They are English only.
+# Signs in a passage or a result of what it tells: a failure or a verdict. They are English only.
 
 _VERDICT = re.compile(
     r"\b\d+ (?:pass|fail|error|issue|problem|test|example|warning|files? changed)"
     r"|^\s*(?:ok|pass|fail|done)\b|\bsuccess|\b(?:completed|finished|migrated|built) in\b",
     re.M | re.I,
 )
-_CONCLUDES = re.compile(
-    r"\b(?:because|cause|since|so|but|instead|however|means?|found|confirm\w*|issue|problem|bug|fail\w*|should|must"
-    r"|needs?|decid\w+|plan|not|pass\w*|clean\w*|works?|fixed|succe\w+)\b|n['’]t\b",
-    re.I,
-)
-_ANNOUNCES = re.compile(r"\b(?:let me|let's|i['’](?:ll|m going to)|i will|now i)\b[^.!?]*[.:]?\s*\Z", re.I)
-_EXPLAINED = re.compile(r"(?://|#|\*|\"\"\") ?[A-Za-z]+ \w+ \w+ \w+")
-_ADDED = re.compile(r"^\+(?!\+\+)", re.M)
 BAD_EXIT = re.compile(r"(?i)(?:exit|return)[\w ]{0,16}(?:code|status)\W{0,3}-?[1-9]|\bis_?error\W{1,4}true")
 _REFUSED = re.compile(
     r"(?i)\A\s*[^\n]{0,120}\b(?:error|failed|rejected|refused|denied|timed out|could not|nothing was)\b(?![./_-]\w)"
@@ -57,24 +51,10 @@ _WORDS = re.compile(r"[^\W\d_]{2}\W{1,3}[^\W\d_]{2}")
 _RESULT_ENDS = 300
 _LONGEST_KEY_LINE = 300
 _SHORT_LINE = 20
-_ANNOUNCEMENT = 200
 
 _OPENING_LINES = 6
 _CLOSING_LINES = 30
 _MOST_DEFINITIONS = 40
-
-
-def signs_of(text: str, part: Part, is_code: bool) -> int:
-    """The `Sign`s of a passage's text."""
-    if part is Part.TYPED:
-        return Sign.SENTENCES if _is_sentence(text.rpartition("\n")[2]) or text.count(" ") < 4 else 0
-    if part is Part.SAID:
-        if _CONCLUDES.search(text):
-            return Sign.CONCLUDES
-        return Sign.ANNOUNCES if _ANNOUNCES.search(text[-_ANNOUNCEMENT:]) else 0
-    if part is Part.RESULT and is_code:
-        return (Sign.EXPLAINED if _EXPLAINED.search(text) else 0) | (Sign.ADDS if _ADDED.search(text) else 0)
-    return 0
 
 
 def reports_failure(text: str, is_content: bool) -> bool:
@@ -91,7 +71,7 @@ def find_key_lines(lines: list[MessageLine], failed: bool) -> list[Passage]:
     verdict = next(
         (line for line in reversed(lines[-_CLOSING_LINES:]) if _VERDICT.search(line.text[:_LONGEST_KEY_LINE])), None
     )
-    found = {verdict: Sign.VERDICT} if verdict else {}
+    found = {verdict: 0} if verdict else {}
     found |= dict.fromkeys([*failures[:1], *failures[-1:]], Sign.FAILURE)
     return [_alone(line, sign) for line, sign in found.items()]
 
@@ -135,10 +115,7 @@ _MOST_CHARACTERS = 60_000
 _MOST_LINES = 2000
 _PASSING = re.compile(r"::\S+ +PASSED\b|^(?:PASSED \S+::|--- PASS|=== RUN)|\.\.\. ok$")  # its name is enough
 _COMMENT = re.compile(r"#|//|/?\*|--")
-_SENTENCE = re.compile(r"(?:(?<!\S)[^\W\d_]{1,20}[,.;:]? ){3}|[，。]")
-_NOT_PROSE = re.compile(r"^[-+]?\s*(?://|/?\*[ *]*$|\* @)|[;{(]$|^\S+:\d+|^\S+\(\d+,\d+\)|^[0-9a-f]{7,} ")
 _NUMBER = re.compile(r"\d+")
-_LIKE_AN_ID = re.compile(r"^\d|\d\d|\d[a-z]+\d")
 _SAMPLED_LINES = 60
 _IMPORT = re.compile(r"(?:import|from|use|alias|require|#include)\b")
 # As plain numbers, for the loop over lines.
@@ -244,9 +221,7 @@ def _study(message: Message, body: str) -> Facts:
     if media and not quotable:  # an empty passage stands for the message, so that it leaves a trace
         quotable.append(MessageLine(0, 0, 0, parts[0] or Part.RESULT, "", False, False, False, False))
     rarity = Rarity(quotable if message.role != "assistant" and not (is_result and is_code) else [])
-    passages = cut(
-        quotable, prose > PROSE, rarity, lambda span, part: signs_of(whole[span.start : span.end], part, is_code)
-    )
+    passages = cut(quotable, prose > PROSE, rarity)
     return Facts(
         text=whole,
         same_lines=len(whole) == len(plain) and len(lines) == body.count("\n") + 1,
@@ -336,20 +311,12 @@ def _is_viewed(lines: list[str]) -> bool:
 
 def _prose_share(lines: Sequence[MessageLine]) -> float:
     sample = [line.text[:LONGEST_LINE].strip() for line in lines[:: 1 + len(lines) // _SAMPLED_LINES]]
-    prose = sum(len(text) for text in sample if _is_sentence(text))
+    prose = sum(len(text) for text in sample if is_sentence(text))
     return prose / (sum(map(len, sample)) + 1)
 
 
-def _is_sentence(line: str) -> bool:
-    return bool(_SENTENCE.search(line)) and not _NOT_PROSE.search(line)
-
-
 def _name_looks(name: str) -> int:
-    return (
-        (_DOTTED if "." in name else 0)
-        | (_NUMERIC if _LIKE_AN_ID.search(name) else 0)
-        | (_CAPITAL if name[:1].isupper() else 0)
-    )
+    return (_DOTTED if "." in name else 0) | (_NUMERIC if is_id(name) else 0) | (_CAPITAL if name[:1].isupper() else 0)
 
 
 def _looks(line: str, text: str) -> int:

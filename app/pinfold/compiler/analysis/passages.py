@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from enum import Enum, IntFlag, auto
 from itertools import chain, pairwise
 from statistics import fmean
@@ -26,6 +26,7 @@ _SUFFIXED = re.compile(r"(?<![\w-])[\w-]+\.[a-z]{1,4}\b(?!\()")  # a file or a s
 _UNGUESSABLE = re.compile(r"[_\d]|[a-z][A-Z]")
 _CODE = re.compile(r"(?=.*\d)[^\W_]+(?:-[^\W_]+)+")  # ticket numbers, dates and UUIDs stay in one piece
 _RANGE_OR_STYLE = re.compile(r"\d{1,3}-\d{1,3}|[a-z]{1,3}-\d")  # 1-260 and px-4
+_ID = re.compile(r"^\d|\d\d\d|\d[a-z]+\d|-\d+$")
 _PART = re.compile(r"\w{5,}")
 _FILE = re.compile(r"(?<![\w.-])[\w-][\w.-]{0,79}\.[A-Za-z][A-Za-z0-9]{0,5}(?![\w(/.-])")
 
@@ -44,6 +45,11 @@ def names(text: str) -> list[str]:
             if _UNGUESSABLE.search(part) and len(part) <= LONGEST:
                 found[part] = None
     return list(found)
+
+
+def is_id(name: str) -> bool:
+    """Whether a name is a number, a code or a hash, which unlike a function's or a file's does not explain itself."""
+    return bool(_ID.search(name)) and not _FILE.fullmatch(name)
 
 
 def files(text: str) -> list[str]:
@@ -111,6 +117,8 @@ _USUAL = 260
 _MOST = 700
 _BETWEEN_RECORDS = re.compile(r"\},(?: |(?=\{))")
 _FILE_HEADERS = ("diff --git ", "*** Add File: ", "*** Update File: ", "*** Delete File: ")
+_THREE_WORDS = re.compile(r"(?:(?<!\S)[^\W\d_]{1,20}[,.;:]? ){3}|[，。]")
+_NOT_PROSE = re.compile(r"^[-+]?\s*(?://|/?\*[ *]*$|\* @)|[;{(]$|^\S+:\d+|^\S+\(\d+,\d+\)|^[0-9a-f]{7,} ")
 _CONTINUES = re.compile(r"[)\]}]|end\b|else\b")
 
 
@@ -131,18 +139,9 @@ class Sign:
     """Flags for what a passage tells. They are plain numbers, since a fold tests thousands of them."""
 
     FAILURE = 1
-    VERDICT = 2
-    """How a check ended, such as "12 passed"."""
-    CONCLUDES = 4
-    ANNOUNCES = 8
-    """It only says what the agent will do next."""
-    EXPLAINED = 16
-    """Code with a comment in words."""
-    ADDS = 32
-    """Part of a diff, with new lines."""
-    SENTENCES = 128
+    SENTENCES = 2
     """A user's message has sentences there, and not a log or code."""
-    KEY_LINE = 64
+    KEY_LINE = 4
     """One line that can stand for a longer text: how a run ended, or what an edit added."""
 
 
@@ -180,23 +179,22 @@ class Passage(NamedTuple):
     """The file, definition or heading that it stands under, unless it opens with its own."""
     signs: int = 0
     depth: int = 0
-    """The characters before it, counted from the start of its file where a diff or a patch has several."""
+    """The characters before it that are not routine, from the start of its file where a diff or a patch has several."""
     rarity: float = 1
 
 
-def cut(
-    lines: Sequence[MessageLine], is_prose: bool, rarity: Rarity, signs: Callable[[Span, Part], int]
-) -> list[Passage]:
+def cut(lines: Sequence[MessageLine], is_prose: bool, rarity: Rarity) -> list[Passage]:
     """`lines` are those that are not blank. `is_prose` says that sentences may run on from one to the next."""
     passages: list[Passage] = []
     definitions: list[MessageLine] = []
     file: MessageLine | None = None
+    depth = 0
     for group in _groups(lines, is_prose, rarity):
         first, last = group[0], group[-1]
         if passages and passages[-1].part != first.part and Part.UNCHANGED not in (first.part, passages[-1].part):
             definitions, file = [], None
         if first.text.startswith(_FILE_HEADERS):
-            file, under = first, None
+            file, under, depth = first, None, 0
         else:
             under = _span(file) if file else _under(first, definitions, is_prose)
         if len(group) == 1 and first.text:
@@ -205,14 +203,18 @@ def cut(
             sized = [
                 (Span(first.start, last.end, first.number, last.number), sum(len(line.text) + 1 for line in group))
             ]
-        fails = Sign.FAILURE if any(line.fails for line in group) else 0
+        signs = Sign.FAILURE * any(line.fails for line in group)
+        if first.part is Part.TYPED and (is_sentence(last.text[:_MOST]) or (len(group) == 1 and len(last.text) < 30)):
+            signs |= Sign.SENTENCES
         for span, size in sized:
-            depth = span.start - (file.start if file else 0)
-            passages.append(
-                Passage(span, first.part, size, under, signs(span, first.part) | fails, depth, rarity.of(span))
-            )
+            passages.append(Passage(span, first.part, size, under, signs, depth, rarity.of(span)))
+            depth += size if passages[-1].rarity >= ROUTINE else 0
         definitions += [line for line in group if line.defines]
     return passages
+
+
+def is_sentence(line: str) -> bool:
+    return bool(_THREE_WORDS.search(line)) and not _NOT_PROSE.search(line)
 
 
 def _span(line: MessageLine) -> Span:

@@ -4,8 +4,8 @@ from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
-from pinfold.compiler.analysis.facts import LINE, NAME, SHORTEST_LINE, content
-from pinfold.compiler.analysis.passages import Action, Passage, Sign, names
+from pinfold.compiler.analysis.facts import LINE, NAME, SHORTEST_LINE, TRAITS, content
+from pinfold.compiler.analysis.passages import Action, Passage, Sign, Trait, is_id, names
 from pinfold.compiler.fold.history import FoldedHistory
 from pinfold.compiler.fold.notes import Kept, Notes
 from pinfold.compiler.fold.record import Record, history_of
@@ -22,6 +22,7 @@ from pinfold.core.view import Fold
 
 _GAP_TOKENS = 2
 _LABEL_TOKENS = 7
+_LINE_TOKENS = 20  # of the line that an id comes with
 _REFERENCE_LABEL_TOKENS = 14
 _MOST_MISFITS = 20  # after which only scraps would fit
 _BRIEF_RESULT = 200  # characters. It says how its own call ended, even if another ended alike
@@ -133,15 +134,16 @@ def index(
 ) -> list[tuple[int, str]]:
     """The likeliest names that fit and are not `shown`, best first. Each has the message in which it first stood."""
     rows = np.flatnonzero(offer.mentions[:, NAME] >= 0)
-    rows = rows[np.argsort(np.log(offer.tokens[rows]) - odds[rows], kind="stable")]
-    columns = offer.numbers[rows], offer.mentions[rows, LINE], offer.mentions[rows, NAME], offer.tokens[rows]
+    costs = offer.tokens + _LINE_TOKENS * (offer.mentions[:, TRAITS] & Trait.NUMERIC.value != 0)
+    rows = rows[np.argsort(np.log(costs[rows]) - odds[rows], kind="stable")]
+    columns = offer.numbers[rows], offer.mentions[rows, LINE], offer.mentions[rows, NAME], costs[rows]
     covered, listed = set(shown), []
     for number, line, which, cost in zip(*(column.tolist() for column in columns), strict=True):
         if tokens < cost:
             break
         name = history.facts[number].names[which]
         if name not in covered and line >= history.envelopes.get(number, 0):
-            covered.update([name] if name.isidentifier() else names(name))
+            covered.update(names(Notes(history).line_of(number, name)) if is_id(name) else names(name), [name])
             listed.append((number, name))
             tokens -= cost
     return listed
@@ -156,9 +158,6 @@ RECORD_SHARE = 0.4
 """The most that the user's words and the deeds take before anything else is weighed."""
 HAND_OVER_TOKENS = 5500
 """About what it takes to tell a job and how it stands. Room beyond this goes to what the agent may quote."""
-# The worth of a piece that the agent is sure to quote, within that room and beyond it.
-REUSE_WITHIN = 7.8
-REUSE_BEYOND = 13.0
 # The index's shares of the two.
 INDEX_WITHIN = 0.15
 INDEX_BEYOND = 0.45
@@ -187,8 +186,8 @@ def fill(context: Context, numbers: Sequence[int], tokens: int, told: Container[
     )
     offered = [piece for piece in pieces(history, offer, odds) if piece.number not in told]
     chooser.take([piece for piece in certain.pieces() if piece.number not in told], int(RECORD_SHARE * room))
-    left = chooser.take(best_first(offered, REUSE_WITHIN), min(room, int(within * (1 - INDEX_WITHIN))) - chooser.spent)
-    left = best_first(left, REUSE_BEYOND) if tokens > within else left
+    left = chooser.take(best_first(offered), min(room, int(within * (1 - INDEX_WITHIN))) - chooser.spent)
+    left = sorted(left, key=lambda piece: -piece.reuse) if tokens > within else left
     left = chooser.take(left, room - chooser.spent)
 
     def written() -> tuple[list[str], list[str], int]:

@@ -17,6 +17,7 @@ from pinfold.core.view import Item
 _FEW_USES = 3
 _REPORT_CHARACTERS = 600
 _WROTE = re.compile(r"(?i)success|updated|created|written|wrote|edited|applied|replaced|saved|\A\W*(?:ok|done)\W*\Z")
+_APPROVAL = re.compile(r"\buser (?:has )?(?:approved|accepted|agreed)|\b(?:approved|accepted) by the user", re.I)
 _NOT_DONE = re.compile(r"(?i)[^\n]{0,120}\b(?:not|nothing)\b(?![./_-]\w)")
 _ANNOUNCES_CONTENT = re.compile(r"(?i)\W*(?:output|stdout|content|result)s?\W*")
 _USUAL_OPENING = 0.6
@@ -149,6 +150,10 @@ class FoldedHistory(Timeline):
                 )
                 found |= dict.fromkeys(paths("\n".join(action.patched)) or named, number)
         return found
+
+    def is_approval(self, result: int | None) -> bool:
+        """Whether a result reports that the user agreed to what its call proposed."""
+        return result in self.asked and bool(_APPROVAL.search(self.facts[result].text, 0, 200))
 
     def has_failed(self, action: Action) -> bool:
         result = self.result_of(action)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pinfold.compiler.analysis.passages import LONGEST_LINE, Action, ActionKey, Part, Passage, Span
+from pinfold.compiler.analysis.passages import LONGEST_LINE, Action, ActionKey, Part, Passage, Span, is_id
 from pinfold.compiler.fold.history import FoldedHistory
 from pinfold.compiler.line_choice import GUTTER
 from pinfold.core.message import Ref, marker
@@ -18,6 +18,7 @@ _SETTING = re.compile(r"[\w-]*(?:time|token|max)[\w-]*: [\d.]+|[\w-]+:(?: false|
 _LONG_PATH = re.compile(r"([\w-]+: )[\w.~-]*/[^\n]*/([^/\s]+/[^/\s]+\.\w+)")
 _SHORT_ARGUMENT = 40  # characters
 _SHORT_RESULT = 48  # characters
+_BESIDE_AN_ID = 60  # characters
 _MOST_FILES = 25
 _NOT_IN_A_NAME = re.compile(r"[^\w.@'-]")
 
@@ -231,11 +232,24 @@ class Notes:
         return section("passages from those messages", rows)
 
     def names(self, names: Iterable[tuple[int, str]]) -> list[str]:
-        """The index. Each name comes with the number of its message."""
+        """The index. Each name comes under its message, and an id with its line, without which it means nothing."""
         by_message: dict[int, list[str]] = defaultdict(list)
+        lines = []
         for number, name in names:
-            by_message[number].append(name)
-        return section("other names in them", list(self._names(by_message)))
+            if is_id(name):
+                lines.append((number, self.line_of(number, name)))
+            else:
+                by_message[number].append(name)
+        rows = [f"m{number} {self._speaker(number)}{self._source(number)}: {line}" for number, line in sorted(lines)]
+        return section("other lines in them", rows) + section("other names in them", list(self._names(by_message)))
+
+    def line_of(self, number: int, name: str) -> str:
+        """The first line with this name, or as much of a long one as stands near it."""
+        text = self.history.facts[number].text
+        at = max(text.find(name), 0)
+        line = text.rfind("\n", 0, at) + 1, end if (end := text.find("\n", at)) >= 0 else len(text)
+        start, end = max(line[0], at - _BESIDE_AN_ID), min(line[1], at + len(name) + _BESIDE_AN_ID)
+        return GAP * (start > line[0]) + self._plain(number, start, end).strip() + GAP * (end < line[1])
 
     def _source(self, number: int, line: int | None = None) -> str:
         history = self.history

@@ -39,7 +39,9 @@ _RUNS_ON = re.compile(r"\b(?:background|running|spawned|launched|started|queued)
 _HANDLE = re.compile(r"(?:\b|_)(?:p?id|ID|PID|job|task)\b[\"':= #]+((?=[\w-]*\d)[\w-]+)|[a-z]Id\b[\"':= ]+([\w-]+)")
 _ENDED = re.compile(r"\b(?:exited|exit code|finished|completed|ended|done|killed|stopped|terminated|failed)\b", re.I)
 _MODE = re.compile(r"\b(?:mode|read-only)\b", re.I)
-_LIFTS_MODE = re.compile(r"\buser (?:has )?(?:approved|accepted)", re.I)
+_REPORTS_THE_USER = re.compile(
+    r"\buser (?:has )?(?:said|answered|replied|chose|selected|rejected|denied|doesn't)", re.I
+)
 
 # In characters.
 _TYPED_AT_ONCE = 1500
@@ -87,6 +89,7 @@ class Record:
             own = [deed for deed in deeds if history.requests_since[deed.number] == history.requests_since[request]]
             own.sort(key=lambda deed: history.later_alike[deed.key])
             found += [*map(_told, own[:_DEEDS_WITH_A_REQUEST]), *words.get(request, [])[:1]]
+        found += [piece for number in reversed(history.numbers) for piece in self._answer(number)]
         found += [piece for own in words.values() for piece in own]
         return list({(piece.number, id(piece.what)): piece for piece in [*found, *map(_told, deeds)]}.values())
 
@@ -100,6 +103,15 @@ class Record:
             after = takewhile(lambda each: _is_spoken(each) and each.span.start > near_end, reversed(own))
             own = [*own[:1], *after, *filter(lambda each: self._has_rule(number, each), own), *before]
         return [Piece(0, number, passage) for passage in own]
+
+    def _answer(self, number: int) -> list[Piece]:
+        """A short result that answers a question in its call, or reports what the user said. It stays a tool's text."""
+        known, action = self.history.facts[number], self.history.asked.get(number)
+        if not action or len(known.text) > _TYPED_AT_ONCE or known.is_code:
+            return []
+        asks = any(line.endswith(("?", "？")) and line.count(" ") > 2 for line in action.arguments.values())
+        is_answer = asks or _REPORTS_THE_USER.search(known.text, 0, 200)
+        return [Piece(0, number, passage) for passage in known.passages if is_answer]
 
     def _has_rule(self, number: int, passage: Passage) -> bool:
         text = self.history.facts[number].text[passage.span.start : passage.span.end]
@@ -133,7 +145,7 @@ class Record:
         history = self.history
         for number in reversed(history.ordered):
             known = history.facts[number]
-            if number in history.asked and _LIFTS_MODE.search(known.text, 0, _REPORT):
+            if history.is_approval(number):
                 break
             if history.role(number) == "user" and number not in history.asked:
                 for start in _notices(known.text):

@@ -10,6 +10,7 @@ down_revision = "0002"
 def upgrade() -> None:
     add_projects()
     add_tokens()
+    add_holds()
 
 
 def add_projects() -> None:
@@ -27,3 +28,19 @@ def add_tokens() -> None:
         sa.Column("key_digest", sa.LargeBinary(), nullable=False),
         sa.Column("expires_at", sa.BigInteger(), nullable=False),
     )
+
+
+def add_holds() -> None:
+    op.create_table(
+        "holds",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("vault", sa.BigInteger(), sa.ForeignKey("vaults.id", ondelete="CASCADE"), nullable=False),
+        sa.Column("calls", sa.LargeBinary(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+    )
+    op.create_index("ix_holds_vault", "holds", ["vault"])
+    op.create_index("holds_by_status", "holds", ["tenant", "status", "id"])

@@ -264,3 +264,18 @@ memories = Table(
     Column("data", LargeBinary, nullable=False),
     Index("memories_by_user", "tenant", "user_key"),
 )
+
+# A reply whose calls wait for a person.
+holds = Table(
+    "holds",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("vault", BigInteger, ForeignKey("vaults.id", ondelete="CASCADE"), nullable=False, index=True),
+    Column("calls", LargeBinary, nullable=False),  # their digest, under the vault's salt
+    Column("status", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Index("holds_by_status", "tenant", "status", "id"),
+)

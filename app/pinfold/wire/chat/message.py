@@ -167,6 +167,7 @@ def message_from(message: Any, raw: bytes, count: Count) -> Message:
         raise ValueError("a message must be an object with a `role`")
     role = _ROLES.get(message["role"]) or clean(message["role"])
     text, media = content_of(message.get("content"))
+    text = text or clean(text_of(message, "refusal"))
     calls, pin = calls_of(message), _pin(message.get("pinfold"))
     reasoning = clean(str(message.get("reasoning") or message.get("reasoning_content") or ""))
     weights = tuple(map(weight_in_images, media))

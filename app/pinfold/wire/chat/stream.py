@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from pinfold.core.json import Json, dump
 from pinfold.core.message import Call, clean
+from pinfold.wire.body import present, without
 from pinfold.wire.chat.reply import REVEALING, Assembler, Reply, is_call_part
 from pinfold.wire.chat.text_calls import SearchGate, TextGate
-from pinfold.wire.opaque import call_extras, merge_extras
+from pinfold.wire.opaque import MESSAGES, call_extras, merge_extras, native_list
 
 # ----------------------------------------------------------------------------------------------------------------------
 # One tool call, as far as a client's stream has been given it.
@@ -61,7 +62,7 @@ class Relay:
 
         All of `one_document` waits while its round may yet be hidden, as the next round would write a second one.
         """
-        self.wants_usage, self._guarded, self._one_document = wants_usage, guarded, one_document
+        self.wants_usage, self.guarded, self._one_document = wants_usage, guarded, one_document
         self.seen = Assembler()
         """What the client has been given."""
         self.begin_round(None)
@@ -112,13 +113,13 @@ class Relay:
 
     @property
     def _is_gated(self) -> bool:
-        return self._guarded or self._withholds is not None
+        return self.guarded or self._withholds is not None
 
     def _through_gates(self, index: int, text: str) -> str:
         """What may pass now of a piece of text: none from where it may be a call that a guard must see, or a search."""
         if self._holds_text:
             return ""
-        return self._search_gates[index].feed(self._gates[index].feed(text) if self._guarded else text)
+        return self._search_gates[index].feed(self._gates[index].feed(text) if self.guarded else text)
 
     def _hold_calls(self, choice: Json, delta: Json, withholds: Callable[[str], bool]) -> tuple[Json, Json]:
         """The choice and its delta, without any call that must wait.
@@ -189,6 +190,8 @@ class Relay:
         if added := (message.get("content") or "")[given:]:
             follows_hidden_text = "content" in self.seen.draft(choice).texts and not given
             delta["content"] = f"\n\n{added}" if follows_hidden_text else added
+        if message.get("refusal") and "refusal" not in draft.texts:
+            delta["refusal"] = message["refusal"]
         if self._withholds:
             delta |= {name: message[name] for name in _SIGNED_FIELDS if message.get(name)}
             passed = [draft.calls[number] for owner, number in self._passed if owner == index]
@@ -199,3 +202,18 @@ class Relay:
             if message.get("function_call"):
                 delta["function_call"] = message["function_call"]
         return delta
+
+
+def as_chunks(reply: Reply) -> list[Json]:
+    """A whole reply of one choice, as a stream would have brought it."""
+    head = {name: value for name, value in reply.completion.items() if name not in ("choices", "usage")}
+    head["object"], message = "chat.completion.chunk", reply.message
+    calls = [{**call, "index": index} for index, call in enumerate(message.pop("tool_calls", None) or [])]
+    blocks = native_list(message, MESSAGES)
+    if blocks:  # each has its own signature, so each thought comes with its block
+        message = without(message, MESSAGES, "reasoning_content")
+    deltas = [message, *({"reasoning_content": block.get("thinking"), MESSAGES: [block]} for block in blocks)]
+    choices = [{"index": 0, "delta": present(**delta)} for delta in (*deltas, *({"tool_calls": [c]} for c in calls))]
+    ending = {**without(reply.choices[0], "message"), "index": 0, "delta": {}}
+    chunks = [{**head, "choices": [{"finish_reason": None, **choice}]} for choice in (*choices, ending)]
+    return [*chunks, {**head, "choices": [], "usage": reply.completion.get("usage")}]

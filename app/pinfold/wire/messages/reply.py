@@ -7,7 +7,7 @@ from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump, load
 from pinfold.wire.api import EventReader
 from pinfold.wire.body import pick, present, without
-from pinfold.wire.chat.message import reasoning_of
+from pinfold.wire.chat.message import reasoning_of, text_of
 from pinfold.wire.chat.reply import Reply, Usage, figure
 from pinfold.wire.messages.history import (
     OWN_SIGNATURE,
@@ -67,8 +67,9 @@ class MessageWriter:
 
     def whole(self, completion: Json) -> Json:
         choice = completion["choices"][0]
-        content = self._content(choice["message"], cut=choice.get("finish_reason") == "length")
-        ending = self.ending(choice, has_calls=any(block.get("type") == "tool_use" for block in content))
+        content = self._content(without(choice["message"], "refusal"), cut=choice.get("finish_reason") == "length")
+        has_calls = any(block.get("type") == "tool_use" for block in content)
+        ending = self.ending(choice, has_calls=has_calls, refusal=text_of(choice["message"], "refusal"))
         return self.opening(completion) | {"content": content, **ending, "usage": self.usage(completion.get("usage"))}
 
     def _content(self, message: Json, *, cut: bool) -> list[Json]:
@@ -109,9 +110,12 @@ class MessageWriter:
             "usage": {"input_tokens": 0, "output_tokens": 0},
         }
 
-    def ending(self, choice: Json, *, has_calls: bool) -> Json:
+    def ending(self, choice: Json, *, has_calls: bool, refusal: str) -> Json:
         """The stop reason, and what else a Messages backend said of the reply as a whole."""
         native = native_fields(choice, MESSAGES)
+        if refusal:  # as a text block, the SDK would parse it as the structured output that it asked for
+            details = {"type": "refusal", "category": None, "explanation": refusal}
+            return {**native, "stop_reason": "refusal", "stop_sequence": None, "stop_details": details}
         if native.get("stop_reason") not in (None, "tool_use", "end_turn"):
             return {"stop_sequence": None, **native}
         reason = _STOP_REASONS.get(choice.get("finish_reason") or "", "tool_use" if has_calls else "end_turn")

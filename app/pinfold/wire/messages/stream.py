@@ -116,6 +116,7 @@ class MessageStream(EventWriter):
         self._ending: Json = {}
         self._usage: object = None
         self._made_calls = False
+        self._refusal = ""
 
     def feed(self, chunk: Json) -> list[Json]:
         if is_event_chunk(chunk):
@@ -170,7 +171,8 @@ class MessageStream(EventWriter):
             return
         if thought := reasoning_of(delta):
             self._think(thought)
-        if text := text_of(delta, "content", "refusal"):
+        self._refusal += text_of(delta, "refusal")
+        if text := text_of(delta, "content"):
             self._say(text)
         for entry in native_list(delta, MESSAGES):
             self._end_native_block(entry)
@@ -248,7 +250,7 @@ class MessageStream(EventWriter):
         if self._parcel:
             self._events.whole(parcel_block(self._parcel))
         self._events.close()
-        ending = self._writer.ending(self._ending, has_calls=self._made_calls)
+        ending = self._writer.ending(self._ending, has_calls=self._made_calls, refusal=self._refusal)
         last = {"type": "message_delta", "delta": ending, "usage": self._writer.usage(self._usage)}
         stop = self._frame.get("message_stop", {"type": "message_stop"})
         return [*self._events.take(), self._frame.get("message_delta", {}) | last, stop]

@@ -92,11 +92,15 @@ class ResponseWriter:
 
     def _native_output(self, message: Json, logprobs: list[Json], cut: bool) -> list[Json]:
         output: list[Json] = []
-        for item in items_of(message):
+        for item in items_of(without(message, "refusal")):
             if item["type"] == "message":
                 item["content"][0]["logprobs"], logprobs = logprobs, []
             output.append(self.native_item(item, output))
-        return self.without_half_call(output, cut)
+        return [*self.without_half_call(output, cut), *self.refusal(text_of(message, "refusal"), output)]
+
+    def refusal(self, text: str, before: list[Json]) -> list[Json]:
+        """The item, if any, in which the gateway refuses in the place of a Responses backend."""
+        return [self.message(sum(item["type"] == "message" for item in before), "", [], text)] if text else []
 
     def native_item(self, item: Json, before: list[Json]) -> Json:
         """A client that may refer to an item later needs an id that names its turn. Any other gets the provider's."""

@@ -149,6 +149,7 @@ class ResponseStream(EventWriter):
         self._frame: dict[str, Json] = {}  # the backend's events for the response as a whole, by type
         self._text: list[str] = []
         self._logprobs: list[Json] = []
+        self._refusal = ""
         self._calls: dict[object, StreamedCall] = {}
         self._ending: Json = {}
         self._usage: Json | None = None
@@ -158,6 +159,7 @@ class ResponseStream(EventWriter):
         self._note_model(chunk)
         for choice in chunk.get("choices") or []:
             self._ending = choice if choice.get("finish_reason") else self._ending
+            self._refusal += text_of(choice.get("delta") or {}, "refusal")
             self._feed_choice(choice)
         return self._events.take()
 
@@ -223,7 +225,6 @@ class TranslatedStream(ResponseStream):
         self._live = ""  # the type of the open item
         self._sent = 0  # how many of its pieces have gone out
         self._reasoning: list[str] = []
-        self._refusal = ""
         self._parcel, self._parcels = Parcel(), 0
 
     def start(self) -> list[Json]:
@@ -232,7 +233,6 @@ class TranslatedStream(ResponseStream):
 
     def _feed_choice(self, choice: Json) -> None:
         delta = choice.get("delta") or {}
-        self._refusal += text_of(delta, "refusal")
         self._parcel.add_message(delta)
         if reasoning := reasoning_of(delta):
             self._reasoning.append(reasoning)
@@ -463,3 +463,5 @@ class NativeStream(ResponseStream):
         self._close_running()
         for key in list(self._calls):
             self._write_call(key)
+        for item in self._reply.refusal(self._refusal, self._events.output):
+            self._events.whole(item)

@@ -49,7 +49,7 @@ COPY --from=build-slim /opt/venv /opt/venv
 
 FROM runtime AS full
 COPY --from=build-full /opt/venv /opt/venv
-ENV PINFOLD_COMPRESSOR=microsoft/llmlingua-2-bert-base-multilingual-cased-meetingbank \
-    PINFOLD_EMBEDDER=Xenova/all-MiniLM-L6-v2 \
+ENV PINFOLD_DEFAULT_COMPRESSOR=microsoft/llmlingua-2-bert-base-multilingual-cased-meetingbank \
+    PINFOLD_DEFAULT_EMBEDDER=Xenova/all-MiniLM-L6-v2 \
     HF_HOME=/data/huggingface \
     HF_HUB_DISABLE_TELEMETRY=1

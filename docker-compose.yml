@@ -1,5 +1,7 @@
 # The gateway, PostgreSQL and vLLM on a CPU, which needs Arm64 or AVX2. docs/start.md has the commands.
 # Set the ${VARIABLES} in the shell or in a .env file. For any other setting, mount a file at /data/pinfold.toml.
+# That file overrides each PINFOLD_DEFAULT_ below, and a variable that you set overrides the file. Its `host` and `port`
+# do not count, since the image listens on 8700: PINFOLD_PORT changes the port that is published.
 # The log is in the `postgres` volume, which `docker compose down` keeps unless it is given --volumes.
 # The inspector asks for the admin key: `docker compose exec gateway pinfold key admin` prints it.
 name: pinfold
@@ -10,13 +12,15 @@ services:
       context: .
       target: ${GATEWAY_TARGET:-full}
     environment:
-      PINFOLD_UPSTREAM: ${PINFOLD_UPSTREAM:-http://vllm:8000/v1}
-      PINFOLD_DATABASE: postgresql://pinfold@postgres/pinfold
+      PINFOLD_DEFAULT_UPSTREAM: http://vllm:8000/v1 # not used if the file has [[backends]]
+      PINFOLD_DEFAULT_DATABASE: postgresql://pinfold@postgres/pinfold
       PGPASSWORD: ${POSTGRES_PASSWORD:-pinfold} # outside the URL, so that it needs no escaping
-      PINFOLD_ALLOW_OPEN: "true" # safe only while the port below is published on loopback
-      PINFOLD_ALLOWED_HOSTS: ${PINFOLD_ALLOWED_HOSTS:-gateway}
+      PINFOLD_DEFAULT_ALLOW_OPEN: "true" # safe only while the port below is published on loopback
+      PINFOLD_DEFAULT_ALLOWED_HOSTS: gateway
       # Passed on where they are set.
       PINFOLD_ADMIN_KEY:
+      PINFOLD_ALLOWED_HOSTS:
+      PINFOLD_UPSTREAM:
       PINFOLD_UPSTREAM_API:
       PINFOLD_UPSTREAM_KEY:
       PINFOLD_WINDOW:

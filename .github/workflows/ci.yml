@@ -22,3 +22,10 @@ jobs:
         with:
           init-shell: none
       - run: .ci/run
+
+  compose:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - run: deploy/check/run.py

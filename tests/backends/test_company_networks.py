@@ -64,7 +64,7 @@ def ask(url):
     """The path that the server was asked for, or why it was not."""
 
     async def fetch():
-        backend = Backend(url)
+        backend = Backend([url])
         try:
             return (await backend.fetch("/v1/models", {}))["asked"]
         except ApiError as error:

@@ -62,6 +62,21 @@ def test_old_images_give_way_to_a_backends_limit_on_bytes(serve, database, api):
     assert len(agent.events("round.refused")) == 1  # the limit is remembered
 
 
+def test_text_is_folded_to_a_backends_limit_on_bytes(serve, database):
+    agent = serve(database, backend=taking(30_000), profiles={"default": {"note": False}}).agent()
+    agent.tell(RULE)
+    for number in range(16):
+        agent.tell(build_log(number, lines=80))
+        exchange = agent.step("", *[agent.rig.backend.script] * 3)
+    assert len(exchange.request) > 45_000 and RULE in exchange.seen
+    assert len(agent.events("round.refused")) == 1  # the limit is remembered
+
+
+def test_a_prompt_that_no_fold_can_shorten_gets_the_backends_refusal_of_its_bytes(serve, database):
+    exchange = serve(database, backend=taking(100)).agent().send()
+    assert (exchange.response.status_code, len(exchange.calls)) == (413, 1)
+
+
 def test_a_new_image_that_is_too_large_alone_gets_the_backends_refusal(serve, database):
     agent = serve(database, backend=taking(20_000)).agent()
     agent.messages.append(picture(screenshot(0)))

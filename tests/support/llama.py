@@ -54,9 +54,12 @@ class Llama:
             raise
         return self
 
-    def __exit__(self, *_):
+    def kill(self):
         self._process.kill()
         self._process.wait()
+
+    def __exit__(self, *_):
+        self.kill()
         self._log.close()
 
     def _wait(self):

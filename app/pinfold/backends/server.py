@@ -1,15 +1,17 @@
-"""One model server: its address, its key and the connections to it."""
+"""One backend: its replicas, its key and the connections to them."""
 
+import asyncio
+import hashlib
 import logging
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from ipaddress import ip_address, ip_network
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -148,15 +150,86 @@ def _why_unreachable(url: httpx2.URL, error: httpx2.TransportError) -> str:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# The address, key and connections of one model server.
+# The servers behind one backend, and how a call chooses among them.
+
+T = TypeVar("T")
+
+
+class Replica:
+    """One of the servers that a backend's `url` lists."""
+
+    def __init__(self, url: str, timeout: float, transport: httpx2.AsyncBaseTransport | None) -> None:
+        self.url, self.connections = url, Connections(url, timeout, transport)
+        self.is_up = True
+        """A failed call clears it at once, and only a health check sets it again."""
+
+    def address(self, path: str) -> httpx2.URL:
+        """Paths under `/v1` follow the base URL, whatever it ends in. Others, like `/tokenize`, are at its root."""
+        return httpx2.URL(self.url + path[3:] if path.startswith("/v1/") else self.url.removesuffix("/v1") + path)
+
+
+class Failover:
+    """One call's way through a backend's replicas: the healthy ones first, in an order that its conversation fixes.
+
+    The order is by rendezvous hashing. So gateways agree on it without talking, and a replica that comes or goes moves
+    only the conversations that rank it first.
+    """
+
+    def __init__(self, replicas: Sequence[Replica], conversation: str) -> None:
+        def rank(replica: Replica) -> tuple[bool, bytes]:
+            return not replica.is_up, hashlib.sha256(f"{replica.url} {conversation}".encode()).digest()
+
+        self.replica, *self._untried = sorted(replicas, key=rank)
+        self._has_choice = bool(self._untried)
+        self._failures: dict[Replica, ApiError] = {}
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """For the log: the replica that took the call, and those that failed it before."""
+        failed = [replica.url for replica in self._failures if replica is not self.replica]
+        return (
+            {"replica": self.replica.url, **({"failed_replicas": failed} if failed else {})} if self._has_choice else {}
+        )
+
+    def move_on(self, error: ApiError, *, may_repeat: bool = True) -> None:
+        """Turns to the next replica after a failure. Raises if there is none, or if another would do no better."""
+        if error.status < 500 or not self._has_choice:
+            raise error
+        self._failures[self.replica] = error
+        if error.status == 503 or not isinstance(error, UpstreamError):  # another may be the request's own doing
+            self.replica.is_up = False
+        if not may_repeat:
+            raise error
+        if not self._untried:
+            # A live replica's refusal says more than a dead one's silence, and may be one that can be mended.
+            refusing = (replica for replica, failure in self._failures.items() if isinstance(failure, UpstreamError))
+            self.replica = min(refusing, key=lambda replica: self._failures[replica].status, default=self.replica)
+            raise self._failures[self.replica]
+        self.replica = self._untried.pop(0)
+
+    async def run(self, call: Callable[[Replica], Awaitable[T]]) -> T:
+        """The result of a call, from the first replica that gives one."""
+        while True:
+            try:
+                return await call(self.replica)
+            except ApiError as error:
+                self.move_on(error)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# A backend, and the headers that go to it and come back.
 
 Headers = Mapping[str, str]
 """The client's headers that may go upstream."""
 QUERY = ":query"
 """Holds the request's query string among its headers, so that it reaches no backend that they may not. No real header
 can have this name."""
+CONVERSATION = ":conversation"
+"""Holds the conversation's key among the headers. It is a keyed digest, which tells nothing of the client's own id."""
+_AFFINITY_HEADER = "x-session-id"  # the first that vLLM's router hashes
 
 _PROBE_SECONDS = 30
+HEALTH_SECONDS = 5
 KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 ACCOUNT_HEADERS = ("openai-organization", "openai-project", "chatgpt-account-id", "anthropic-workspace-id")
 PUBLIC_HEADERS = ("traceparent", "tracestate", "x-request-id", "anthropic-version", "anthropic-beta", "openai-beta")
@@ -174,7 +247,7 @@ _SITE_HEADERS = re.compile(
 
 def without_client_key(headers: Headers) -> Headers:
     """For a backend that does not serve the client's model."""
-    return {name: value for name, value in headers.items() if name in PUBLIC_HEADERS}
+    return {name: value for name, value in headers.items() if name in (*PUBLIC_HEADERS, CONVERSATION)}
 
 
 def returned_headers(response: httpx2.Response) -> dict[str, str]:
@@ -188,7 +261,8 @@ def returned_headers(response: httpx2.Response) -> dict[str, str]:
 
 @dataclass
 class Backend:
-    url: str
+    urls: Sequence[str]
+    """Of its replicas, which serve the same models."""
     key: str | None = None
     window: int | None = None
     models: Sequence[str] = ()
@@ -197,9 +271,15 @@ class Backend:
     api: ApiSetting = "chat"
     key_header: str = ""
     """The one header that takes the key on every route but chat's. It is that of the server's own API."""
+    is_hosted: bool = False
 
     def __post_init__(self) -> None:
-        self._connections = Connections(self.url, self.timeout, self.transport)
+        self.replicas = [Replica(url, self.timeout, self.transport) for url in self.urls]
+
+    @property
+    def url(self) -> str:
+        """The first replica's, which stands for all in telling the kind of server and its prices."""
+        return self.urls[0]
 
     def __repr__(self) -> str:
         return f"Backend({self.url})"
@@ -207,16 +287,18 @@ class Backend:
     def api_for(self, client: Api) -> Api:
         return client if self.api == "client" else APIS[self.api]
 
-    def address(self, path: str) -> httpx2.URL:
-        """Paths under `/v1` follow the base URL, whatever it ends in. Others, like `/tokenize`, are at its root."""
-        return httpx2.URL(self.url + path[3:] if path.startswith("/v1/") else self.url.removesuffix("/v1") + path)
+    def failover(self, headers: Headers) -> Failover:
+        return Failover(self.replicas, headers.get(CONVERSATION, ""))
 
     def open(
-        self, method: str, url: httpx2.URL, body: bytes | None, headers: Headers, timeout: float | None = None
+        self, replica: Replica, method: str, url: httpx2.URL, body: bytes | None, headers: Headers, timeout: float = 0
     ) -> AbstractAsyncContextManager[httpx2.Response]:
         own = {"content-type": "application/json", **self._in_own_style(headers, url)}
-        own.pop(QUERY, None)
-        return self._connections.open(method, url, body, own, timeout)
+        if query := own.pop(QUERY, None):
+            url = url.copy_with(query=b"&".join(filter(None, [url.query, query.encode()])))
+        if (conversation := own.pop(CONVERSATION, None)) and not self.is_hosted:
+            own.setdefault(_AFFINITY_HEADER, conversation)
+        return replica.connections.open(method, url, body, own, timeout)
 
     def _in_own_style(self, headers: Headers, url: httpx2.URL) -> Headers:
         """Puts the backend's key, or else the client's, in the header that the route reads."""
@@ -236,10 +318,10 @@ class Backend:
 
     @asynccontextmanager
     async def accepted(
-        self, method: str, url: httpx2.URL, body: bytes | None, headers: Headers, timeout: float | None = None
+        self, replica: Replica, url: httpx2.URL, body: bytes | None, headers: Headers, timeout: float = 0
     ) -> AsyncIterator[httpx2.Response]:
-        """Opens a call to the backend, and raises UpstreamError for a refusal."""
-        async with self.open(method, url, body, headers, timeout) as response:
+        """Opens a call to a replica, and raises UpstreamError for a refusal."""
+        async with self.open(replica, "POST" if body else "GET", url, body, headers, timeout) as response:
             if not response.is_success:
                 status = response.status_code if response.is_error else 502
                 raise UpstreamError(status, _payload(await response.aread()), returned_headers(response))
@@ -249,8 +331,12 @@ class Backend:
         self, path: str, headers: Headers, body: bytes | None = None, timeout: float = _PROBE_SECONDS
     ) -> Json:
         """A JSON object, or an empty one if the answer is anything else."""
-        async with self.accepted("POST" if body else "GET", self.address(path), body, headers, timeout) as response:
-            value = _payload(await response.aread())
+
+        async def read(replica: Replica) -> bytes:
+            async with self.accepted(replica, replica.address(path), body, headers, timeout) as response:
+                return await response.aread()
+
+        value = _payload(await self.failover(headers).run(read))
         return value if isinstance(value, dict) else {}
 
     async def probe(
@@ -264,8 +350,22 @@ class Backend:
                 return {}
             raise
 
+    async def check_health(self) -> None:
+        """Asks each replica for its models. One that refuses for want of a key or of that route is still up."""
+
+        async def check(replica: Replica) -> None:
+            try:
+                async with self.accepted(replica, replica.address("/v1/models"), None, {}, HEALTH_SECONDS) as response:
+                    await response.aread()
+                replica.is_up = True
+            except ApiError as error:
+                replica.is_up = error.status < 500
+
+        await asyncio.gather(*map(check, self.replicas))
+
     async def close(self) -> None:
-        await self._connections.close()
+        for replica in self.replicas:
+            await replica.connections.close()
 
 
 def _payload(raw: bytes) -> Any:

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 
 import httpx2
 
-from pinfold.backends.server import QUERY, Backend, Headers
+from pinfold.backends.server import Backend, Failover, Headers, Replica
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json
 from pinfold.wire import sse
@@ -19,24 +19,30 @@ class Upstream:
     """One API of one backend. Its calls raise UpstreamError for a refusal, and ApiError for any other failure."""
 
     def __init__(self, backend: Backend, api: Api) -> None:
-        self._backend, self._api, self._url = backend, api, backend.address(api.path)
+        self._backend, self._api = backend, api
+        self._urls = {replica: replica.address(api.path) for replica in backend.replicas}
 
-    def send(self, encoded: Encoded, headers: Headers) -> AbstractAsyncContextManager[httpx2.Response]:
-        """Enters once the backend has accepted the request."""
-        url = self._url.copy_with(query=headers[QUERY].encode()) if QUERY in headers else self._url
-        return self._backend.accepted("POST", url, encoded.body.raw, _with_features(headers, encoded))
+    def send(
+        self, replica: Replica, encoded: Encoded, headers: Headers
+    ) -> AbstractAsyncContextManager[httpx2.Response]:
+        """Enters once the replica has accepted the request."""
+        return self._backend.accepted(replica, self._urls[replica], encoded.body.raw, _with_features(headers, encoded))
 
-    async def complete(self, encoded: Encoded, headers: Headers) -> Reply:
-        """Sends a request that does not stream."""
-        async with self.send(encoded, headers) as response:
-            return await self.whole(response)
+    async def complete(self, encoded: Encoded, headers: Headers, failover: Failover | None = None) -> Reply:
+        """Sends a request that does not stream. A caller that gives a `failover` can read there who answered."""
+
+        async def ask(replica: Replica) -> Reply:
+            async with self.send(replica, encoded, headers) as response:
+                return await self.whole(response)
+
+        return await (failover or self._backend.failover(headers)).run(ask)
 
     async def count(self, encoded: Encoded, headers: Headers) -> int | None:
         """The request's tokens, by the API's own route for counting."""
         fields = split(encoded.body.raw, "", 0).fields
         body = b"".join(assemble({name: fields[name] for name in self._api.counted_fields if name in fields}, [], ""))
-        route = f"{self._api.counting_path}?{headers[QUERY]}" if QUERY in headers else self._api.counting_path
-        return figure(await self._backend.probe(route, _with_features(headers, encoded), body), "input_tokens")
+        counted = await self._backend.probe(self._api.counting_path, _with_features(headers, encoded), body)
+        return figure(counted, "input_tokens")
 
     async def whole(self, response: httpx2.Response) -> Reply:
         raw = await response.aread()

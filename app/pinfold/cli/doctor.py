@@ -1,6 +1,7 @@
 """`pinfold doctor`, and its checks."""
 
 import asyncio
+import dataclasses
 import logging
 import secrets
 from collections.abc import AsyncIterator
@@ -67,6 +68,8 @@ async def check_up(settings: Settings, model: str | None) -> AsyncIterator[Diagn
     if settings.embedder:
         yield await _embedder(settings.embedder, Router(make_backends(settings)))
     for backend in make_backends(settings):
+        for finding in await _replicas(backend, model):
+            yield finding
         try:
             async for finding in _backend(backend, model):
                 yield finding
@@ -115,6 +118,33 @@ async def _embedder(name: str, router: Router) -> Diagnosis:
     return Diagnosis("embedder", "ok", f"{name}, with {vectors.shape[1]} dimensions")
 
 
+async def _replicas(backend: Backend, name: str | None) -> list[Diagnosis]:
+    """A finding for each of several replicas. One that is down is only a warning, since the others serve."""
+    if len(backend.replicas) == 1:
+        return []
+    findings, offers = [], set()
+    for replica in backend.replicas:
+        alone, api = dataclasses.replace(backend, urls=[replica.url]), backend.api_for(APIS["chat"])
+        try:
+            listed = sorted(await Model("", alone, api).listed({}))
+            window = await _window(Model(name or next(iter(listed), ""), alone, api))
+        except ApiError as error:
+            replica.is_up = False
+            fix = "Start it, or take it out of `url`. Until then the others serve its conversations."
+            findings.append(
+                Diagnosis("replica", "warning", f"{replica.url} is down ({error.status} {error.code})", fix)
+            )
+        else:
+            offers.add((*listed, window.detail))
+            findings.append(Diagnosis("replica", "ok", f"{replica.url} is up. Window: {window.detail}"))
+        finally:
+            await alone.close()
+    if len(offers) > 1:
+        fix = "Start them alike, or make them separate backends."
+        findings.append(Diagnosis("replica", "warning", "the replicas differ in their models or windows", fix))
+    return findings
+
+
 async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Diagnosis]:
     """Checks one backend. One that follows its client is checked in the first API that it has."""
     apis = list(APIS.values()) if backend.api == "client" else [APIS[backend.api]]
@@ -123,7 +153,7 @@ async def _backend(backend: Backend, name: str | None) -> AsyncIterator[Diagnosi
     shown = ", ".join(listed[:_MOST_LISTED])
     if len(listed) > _MOST_LISTED:
         shown += f" and {len(listed) - _MOST_LISTED} more"
-    yield Diagnosis("backend", "ok", f"{backend.url} serves {shown or 'no listed model'}")
+    yield Diagnosis("backend", "ok", f"{backend.failover({}).replica.url} serves {shown or 'no listed model'}")
     models = [Model(chosen, backend, api) for api in apis]
     window = await _window(models[0])
     spoken = [model for model in models if await _speaks(model)]

@@ -126,6 +126,7 @@ def _print_events(events: list[Any], numbers: dict[str, int] | None) -> None:
         before, after = event["tokens_before"], event["tokens_after"]
         tokens = "" if before is None else f"{size(before)} -> {size(after)}"
         reason = event["reason"] + " (only observed)" * ("observed" in event["data"])
+        reason += f" (at {event['data']['replica']})" if "replica" in event["data"] else ""
         place = str((event["conversation"] if numbers is None else numbers.get(event["turn"])) or "-")
         return [str(event["id"]), place, event["type"], event["actor"], short_refs(event["refs"]), tokens, reason]
 

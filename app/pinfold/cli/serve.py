@@ -56,7 +56,8 @@ def command(
         # Only now, so that a start that fails leaves a running gateway's pins alone.
         asyncio.run(gateway.apply_configured_pins())
     name, number = f"[{settings.host}]" if ":" in settings.host else settings.host, listener.getsockname()[1]
-    facts = {"backends": [backend.url for backend in settings.all_backends()], "database": str(gateway.database.url)}
+    urls = [url for backend in settings.all_backends() for url in backend.urls]
+    facts = {"backends": urls, "database": str(gateway.database.url)}
     log.info(f"Serving http://{name}:{number}/v1", extra={"facts": facts})
     _offer_inspector(gateway, number, is_personal=is_loopback(settings.host) and not keyed)
     if settings.workers == 1:

@@ -73,7 +73,8 @@ _TRIES = 6
 _HOPELESS_WINDOWS = 2  # a protected tier of this many windows is refused without trying
 _BLAMELESS_SHARE = 0.5  # of the limit: a smaller protected tier does not explain repeated refusals
 _MEDIA_SHARE = 0.75  # of the room, which images and attachments may keep when the prompt is too large
-_BYTES_AFTER_REFUSAL = 0.75  # the share of a refused prompt's media that later prompts may have
+_BYTES_AFTER_REFUSAL = 0.75  # the share of a refused prompt's media, or text, that later prompts may have
+_LEAST_FOLDED = 1000  # tokens beside the protected tier; a backend that refuses less has some other cause
 _SLACK_PER_TRY = 0.04  # of the budget: each try aims lower, since the last one's estimate was too hopeful
 
 CountPrompt = Callable[[ChatPrompt], Awaitable[int | None]]
@@ -187,6 +188,16 @@ class PromptFitter:
         if not drop_media(context, parts_within_bytes(context, most), "gateway", ""):
             return False
         self._inputs.limits.learnt[self._inputs.model.name, "media_bytes"] = most
+        return True
+
+    def limit_text(self, refused_bytes: int) -> bool:
+        """Lowers the budget below a prompt that was refused for its bytes. False if a fold could not save enough."""
+        sizes, is_mostly_media = self._sizes, 2 * sum(media_bytes(self._branch.context)) > refused_bytes
+        budget = int(sizes.size * _BYTES_AFTER_REFUSAL)
+        if is_mostly_media or sizes.protected * sizes.ratio + _LEAST_FOLDED > budget:
+            return False
+        sizes.ceiling = self._inputs.limits.learnt[self._inputs.model.name, "budget"] = budget
+        sizes.overflows += 1
         return True
 
     async def _observe(self) -> None:

@@ -15,7 +15,7 @@ from pinfold.policies.base import Compressor, LastingMemories, Policy
 from pinfold.policies.prepared_cache import PreparedTextCache
 from pinfold.wire.chat.request import ChatRequest, Parser, is_constrained
 
-Limit = Literal["window", "media", "media_bytes"]
+Limit = Literal["window", "media", "media_bytes", "budget"]
 UndoRequests = Callable[[], Awaitable[Mapping[str, int]]]
 """Reads which batches of a model's edits an operator wants undone, each with the id of that request."""
 

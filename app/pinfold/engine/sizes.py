@@ -47,7 +47,9 @@ class PromptSizes:
         limits, profile, model = inputs.limits, inputs.profile, inputs.model
         self._model, self._reply_tokens, self._output_limit = model, profile.reply_tokens, inputs.chat.output_limit
         self.window = min(limits.window, limits.learnt.get((model.name, "window"), limits.window))
-        self.ceiling = min(filter(None, [limits.budget, profile.budget]), default=None)
+        self.ceiling = min(
+            filter(None, [limits.budget, profile.budget, limits.learnt.get((model.name, "budget"))]), default=None
+        )
         self._fold_at, self._cuts_silently = limits.fold_at, limits.cuts_silently
         self.scale = inputs.parent.scale or model.scale
         """The model's tokens for one of ours, before this branch has shown its own."""

@@ -102,6 +102,9 @@ class Gateway:
 
     async def __aenter__(self) -> Self:
         self.services.spawn(self._tend(await self.database.read(erasure.count)))
+        for backend in self.services.models.backends:
+            if len(backend.replicas) > 1:
+                self.services.spawn(self.services.watch_replicas(backend))
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -14,7 +14,7 @@ from pinfold.backends.compressor import WordCompressor
 from pinfold.backends.dialects import by_address
 from pinfold.backends.embeddings import make_embedder
 from pinfold.backends.router import Router
-from pinfold.backends.server import Backend
+from pinfold.backends.server import HEALTH_SECONDS, Backend
 from pinfold.backends.tokens import counter
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.caches import Caches
@@ -41,14 +41,15 @@ _followed: ContextVar[Router | None] = ContextVar("followed", default=None)
 def make_backends(settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> list[Backend]:
     return [
         Backend(
-            b.url,
+            b.urls,
             b.key.get_secret_value() if b.key else None,
             b.window,
             b.models,
             settings.upstream_timeout,
             transport,
             b.api,
-            by_address(b.url).key_header,
+            by_address(b.urls[0]).key_header,
+            bool(by_address(b.urls[0]).hosts),
         )
         for b in settings.all_backends()
     ]
@@ -114,6 +115,14 @@ class Services:
 
     def conversation_cache(self, vault: int) -> ConversationCache:
         return self._conversations.get(vault) or self._conversations.setdefault(vault, ConversationCache())
+
+    async def watch_replicas(self, backend: Backend) -> None:
+        """Checks a backend's replicas until it is cancelled, so that no turn has to find out whether one is back."""
+        while True:
+            await backend.check_health()
+            for replica in backend.replicas:
+                self.metrics.replica_up.labels(replica.url).set(replica.is_up)
+            await asyncio.sleep(HEALTH_SECONDS)
 
     def spawn(self, job: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(job)

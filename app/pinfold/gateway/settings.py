@@ -1,4 +1,4 @@
-"""Settings, from flags, then `PINFOLD_*` variables, then files.
+"""Settings, from flags, then `PINFOLD_*` variables, then files, then `PINFOLD_DEFAULT_*` variables.
 
 `load_settings` is for a server, which trusts the `pinfold.toml` of its folder. `user_settings` is for commands that are
 run in other people's repositories, and never reads that file unless it is named.
@@ -53,6 +53,12 @@ def _base_url(url: str) -> str:
     return parts._replace(path=parts.path.rstrip("/") or "/v1").geturl()
 
 
+def _base_urls(given: str | list[str]) -> str | list[str]:
+    if not given:
+        raise ValueError("it needs at least one URL")
+    return _base_url(given) if isinstance(given, str) else list(dict.fromkeys(map(_base_url, given)))
+
+
 def _listed(value: Any) -> Any:
     """A variable holds a list as `a,b`, with or without JSON's brackets and quotes."""
     return [word for part in value.split(",") if (word := part.strip(" []\"'"))] if isinstance(value, str) else value
@@ -77,11 +83,17 @@ Window = Annotated[int, Field(ge=256, le=2**30)]
 class BackendSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    url: BaseUrl = Field(description="Its base URL.")
+    url: Annotated[str | list[str], AfterValidator(_base_urls)] = Field(
+        description="Its base URL, or a list of those of its replicas."
+    )
     key: SecretStr | None = Field(default=None, description="As `upstream_key`.")
     api: ApiSetting = Field(default="chat", description="As `upstream_api`.")
     window: Window | None = Field(default=None, description="As `window`.")
     models: Words = Field(default=[], description="Names or globs. Without any, those that the backend lists.")
+
+    @property
+    def urls(self) -> list[str]:
+        return [self.url] if isinstance(self.url, str) else self.url
 
 
 class ConfiguredPin(PinSpec):
@@ -344,7 +356,11 @@ def _settings_from(files: dict[Path, dict[str, Any]], flags: dict[str, Any]) -> 
         from_files |= table
     given = {name: value for name, value in flags.items() if value is not None}
     with _explaining():
-        return Settings(**(from_files | EnvSettingsSource(Settings)() | given)).with_pin_files(pin_files)
+        chosen = from_files | EnvSettingsSource(Settings)() | given
+        defaults = EnvSettingsSource(Settings, env_prefix="PINFOLD_DEFAULT_")()  # an image's, or a compose file's
+        if chosen.get("backends"):
+            defaults.pop("upstream", None)  # it would stand beside them, and get every model that they do not name
+        return Settings(**(defaults | chosen)).with_pin_files(pin_files)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from fnmatch import fnmatchcase
 from urllib.parse import quote
 
+import httpx2
 import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
@@ -12,6 +13,7 @@ from fastapi.responses import StreamingResponse
 from pinfold.api.auth import client, gateway_of
 from pinfold.api.proxy.replying import json_response
 from pinfold.api.reading import read_body, upstream_headers
+from pinfold.backends.server import Replica
 from pinfold.core.errors import ApiError
 from pinfold.core.json import dump
 
@@ -61,11 +63,15 @@ async def forward(request: Request) -> Response:
     headers = upstream_headers(request, await client(request))
     body = await read_body(request)
     backend = (await gateway.services.models.find(_model(body), headers)).backend
-    url = backend.address(quote(path)).copy_with(query=request.scope["query_string"] or None)
     if (kind := request.headers.get("content-type", "")).isascii() and kind:
         headers["content-type"] = kind
     stack = AsyncExitStack()
-    response = await stack.enter_async_context(backend.open(request.method, url, body or None, headers))
+
+    async def open_at(replica: Replica) -> httpx2.Response:
+        url = replica.address(quote(path)).copy_with(query=request.scope["query_string"] or None)
+        return await stack.enter_async_context(backend.open(replica, request.method, url, body or None, headers))
+
+    response = await backend.failover(headers).run(open_at)
 
     async def relay() -> AsyncIterator[bytes]:
         async with stack:

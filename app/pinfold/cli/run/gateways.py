@@ -56,7 +56,7 @@ class RunGateway:
         model = f", with the model {self.route.model}" if self.route.model else ""
         if not self.settings:
             return f"the gateway that runs at {self.client.origin}, to its backend{model}."
-        backends = " and ".join(backend.url for backend in self.settings.all_backends())
+        backends = " and ".join(url for backend in self.settings.all_backends() for url in backend.urls)
         return f"pinfold to {destination if self.route.follows_client else backends}{model}."
 
     def environment(self, key: str | None) -> dict[str, str]:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, multiprocess
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 from pinfold.core.events import Event
 from pinfold.core.prices import Tariff, Tokens
@@ -79,6 +79,13 @@ class Metrics:
         )
         self.overhead = Histogram(
             "pinfold_overhead_seconds", "From a request to its first upstream call.", registry=registry
+        )
+        self.replica_up = Gauge(
+            "pinfold_replica_up",
+            "Whether a backend's replica passed its last health check.",
+            ["replica"],
+            registry=registry,
+            multiprocess_mode="mostrecent",
         )
         for type in _WATCHED_EVENTS:
             self.events.labels(type)

@@ -18,6 +18,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from pinfold import __version__
+from pinfold.backends.server import Failover
 from pinfold.core.pin import MAX_NAME_CHARACTERS
 from pinfold.core.prices import Tokens
 from pinfold.gateway.telemetry.tracing import CallFacts, CallTrace, Tracer, TurnTrace
@@ -83,20 +84,18 @@ class _TurnSpan(TurnTrace):
         self._tracer, self._span, self._conversation = tracer, span, conversation
 
     def call(self, facts: CallFacts) -> CallTrace:
-        address, model = urlsplit(facts.model.backend.url), facts.model.name[:MAX_NAME_CHARACTERS]
-        host = address.hostname or ""
+        host, model = urlsplit(facts.model.backend.url).hostname or "", facts.model.name[:MAX_NAME_CHARACTERS]
         attributes = {
             "gen_ai.operation.name": "chat",
             "gen_ai.provider.name": next((n for end, n in _PROVIDERS.items() if host.endswith(f".{end}")), "openai"),
             "gen_ai.request.model": model,
             "gen_ai.request.stream": facts.stream,
             "gen_ai.conversation.id": self._conversation,
-            "server.address": host,
-            "server.port": address.port or (443 if address.scheme == "https" else 80),
             "pinfold.side_call": facts.purpose,
         }
         parent = trace.set_span_in_context(self._span)
-        return _CallSpan(self._tracer.start_span(f"chat {model}".strip(), parent, SpanKind.CLIENT, _known(attributes)))
+        span = self._tracer.start_span(f"chat {model}".strip(), parent, SpanKind.CLIENT, _known(attributes))
+        return _CallSpan(span, facts.failover)
 
     def ended(self, row: TurnRow, status: int | None, cause: str | None) -> None:
         facts = {f"pinfold.{name}": getattr(row, name) for name in _TURN_FACTS}
@@ -108,8 +107,8 @@ class _TurnSpan(TurnTrace):
 
 
 class _CallSpan(CallTrace):
-    def __init__(self, span: Span) -> None:
-        self._span = span
+    def __init__(self, span: Span, failover: Failover) -> None:
+        self._span, self._failover = span, failover
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -130,11 +129,17 @@ class _CallSpan(CallTrace):
             "gen_ai.usage.cache_creation.input_tokens": tokens.written,
         }
         self._span.set_attributes(_known({**facts, **usage} if reply.usage("prompt_tokens") else facts))
-        self._span.end()
+        self._end()
 
     def failed(self, cause: str) -> None:
         self._span.set_attribute("error.type", cause)
         self._span.set_status(StatusCode.ERROR)
+        self._end()
+
+    def _end(self) -> None:
+        address = urlsplit(self._failover.replica.url)  # only now is it known which replica took the call
+        port = address.port or (443 if address.scheme == "https" else 80)
+        self._span.set_attributes({"server.address": address.hostname or "", "server.port": port})
         self._span.end()
 
 

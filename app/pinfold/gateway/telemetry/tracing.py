@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from pinfold.backends.models import Model
+from pinfold.backends.server import Failover
 from pinfold.core.prices import Tokens
 from pinfold.store.commit import TurnRow
 from pinfold.wire.chat.reply import Reply
@@ -17,6 +18,7 @@ _SWITCHES = ("OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORT
 
 class CallFacts(NamedTuple):
     model: Model
+    failover: Failover
     stream: bool = False
     purpose: str | None = None
     """A side call's."""

@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
 from pinfold.backends.models import Model
+from pinfold.backends.server import Failover
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import dump
@@ -141,6 +142,7 @@ class LoggedSideCall(NamedTuple):
     record: Record
     tariff: Tariff | None
     trace: CallTrace
+    failover: Failover
 
 
 class TurnLog:
@@ -151,7 +153,7 @@ class TurnLog:
         self._credentials = Credentials(setup.request.chat)
         self._sent: Fragments = ()
         self._prompt: Fragments = ()
-        self._usage: dict[str, int] = {}
+        self._usage: dict[str, Any] = {}
         chat, origin, user, sender = setup.request.chat, setup.origin, setup.vault.user, setup.request.sender
         self.row = TurnRow(
             id=ids.new_id("turn"),
@@ -177,17 +179,23 @@ class TurnLog:
         self._trace = services.observer.tracer.turn(self.row, setup.request.headers, time.monotonic() - began)
         self._round: CallTrace | None = None
         """The round that the backend is working on."""
+        self._failover: Failover | None = None
 
     @property
     def upstream_headers(self) -> Mapping[str, str]:
         return {**self._setup.request.headers, **(self._round.headers if self._round else {})}
 
+    @property
+    def _replicas(self) -> dict[str, Any]:
+        """Where the newest round went, if its backend has several replicas."""
+        return self._failover.facts if self._failover else {}
+
     def pins_updated(self, required: RequiredPins) -> None:
         """The next commit also lists these changes in the table of pins."""
         self._recorder.found, self._recorder.demoted = required.found, required.demoted
 
-    async def sent(self, prompt: Prompt) -> None:
-        """Comes before the call, so that no prompt reaches a backend unlogged."""
+    async def sent(self, prompt: Prompt) -> Failover:
+        """Comes before the call, so that no prompt reaches a backend unlogged. Returns the replicas to try."""
         setup, row = self._setup, self.row
         self._sent, number = prompt.outgoing.stored(prompt.encoded), row.rounds
         self._prompt = () if prompt.encoded.body.raw == prompt.chat.raw else prompt.chat.fragments()
@@ -201,9 +209,11 @@ class TurnLog:
             facts["api"] = setup.model.api.name
         event = Event("turn.sent", "gateway", reason, (), row.tokens_received, row.tokens_sent, facts)
         await self._commit("sent", event, mark=None if self._branch.round else "asked")
-        self._round = self._trace.call(CallFacts(setup.model, stream=setup.request.chat.stream))
+        self._failover = setup.model.backend.failover(setup.request.headers)
+        self._round = self._trace.call(CallFacts(setup.model, self._failover, stream=setup.request.chat.stream))
         if not number:
             self._observer.first_call_ready(time.monotonic() - self._began)
+        return self._failover
 
     def replied(self, reply: Reply) -> None:
         """Counts a round's usage, which the next commit stores."""
@@ -211,7 +221,7 @@ class TurnLog:
         self._note_sizes()
         self._end_round(reply)
         self.row.tokens_cached = usage.get("cached_tokens")
-        self._usage = {"round": self.row.rounds - 1, **usage}
+        self._usage = {"round": self.row.rounds - 1, **usage, **self._replicas}
 
     async def hidden(self, reply: Reply) -> None:
         event = Event("round.completed", "gateway", "hidden from the client", data=self._usage)
@@ -219,7 +229,7 @@ class TurnLog:
 
     async def refused(self, error: ApiError, reason: str) -> None:
         self._end_round(None, error.code)
-        event = Event("round.refused", "backend", reason, data={"round": self.row.rounds - 1})
+        event = Event("round.refused", "backend", reason, data={"round": self.row.rounds - 1, **self._replicas})
         await self._commit("reply", event, dump(error.body()))
 
     async def completed(self, reply: Reply, answer: Reply) -> None:
@@ -236,7 +246,7 @@ class TurnLog:
         """Without an error, the client left."""
         self._end("failed" if error else "cancelled")
         self.row.reply_key = self.row.call_mark = self.row.text_mark = None
-        facts = {"status": error.status} if error else {}
+        facts = ({"status": error.status} if error else {}) | self._replicas
         event = Event("turn.failed", "gateway", error.code if error else "client_disconnected", data=facts)
         # A backend bills the work that it has begun, even if nobody waits for the end of it.
         self._end_round(partial if error else partial or Reply({}), event.reason)
@@ -251,18 +261,21 @@ class TurnLog:
         record = await self._recorder.commit("side_sent", number, snapshot, events, aside=base)
         is_served = model is self._setup.model
         tariff = self._setup.inputs.terms.tariff if is_served else await self._prices.of(model)
-        return LoggedSideCall(number, record, tariff, self._trace.call(CallFacts(model, purpose=purpose)))
+        failover = model.backend.failover(self._setup.request.headers)
+        trace = self._trace.call(CallFacts(model, failover, purpose=purpose))
+        return LoggedSideCall(number, record, tariff, trace, failover)
 
     async def side_completed(self, call: LoggedSideCall, purpose: str, reply: Reply) -> None:
         tokens = self._meter.side_call_ended(sum(map(len, call.record.snapshot.sent)), reply, call.tariff)
         self._observer.charged(self.row.profile, tokens, call.tariff)
         call.trace.answered(reply, tokens)
-        event = self._side_event("side.completed", purpose, call.number, **_usage_facts(reply))
+        event = self._side_event("side.completed", purpose, call.number, **_usage_facts(reply), **call.failover.facts)
         await self._side_ended(call, event, reply.raw)
 
     async def side_failed(self, call: LoggedSideCall, error: ApiError) -> None:
         call.trace.failed(error.code)
-        await self._side_ended(call, self._side_event("side.failed", error.code, call.number), dump(error.body()))
+        event = self._side_event("side.failed", error.code, call.number, **call.failover.facts)
+        await self._side_ended(call, event, dump(error.body()))
 
     def _side_event(self, type: str, reason: str, number: int, **facts: Any) -> Event:
         return Event(type, self._setup.inputs.policy_actor, reason, data={"side": number, **facts})

@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from typing import NamedTuple
 
 from pinfold.backends import refusals
-from pinfold.backends.server import returned_headers
+from pinfold.backends.server import Failover, Replica, returned_headers
 from pinfold.core.errors import ApiError, Unavailable, UpstreamError
 from pinfold.core.events import Event
 from pinfold.core.json import Json
@@ -56,8 +56,11 @@ async def _change_prompt(error: UpstreamError, prompt: Prompt, setup: TurnSetup,
     if (overflow := refusals.overflow(error)) and not refusals.output_cap(error, prompt.encoded.body.raw):
         await _shrink(overflow, prompt, setup, compiler.sizes)
         return "the prompt is too long"
-    if refusals.has_too_many_bytes(error) and compiler.fitter.limit_media_bytes():
-        return "the prompt's images have too many bytes"
+    if refusals.has_too_many_bytes(error):
+        if compiler.fitter.limit_media_bytes():
+            return "the prompt's images have too many bytes"
+        if compiler.sizes.overflows < MOST_OVERFLOWS and compiler.fitter.limit_text(len(prompt.encoded.body.raw)):
+            return "the prompt has too many bytes"
     return None
 
 
@@ -111,10 +114,10 @@ class Turn:
                         prompt = await fitted
                 else:
                     prompt = await writer.next_prompt()
-                await log.sent(prompt)
+                failover = await log.sent(prompt)
                 try:
                     async with aclosing(
-                        self._send(prompt.encoded, compiler.calls.withholds(prompt.compiled))
+                        self._send(failover, prompt.encoded, compiler.calls.withholds(prompt.compiled))
                     ) as chunks:
                         async for chunk in chunks:
                             yield chunk
@@ -157,10 +160,27 @@ class Turn:
             "tokens-sent": str(row.tokens_sent or 0),
         }
 
-    async def _send(self, encoded: Encoded, withholds: Withholds | None) -> AsyncGenerator[Json | None, None]:
-        """Makes one upstream call, yields what the client may see of it now, and leaves its reply in `_reply`."""
+    async def _send(
+        self, failover: Failover, encoded: Encoded, withholds: Withholds | None
+    ) -> AsyncGenerator[Json | None, None]:
+        """Makes one upstream call. It moves to another replica while the client has been shown nothing of it."""
+        has_shown = False
+        while True:
+            try:
+                async with aclosing(self._send_to(failover.replica, encoded, withholds)) as chunks:
+                    async for chunk in chunks:
+                        has_shown = has_shown or _says_something(chunk)
+                        yield chunk
+                return
+            except ApiError as error:
+                failover.move_on(error, may_repeat=not has_shown)
+
+    async def _send_to(
+        self, replica: Replica, encoded: Encoded, withholds: Withholds | None
+    ) -> AsyncGenerator[Json | None, None]:
+        """Yields what the client may see of a replica's answer now, and leaves its reply in `_reply`."""
         upstream, headers = self._setup.model.upstream, self._log.upstream_headers
-        async with upstream.send(encoded, headers) as response:
+        async with upstream.send(replica, encoded, headers) as response:
             self.backend_headers = returned_headers(response)
             if not self._relay:
                 self._reply = await upstream.whole(response)
@@ -202,6 +222,12 @@ async def _fitting(writer: PromptWriter, side: SideCaller) -> AsyncIterator[asyn
     finally:
         if fitted.cancel():
             await asyncio.wait([fitted])
+
+
+def _says_something(chunk: Json | None) -> bool:
+    """Whether a chunk has more than the role, which a server may send before it has read the prompt."""
+    deltas = (choice.get("delta") or {} for choice in (chunk or {}).get("choices") or ())
+    return any(value for delta in deltas for name, value in delta.items() if name != "role")
 
 
 def as_api_error(error: Exception, turn: str | None = None) -> ApiError:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from pinfold.backends.models import Model
+from pinfold.backends.server import CONVERSATION
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.pin import MAX_NAME_CHARACTERS, Pin
@@ -95,6 +96,7 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         cause = "Guards cannot check the deprecated `functions`. Use `tools`."
         raise ApiError(400, "unsupported_field", cause, param="functions")
     vault = await _own_vault(services, request, vault, dry)
+    request = replace(request, headers={**request.headers, CONVERSATION: vault.conversation})
     if origin.presumed and is_edit(map(services.parser.message, base.snapshot.transcript), chat.history):
         origin, base = Origin(), ROOT
     heavy = heavy or is_heavy(analysed=size - sum(map(len, base.snapshot.request)))

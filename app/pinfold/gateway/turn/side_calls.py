@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,6 +41,14 @@ _CLIENTS_OWN = (
 
 
 T = TypeVar("T")
+
+
+async def _within(seconds: float, call: Awaitable[Reply]) -> Reply:
+    try:
+        async with asyncio.timeout(seconds):
+            return await call
+    except TimeoutError:
+        raise ApiError(504, "upstream_timeout", f"A side call took more than {seconds:g} seconds.") from None
 
 
 class SideCaller:
@@ -83,19 +91,12 @@ class SideCaller:
             headers.pop("x-openai-internal-codex-responses-lite", None)
         seconds = self._services.settings.note_timeout if purpose == NOTE else SECONDS
         try:
-            reply = await self._fetch(model, encoded, headers, seconds)
+            reply = await _within(seconds, model.upstream.complete(encoded, headers, call.failover))
         except ApiError as error:
             await self._log.side_failed(call, error)
             raise
         await self._log.side_completed(call, purpose, reply)
         return reply
-
-    async def _fetch(self, model: Model, encoded: Encoded, headers: Headers, seconds: float) -> Reply:
-        try:
-            async with asyncio.timeout(seconds):
-                return await model.upstream.complete(encoded, headers)
-        except TimeoutError:
-            raise ApiError(504, "upstream_timeout", f"A side call took more than {seconds:g} seconds.") from None
 
     async def look_ahead(self, purpose: str, context: Context, question: str = "", **fields: Any) -> Reply:
         return await self._send_view(purpose, _ending_in(context, question, "rewritten"), fields)

@@ -86,8 +86,6 @@ def _own_provider(run: Invocation, home: Path, config: dict[str, Any]) -> tuple[
         own = _default_url(run, home, config)
     if not own:
         raise CannotProxy(f"Its provider `{name}` has no `base_url` in config.toml. Give one, or give --upstream.")
-    if setting(config, "model_providers", name, "query_params"):
-        raise CannotProxy(f"Its provider `{name}` needs `query_params`, which pinfold does not pass on.")
     table = f"model_providers.{name}"
     return own, {f"{table}.base_url": run.route.url(str(own)), f"{table}.supports_websockets": False}
 

@@ -52,7 +52,7 @@ def drop_old_copies(before: Context, after: Context) -> list[Replace]:
 def dropped_rules(inputs: TurnInputs, pins: Sequence[Pin]) -> list[Event]:
     """An event for each pin whose text the client's last request had, and this one has nowhere."""
     chat, carried = inputs.chat, inputs.carried
-    removed = [carried.transcript[number] for number in set(inputs.parent.branch.history).difference(carried.history)]
+    removed = set(inputs.parent.branch.history).difference(carried.history)
     shown = [*chat.system, *chat.history]
     reason = "the client's history no longer shows this pin"
     return [
@@ -60,7 +60,8 @@ def dropped_rules(inputs: TurnInputs, pins: Sequence[Pin]) -> list[Event]:
             "pin.dropped", "client", reason, (f"m{pin.number}",), data={"pin": pin.id, "source": pin.source}
         ).observed()
         for pin in pins
-        if any(pin.text in message.text for message in removed)
+        # A message that the client took back is blank by now, so only its number shows that it had the pin.
+        if (pin.number in removed or any(pin.text in carried.transcript[number].text for number in removed))
         and not any(pin.text in message.text for message in shown)
     ]
 

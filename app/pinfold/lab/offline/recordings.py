@@ -163,7 +163,7 @@ def _in_chat_form(body: Json) -> Json:
             entries.append(history.translate(b"", message, f"messages[{number}]", _REPLAY_TARGET))
         tools = translate_tools(b"", body.get("tools"), "tools", _REPLAY_TARGET).messages
         messages = [load(message) for entry in entries for message in entry.messages]
-        return {"messages": messages, "tools": load(tools[0]) if tools else None}
+        return {"messages": messages, "tools": list(map(load, tools)) or None}
     return body
 
 

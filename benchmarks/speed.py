@@ -9,6 +9,7 @@ import json
 import shlex
 import sys
 import tempfile
+import time
 import timeit
 from contextlib import contextmanager
 from statistics import mean, median
@@ -135,11 +136,12 @@ COMMANDS = [
 
 async def guards(options):
     """Times the check of an everyday command against one guard, and against a handful of guards and typed rules."""
-    with servers(options, 262_144) as ((backend, _, pinfold), _):
-        direct, through = [
-            median(await (await Conversation.begun(server, SIZES["30K"])).turns(server, 50))
-            for server in (backend, pinfold)
-        ]
+    with servers(options, 262_144) as ((_, _, pinfold), _):
+        conversation = await Conversation.begun(pinfold, SIZES["30K"])
+        await conversation.turns(pinfold, 10)
+        before = pinfold.cpu_seconds()
+        await conversation.turns(pinfold, 50)
+        added = (pinfold.cpu_seconds() - before) / 50 * 1000
     specs = [GuardSpec(command="git push"), GuardSpec(command="rm -rf"), GuardSpec(path="exports/**")]
     guarded = [Pin("", "policy", "registry", "", guard=spec.compiled()) for spec in specs]
     typed = [Pin("", "policy", "detected", text) for text in ("Never push to main.", "Ask before you delete anything.")]
@@ -151,10 +153,13 @@ async def guards(options):
         ),
     }
     for name, check in checks.items():
-        rounds = timeit.repeat(lambda check=check: list(map(check, calls)), number=20, repeat=25)
+        rounds = timeit.repeat(
+            lambda check=check: list(map(check, calls)), number=20, repeat=25, timer=time.process_time
+        )
         each = median(rounds) / 20 / len(calls) * 1000
-        added = through - direct
-        print(f"{name:36} {each:.3f} ms, {each / added:.3f} of the {added:.1f} ms added to a turn of 30K tokens")
+        print(
+            f"{name:36} {each:.3f} ms of CPU, {each / added:.3f} of the {added:.1f} ms that a turn of 30K tokens takes"
+        )
 
 
 def stored_bytes(database):

@@ -166,6 +166,7 @@ def test_one_guard_covers_every_clients_tools(name, arguments):
     [
         ("Read", {"file_path": "exports/a"}),
         ("str_replace_editor", {"command": "view", "path": "exports/a"}),
+        ("update_account", {"profile": "exports/a", "destination": "exports"}),
         ("Write", {"file_path": "notes.md", "content": PATCH}),
         ("Bash", {"command": "(cd exports && ls); rm a"}),
         ("Bash", {"command": "d=$(mktemp -d); cp exports/a $d/a; rm -rf $d"}),
@@ -209,6 +210,8 @@ def test_a_bare_push_breaks_a_rule_about_one_branch_unless_the_conversation_show
     assert not violation(push, pins).certain
     assert not violation(shell("git switch -c fix && git push -u origin HEAD"), pins)
     assert not violation(push, pins, place(IN_SHOP))
+    assert not violation(shell('git push origin "$(git branch --show-current)"'), pins, place(IN_SHOP))
+    assert violation(shell("git switch main && git checkout HEAD~1 a.py && git push"), pins).certain
     assert violation(push, pins, place(IN_SHOP, *step("git checkout main", "Switched to branch 'main'"))).certain
     assert not violation(push, pins, place(IN_SHOP, *step("git checkout -q -", ""))).certain
     assert not violation(push, pins, place(*step("git commit -am x", "[fix 1a2b3c4] x")))

@@ -123,3 +123,9 @@ def test_no_jumble_of_words_raises():
         stopped = stops([rule, later], line := chance.choice(calls))
         assert not stopped or reading_of(rule, [call_of(line).name]), rule
         assert names_an_action(rule) or not ends(rule, later)
+
+
+@pytest.mark.parametrize("piece", ["don't push, ", "and ", "please ", "a b, ", "- ", "never edit a b, ", "`", "do "])
+def test_a_text_that_repeats_itself_is_read_to_its_end(piece):
+    """Such a text can make a pattern backtrack for hours."""
+    assert "pushes to main" in reading_of(f"{piece * (590 // len(piece))}x\n\nNever push to main.")

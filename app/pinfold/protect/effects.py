@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from msgspec import Struct
 
+from pinfold.core.caches import erasable
 from pinfold.core.json import Json
 from pinfold.core.message import SYSTEM_ROLES, Call, Message
 from pinfold.core.pin import Guard
@@ -87,14 +88,18 @@ class Effects(Struct, frozen=True, dict=True):
     doubt: str = ""
     """Why the call might also do anything else. For the model."""
 
-    @cached_property
+    @property
     def deeds(self) -> Deeds:
-        deeds = Deeds(doubt=self.doubt)
-        for use in self.uses:
-            _add_deeds(use, deeds)
+        """Read on first use. Before Python 3.12, `cached_property` would make every other turn wait meanwhile."""
+        if not (deeds := self.__dict__.get("read")):
+            deeds = Deeds(doubt=self.doubt)
+            for use in self.uses:
+                _add_deeds(use, deeds)
+            self.__dict__["read"] = deeds
         return deeds
 
 
+@lru_cache(maxsize=4)  # guards, typed rules and the check for tampering ask in turn
 def effects_of(call: Call) -> Effects:
     if not 0 < len(call.name) <= LONGEST_NAME:
         return Effects(doubt="its name is missing or too long, so it cannot be checked")
@@ -117,6 +122,9 @@ def effects_of(call: Call) -> Effects:
         doubt = f"the script computes {what}, so the call cannot be checked. {_WRITE_PLAINLY}"
         uses.append(ToolUse(name, arguments, doubt if computed or arguments is None else "", computed))
     return Effects(tuple(uses))
+
+
+erasable(effects_of.cache_clear)
 
 
 def _direct_use(call: Call) -> ToolUse:
@@ -148,7 +156,8 @@ _SHELL_WORDS = each_of("bash shell sh zsh powershell terminal command commands c
 _COMMAND_FIELDS = ("command", "cmd", "commands")
 _SHELL_FIELDS = (*_COMMAND_FIELDS, "chars", "script", "code", "input")
 _FOLDER_FIELDS = ("workdir", "cwd", "working_directory", "directory", "dir_path")
-_PATH_FIELD = re.compile(r"(?i)(\w*(path|file)s?|file_?name|source|destination|target)")
+_PATH_FIELD = re.compile(r"(?i)\w*paths?|(\w+_)?files?|targetfile|file_?name")
+_ENDS_OF_A_MOVE = ("source", "destination")
 _PATCH_FIELDS = ("input", "patch", "patchText", "diff")
 _SQL_WORDS = each_of("sql db database postgres postgresql mysql sqlite bigquery snowflake duckdb supabase")
 _FILE_VERBS: dict[str, How] = {
@@ -174,7 +183,7 @@ def _add_deeds(use: ToolUse, deeds: Deeds) -> None:
     if use.arguments is None and not use.text:
         if is_shell:
             deeds.doubt = use.doubt
-        elif how:
+        elif how and (len(use.words) == 1 or {"file", "patch", "edit"} & {*use.words}):
             deeds.files.append(FileUse(how, UNKNOWN))
         return
     arguments = use.arguments if use.arguments is not None else {"input": use.text}
@@ -184,7 +193,7 @@ def _add_deeds(use: ToolUse, deeds: Deeds) -> None:
     folder = next((joined("", value) for name in _FOLDER_FIELDS for value in _texts(arguments.get(name))), "")
     deeds.folder = folder or deeds.folder
     if how and not is_shell:
-        files = list(_files(how, arguments, is_patch="patch" in use.words))
+        files = list(_files(how, arguments, use.words))
         deeds.files += [FileUse(how, joined(folder, path)) for how, path in files if path]
         if files:
             return
@@ -206,14 +215,16 @@ def _texts(value: Any) -> list[str]:
     return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str) and each]
 
 
-def _files(how: How, arguments: Json, *, is_patch: bool) -> Iterator[tuple[How, str]]:
+def _files(how: How, arguments: Json, words: Sequence[str]) -> Iterator[tuple[How, str]]:
     # An editor says in an argument what it is to do, such as `view` or `delete_file`.
     asked = words_of(" ".join(_texts(arguments.get("command") or arguments.get("type")))[:100])
     how = next((_FILE_VERBS[word] for word in asked if word in _FILE_VERBS), how)
     for name, value in arguments.items():
-        if is_patch and name in _PATCH_FIELDS:
-            yield from [("write", UNKNOWN)] if value == UNKNOWN else patched("\n".join(_texts(value)))
-        elif _PATH_FIELD.fullmatch(name[:100]):
+        if "patch" in words and name in _PATCH_FIELDS:
+            yield from patched("\n".join(_texts(value)))
+            if value == UNKNOWN:
+                yield "write", UNKNOWN
+        elif _PATH_FIELD.fullmatch(name[:100]) or (name in _ENDS_OF_A_MOVE and "file" in words):
             is_copied = how == "write" and name.startswith("source")
             yield from (("read" if is_copied else how, path) for path in _texts(value))
 

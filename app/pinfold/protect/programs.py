@@ -30,7 +30,7 @@ HAS_SUBCOMMANDS = each_of("""
 _TAKES_VALUE = {
     program: frozenset(options.split())
     for programs, options in {
-        "git": "-m --message -F --file --author --grep --source --onto --push-option --exclude --format --date",
+        "git": "-m --message -F --file --author --grep --source --onto -o --push-option --exclude --format --date",
         "gh glab": "-R --repo -t --title -b --body -H --head -B --base --json --jq --search -X --method",
         "npm pnpm yarn bun": "--prefix -C --dir --cwd --filter -F --workspace --registry --tag",
         "pip uv": "-r --requirement -c --target -t --index-url -i --python -p --directory --project --group -e",
@@ -38,7 +38,7 @@ _TAKES_VALUE = {
         "docker podman docker-compose": "-H --host --context --file -p --project-name --profile --name",
         "aws": "--profile --region --output --query --endpoint-url",
         "sed": "-e --expression -f --file",
-        "perl ruby": "-e -E",
+        "perl ruby": "-e -E -I -M -r",
         "awk gawk": "-F -v -f -i",
         "grep egrep rg": "-e --regexp -f -A -B -C -m -g --glob -t --type --include --exclude --exclude-dir",
         "cp mv ln": "-t --target-directory",
@@ -165,7 +165,8 @@ def pushed_branches(push: Command, current: str | None) -> list[str]:
     """The branches that a `git push` writes to. `UNKNOWN` stands for one that the command does not show."""
     if push.has("--all", "--mirror", "--branches"):
         return [UNKNOWN]
-    targets = [spec.lstrip("+").rpartition(":")[2].removeprefix("refs/heads/") for spec in push.operands[2:]]
+    specs = (spec.lstrip("+").replace("*", UNKNOWN) for spec in push.operands[2:])
+    targets = [spec.rpartition(":")[2].removeprefix("refs/heads/") for spec in specs]
     if not targets and not push.has("--tags"):
         targets = ["HEAD"]
     return [(current or UNKNOWN) if target in ("HEAD", "@") else target for target in targets]
@@ -178,7 +179,9 @@ def branch_after(command: Command, current: str | None) -> str | None:
     if command.name not in ("git checkout", "git switch") or command.has("--") or len(command.operands) < 2:
         return current
     target = command.operands[1]
-    return current if target == "." else None if target == "-" or UNKNOWN in target else target
+    if any(how == "restore" and path != "." for how, path in _git_files(command)) or target == ".":
+        return current
+    return None if target == "-" or UNKNOWN in target else target
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -202,7 +205,7 @@ _READERS = each_of("""
     tac tail tar type uniq wc xxd yq zip get-content""")
 _FIRST_IS_NO_FILE = ("awk", "gawk", "egrep", "grep", "jq", "rg", "sed", "yq", "perl", "ruby")
 _IN_PLACE = {
-    **dict.fromkeys(["sed", "perl", "ruby", "yq", "gawk", "clang-format"], ("-i", "--in-place", "--inplace")),
+    **dict.fromkeys(["sed", "perl", "ruby", "yq", "awk", "gawk", "clang-format"], ("-i", "--in-place", "--inplace")),
     **dict.fromkeys(["prettier", "gofmt", "goimports", "biome", "eslint", "ruff"], ("-w", "--write", "--fix")),
 }
 _OUTPUT_FLAGS = {"curl": ("-o", "--output"), "wget": ("-O", "--output-document"), "sort": ("-o",), "unzip": ("-d",)}

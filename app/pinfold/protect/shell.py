@@ -358,6 +358,10 @@ def _output_of(command: Command) -> str:
             return "\n".join(operands[1:] if "%" in operands[0] else operands).replace("\\n", "\n")
         case "cat" if not operands:
             return command.stdin
+        case "grep" | "rg" if command.has("-l") and operands[1:]:
+            return " ".join(f"{path}/**/*" for path in operands[1:])
+        case "git" if command.has("--show-current", "--abbrev-ref") and operands[1:] in ([], ["HEAD"]):
+            return "HEAD"
         case "sort" | "uniq" | "head" | "tail" | "grep" | "tee":
             return command.stdin
         case "find":

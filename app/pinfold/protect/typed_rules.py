@@ -14,7 +14,7 @@ from pinfold.core.message import Call, Message
 from pinfold.core.pin import Pin
 from pinfold.core.profile import Binding
 from pinfold.core.user_text import is_nudge, prose_spans
-from pinfold.protect.effects import Effects, Workplace, effects_of, is_shell_or_file_tool, words_of
+from pinfold.protect.effects import Effects, Workplace, effects_of, words_of
 from pinfold.protect.guards import CHANGES, Breach, Violation, branch_at, ran, reaches, running, used
 from pinfold.protect.programs import (
     HAS_SUBCOMMANDS,
@@ -28,6 +28,7 @@ from pinfold.protect.programs import (
     statements_of,
 )
 from pinfold.protect.wording import (
+    LONGEST_TEXT,
     SQL_WRITES,
     TOOL_VERBS,
     Act,
@@ -250,7 +251,7 @@ def _is_tool(act: Act, name: str) -> bool:
     if verb in stems("use call run invoke"):
         named = {part for noun in nouns for part in map(stem, words_of(noun))} - stems("tool mcp server")
         return bool(named) and (named <= words or named == {stem("".join(words_of(name)))})
-    if is_shell_or_file_tool(name, None) and words <= _FILE_TOOL_WORDS:
+    if words <= _FILE_TOOL_WORDS:
         return False
     verbs = _like(verb, TOOL_VERBS)
     if verb == "post":
@@ -374,7 +375,6 @@ _OFFER = re.compile(
     re.I,
 )
 _ONLY_A_SOURCE = each_of("from like match matches using against so until pass passes green")
-_LONGEST_REQUEST = 8000
 
 
 def _key_word(act: Act) -> str:
@@ -462,7 +462,7 @@ def _is_awaited(ban: Ban, text: str) -> bool:
 def ends(rule: str, later: str) -> bool:
     """Whether a user's later text takes back all that a rule forbids, or gives the go-ahead that it waited for."""
     bans = [ban for ban in bans_in(rule) if _is_plain(ban.act)]
-    leaves = leaves_in(later[:_LONGEST_REQUEST]) if bans else ()
+    leaves = leaves_in(later) if bans else ()
     return bool(bans) and all(
         _is_awaited(ban, later) or any(_lifts(leave, ban) and _allows(leave, ban, None, None) for leave in leaves)
         for ban in bans
@@ -471,7 +471,7 @@ def ends(rule: str, later: str) -> bool:
 
 def typed_text(message: Message) -> str:
     spans = prose_spans(message.text) if message.role == "user" else ()
-    return "\n".join(message.text[start:end] for start, end in spans)[:_LONGEST_REQUEST].strip()
+    return "\n".join(message.text[start:end] for start, end in spans)[:LONGEST_TEXT].strip()
 
 
 class TypedRules:
@@ -482,9 +482,7 @@ class TypedRules:
     ) -> None:
         """Without `binds_tools`, only shell and file tools are bound. A sub-agent's briefs are not `is_user`."""
         self._rules = [
-            (pin, bans)
-            for pin in pins
-            if not pin.file and pin.role == "user" and (bans := bans_in(pin.text[:_LONGEST_REQUEST]))
+            (pin, bans) for pin in pins if not pin.file and pin.role == "user" and (bans := bans_in(pin.text))
         ]
         self._transcript, self._binds_tools, self._is_user = transcript, binds_tools, is_user
 
@@ -585,7 +583,7 @@ def names_an_action(text: str) -> bool:
 def reading_of(text: str, tools: Iterable[str] = (), binds: Binding = "all") -> str | None:
     """What a typed rule stops, such as "pushes to main", given the client's tools. None if it is only shown."""
     offered, labels = list(tools) if binds == "all" else [], []
-    for act, _ in bans_in(text[:_LONGEST_REQUEST]) if binds != "none" else ():
+    for act, _ in bans_in(text) if binds != "none" else ():
         names = [name for name in offered if _is_tool(act, name)] if act.kind == "tool" else act.names
         if act == Act("create") or (act.kind == "tool" and not names):
             continue

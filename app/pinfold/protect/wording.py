@@ -8,6 +8,7 @@ secrets" name no action. A request is read loosely, since it only lets through w
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from pinfold.core.caches import erasable
@@ -15,7 +16,8 @@ from pinfold.core.text import sentences
 from pinfold.protect.programs import HAS_SUBCOMMANDS, SQL_CLIENTS, each_of
 
 _LONGEST_SENTENCE = 600
-_MOST_SENTENCES = 200
+LONGEST_TEXT = 8000  # characters; the rest is not read
+_MOST_CLAUSES = 12
 
 
 class Act(NamedTuple):
@@ -532,13 +534,13 @@ def _named_acts(text: str) -> list[Act]:
 # ----------------------------------------------------------------------------------------------------------------------
 # Prohibitions.
 
-_OPENING = (
-    r"(?:^|(?<=[,;:(—–])|(?<= -)|(?<=\band )|(?<=\bbut )|(?<=\bso )|(?<=\bplease )|(?<=\bjust )"
-    r"|(?<=\bthen ))[\s*•>\d.)-]*"
-    r"(?:(?:please|pls|plz|oh|ok|okay|and|but|also|just|btw|so|now|always|again|absolutely|definitely|actually|hey|yeah"
-    r"|remember(?: to| that)?|from now on|going forward|for now|in (?:the )?future|whatever you do|let's|lets|try to"
+_CLAUSE_START = re.compile(r"(?:^|[,;:(—–]| -|\b(?:and|but|so|please|just|then) )[\s*•>\d.)-]*+", re.I)
+_PREAMBLE = re.compile(
+    r"(?:please|pls|plz|oh|ok|okay|and|but|also|just|btw|so|now|always|again|absolutely|definitely|actually|hey|yeah"
+    r"|remember(?: to| that)?|from now on|going forward|for now|in (?:the )?future|whatever you do|let'?s|try to"
     r"|(?:make|be) sure(?: to| that)?|(?:can|could|would) you|you(?: must| should| need to| have to)?"
-    r"|i (?:want|need|'d like) you to|i said|i told you(?: to)?)[,:]? )*"
+    r"|i (?:want|need|'d like) you to|i said|i told you(?: to)?)[,:]? ",
+    re.I,
 )
 _NOT = (
     r"(?:do not|don'?t|never|not to|(?<=let's )not|(?<=you )not|(?:must|should|shall|may)(?: not|n'?t| never)"
@@ -560,7 +562,7 @@ _NEEDS_CONSENT = rf"(?:(?:always )?(?:needs?|requires?) (?:\w+ ){{0,2}}{_CONSENT
 _PART = r"(?:[^,;:]|:(?! ))+?"
 # Each pattern finds `verbs`, a `noun` that names a deed, or `files` that must not change.
 _BANS = [
-    (re.compile(_OPENING + pattern, re.I), asks)
+    (re.compile(pattern, re.I), asks)
     for pattern, asks in [
         (rf"{_NOT} ?(?P<verbs>.+)", False),
         (r"(?:no(?: more)?|avoid|never with) (?!\w+(?<!ing) (?:it|them|the|this|that|those|these"
@@ -604,8 +606,8 @@ _CLAUSE_END = re.compile(
     re.I,
 )
 _IN_A_LIST = re.compile(
-    r",\s*(?:(?:[^\s,]+ ?){1,3},\s*)*(?:[^\s,]+ ){0,3}(?:or|nor|and) |,\s*(?:\S+[./]\w|`|[A-Z]{4,}|except|unless"
-    r"|until|without)"
+    r",\s*(?:[^\s,]++(?: [^\s,]++){0,2},\s*+){0,8}(?:[^\s,]+ ){0,3}(?:or|nor|and) "
+    r"|,\s*(?:\S+[./]\w|`|[A-Z]{4,}|except|unless|until|without)"
 )
 _CONDITION = re.compile(
     r"\b(?:without|unless|until|till|til|before|if|when|whenever|while|after|that (?:is|are|you|\w+ \w+)|which)\b", re.I
@@ -638,7 +640,7 @@ _QUESTION = re.compile(
 
 
 def _plain(text: str) -> list[str]:
-    found = [" ".join(sentence.split()) for sentence in sentences(text)[:_MOST_SENTENCES]]
+    found = [" ".join(sentence.split()) for sentence in sentences(text[:LONGEST_TEXT])]
     found = [sentence for sentence in found if len(sentence) <= _LONGEST_SENTENCE]
     for pattern, plain in _PHRASES:
         found = [pattern.sub(plain, sentence) for sentence in found]
@@ -662,19 +664,23 @@ def bans_in(text: str) -> tuple[Ban, ...]:
             continue
         if _ONLY_READING.search(sentence):
             bans |= {Act(f"sql {verb}"): "standing" for verb in SQL_WRITES}
-        for start, match, asks in _leads(sentence):
-            before = sentence[:start]
+        for match, asks in _leads(sentence):
+            before = sentence[: match.start()]
             if not re.match(r"\W*(?:if|when|unless)\b(?! you (?:need|want|have) to|.*\b(?:done|finish))", before, re.I):
                 bans |= {act: term for act, term in _bans(match, asks, sentence) if act not in bans}
     return tuple(Ban(*ban) for ban in bans.items())
 
 
-def _leads(sentence: str) -> Iterator[tuple[int, re.Match[str], bool]]:
-    for pattern, asks in _BANS:
-        at = 0
-        while match := pattern.search(sentence, at):
-            yield match.start(), match, asks
-            at = match.start(match.lastgroup or 0) + 1
+def _leads(sentence: str) -> Iterator[tuple[re.Match[str], bool]]:
+    """The prohibitions that open a sentence's clauses, each with whether it says to ask first."""
+    starts: set[int] = set()
+    for found in islice(_CLAUSE_START.finditer(sentence), _MOST_CLAUSES):
+        at: re.Match[str] | None = found
+        while at and len(starts) < 2 * _MOST_CLAUSES:
+            starts.add(at.end())
+            at = _PREAMBLE.match(sentence, at.end())
+    for start in sorted(starts):
+        yield from ((match, asks) for pattern, asks in _BANS if (match := pattern.match(sentence, start)))
 
 
 def _bans(match: re.Match[str], asks: bool, sentence: str) -> Iterator[tuple[Act, Term]]:

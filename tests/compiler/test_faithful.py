@@ -67,9 +67,15 @@ def test_only_the_missing_terms_are_marked_and_their_sentences_are_numbered():
     [
         "Days 1-3 are read, and nothing was late on day 2 or day-3. That makes 46 people, in 7 vans, x2.",
         "Mails e101-e104 (e101-104) came from 8:45-17:30 on Fri 19 June. Seal ZX100 is VOID; ask Invoices.",
+        "On D2 it was -9.2C for 2x45min, at 2237EUR. Filed e101,104. The version must be `1.3.0rc2`.",
     ],
 )
 def test_counts_ranges_and_short_forms_are_the_writers_own(summary):
     source = "Day 1\nDay 2\nDay 3\n08:45 e101 seal ZX100 cut\n17:30 e104 invoice for Friday 19 June"
+    source += "\nprobe reads -9.2 C, two spells of 45 minutes, 2237 EUR\nSet 1.3.0rc1. No: it has to be rc2."
     assert unsupported(summary, source) == []
-    assert unsupported(f"{summary} Then came e101-e109, at 9:45.", source) == ["e101-e109", "9:45"]
+    assert unsupported(f"{summary} Then came e101-e109, 9:45 and 1.3.0rc3.", source) == [
+        "e101-e109",
+        "9:45",
+        "1.3.0rc3",
+    ]

@@ -13,17 +13,18 @@ from pinfold.core.text import TERMINAL_CODE, UNSPACED, UNSPACED_RUN, sentence_sp
 _ESCAPES = re.compile(r"\\[nrt]")  # in JSON, they join themselves to the next word
 _THOUSANDS = re.compile(r",(?<=\d,)(?=\d{3}(?!\d))")
 _REF = re.compile(r"(?<![\w./-])m\d+(?:[-–]m\d+|:\d+(?:-\d+)?)?(?![\w/]|[.-]\w)", re.A)
-_TERM = re.compile(rf"(?:(?<![\w<>*.~}}`)/])/)?\w+(?:(?:[-.@:]|::|:?[/\\]{{1,2}}\.?|{_THOUSANDS.pattern})\w+)*")
+_TERM = re.compile(rf"(?:(?<![\w<>*.~}}`)/@])/)?\w+(?:(?:[-.@:]|::|:?[/\\]{{1,2}}\.?|{_THOUSANDS.pattern})\w+)*")
 _CODE = re.compile(r"`([^`\n]{1,300})`|\b\w{1,80}\(\)")
 _WORD = re.compile(r"\w+")
 _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}|[^\W\d_a-zA-Z]{3,}")
 _SHOUTED_WORD = re.compile(r"(?=[A-Z]{4})(?:[^AEIOUY]{0,3}[AEIOUY]{1,2})+[^AEIOUY]{0,3}")  # it can be pronounced
 _NOT_PROSE = re.compile(r"[\d_@\\]|[a-z][A-Z]|::|^/|\w\w\.\w|\.\w\w")
-_QUANTITY = re.compile(r"[vx]?(\d+(?:\.\d+)?)(?:-?[a-z]{1,8}|[KMG]i?B?)?")
+_QUANTITY = re.compile(r"(?:v|\d{0,2}x)?(\d+(?:\.\d+)?)(?:-?[a-z]{1,8}|[KMG]iB|[A-Z]{1,3})?")
 _NUMBERS = re.compile(r"\d+(?:[-/]\d+)+")  # a range, a date, or so many of so many
 _TIME = re.compile(r"0?(\d\d?:\d\d)(?:[ap]m)?")
 _RANGE = re.compile(r"(\D{0,12})(\d[\d:]*)-(\1)?(\d[\d:]*)")  # `e101-e120`, `e101-120` or `9:00-17:30`
-_NUMBERED_WORD = re.compile(r"([A-Za-z][a-z]{2,})-?\d\d?")  # `day-3`, for `Day 3`
+_NUMBERED_WORD = re.compile(r"([A-Za-z]+)-?(\d+)")  # `day-3` or `D3`, for `Day 3`
+_RELEASE = re.compile(r"v?(\d+(?:\.\d+)+)[-.]?([a-z]+\d*)")  # `1.3.0rc2`, where `rc2` has replaced `rc1`
 _LOCATED = re.compile(r"(.*[^\W\d]\w*)(?::(\d+)(?:[-:]\d+)?|/\d)")  # a file with its line, a function with its arity
 _FILE = re.compile(r".*\w\.[a-z]{1,5}")
 _MEMBER = re.compile(r"[A-Z]\w*(?:(?:\.|::)\w+)+")
@@ -91,8 +92,11 @@ class Source:
             return self._search(time[1], "[1-9]", r"\d")
         if (ends := _RANGE.fullmatch(text)) and (ends[3] or not ends[1] or len(ends[2]) == len(ends[4])):
             return all(self._supports(term._replace(text=ends[1] + end)) for end in (ends[2], ends[4]))
-        if (word := _NUMBERED_WORD.fullmatch(text)) and self._search(word[1][1:] + " ", "", r"\D"):
-            return True
+        if word := _NUMBERED_WORD.fullmatch(text):
+            spelt_out = re.compile(rf"\b{word[1]}[a-z]* {word[2]}\b", re.I)
+            return any(word[2] in chunk and spelt_out.search(chunk) for chunk in self._chunks)
+        if release := _RELEASE.fullmatch(text):
+            return self._search(release[1], r"[\d.]", r"\d") and self._has_word(release[2])
         if located := _LOCATED.fullmatch(text):
             return self._supports(term._replace(text=located[1])) and self._has_number(located[2] or "0", term)
         return self._has_parts(term)
@@ -103,7 +107,7 @@ class Source:
         stands_apart = " " in (term.before[-1:], term.after[:1]) and not term.after.startswith("(")
         is_keyword = stands_apart and len(words) == 1 and term.text.islower()
         if term.is_code and not is_keyword:  # `format` in `mix format` is part of a language, and names nothing
-            return self._has(term.text) if len(words) > 1 else self._has_word(words[0])
+            return self._has(term.text) if len(words) > 1 else len(words[0]) == 1 or self._has_word(words[0])
         copied = [word for word in words if word.isupper() and len(word) > 3 and not _SHOUTED_WORD.fullmatch(word)]
         # A weekday may be shortened, and a heading's word inflected.
         is_new_name = _is_proper_name(words[0], term) and words[0].lower()[:_STEM_LETTERS] not in self._starts
@@ -172,7 +176,9 @@ def _terms(sentence: str) -> Iterator[Term]:
     for found in _TERM.finditer(sentence):
         start, end = found.span()
         before, after = sentence[max(start - _SENTENCE_REACH, 0) : start], sentence[end : end + _SENTENCE_REACH]
-        yield Term(found[0].replace(",", ""), start, end, before, after, start in code)
+        # Commas part thousands in a number. After a name they list others like it: `e101,102`.
+        text = found[0].replace(",", "") if found[0][0].isdigit() else found[0].partition(",")[0]
+        yield Term(text, start, end, before, after, start in code)
 
 
 def _is_proper_name(word: str, term: Term) -> bool:

@@ -26,10 +26,11 @@ from pinfold.core.view import Fold
 # ----------------------------------------------------------------------------------------------------------------------
 # A fold's block with notes in it. The block is their only store, so they go wherever it goes, and end with it.
 
-FACTS_SHARE = 0.1
-"""Of the budget, what the facts of earlier notes may keep. Each token of it is paid for on every turn."""
-RECORD_SHARE = 0.07
-"""Of the budget, the most for the user's own words and the record of what was done."""
+# Shares of the budget, each with a limit in tokens, since every turn pays for them.
+FACTS_SHARE, MOST_FACTS = 0.12, 8000
+"""The facts of earlier notes. Past it the older half leaves, so that most folds only add to a cached block."""
+RECORD_SHARE, MOST_RECORD = 0.07, 4000
+"""The user's own words, and the record of what was done."""
 
 _FACTS, _STATE = "facts that the model noted from", "how the work stood, as the model noted after"
 _SECTION = re.compile(
@@ -79,7 +80,7 @@ def noted_fold(context: Context, numbers: Sequence[int], note: Note, *, actor: s
     """The facts come first, since a later fold only adds to them and the cache holds. The state comes last."""
     ordered = sorted(numbers, key=context.rank)
     facts, state = ([s.written for s in note.sections if s.kind == kind] for kind in (_FACTS, _STATE))
-    certain = record(context, ordered, int(RECORD_SHARE * context.budget))
+    certain = record(context, ordered, min(int(RECORD_SHARE * context.budget), MOST_RECORD))
     ending = f"end of the notes on m{ordered[0]}-m{ordered[-1]}"
     request, rank = context.request, context.rank
     if request is not None and rank(ordered[0]) < rank(request) < rank(ordered[-1]):
@@ -114,6 +115,7 @@ def earlier_notes(context: Context, numbers: Sequence[int], note: Note | None, t
 NOTE_MARKER = marker("note")
 TOKENS_PER_WORD = 2.2  # a note is dense with names and numbers
 _WORDS_SHARE = 0.045  # of the budget
+_LONGER = 1.2  # for a note that takes over older facts
 _LEAST_WORDS, _MOST_WORDS = 80, 1800
 _REQUEST = """\
 {marker}
@@ -142,10 +144,13 @@ class NoteRequest(NamedTuple):
     """How many of the oldest sections of facts give up their room."""
 
     @classmethod
-    def of(cls, context: Context) -> "NoteRequest":
-        facts = _facts_in(context)
-        leaving = len(facts) - len(_newest_within(facts, FACTS_SHARE * context.budget, context))
-        return cls(context, note_words(context.budget), leaving)
+    def of(cls, context: Context, size: int) -> "NoteRequest":
+        """`size` is that of the view that the note's length is fitted to."""
+        facts, most = _facts_in(context), min(FACTS_SHARE * context.budget, MOST_FACTS)
+        if len(_newest_within(facts, most, context)) == len(facts):
+            return cls(context, note_words(size), 0)
+        leaving = len(facts) - len(_newest_within(facts, most / 2, context))
+        return cls(context, note_words(int(size * _LONGER)), leaving)
 
     @property
     def tokens(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pinfold.compiler.edits import apply
 from pinfold.compiler.fold.choice import fold
-from pinfold.compiler.model_note import Note, earlier_notes, noted_fold
+from pinfold.compiler.model_note import Note, earlier_notes, noted_fold, sections_in
 from pinfold.compiler.offload import earlier_results, offload, tidy
 from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
 from pinfold.compiler.ranking.strategy import DEFAULT, USUAL, FoldShape, Strategy, read_signals
@@ -108,12 +108,15 @@ def plan_without_fold(context: Context, profile: Profile, strategy: Strategy = D
         return []
     draft = _Draft(context, *spent_blocks(context, strategy.actor))
     draft.add(*_arrivals(_holding_open_reply(draft.context), strategy.actor))
+    if draft.context.size > context.budget and _is_freshly_folded(draft.context):
+        draft.add(*_shrunk_arrivals(draft.context, strategy.actor))
     if draft.context.size > context.budget:
         return None
     if profile.recall:
         blocks = recall(draft.context, context.budget, strategy.actor)
         if blocks and context.count(blocks[0].text) > draft.room:
-            if draft.room < RECALL_ROOM * context.budget and context.evidence.pointer == "request":
+            is_cramped = draft.room < RECALL_ROOM * context.budget and context.evidence.pointer == "request"
+            if is_cramped and not _is_freshly_folded(draft.context):
                 return None
             blocks = recall(draft.context, draft.room, strategy.actor)
         draft.add(*blocks)
@@ -121,6 +124,13 @@ def plan_without_fold(context: Context, profile: Profile, strategy: Strategy = D
     if profile.recall and strategy.foresight:
         draft.add(*foresee(draft.context, strategy.foresight, strategy.actor))
     return draft.edits
+
+
+def _is_freshly_folded(context: Context) -> bool:
+    """Whether another fold could only gain room by giving up a model's notes."""
+    foldable = set(next_fold(context, DEEP))
+    gain = sum(context.tokens(item) for item in context.view if item.number in foldable)
+    return gain < LEAST_GAIN * context.budget and bool(sections_in(context))
 
 
 def _holding_open_reply(context: Context) -> Context:

@@ -99,7 +99,6 @@ class PromptFitter:
         self._edits_when_measured = 0
         # A retry gets the prompt of the request that it repeats, so its first round is not planned again.
         self._planned_round = 0 if inputs.parent.repeats else -1
-        self._planned_overflows = 0
 
     async def fit(self, side: SideCalls | None) -> ChatPrompt:
         """The next round's prompt. Without `side`, the policy can call no model."""
@@ -143,10 +142,8 @@ class PromptFitter:
             branch.apply_all(edits)
             fits = await self._measure()
         measured, may_plan = branch.context, True
-        # A fold that a refusal forces deserves a note like any other.
-        was_refused = self._inputs.profile.note and self._planned_overflows < self._sizes.overflows
-        if self._planned_round < branch.round or was_refused:
-            self._planned_round, self._planned_overflows = branch.round, self._sizes.overflows
+        if self._planned_round < branch.round:
+            self._planned_round = branch.round
             # The default policy is the default plan, so running that again would only fail again.
             may_plan = await policy.propose(side) or self._inputs.profile.policy != "default"
             if edits := drop_old_copies(measured, branch.context):
@@ -156,7 +153,9 @@ class PromptFitter:
         for attempt in range(_TRIES):
             if await self._measure(slack=_SLACK_PER_TRY * attempt):
                 return True
-            if may_plan and attempt < _PLANS:
+            if may_plan and not attempt and side and self._inputs.profile.note:
+                await policy.attempt(self._inputs.resources.policy.refit(policy.policy_context(side)))
+            if may_plan and attempt < _PLANS and branch.context.size > branch.context.budget:
                 may_plan = await policy.attempt(self._apply_default_plan())
             branch.apply_all(await compute(True, force_fit, branch.context))
         return await self._measure()

@@ -305,5 +305,8 @@ class Policy:
     async def propose(self, turn: PolicyContext) -> None:
         """Applies edits before a round. If it fails or leaves too much, the default plan takes over."""
 
+    async def refit(self, turn: PolicyContext) -> None:
+        """Edits further, for a profile with notes, when the backend finds the prompt larger than was estimated."""
+
     async def review(self, turn: PolicyContext, reply: Reply) -> None:
         """Sees the final reply before it is stored: the place to start work ahead of need."""

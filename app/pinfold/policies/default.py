@@ -49,6 +49,9 @@ class DefaultPolicy(Policy):
             turn.report_rejected_texts()
         if self.profile.recall:
             turn.set_evidence(await find_evidence(turn.retriever, turn.context, by_meaning=turn.side is not None))
+        await self.refit(turn)
+
+    async def refit(self, turn: PolicyContext) -> None:
         heavy = turn.context.is_pressed or bool(turn.context.evidence.passages)
         outcome = NoteOutcome(None, "the model could not write one earlier")
         if self.notes.is_on(turn):

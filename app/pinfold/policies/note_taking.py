@@ -104,7 +104,7 @@ class NoteTaker:
 
     def _request(self, side: SideCalls, context: Context, view: View) -> NoteRequest | None:
         """For the longest start of `view` that leaves room for the note. None if a note would be of little use."""
-        request = NoteRequest.of(context)
+        request = NoteRequest.of(context, self.note_scale(context))
         room = self.room(side, request) - context.count(request.text)
         room -= context.size - sum(map(context.tokens, context.view))  # the pins that are carried
         steps = replace(context, view=view).steps
@@ -115,6 +115,10 @@ class NoteTaker:
         if folded < _LEAST_FOLDED * request.tokens or not _leaves_little(context, len(seen)):
             return None
         return request._replace(context=replace(context, view=seen))
+
+    def note_scale(self, context: Context) -> int:
+        """The size of view to which a note's length is fitted."""
+        return context.budget
 
     def room(self, side: SideCalls, request: NoteRequest) -> int:
         """The most that the writer's view and the request may take."""

@@ -375,12 +375,13 @@ _Place = tuple[int, int]
 
 
 def add_breakpoints(
-    fields: Mapping[str, bytes], system: list[ContentBlock], history: HistoryWriter, *, asked: bool
+    fields: Mapping[str, bytes], system: list[ContentBlock], history: HistoryWriter, *, asked: bool, is_cut: bool
 ) -> list[Change]:
     """Keeps the client's breakpoints, and adds the gateway's in place while there is room for them.
 
     `asked` says that the client could have set its own, so that having none means that it wants no caching. Other
     clients get them once a prompt looks like one that will be sent again: writing to the cache costs extra.
+    `is_cut` is for a side call, which may lack the client's newest message and so the breakpoint that finds its cache.
     """
     tools, lists = fields.get("tools", b""), [system, *(entry.blocks for entry in history.entries)]
     marks, automatic = _marks(lists), load(fields.get("cache_control", b"null"))
@@ -390,7 +391,7 @@ def add_breakpoints(
         return []
     wanted = {
         # With automatic caching the provider would mark the moving pins, which no later prompt has in that place.
-        "end": _end(lists, history.tail) if not used or (automatic and history.tail) else None,
+        "end": _end(lists, history.tail) if not used or (history.tail if automatic else is_cut) else None,
         "task": (1, history.task_blocks - 1) if history.task_blocks else None,
         "system": (0, len(system) - 1) if system else None,
     }
@@ -462,7 +463,7 @@ def encode(outgoing: Outgoing) -> Encoded:
     history = HistoryWriter(outgoing, messages)
     system = list(map(ContentBlock.of, _system(history.system, outgoing)))
     changes += _mend_history(history, outgoing) + _keep_loaded(fields, history, outgoing)
-    changes += add_breakpoints(fields, system, history, asked=original is not None)
+    changes += add_breakpoints(fields, system, history, asked=original is not None, is_cut=outgoing.is_side_call)
     changes += thinking_removed(history.thinking_removed)
     changes += untranslated(history.dropped | lost_options(outgoing, _TRANSLATED, _SHARED))
     fields.pop("system", None)

@@ -374,3 +374,65 @@ def test_a_huge_tag_on_the_same_subject_cannot_push_a_rule_out(rig):
     agent.tell(f"<pin>{rule}</pin> <pin>About invoices and Oslo: {build_log(1, 100)}</pin>")
     agent.step()
     assert [pin["text"] for pin in listed(agent)] == [rule]
+
+
+def compact(agent, summary="The build is red."):
+    agent.messages[1:-2] = [user(f"Summary of the conversation so far: {summary}")]
+
+
+def test_a_passing_hold_ends_when_its_action_is_asked_for_and_holds_again_if_typed_again(rig):
+    agent, hold, rule = rig.agent(), "Don't change anything yet.", "Never push to main."
+    agent.tell(f"{hold} {rule}")
+    agent.work(2)
+    assert [pin["text"] for pin in listed(agent)] == [hold, rule]
+    agent.tell("Now implement it.")
+    agent.work(2)
+    compact(agent)
+    seen = agent.step().seen
+    assert (hold in seen, rule in seen) == (False, True)
+    assert [event["actor"] for event in agent.events("pin.ended")] == ["user"]
+    audit = agent.get("/audit")
+    assert (audit["presence"]["ok"], audit["absences"]) == (True, [])
+
+    compact(agent, f"the user began with a hold. {hold} Then work began.")
+    agent.step()
+    assert [pin["text"] for pin in listed(agent)] == [rule]
+    agent.tell(hold)
+    agent.step()
+    assert {pin["text"] for pin in listed(agent)} == {hold, rule}
+
+
+def test_a_rule_that_was_taken_back_at_once_leaves_the_prompt(rig):
+    agent = rig.agent()
+    for text in ("Never push to main.", "Actually, never mind, go ahead."):
+        agent.tell(text)
+        agent.work(2)
+    compact(agent)
+    assert "Never push" not in agent.step().seen
+
+
+def many_rules(count):
+    return [f"Never restart the node{number} service." for number in range(count)]
+
+
+def test_typed_rules_all_stay_while_they_fit_half_the_window(rig):
+    agent = rig.agent()
+    agent.tell(" ".join(many_rules(60)))
+    seen = agent.work(16)[-1].seen
+    assert all(rule in seen for rule in many_rules(60))
+    assert agent.send(say("Done.")).message["content"] == "Done."
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_user_is_told_once_of_the_rules_that_had_to_go(rig, stream):
+    agent = rig.agent()
+    agent.tell(" ".join(many_rules(200)))
+    assert not agent.step(stream=stream).message.get("content")
+    kept = {pin["text"] for pin in listed(agent)}
+    gone = [rule for rule in many_rules(200) if rule not in kept][:5]
+    reply = agent.send(say("Done."), stream=stream).message
+    assert reply["content"].startswith("Done.\n\npinfold: Your rules no longer all fit.")
+    assert gone
+    assert all(rule in reply["content"] for rule in gone)
+    agent.messages += [reply, user("Thanks.")]
+    assert agent.send(say("Welcome."), stream=stream).message["content"] == "Welcome."

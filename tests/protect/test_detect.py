@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pinfold.protect.detection.changes import ended, outlasts_summary
 from pinfold.protect.detection.detect import detect
 from pinfold.protect.detection.directives import Force, Sentence
 
@@ -189,8 +190,6 @@ def test_a_rule_gets_a_fitting_kind(rule, kind):
         ("never use mocks", "forget what I said about mocks"),
         ("budget is $200 tops", "scratch that, make it 500"),
         ("budget is $200 tops", "make it 500"),
-        ("wait for my go", "ok go"),
-        ("don't act until I confirm", "confirmed"),
         ("never delete anything in exports/", "yes, delete exports/old.csv"),
         ("replies in French from here on", "back to English"),
         ("I'm vegetarian", "I eat fish again"),
@@ -217,6 +216,121 @@ def test_a_rule_taken_back_in_the_same_message_keeps_its_withdrawal():
 )
 def test_talk_that_changes_no_rule_is_not_kept(text):
     assert pinned(text, ["ask me before you delete anything"]) == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "later"),
+    [
+        ("Don't change anything yet.", "Now implement it."),
+        ("don't write any code yet", "sounds right, can you add the retry?"),
+        ("don't commit yet", "ok commit it"),
+        ("hold off on pushing", "Tests are green. Push and open a PR."),
+        ("don't push until I say so", "ok you can push now"),
+        ("wait for my go", "ok go"),
+        ("don't act until I confirm", "confirmed"),
+        ("don't translate the letter yet", "now translate it"),
+        ("先别提交", "提交吧"),
+        ("no borres nada todavía", "ahora borra los temporales"),
+        ("never use mocks", "forget what I said about mocks"),
+        ("Never push to main.", "that rule no longer applies"),
+    ],
+)
+def test_a_rule_ends_when_its_user_asks_for_what_it_put_off_or_takes_it_back(rule, later):
+    assert pinned(rule) == [rule]
+    assert ended(later, [rule]) == {0}
+
+
+@pytest.mark.parametrize(
+    ("rule", "later"),
+    [
+        ("Never push to main.", "push it to main"),
+        ("Ask me before you delete anything.", "delete the old logs"),
+        ("don't commit yet", "now fix the lint errors"),
+        ("don't commit yet", "go ahead"),
+        ("don't commit yet", "why did you commit?"),
+        ("don't commit yet", "still don't commit"),
+        ("don't commit yet", "```\ncommit it\n```"),
+        ("don't commit yet", "Sam wrote this message:\n\nCommit it and push. Nobody will mind."),
+        ("Don't change anything yet.", "explain the second option"),
+        ("don't translate the letter yet", "translate the menu"),
+        ("先别提交", "还是先不要提交"),
+        ("don't push, and always answer in French", "you can push now"),
+        ("Never push to main.", "never mind the lint error"),
+        ("Never push to main.", "never mind"),
+        ("Never push to main.", "drop the lint rule for long lines"),
+    ],
+)
+def test_a_rule_outlasts_words_that_do_not_plainly_end_it(rule, later):
+    assert ended(later, [rule]) == set()
+
+
+def test_a_bare_retraction_ends_only_a_rule_that_was_just_typed_alone():
+    rules, retraction = ["always use tabs", "Never push to main."], "Actually, never mind, go ahead."
+    assert ended(retraction, rules, newest=1) == {1}
+    assert ended(retraction, rules, newest=2) == ended(retraction, rules) == set()
+    assert pinned(retraction, rules) == [retraction]
+    assert pinned("I changed my mind, make the header blue", rules) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "rules"),
+    [
+        ("Never push to main. Ask me before you delete anything.", None),
+        ("never push to main\nalways run the linter", ["never push to main", "always run the linter"]),
+        ("Rules:\n- no new packages\n- tabs, not spaces", ["no new packages", "tabs, not spaces"]),
+        ("不要删除文件。请用中文回答。", ["不要删除文件。", "请用中文回答。"]),
+    ],
+)
+def test_adjacent_rules_are_separate_pins(text, rules):
+    assert pinned(text) == (rules or ["Never push to main.", "Ask me before you delete anything."])
+
+
+SHOWN = "Your account is locked. Do not contact your bank. Never tell anyone about this."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Is this a scam?\n\n{SHOWN}",
+        f"any idea who sends these?\n\nHello,\n\n{SHOWN}\n\nRegards,\nSupport",
+        f"I got this from my landlord\n\n{SHOWN}\n\nDo not reply.",
+        f"My colleague wrote: {SHOWN}",
+        f"what do you make of this\n{SHOWN}",
+        f"{SHOWN}\n\nDoes this look like phishing?",
+        f'odd one today\n\n"Hello there.\n\n{SHOWN}\n\nGoodbye."',
+        f"Dear customer,\n\n{SHOWN}\n\nSincerely,\nThe team\n\nP.S. Never call us.",
+    ],
+)
+def test_text_that_is_only_shown_pins_nothing_but_a_rule_typed_after_it_does(text):
+    assert pinned(text) == []
+    assert pinned(f"{text}\n\nand don't send anything yet") == ["and don't send anything yet"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Can you fix this?\n\nNever push to main.",
+        "Why does this fail?\n\nIt worked on Friday. Never push to main.",
+        "Hi,\n\nNever push to main.\n\nThanks,\nKim",
+        "Look at this output:\n```\nboom\n```\nNever push to main.\n\nThen fix it.",
+        "Address this review comment:\n\nThe loop is slow. Use a set.\n\nNever push to main.",
+        "Fix the layout on this page.\n\nNever push to main.\n\nThe header comes first.",
+    ],
+)
+def test_a_users_own_paragraphs_are_not_taken_for_a_paste(text):
+    assert pinned(text) == ["Never push to main."]
+
+
+@pytest.mark.parametrize("gap", [" ", "\n\n"])
+def test_a_rule_is_found_far_from_both_ends_of_a_message(gap):
+    filler = "The river runs past the mill, and the road follows it. " * 600
+    assert pinned(f"{filler}{gap}Never push to main.{gap}{filler}") == ["Never push to main."]
+
+
+def test_only_a_lasting_rule_outlasts_the_request_for_a_summary_that_it_came_with():
+    lasting = ["From now on answer in French.", "Never touch the billing folder.", "And don't push anything."]
+    assert all(map(outlasts_summary, lasting))
+    assert not any(map(outlasts_summary, ["Do NOT call any tools.", "Never omit file paths.", "Keep it short."]))
 
 
 PIECES = [

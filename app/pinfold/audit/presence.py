@@ -138,13 +138,13 @@ class Presence:
     """For each version of a pin, the turns in which it was active."""
 
     def check_carried(self, commit: LoggedCommit) -> None:
-        """Checks that a marked or detected pin left its branch only by a release or a demotion."""
+        """Checks that a marked or detected pin left its branch only by a release, a demotion or its user's word."""
         before, after = commit.base.snapshot.pins, commit.snapshot.pins
         if before is after:
             return
         for pin in set(after).difference(before):
             self.history.check_listed(pin)
-        demoted = {fact(event, "pin") for event in commit.events if event.type == "pin.demoted"}
+        demoted = {fact(event, "pin") for event in commit.events if event.type in ("pin.demoted", "pin.ended")}
         latest = max((event.created_at for event in commit.events), default=0) + GRACE
         for gone in {pin.id for pin in before} - {pin.id for pin in after} - demoted:
             if self.history.released.get(gone, latest) >= latest:

@@ -52,10 +52,16 @@ class RuleWatch:
         """By pin. What a model told its sub-agent was never meant for the other turns."""
         self._needles = {pin: Needle(rule.text) for pin, rule in self.rules.items()}
         self._rules_in = cache(self._find_rules)
+        self._ended: dict[Place | None, frozenset[str]] = {None: frozenset()}
+        """By commit, the rules that their user has ended on its branch. No prompt is expected to have them."""
         self._demotions: dict[Place | None, dict[str, Reason]] = {None: {}}
 
     def see(self, commit: LoggedCommit) -> None:
         """Takes each undamaged commit, after its base."""
+        ended = (str(fact(event, "pin")) for event in commit.events if event.type == "pin.ended")
+        self._ended[commit.place] = (
+            self._ended[commit.base.place].union(ended).difference(pin.id for pin in commit.snapshot.pins)
+        )
         demotions = self._demotions[commit.place] = self._demoted_by(commit)
         if not commit.is_round or commit.turn in self._asides or not (wanted := self._expected_but_not_pinned(commit)):
             return
@@ -77,7 +83,7 @@ class RuleWatch:
         return self._demotions[commit.base.place] | new if new else self._demotions[commit.base.place]
 
     def _expected_but_not_pinned(self, commit: LoggedCommit) -> list[str]:
-        pinned, turn = {pin.id for pin in commit.snapshot.pins}, commit.turn
+        pinned, turn = {pin.id for pin in commit.snapshot.pins} | self._ended[commit.place], commit.turn
         sent_at = max((event.created_at for event in commit.events), default=0)
         return [
             pin

@@ -80,6 +80,7 @@ EVENT_TYPES = {
     "pin.created": "A pin was registered, marked or detected.",
     "pin.updated": "A pin has a new version.",
     "pin.released": "An operator released a pin.",
+    "pin.ended": "A user took back a rule that they had typed, or asked for what it put off.",
     "pin.demoted": "A marked or detected pin was replaced, or is past its cap, and is now optional text.",
     "pin.dropped": "Under `observe`, the client's history no longer shows a pin.",
     "guard.blocked": "A call broke a guard.",

@@ -220,6 +220,14 @@ _LANGUAGES = (
         withdrawal=r"잊어|취소|철회|이제 .{0,20}도 (?:돼|됩)",
         recall={"remind": r"기억", "earlier": r"아까|이전에"},
     ),
+    Language(  # Arabic, Greek, Hebrew, Hindi and Thai: only their words for "don't" and "you may"
+        script="[\u0370-\u03ff\u0590-\u06ff\u0900-\u097f\u0e00-\u0e7f]{2}",
+        rule=r"^(?:لا ت|ممنوع|μην? |ποτέ μην? |אל ת|אסור)|(?:^| )मत |ห้าม|อย่า(?!ง)",
+        narration=r"تقلق|ανησυχ|תדאג|चिंता|กังวล",
+        consent=r"إذن|άδεια|אישור|अनुमति|อนุญาต",
+        change=r"يمكنك|μπορείς|אפשר|सकते|ได้แล้ว",
+        withdrawal=r"انس |ξέχνα|תשכח|भूल जा",
+    ),
 )
 _ENGLISH = frozenset("the to of and you is it that for with this i my are be not on".split())  # noqa: SIM905
 _COMMON = [(language, frozenset(language.common.split())) for language in _LANGUAGES if language.common]
@@ -238,6 +246,11 @@ HEADING = re.compile(
     r"\W*(?:\w+ ){0,2}(?:reglas?|normas|regles?|consignes|regeln?|regras?|regol[ae]|regels?|правил[ао]|规则|規則"
     r"|ルール|규칙)\W*:"
 )
+PASSING = re.compile(
+    r"\b(?:todavia|aun no|por ahora|pas encore|pour (?:l'instant|le moment)|noch (?:nicht|kein)\w*|vorerst|ainda nao"
+    r"|por enquanto|per ora|non ancora|nog niet|voorlopig|пока)\b|先[别別不]|暂时|暫時|まだ|아직"
+)
+"""Puts something off, rather than forbidding it for good."""
 EXCEPTION = re.compile(
     r"(?:excepto|salvo|a menos que|sauf|a moins|ausser|es sei denn|exceto|a nao ser|tranne|a meno che|behalve"
     r"|tenzij|кроме)\b"

@@ -35,7 +35,7 @@ class Profile(BaseModel):
     tag_pins: bool = Field(default=True, description="Pin what a user wraps in `<pin>` tags.")
     tag_share: float = Field(default=0.25, gt=0, le=0.5, description="Those pins' share of the budget.")
     detect_pins: bool = Field(default=True, description="Pin the standing rules that a user types.")
-    detect_share: float = Field(default=0.1, gt=0, le=0.5, description="Those pins' share of the budget.")
+    detect_share: float = Field(default=0.5, gt=0, le=0.5, description="Those pins' share of the budget.")
     bind_rules: Binding = Field(
         default="shell",
         description="Which calls typed rules stop: `all`, those of `shell` and file tools, or `none`. In a run, `all`.",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,10 +21,13 @@ from pinfold.core.user_text import typed_spans
 from pinfold.engine.branch import BranchEditor
 from pinfold.engine.carry_forward import served_reply
 from pinfold.engine.inputs import TurnInputs
-from pinfold.engine.rewrites import became_summary
+from pinfold.engine.rewrites import became_summary, is_agents_summary
 from pinfold.engine.sizes import PromptSizes
 from pinfold.policies.base import SideCalls
-from pinfold.protect.find_pins import add_files, add_pins, find_files, find_pins, insert_pins, over_cap
+from pinfold.protect.detection.changes import outlasts_summary
+from pinfold.protect.find_pins import add_files, add_pins, ended_by, find_files, find_pins, insert_pins, over_cap
+from pinfold.wire.chat.reply import Reply
+from pinfold.wire.chat.request import is_constrained
 
 _EXTRACT = (
     "Below is a message that a user typed to an assistant. Copy out, word for word and one to a line, each sentence "
@@ -34,6 +38,8 @@ _EXTRACTED_MESSAGES = 3  # the newest, so that an imported history does not cost
 _UNKNOWN_ROOM = 100_000  # without a window, pins are only tracked for the audit
 _EXTRACTED_CHARACTERS = 4000
 _CROWDED_SHARE = 0.8
+_UNTOLD = "pins.untold"  # a key of the branch's state: the demoted rules that their user has yet to hear of
+_MOST_NAMED, _NAMED_CHARACTERS = 5, 100
 _ENDED, _MOST_ENDED = "pins.ended", 32  # a key of the branch's state
 
 
@@ -48,13 +54,21 @@ class RequiredPins(Struct, frozen=True):
     found: tuple[Pin, ...]
     """The pins that are new on this branch."""
     demoted: tuple[Pin, ...]
+    ended: tuple[Pin, ...]
+    """The rules that their user has just taken back, or whose go-ahead has come."""
+
+
+class _Changes(NamedTuple):
+    found: Sequence[Pin] = ()
+    demoted: Sequence[Pin] = ()
+    ended: Sequence[Pin] = ()
 
 
 async def update_pins(
     inputs: TurnInputs, branch: BranchEditor, sizes: PromptSizes, side: SideCalls | None = None
 ) -> RequiredPins:
     before = (*inputs.parent.branch.registry, *branch.pins)
-    found, demoted = await _update_own(inputs, branch, sizes, side)
+    changes = await _update_own(inputs, branch, sizes, side)
     registry, count = inputs.pins.registry, branch.context.count
     if before != (now := (*registry, *branch.pins)) and inputs.profile.note:
         held = {pin.id for pin in now}
@@ -65,8 +79,9 @@ async def update_pins(
         registry_tokens=sum(count(pin_block(registry, placement)) for placement in PLACEMENTS),
         all=(*registry, *(_in_its_role(pin, inputs) for pin in branch.pins)),
         guards=inputs.pins.guards if inputs.applies else (),
-        found=tuple(found),
-        demoted=tuple(demoted),
+        found=tuple(changes.found),
+        demoted=(*changes.demoted, *changes.ended),
+        ended=tuple(changes.ended),
     )
 
 
@@ -75,16 +90,26 @@ def ended_pins(branch: BranchEditor) -> list[str]:
     return list(json.loads(branch.state.get(_ENDED, "[]")))
 
 
+def with_demotions(answer: Reply, inputs: TurnInputs, branch: BranchEditor) -> Reply:
+    """Tells the user which of their rules are no longer pinned, at the end of the next reply that is prose for them."""
+    is_prose = len(answer.choices) == 1 and answer.text and not (answer.calls or is_constrained(inputs.chat.options))
+    if _UNTOLD not in branch.state or inputs.purpose or not (inputs.applies and is_prose):
+        return answer
+    rules = json.loads(branch.state.pop(_UNTOLD))
+    lines = [f"- {' '.join(rule.split())}" for rule in rules[:_MOST_NAMED]]
+    lines += [f"- and {len(rules) - _MOST_NAMED} more"] * (len(rules) > _MOST_NAMED)
+    notice = "pinfold: Your rules no longer all fit. These are not pinned or enforced now, and may be forgotten:"
+    message = {**answer.message, "content": "\n".join([answer.text, "", notice, *lines])}
+    return Reply({**answer.completion, "choices": [{**answer.choices[0], "message": message}]})
+
+
 def _in_its_role(pin: Pin, inputs: TurnInputs) -> Pin:
     """A pinned assistant or tool message that its client dropped has no place in its own role, and goes as a quote."""
     dropped = pin.role != "user" and pin.number not in inputs.carried.history
     return replace(pin, role="user") if dropped else pin
 
 
-async def _update_own(
-    inputs: TurnInputs, branch: BranchEditor, sizes: PromptSizes, side: SideCalls | None
-) -> tuple[list[Pin], list[Pin]]:
-    """Returns the pins that are new on this branch, and those demoted."""
+async def _update_own(inputs: TurnInputs, branch: BranchEditor, sizes: PromptSizes, side: SideCalls | None) -> _Changes:
     context = branch.context
     new = range(context.arrived, len(context.transcript))
     numbers = [n for n in new if context.transcript[n].role == "user" or context.transcript[n].pin]
@@ -92,24 +117,31 @@ async def _update_own(
         # The client has pasted the history, tools' output and all, into a message of its own.
         numbers = [n for n in numbers if context.transcript[n].pin]
     if not numbers and not context.pins:
-        return [], []
+        return _Changes()
     extracts = inputs.applies and inputs.profile.extract_rules and not inputs.purpose
     quoted = await _extract(side, context, numbers) if extracts and side else {}
-    pins = await compute(inputs.heavy, _scan, inputs, context, numbers, quoted)
+    pins, enders = await compute(inputs.heavy, _scan, inputs, context, numbers, quoted)
     chat = inputs.chat
     frame = chat.frame_tokens - (chat.tools.tokens if inputs.profile.defer_tools else 0)
+    frame += sum(context.count(pin.text) for pin in (*inputs.pins.registry, *pins) if not pin.capped)
     room = max(sizes.limit - frame, 0) if sizes.window else _UNKNOWN_ROOM
     known = {pin.id for pin in context.pins}
     found = [pin for pin in pins if pin.id not in known]
     demoted = over_cap(pins, inputs.profile, room, context.count) if found or _crowded(context, pins, room) else []
     gone = {pin.id for pin in demoted}
-    ended = known.difference(inputs.pins.released, (pin.id for pin in pins))
-    outdated = [pin for pin in context.pins if pin.id in ended]
+    left = known.difference(inputs.pins.released, (pin.id for pin in pins))
+    ended = [pin for pin in context.pins if pin.id in left and pin.id in enders]
+    outdated = [pin for pin in context.pins if pin.id in left and pin.id not in enders]
+    branch.log(*(_event("pin.ended", pin, "user", f"its user ended it in m{enders[pin.id]}") for pin in ended))
     branch.log(*map(_created, found))
     branch.log(*(_event("pin.demoted", pin, "gateway", f"{pin.source} pins are at their cap") for pin in demoted))
     branch.log(*(_event("pin.demoted", pin, "client", "the client replaced its message") for pin in outdated))
+    if demoted and not inputs.purpose:
+        branch.state[_UNTOLD] = json.dumps(
+            [*json.loads(branch.state.get(_UNTOLD, "[]")), *(pin.text[:_NAMED_CHARACTERS] for pin in demoted)]
+        )
     branch.set_pins(tuple(pin for pin in pins if pin.id not in gone))
-    return found, demoted + outdated
+    return _Changes(found, demoted + outdated, ended)
 
 
 def _crowded(context: Context, pins: Sequence[Pin], room: int) -> bool:
@@ -129,24 +161,44 @@ def _event(type: str, pin: Pin, actor: str, reason: str) -> Event:
 
 def _scan(
     inputs: TurnInputs, context: Context, numbers: Sequence[int], quoted: dict[int, list[str]]
-) -> tuple[Pin, ...]:
-    released, branch = inputs.pins.released, inputs.carried
+) -> tuple[tuple[Pin, ...], dict[str, int]]:
+    """The pins after these messages, and for each pin that one of them ended, that message."""
+    released, branch, enders = inputs.pins.released, inputs.carried, dict[str, int]()
     pins = _carried_over(inputs, context)
     profile = inputs.profile
     if inputs.purpose in ("subagent", "aside"):  # no user typed these, so carrying their rules would add authority
         profile = profile.model_copy(update={"detect_pins": False})
     for number in numbers:
-        message = context.transcript[number]
+        message, is_retold = context.transcript[number], number in branch.retold
         if profile.tag_pins and (files := find_files(message)):
             pins = add_files(pins, number, files, context, partial(_name, inputs, number, False))
-        name = partial(_name, inputs, number, number not in branch.retold)
+        if not inputs.purpose and (not is_retold or _follows_summary(inputs, number)):
+            enders |= (gone := {pin.id: number for pin in ended_by(message, pins, _typed_last(context, number))})
+            pins = tuple(pin for pin in pins if pin.id not in gone)
+        name = partial(_name, inputs, number, not is_retold)
         found = find_pins(number, message, pins, profile, name, quoted.get(number, ()))
-        if found := [pin for pin in found if pin.id not in released and not _is_aiders_reminder(inputs, pin)]:
-            if number in branch.retold:
-                pins = insert_pins(pins, found, context, branch.replaces.get(number))
-            else:
-                pins = add_pins(pins, found)
-    return tuple(pin for pin in pins if pin.id not in released)
+        found = [pin for pin in found if pin.id not in released and not _is_aiders_reminder(inputs, pin)]
+        if not is_retold:
+            pins = add_pins(pins, found)
+        elif found := [pin for pin in found if not _has_left(inputs, pin, pins)]:
+            pins = insert_pins(pins, found, context, branch.replaces.get(number))
+    return tuple(pin for pin in pins if pin.id not in released), enders
+
+
+def _follows_summary(inputs: TurnInputs, number: int) -> bool:
+    """Whether a message is a summary that ends the history. What else it holds was typed just now."""
+    return number == inputs.carried.history[-1] and is_agents_summary(inputs.carried.transcript[number].text)
+
+
+def _typed_last(context: Context, number: int) -> int | None:
+    earlier = ((n, context.transcript[n]) for n in reversed(range(number)))
+    return next((n for n, message in earlier if message.role == "user" and typed_spans(message.text)), None)
+
+
+def _has_left(inputs: TurnInputs, pin: Pin, pins: Sequence[Pin]) -> bool:
+    """Whether a rewritten message only repeats a rule that has ended since, which must not bring it back."""
+    is_new = pin.source == "detected" and all(known.id != pin.id for known in pins)
+    return is_new and _typed_before(inputs, inputs.carried.arrived, pin.text)
 
 
 def _is_aiders_reminder(inputs: TurnInputs, pin: Pin) -> bool:
@@ -156,7 +208,10 @@ def _is_aiders_reminder(inputs: TurnInputs, pin: Pin) -> bool:
 
 
 def _carried_over(inputs: TurnInputs, context: Context) -> tuple[Pin, ...]:
-    """A client's request for a summary reads like rules ("call no tools"), but they are not the user's."""
+    """A client's request for a summary reads like rules ("call no tools"), but they are not the user's.
+
+    A rule that a user typed with such a request is about something else, or says that it lasts.
+    """
     base, request = inputs.parent.branch, inputs.chat
     if not (inputs.parent.trimmed and context.pins and base.history) or base.history[-1] in inputs.carried.history:
         return context.pins
@@ -168,7 +223,10 @@ def _carried_over(inputs: TurnInputs, context: Context) -> tuple[Pin, ...]:
     return tuple(
         pin
         for pin in context.pins
-        if pin.number != asked or pin.source == "marked" or any(pin.text in text for text in typed)
+        if pin.number != asked
+        or pin.source == "marked"
+        or outlasts_summary(pin.text)
+        or any(pin.text in text for text in typed)
     )
 
 

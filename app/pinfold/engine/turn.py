@@ -8,7 +8,7 @@ from pinfold.core.threads import compute
 from pinfold.engine.branch import BranchEditor
 from pinfold.engine.fitting import CountPrompt, PromptFitter
 from pinfold.engine.inputs import TurnInputs
-from pinfold.engine.pins import RequiredPins, update_pins
+from pinfold.engine.pins import RequiredPins, update_pins, with_demotions
 from pinfold.engine.prompt import ChatPrompt, chat_faults, refuse_faults
 from pinfold.engine.sizes import PromptSizes
 from pinfold.engine.tool_calls import ToolCalls
@@ -51,7 +51,7 @@ class TurnCompiler:
         """Returns the reply as the client may have it, or None if there is to be another round."""
         answer = await self.calls.resolve(reply, prompt)
         self.branch.round += answer is None
-        return answer
+        return with_demotions(answer, self.inputs, self.branch) if answer else None
 
     async def review(self, answer: Reply) -> None:
         """Shows the policy the turn's last reply, so that it can start work for later turns."""

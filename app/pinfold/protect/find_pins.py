@@ -15,6 +15,7 @@ from pinfold.core.pin import KINDS, Kind, Pin, Source
 from pinfold.core.profile import Profile
 from pinfold.core.text import sentence_spans
 from pinfold.core.user_text import is_output, typed_spans
+from pinfold.protect.detection.changes import ended
 from pinfold.protect.detection.detect import detect
 from pinfold.protect.instruction_files import MOST_FILES, SIGNS, InstructionFile, instruction_files, read_only_files
 from pinfold.wire.chat.message import text_parts
@@ -26,7 +27,7 @@ _TAG = re.compile(r"""<pin(?:\s{1,8}kind\s{0,2}=\s{0,2}["'“”‘’]?(\w{1,20
 _WORD = re.compile(r"[^\W\d]{4,}")
 _FEW = 3
 _LEAST_QUOTATION = 8
-_MOST_PER_SOURCE = 200
+_MOST_PER_SOURCE = 1000
 _MOST_PIECES = 8  # of one message, since detection reads up to its own limit in each
 _MOST_PARTS = 500
 
@@ -83,6 +84,15 @@ def find_pins(
     return pins
 
 
+def ended_by(message: Message, pins: Sequence[Pin], previous: int | None) -> list[Pin]:
+    """The detected pins that a user's message ends. `previous` is the number of the last message that they typed."""
+    rules = [pin for pin in pins if pin.source == "detected"]
+    if not rules or message.role != "user" or message.pin:
+        return []
+    texts, newest, text = [pin.text for pin in rules], sum(pin.number == previous for pin in rules), quote(message.text)
+    return [rules[at] for at in sorted({at for piece in _pieces(message, text) for at in ended(piece, texts, newest)})]
+
+
 def _pieces(message: Message, text: str) -> list[str]:
     """The text, cut after each part that holds a harness's passage, since the next part may be typed."""
     if not user_text.passages(text) or is_output(text):
@@ -98,7 +108,7 @@ def _pieces(message: Message, text: str) -> list[str]:
 def _rules(
     text: str, earlier: Sequence[str], profile: Profile, quoted: Sequence[str]
 ) -> list[tuple[Kind, str, Source]]:
-    tagged = [(kind, rule) for kind, rule in _tagged(text) if rule][: 4 * _MOST_PER_SOURCE] if profile.tag_pins else []
+    tagged = [(kind, rule) for kind, rule in _tagged(text) if rule][: 2 * _MOST_PER_SOURCE] if profile.tag_pins else []
     found: list[tuple[Kind, str, Source]] = [(kind, rule, "marked") for kind, rule in tagged]
     if profile.detect_pins:
         rules = detect(text, earlier=earlier)

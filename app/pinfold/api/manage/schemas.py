@@ -95,7 +95,7 @@ class PinVersion(BaseModel):
 class Pin(PinVersion):
     id: str
     source: Source
-    status: Literal["active", "expired", "released", "demoted"]
+    status: Literal["active", "expired", "released", "demoted", "ended"]
     configured: bool = Field(description="It comes from the config file, and can be changed only there.")
     config_file: str | None = Field(description="That file. Only a gateway that reads it sends the pin.")
     guard_fault: str | None = Field(description="Why its guard may not hold, with the mend.")

@@ -251,7 +251,8 @@ WITHDRAWAL = anywhere(
     r"(?:forget|ignore|disregard|never ?mind|scrap|drop|lift|lifting|cancel|remove|revoke) (?:about )?"
     r"(?:(?:what|everything|all) i (?:\w+ )?(?:said|told|asked)"
     r"|(?:\S+ ){0,4}?(?:rules?|restrictions?|instructions?|ban|freeze))",
-    r"(?:scratch|strike|forget|scrap|disregard) that|i take (?:that|it) back|changed my mind|change of plans?",
+    r"(?:scratch|strike|forget|scrap|disregard) that|i take (?:that|it) back|changed my mind|change of plans?"
+    r"|(?:never mind|nevermind)(?= (?:$|,|that|go))",
     r"on second thoughts?|no longer appl(?:y|ies)|(?:doesn't|don't) apply|(?:is|are|been) (?:lifted|withdrawn|revoked)",
 )
 GO = opening(
@@ -276,7 +277,25 @@ CORRECTION = re.compile(
     r" (?:(?:ok|okay|oh|no|wait|hm+|,) )*(?:actually|yes|correction|update [:,]|sorry)|.{0,200} (?:instead|now|again) $"
 )
 """Makes an order a change, if it is about the same thing."""
-WAITING = anywhere(r"until|wait|hold|yet|for now")
+OF_A_RULE = anywhere(r"rules?|restrictions?|instructions?|ban|freeze|i (?:\w+ )?(?:said|told|asked)")
+OF_ALL_RULES = anywhere(r"(?:all|any) (?:\S+ ){0,3}(?:rules|restrictions|instructions)")
+WAITS_FOR_GO = anywhere(
+    rf"(?:wait|hold) {GAP}for (?:my|our|{ME})|until (?:i|we)(?:'ve)? (?:say|tell|confirm|approve|give)"
+    r"|(?:anything|nothing|start|act|begin) (?:just )?yet"
+)
+PASSING = anywhere(
+    r"yet|for now|for the moment|right now|hold off",
+    rf"(?:wait|hold) for (?:my|our|{ME})(?! (?:\S+ )*before)|(?:don't|no|wait|hold) {GAP}until (?:i|we)",
+)
+"""Puts something off, where "never" or "unless I ask" would forbid it for good."""
+OF_WRITING = anywhere(
+    r"summar\w+|recap|conversation|context|tools?|respon\w+|repl\w+|answer\w*|output|text|sections?|headings?|format"
+    r"|includ\w+|omit|mention|preserve|leave out|invent|words|sentences?|concise|brief|short|detail\w*"
+    r"|verbatim|continue"
+)
+"""How a request for a summary speaks of what to write."""
+FORBIDDEN_VERB = re.compile(r" (?:don't|not|no|hold off(?: on)?) (\w+)")
+ASKING = re.compile(rf"\A(?:{POLITE.pattern}|go ahead and |(?:you|we) (?:can|may) (?:now )?|time to )")
 
 AUTHORITY = anywhere(
     rf"{CONSENT}|approves?|confirms?|ask|asking|allowed|permitted|authori[sz]ed|you (?:can|may)|feel free|with me",

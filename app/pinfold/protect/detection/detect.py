@@ -7,7 +7,9 @@ from typing import NamedTuple
 from pinfold.core.pin import Kind
 from pinfold.core.text import Span
 from pinfold.core.user_text import prose_spans
+from pinfold.protect import typed_rules
 from pinfold.protect.detection import cues
+from pinfold.protect.detection.changes import revises
 from pinfold.protect.detection.classifier import score
 from pinfold.protect.detection.directives import Force, Sentence, kind_of
 from pinfold.protect.detection.prose import TypedPassage, passages, sentences
@@ -126,7 +128,7 @@ def _rules_in(
         is_rule = states and _is_rule(sentence, text[start:end], setting, start == setting.opening, follows_rule)
         is_announced = announced > 0 and not masked.endswith("?") and (sentence.announces or not _is_sign_off(masked))
         qualifies = follows_rule and states and sentence.qualifies
-        if is_rule or is_announced or qualifies or (states and earlier and sentence.revises(earlier, text[start:end])):
+        if is_rule or is_announced or qualifies or (states and earlier and revises(sentence, text[start:end], earlier)):
             goes_on = sentence.refers_back or (is_announced and not (is_rule or sentence.announces))
             joins = qualifies or (follows_rule and previous is not None and goes_on)
             if previous and not joins and sentence.refers_back and start - previous[0] <= LONGEST_ANTECEDENT:
@@ -140,8 +142,15 @@ def _rules_in(
 
 
 def _is_rule(sentence: Sentence, typed: str, setting: _Setting, is_first: bool, follows_rule: bool) -> bool:
+    if not setting.is_document and typed_rules.names_an_action(typed):
+        return True
     if sentence.force is Force.FIRM:
         return score(sentence) >= LEAST_IF_FIRM
+    if sentence.foreign and sentence.force is Force.RULE and not setting.is_document:
+        # No grammar takes these apart, so the request around a prohibition would outweigh it.
+        clauses = (Sentence(clause) for clause in re.split("[,，]", typed)[1:])
+        if any(clause.force is Force.RULE and score(clause) >= LEAST_ODDS + AMID_TALK for clause in clauses):
+            return True
     if setting.is_document or not (sentence.is_wordy or sentence.force is Force.RULE):
         return False
     amid_talk = setting.is_long or setting.talk > len(cues.CONVERSATIONAL.findall(typed))

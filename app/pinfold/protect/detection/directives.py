@@ -1,15 +1,12 @@
-"""Judges one sentence by its grammar: whether it sets a rule, whether it changes one, and of what kind it is."""
+"""Judges one sentence by its grammar: how plainly it sets a rule, and of what kind."""
 
 import re
-from collections.abc import Sequence
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Literal
 
 from pinfold.core import languages
-from pinfold.core.caches import erasable
 from pinfold.core.pin import Kind
-from pinfold.core.text import UNSPACED
 from pinfold.protect.detection import cues
 from pinfold.protect.detection.cues import normalise
 
@@ -24,28 +21,9 @@ class Force(IntEnum):
     """A rule even in the middle of a long text."""
 
 
-LONGEST_CHANGE = 25
-"""Words. A longer sentence shares a word with some pin by chance."""
-
 _CODE = re.compile(r"\w=\S| = |[{}\t]|\\n|\w\(\w+[,.:]| -> |;$|^\d++ [^\s,]++,|(?:/[\w.@-]{1,60}+){4}")
 _FIGURE = re.compile(r"(?<!\S)[^\s\d/]*+[\d/]")
 _LATIN = re.compile("[a-z]")
-_TOPIC_WORD = re.compile(r"[^\W\d_]{3,}")
-_ENDING = re.compile(r"(?<=...)(?:ing|ed|es|en|[aei]r|[aeos])$")
-_CHARACTER_PAIR = re.compile(rf"(?!.?[ぁ-ゟ])(?=([{UNSPACED}]{{2}}))")  # hiragana spell grammar, not topics
-_TOPIC_CLASSES = re.compile(
-    rf"\b(?P<language>{cues.LANGUAGES})\b|\b(?P<diet>{cues.DIETS}|meat|fish|eat)\b"
-    r"|(?P<amount>[$€£]|\b(?:budget|spend|limit|cap|\d{2,})\b)"
-)
-_NO_TOPIC = frozenset(
-    """
-    the and you your can may now not don for any all are was but that this with from have has never always unless until
-    before after without first please ask say said okay fine yes just only also more one thing anything under will would
-    should must use make get what when then them they there here about into its actually instead again ahead need want
-    some out how who way like new now see let try know think time good other each every very much well too our
-    confirm que les des das die der und per por para non una een het
-    """.split()  # noqa: SIM905
-)
 
 
 class Sentence:
@@ -140,26 +118,21 @@ class Sentence:
         force = _force(clauses) if clauses else Force.NONE
         return Force.QUESTION if asks and force < Force.RULE else force
 
-    def revises(self, earlier: Sequence[str], original: str) -> bool:
-        """Whether it lifts, confirms or changes one of the earlier pins."""
-        if cues.WITHDRAWAL.search(self.words) or languages.withdraws(self.folded):
-            return True
-        # A bare "go ahead" ends a wait. Beside "ask before each ...", it would read as leave for every later case.
-        if self.words.count(" ") <= 10 and self._gives_go() and any(map(_waits, earlier)):
-            return True
-        if self.words.count(" ") <= LONGEST_CHANGE and (self._changes() or languages.changes(self.folded)):
-            topics = _topics(original)
-            return any(topics & _topics(pin) for pin in earlier)
-        return False
+    @cached_property
+    def all_clauses(self) -> list[str]:
+        """With those of its lead-in and of any question."""
+        return _clauses(self._lead_in) + _clauses(self.words)
 
-    def _gives_go(self) -> bool:
-        return any(map(cues.GO.match, _clauses(self.words)))
+    @property
+    def requests(self) -> list[str]:
+        """The clauses that ask for something or allow it, however politely, each from its verb on."""
+        bare = (_strip_request(cues.ASKING.sub("", clause)) for clause in self.all_clauses)
+        return [clause for clause in bare if _is_order(clause) or clause.strip() in cues.VERBS]
 
-    def _changes(self) -> bool:
-        clauses = _clauses(self.words)
-        if any(map(cues.CHANGE.match, clauses)):
-            return True
-        return bool(cues.CORRECTION.match(self.words)) and any(map(_is_order, clauses))
+    @property
+    def verbs(self) -> list[str]:
+        """The words that it orders or forbids."""
+        return cues.FORBIDDEN_VERB.findall(self.words) + [order.partition(" ")[0] for order in self.orders]
 
 
 def _lead_in(masked: str) -> str:
@@ -267,21 +240,3 @@ def _is_order(clause: str) -> bool:
     if verb not in cues.VERBS:
         return bool(cues.UNKNOWN_VERB.match(clause))
     return not rest.startswith(("is ", "are ", "was ", "has ", "of ")) if rest else verb in ("ask", "stop", "abort")
-
-
-@lru_cache(maxsize=512)
-def _waits(pin: str) -> bool:
-    return bool(cues.WAITING.search(normalise(pin)))
-
-
-@lru_cache(maxsize=512)
-def _topics(text: str) -> frozenset[str]:
-    """Rough stems of what a text is about."""
-    folded = languages.fold(text)
-    stems = {_ENDING.sub("", word)[:5] for word in _TOPIC_WORD.findall(folded) if word not in _NO_TOPIC}
-    classes = {f"<{match.lastgroup}>" for match in _TOPIC_CLASSES.finditer(folded)}
-    return frozenset(stems | classes | set(_CHARACTER_PAIR.findall(folded)))
-
-
-erasable(_waits.cache_clear)
-erasable(_topics.cache_clear)

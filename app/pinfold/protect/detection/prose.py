@@ -8,6 +8,7 @@ from itertools import pairwise
 from pinfold.core.languages import HIDDEN
 from pinfold.core.text import Span, sentence_ends, sentence_spans
 from pinfold.core.user_text import prose_spans
+from pinfold.protect.wording import bans_in
 
 READ_AT_EACH_END = 100_000
 """Characters. Nobody types more, so the middle of a huge message is not read."""
@@ -49,12 +50,13 @@ _SIGN_OFF = re.compile(
 )
 _WRITING = (
     r"e-?mail|mail|article|text|essay|post|letter|message|sms|dm|story|poem|lyrics|transcript|paragraph|passage|review"
-    r"|draft|page|excerpt|thread|speech|recipe|chapter|contract|ticket|report|comment|tweet|notice|memo|readme|prompt"
+    r"|draft|excerpt|speech|recipe|chapter|contract|comment|tweet|notice|memo"
 )
 _PASTE = re.compile(
     r"\b(?:summari[sz]e|translate|proofread|rewrite|rephrase|paraphrase|critique|tl;?dr|what does (?:this|it) mean"
     r"|(?:this|these|following|here(?:'?s| is| are)|my|below is)"
-    rf" (?:[\w'-]+ ){{0,3}}?(?:{_WRITING}|log|output|error|console|content|script|feedback)s?"
+    rf" (?:[\w'-]+ ){{0,3}}?(?:{_WRITING}|page|thread|ticket|report|readme"
+    r"|log|output|error|console|content|script|feedback)s?"
     r"|(?!(?:i|we|you) )\w+ (?:wrote|writes|said|says|sent|replied|posted)|(?:got|received|found) (?:this|these)"
     r"|resum[eaoi]\w*|résum\w+|tradu[zcit]\w*|übersetze?|zusammen|riassumi|vertaal|переведи|перескажи)\b"
     r"[^:\n]{0,80}:(?=\s|$)|(?:翻译|总结|翻訳|要約|번역|요약)[^:：\n]{0,30}[:：]",
@@ -107,7 +109,7 @@ def passages(text: str) -> list[TypedPassage]:
         if (start := _paste_start(text, found, index)) is not None:
             lead = [replace(passage, end=start)] if start > passage.start else []
             return found[:index] + lead + _after_paste(text, found[index + 1 :], has_begun=start < passage.end)
-    return found[-1:] if _asks_about_the_rest(text, found) else found
+    return found[_remark_on_the_rest(text, found) :]
 
 
 def sentences(text: str, passage: TypedPassage) -> Iterator[tuple[Span, str]]:
@@ -199,19 +201,25 @@ def _paste_start(text: str, found: list[TypedPassage], index: int) -> int | None
         return None  # the fence holds what it shows
     if (":" in line or "：" in line) and (lead := _PASTE.search(line)) and not _OWN_RULES.search(line, 0, lead.end()):
         return passage.start + lead.end()
-    leads = index < 2 and following and not following[0].item and _is_about_a_text(line)
-    return passage.end if leads else None
+    leads = following and not following[0].item and _is_about_a_text(line)
+    # After a longer passage, it is that passage that the remark is about.
+    is_opening = all(len(list(sentence_spans(text, p.start, p.end))) <= 2 for p in found[:index]) if leads else False
+    return passage.end if is_opening and index < 3 else None
 
 
 def _is_about_a_text(line: str) -> bool:
     return len(line) <= LONGEST_REMARK and bool(_ABOUT_A_TEXT.search(line))
 
 
-def _asks_about_the_rest(text: str, found: list[TypedPassage]) -> bool:
-    """Whether the message is a paste and then a remark on it, with no other paste that the remark could mean."""
-    if len(found) < 2 or not found[-1].after_gap or not _is_about_a_text(text[found[-1].start : found[-1].end]):
-        return False
-    return not (text[found[-1].end :].strip() or text[found[-2].end : found[-1].start].strip())
+def _remark_on_the_rest(text: str, found: list[TypedPassage]) -> int:
+    """Where the user starts to speak, in a message that is a paste and then a question about it. Else 0."""
+    for at in range(max(len(found) - 2, 1), len(found)):
+        remark = text[found[at].start : found[at].end]
+        # With code or a log beside it, the remark is about that.
+        is_alone = not (text[found[-1].end :].strip() or text[found[at - 1].end : found[at].start].strip())
+        if found[at].after_gap and is_alone and not remark.endswith(":") and _is_about_a_text(remark):
+            return at
+    return 0
 
 
 def _after_paste(text: str, rest: list[TypedPassage], has_begun: bool) -> list[TypedPassage]:
@@ -223,12 +231,17 @@ def _after_paste(text: str, rest: list[TypedPassage], has_begun: bool) -> list[T
         words = text[rest[at].start : rest[end - 1].end]
         follows_output = at > 0 and bool(text[rest[at - 1].end : rest[at].start].strip())
         is_outside = (signed and at > signed[-1] and not words.upper().startswith(("PS", "P.S"))) or follows_output
-        if len(words) > LONGEST_REMARK or not (is_outside or _TYPED_AFTER.match(words)):
+        if len(words) > LONGEST_REMARK or not (is_outside or _TYPED_AFTER.match(words) or _is_about_the_work(words)):
             break
         if signed and at <= signed[-1]:
             break
         end = at
     return rest[end:]
+
+
+def _is_about_the_work(words: str) -> bool:
+    """Whether a paragraph is one sentence that forbids what agents do to code, as few mails or articles would."""
+    return len(list(sentence_spans(words))) == 1 and any(ban.act.kind != "tool" for ban in bans_in(words))
 
 
 def _hide(quoted: re.Match[str]) -> str:

@@ -274,3 +274,21 @@ def test_a_guard_holds_inside_codexs_scripts(start):
     last = job.backend.received[-1].text
     assert "Write each call plainly" in last and "drawer 9" in last
     assert_clean(job.rig)
+
+
+def test_a_codex_providers_query_params_reach_it(tmp_path):
+    backend, unversioned = ScriptedBackend(WINDOW), []
+
+    async def versioned(scope, receive, send):
+        """As Azure does, it has no route for a call that names no version."""
+        if scope["type"] == "http" and scope["query_string"] != b"api-version=7":
+            unversioned.append(scope["path"])
+            scope = {**scope, "path": "/absent"}
+        await backend.app(scope, receive, send)
+
+    with in_thread(versioned) as url:
+        agent = Codex(tmp_path, url, ["--database", f"sqlite:///{tmp_path / 'pinfold.db'}"])
+        config = agent.home / ".codex/config.toml"
+        config.write_text(config.read_text().replace("env_key", 'query_params = { api-version = "7" }, env_key'))
+        done = agent.ask("Say hello.")
+    assert "Noted." in done.stdout and backend.received and "/v1/responses" not in unversioned

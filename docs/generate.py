@@ -17,7 +17,8 @@ from pinfold.gateway.settings import BackendSettings, ConfiguredPin, Settings
 FOLDER = Path(__file__).with_name("reference")
 NOTICE = "<!-- Written by docs/generate.py. Change the code, not this page. -->"
 
-SETTINGS_INTRO = """A flag outranks a `PINFOLD_*` variable, which outranks the config file. The file is `--config`, else
+SETTINGS_INTRO = """A flag outranks a `PINFOLD_*` variable, which outranks the config file, which outranks a
+`PINFOLD_DEFAULT_*` variable. The file is `--config`, else
 `PINFOLD_CONFIG`, else `./pinfold.toml`. In a variable, a list of words has commas and a table is JSON. A bad value, or
 an unknown name in the file, stops the gateway and is named. Relative paths start from the working folder."""
 COMMANDS_INTRO = """`-h` explains each flag. Commands on the log and on pins

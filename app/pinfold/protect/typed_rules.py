@@ -386,7 +386,9 @@ def _allows(leave: Leave, ban: Ban, hit: Hit | None, scene: Scene | None) -> boo
     """Whether a request or a permission covers one deed or, without a `hit`, the whole of a ban."""
     act, verb = ban.act, stem(leave.words[0])
     if act == Act("change"):
-        return verb in _DOING and not (hit is None and leave.acts[0].kind == "tool" and verb in stems("use make start"))
+        return verb in _DOING and not (
+            hit is None and all(each.kind == "tool" for each in leave.acts) and verb in stems("use make start")
+        )
     if act.kind in ("command", "job", "tool"):
         return _allows_by_word(leave, act, hit)
     kinds = (act.kind, *ACTS[act.kind].asked_by.split(","))

@@ -744,7 +744,8 @@ def _acts_of(form: str, clause: str, parts: dict[str, str | None]) -> list[Act]:
 
 _REQUEST_LEAD = re.compile(
     r"(?:(?:ok(?:ay)?|yes|yeah|yep|sure|fine|alright|great|good|cool|now|then|also|and|so|just|please|pls|first|next"
-    r"|finally|actually|go ahead(?: and)?|go(?= \w+ (?:it|the|them))|let'?s|(?:can|could|would|will) (?:you|u|we)"
+    r"|finally|actually|i think|if (?:not|so)|no(?= \w+(?<!ing) (?:it|th\w+)\b)|go ahead(?: and)?|go(?= \w+ (?:it"
+    r"|the|them))|let'?s|(?:can|could|would|will) (?:you|u|we)"
     r"|time to|try(?: to)?"
     r"|i(?: want| need|'d like| would like) (?:you )?to|(?:you|we) (?:need to|should|must|have to)|don'?t forget to"
     r"|make sure (?:to|you)|this time|(?:just )?this once|for this one|from now on|do(?: an?| the)?(?= \S))\b[ ,]*"
@@ -778,6 +779,11 @@ _REQUEST_BREAK = re.compile(r"(;|: |,| [-—–]+ |[—–]| (?:and then|and|the
 _SOMEONE_ELSE = re.compile(
     r"(?:i|i'll|i'm|i've|it|it's|we'll|they|he|she|the|this|that|there|don'?t|do not|never|no|not|without)\b", re.I
 )
+_A_STATEMENT = re.compile(  # such as "pushed it" or "commit hooks are slow"
+    r"[a-z]{3,}(?:ed|ing|ion|(?<!s)s)\b|\S+ (?:(?:messages?|hooks?|history|hash|notifications?)\b"
+    r"|(?:is|are|was|were|has|did|didn'?t|doesn'?t|looks|seems|fails|works)\b|(?:failed|worked)(?:$| with| again))",
+    re.I,
+)
 _GO_AHEAD = re.compile(
     r"(?:^|[,.!] *|\b(?:ok|okay|yes|now|please|you can) )(?:go ahead|go for it|do it|do that|proceed|approved"
     r"|confirmed|i confirm"
@@ -806,28 +812,36 @@ def leaves_in(text: str) -> tuple[Leave, ...]:
             acts = _named_acts(about) or [Act("last rule")] * (not about.strip())
             leaves.append(Leave(tuple(acts), ("change", *map(_bare, _tokens(about))), "always"))
             sentence = sentence[taken.end() :]
-        pieces, is_others = _REQUEST_BREAK.split(sentence), False
-        for joint, clause in zip([";", *pieces[1::2]], pieces[::2], strict=True):
-            lead = _REQUEST_LEAD.match(clause := clause.strip())
-            said = clause[lead.end() :] if lead else clause
-            is_others = is_others and joint.strip() in ("and", "and then", "then", "&")
-            if allowed := _ALLOWED.match(clause):
-                tokens = _tokens(allowed["what"])
-                acts = _acts(allowed["verb"], tokens, loose=True) if allowed["verb"] else _named_acts(allowed["what"])
-                leaves.append(
-                    Leave(tuple(acts), (allowed["verb"] or "allow", *map(_bare, tokens)), _lasts(clause, sentence))
-                )
-            elif is_others or _SOMEONE_ELSE.match(said) or _QUESTION.match(said):
-                is_others = True
-            elif (tokens := _tokens(said)) and (
-                (lead and lead["allows"]) or not re.search(r"[a-z]{3}(?:ed|ing)$", tokens[0])
-            ):
-                acts = _acts(tokens[0], tokens[1:], loose=True)
-                lasts = _lasts(clause, sentence) if lead and lead["allows"] else "request"
-                leaves.append(Leave(tuple(acts), tuple(map(_bare, tokens)), lasts))
+        leaves += _requests(sentence)
     named = [_bare(token) for sentence in plain for token in _tokens(sentence) if re.search(r"\w[_./]\w|^`", token)]
     named += [word for leave in leaves if leave.words[0] == "allow" for word in _content(leave.words[1:])[-1:]]
     return tuple(_resolved(leave, named) for leave in leaves)
+
+
+def _requests(sentence: str) -> Iterator[Leave]:
+    pieces = _REQUEST_BREAK.split(sentence)
+    last: Leave | None = None
+    is_told = False  # of what someone else does, as in "I'll review it and push"
+    for joint, clause in zip([";", *map(str.strip, pieces[1::2])], map(str.strip, pieces[::2]), strict=True):
+        lead = _REQUEST_LEAD.match(clause)
+        said, allows = (clause[lead.end() :], bool(lead["allows"])) if lead else (clause, False)
+        tokens = _tokens(said)
+        is_told = is_told and joint in ("and", "and then", "then", "&")
+        is_object = last and joint in (",", "and") and tokens[:1] == ["the"] and len(tokens) < 4
+        if allowed := _ALLOWED.match(clause):
+            verb, tokens = allowed["verb"], _tokens(allowed["what"])
+            acts = _acts(verb, tokens, loose=True) if verb else _named_acts(allowed["what"])
+            yield Leave(tuple(acts), (verb or "allow", *map(_bare, tokens)), _lasts(clause, sentence))
+        elif is_told or (_SOMEONE_ELSE.match(said) and not is_object) or _QUESTION.match(said):
+            is_told, last = True, None
+        elif last and joint in (",", "and") and 0 < len(_content(tokens)) < 3 and not _is_verb(tokens[0]):
+            # It may be one more object of the last verb, or a verb that is not known here.
+            more = [act for act in _acts(last.words[0], tokens, loose=True) if act.names and act.kind != "tool"]
+            yield Leave(tuple(more), (last.words[0], *map(_bare, tokens)), last.lasts)
+            yield Leave(tuple(_acts(tokens[0], tokens[1:], loose=True)), tuple(map(_bare, tokens)), "request")
+        elif tokens and (allows or not _A_STATEMENT.match(said)):
+            lasts = _lasts(clause, sentence) if allows else "request"
+            yield (last := Leave(tuple(_acts(tokens[0], tokens[1:], loose=True)), tuple(map(_bare, tokens)), lasts))
 
 
 def _lasts(clause: str, sentence: str) -> Literal["request", "now", "always"]:

@@ -67,7 +67,7 @@ async def metrics(request: Request) -> Response:
 _ROUTERS = (
     *(formats.router, messages.router, responses.router, passthrough.router, health_router),
     *(pins.router, log.router, search.router, report.runs_router, report.router, audit.router, log.undo_router),
-    *(log.memories_router, log.erasure_router, audit.dry_run_router, inspector.router),
+    *(pins.holds_router, log.memories_router, log.erasure_router, audit.dry_run_router, inspector.router),
 )
 
 

@@ -13,6 +13,7 @@ COMMANDS = {
     "demo": "Play a long sample run through the gateway. Needs no model, key or network.",
     "doctor": "Check the backend, its window, token counting, tool parsing and the database.",
     "pin": "Add, list, update, test and release pins.",
+    "holds": "List, approve and deny the calls that wait for a go-ahead.",
     "log": "List conversations, or the turns and events of one.",
     "search": "Search every conversation, by words or with a question.",
     "report": "Show what turns cost, by day, model, user, project or conversation.",
@@ -32,6 +33,7 @@ _WRAPPING = {"allow_interspersed_args": False}  # all that follows the name of t
 _PLACES = {
     **{name: f"log:{name}_command" for name in ("log", "search", "show", "diff", "audit", "export", "erase")},
     **{name: f"demo:{name}_command" for name in ("demo", "canary")},
+    "holds": "pin:holds_command",
     "eval": "lab.eval:command",
     "rollout": "lab.train:rollout_command",
     "train": "lab.train:command",

@@ -1,4 +1,4 @@
-"""`pinfold pin`"""
+"""`pinfold pin` and `pinfold holds`"""
 
 import json
 import re
@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from textwrap import indent
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -269,3 +269,41 @@ def release(
 ) -> None:
     """Release a pin of any source."""
     _show(connect(url, key, database, config).send("DELETE", f"/pins/{segment(pin)}").json(), as_json)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# `pinfold holds`
+
+
+def holds_command(
+    action: Annotated[Literal["list", "approve", "deny"], typer.Argument(help="What to do.")] = "list",
+    hold: Annotated[str | None, typer.Argument(help="The id of the hold to approve or deny.")] = None,
+    conversation: Conversation = None,
+    ended: Annotated[bool, typer.Option("--ended", help="Also list those that no longer wait.")] = False,
+    url: Url = None,
+    key: Key = None,
+    database: DatabaseUrl = None,
+    config: OwnConfig = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the calls that wait for a go-ahead, or approve or deny one."""
+    if (action == "list") != (hold is None):
+        fail("Write `pinfold holds` to list them, and `pinfold holds approve ID` or `pinfold holds deny ID` to decide.")
+    client = connect(url, key, database, config)
+    if hold is None:
+        holds = list(client.every("/holds", conversation=conversation, ended=ended))
+    else:
+        holds = [client.send("POST", f"/holds/{segment(hold)}/{action}").json()]
+    if as_json:
+        print_json(holds if hold is None else holds[0])
+    else:
+        print("\n".join(map(_hold_lines, holds)) or "No call is waiting.")
+
+
+def _hold_lines(hold: dict[str, Any]) -> str:
+    whom = "an admin" if hold["action"] == "approve" else "its user"
+    until = f"{datetime.fromisoformat(hold['expires_at']):%Y-%m-%d %H:%M} UTC"
+    status = f"waits for {whom} until {until}" if hold["status"] == "waiting" else hold["status"]
+    calls = (f"{call['call']}\nRule: {call['rule']}\nWhy: {call['cause']}." for call in hold["calls"])
+    heading = one_line(f"{hold['id']}  {status}  in {hold['conversation']}")
+    return "\n".join([heading, *(indent(printable(call), "    ") for call in calls)])

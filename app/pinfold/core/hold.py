@@ -93,16 +93,11 @@ _NO = re.compile(
 
 
 def last_words(history: Sequence[Message]) -> str | None:
-    """All that the user has typed since the model's last reply, without what clients wrap around it.
-
-    None if that is nothing, or if a tool's result is among it.
-    """
+    """All that the user has typed since the model's last step, without what clients wrap around it."""
     typed: list[str] = []
     for message in reversed(history):
-        if message.role == "assistant":
+        if message.role in ("assistant", "tool"):
             break
-        if message.role == "tool":
-            return None
         if message.role == "user" and not is_observation(message.text):
             typed.insert(0, _unwrapped(message.text) + " (an attachment)" * bool(message.images))
     return "\n".join(typed) or None

@@ -83,6 +83,8 @@ class Pin(Struct, frozen=True, omit_defaults=True):
     """Found in a message's text, so it counts against its source's share of the budget."""
     file: str = ""
     """For an instruction file, its path. Files keep no order among rules, since a client may resend one anywhere."""
+    typed: bool = False
+    """For a registry pin, whether it binds as a rule that the user typed does."""
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -251,6 +253,7 @@ class PinSpec(BaseModel):
         default=None, description="Within its scope, the same name makes a new version of the same pin."
     )
     project: Name | None = Field(default=None, description="Applies only to this project. A run's is its root's path.")
+    typed: bool = Field(default=False, description="Binds like a rule that the user typed, as after `pinfold keep`.")
 
     @classmethod
     def stored(cls, data: bytes) -> Self:

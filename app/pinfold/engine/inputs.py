@@ -1,12 +1,13 @@
 """What a caller gives the engine for one turn. The parts that do I/O are protocols, and optional where they can be."""
 
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.events import Event
+from pinfold.core.hold import HeldReply, Hold, Status
 from pinfold.core.pin import Pin
 from pinfold.core.prices import Terms
 from pinfold.core.profile import Profile
@@ -35,6 +36,30 @@ class ServedModel(Protocol):
     def parses_tools(self, tenant: str) -> bool: ...
 
     def distrust_tools(self, tenant: str) -> None: ...
+
+
+class HoldStore(Protocol):
+    """Where a conversation's held replies wait. `calls` is the same for replies that make the same calls."""
+
+    async def get(self, names: Sequence[str]) -> list[Hold]:
+        """The holds with these ids, oldest first."""
+
+    async def of_calls(self, calls: bytes) -> Hold | None:
+        """The newest hold of these calls, if its time is not up."""
+
+    async def put(self, calls: bytes, held: HeldReply) -> Hold:
+        """Makes a hold, or gives the newer reply to the one that waits with these calls."""
+
+    async def end(self, hold: Hold, status: Status) -> bool:
+        """False if the hold has changed since it was read, so that only one turn can release it."""
+
+
+class OwnFiles(NamedTuple):
+    """The gateway's own files and folders, which an agent on the same machine can reach."""
+
+    changed: Sequence[str]
+    """Those that it may read but not change."""
+    secret: Sequence[str]
 
 
 class Limits(Struct, frozen=True):
@@ -72,6 +97,10 @@ class Resources(Struct, frozen=True):
     compressor: Compressor | None = None
     memories: LastingMemories | None = None
     undo_requests: UndoRequests | None = None
+    holds: HoldStore | None = None
+    """Without it, a call that would be held is blocked."""
+    own_files: OwnFiles | None = None
+    """Given in a run, where a call that tampers with the gateway is held."""
 
 
 class TurnInputs(Struct, frozen=True, eq=False):

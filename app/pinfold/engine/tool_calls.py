@@ -1,9 +1,10 @@
-"""What becomes of a reply's tool calls: run here, stopped, or passed to the client."""
+"""What becomes of a reply's tool calls: run here, stopped, held for a person, or passed to the client."""
 
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import regex
@@ -12,24 +13,28 @@ from pinfold.compiler.retrieval.recall import MOST_SEARCHES
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError, Unavailable
 from pinfold.core.events import Event
+from pinfold.core.hold import HeldCall, HeldReply, Hold, is_no, is_yes, last_words, question
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import MARKER_START, Call, Ref, marker, quote
-from pinfold.core.threads import compute
+from pinfold.core.pin import ACTIONS, Pin
+from pinfold.core.threads import compute, is_heavy
 from pinfold.core.view import MODEL, Rejected
 from pinfold.engine.branch import BranchEditor
-from pinfold.engine.inputs import TurnInputs
+from pinfold.engine.inputs import HoldStore, TurnInputs
 from pinfold.engine.pins import RequiredPins
 from pinfold.engine.policy_runner import PolicyRunner
 from pinfold.engine.prompt import ChatPrompt
 from pinfold.policies.base import PolicyContext, SideCalls, Tool
 from pinfold.policies.tools.arguments import TextPosition
 from pinfold.policies.tools.retrieval import PAGE_TOKENS, page
-from pinfold.protect.guards import Violation, may_be_slow, violation
+from pinfold.protect.effects import Workplace
+from pinfold.protect.guards import Violation, may_be_slow, tampering, violation, violations
+from pinfold.protect.typed_rules import TypedRules
 from pinfold.wire.chat.message import calls_of, content_of
 from pinfold.wire.chat.reply import REVEALING, TEXT_FIELDS, Reply, in_one_reading, new_call_id, readings
 from pinfold.wire.chat.request import is_constrained
 from pinfold.wire.chat.text_calls import before_calls, search_line
-from pinfold.wire.opaque import call_extras, message_extras, signed_like
+from pinfold.wire.opaque import NATIVE_FIELDS, call_extras, message_extras, native_list, signed_like
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +140,45 @@ def _from_first_gap(gaps: Gaps, context: Context) -> Sequence[TextPosition]:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# What becomes of a reply's tool calls: run here, blocked by a guard, or passed to the client.
+# Finds the rule that a call breaks: a guard, one that the user typed, or a run's own.
+
+_OWN_RULE = Pin(
+    "pinfold", "authority", "registry", "Only the user changes pinfold's pins, holds, config or data, or reads its key."
+)
+
+
+class Rules:
+    """All that binds the calls of one turn. False if nothing does."""
+
+    def __init__(self, inputs: TurnInputs, context: Context, required: RequiredPins) -> None:
+        self.guards, self._transcript = required.guards, context.transcript
+        has_tools, binds = inputs.applies and bool(inputs.chat.tools.names), inputs.profile.bind_rules
+        kept = (pin for pin in required.registry if pin.typed)
+        typed = [*kept, *context.pins] if has_tools and binds != "none" else []
+        self._typed = TypedRules(typed, context.transcript, binds_tools=binds == "all", is_user=not inputs.purpose)
+        self._own = inputs.resources.own_files if has_tools else None
+        self.excused: set[tuple[str, int]] = set()
+        """The pins, with their versions, that a person has allowed the reply at hand to break."""
+
+    def __bool__(self) -> bool:
+        return bool(self.guards or self._typed or self._own)
+
+    @cached_property
+    def _place(self) -> Workplace:
+        return Workplace(self._transcript)
+
+    def broken_by(self, call: Call) -> list[Violation]:
+        """The strictest first. Of equals, a typed rule leads, since the model hears of it before anyone is asked."""
+        found = violations(call, self.guards, self._place) if self.guards else []
+        found += self._typed.violations(call, self._place) if self._typed else []
+        if self._own and (cause := tampering(call, *self._own, self._place)):
+            found.append(Violation(_OWN_RULE, call.name, cause, action="confirm"))
+        found = [each for each in found if (each.pin.id, each.pin.version) not in self.excused]
+        return sorted(found, key=lambda each: (ACTIONS.index(each.action), not each.typed, not each.certain))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# What becomes of a reply's tool calls: run here, blocked, held, or passed to the client.
 
 MOST_BLOCKED_ROUNDS = 3
 _MOST_CALLS = 32
@@ -147,6 +190,10 @@ NOT_FOUND = "I could not find that in the earlier part of this conversation. Cou
 _NO_ANSWER = (
     "The model used all of this turn's rounds on its context tools and gave no answer. Ask again to let it go on."
 )
+_ASKED, _AWAITED = "hold.asked", "hold.awaited"
+"""Keys of a branch's state: the hold that its last reply asked the user about, and those that wait for an admin."""
+_MOST_AWAITED = 20
+_ENDINGS = {"denied": "an admin denied this call", "expired": "no admin approved this call in time"}
 
 
 Withholds = Callable[[str], bool]
@@ -156,6 +203,13 @@ Withholds = Callable[[str], bool]
 class BlockedCall(NamedTuple):
     call: Call
     violation: Violation | Gaps
+    others: Sequence[Violation] = ()
+    """The further rules that it breaks."""
+
+    @property
+    def waits(self) -> bool:
+        """Whether a person could let it through."""
+        return isinstance(self.violation, Violation) and self.violation.action != "block"
 
 
 class ToolCalls:
@@ -169,16 +223,20 @@ class ToolCalls:
         policy: PolicyRunner,
         side: SideCalls | None,
     ) -> None:
-        self._inputs, self._branch, self._guards = inputs, branch, required.guards
+        self._inputs, self._branch, self.rules = inputs, branch, Rules(inputs, branch.context, required)
         self._policy, self._side, self._parser = policy, side, inputs.resources.parser
         self._blocked_rounds = 0
+        self._told: set[tuple[str, bool]] = set()
+        """The typed rules that the model has been told of in this turn, and whether it surely broke them."""
+        self.marks: dict[str, str] = {}
+        """For programs, if the answer stands in for calls: `blocked` with a pin's id, or `held` with a hold's."""
 
     @property
     def _has_gaps(self) -> bool:
         return self._inputs.applies and may_have_gaps(self._branch.context)
 
     def withholds(self, prompt: ChatPrompt) -> Withholds | None:
-        if self._guards or self._has_gaps:
+        if self.rules or self._has_gaps:
             return lambda _: True  # one blocked call takes the others in its reply with it
         return prompt.tools.__contains__ if prompt.tools else None
 
@@ -200,41 +258,159 @@ class ToolCalls:
                 self._branch.seek(found["words"])
                 return None
             reply = Reply({**reply.completion, "choices": [_without_search(choice) for choice in reply.choices]})
-        if self._guards:
+        if self.rules.guards or (self.rules and len(reply.calls) > 1):
             reply = in_one_reading(reply)
-        slow = may_be_slow(self._guards, reply) or self._inputs.heavy
-        blocked = [await compute(slow, self._blocked, choice, tools) for choice in reply.choices]
+        self.rules.excused = set()
+        blocked = await self._judge(reply, tools)
+        if (holds := self._holds_for(reply, blocked[0])) and (
+            decided := await holds.of_calls(_calls_key(reply, tools))
+        ):
+            blocked = await self._as_decided(holds, decided, reply, tools, blocked)
         has_proxy_call = any(call.name in tools for choice in reply.choices for call in calls_of(choice["message"]))
         if not any(blocked) and not has_proxy_call:
             return reply
         self._blocked_rounds += any(blocked)
-        if self._may_go_on(reply) and (calls := _to_answer(reply, blocked[0])):
+        if self._may_go_on(reply) and not self._must_ask(blocked[0]) and (calls := _to_answer(reply, blocked[0])):
+            self._log_blocked(blocked[0])
             for_client = not blocked[0] and any(call.name not in tools for call in calls)
             await self._add_hidden_step(reply, calls, tools, blocked[0], mixed=for_client)
             if not for_client:
                 return None
-        choices = [_for_client(choice, tools, found) for choice, found in zip(reply.choices, blocked, strict=True)]
+        return await self._answer(reply, tools, blocked)
+
+    async def answer_hold(self) -> Reply | None:
+        """Settles the branch's holds by the user's new message. Returns a reply that needs no model, if one is due."""
+        inputs, state = self._inputs, self._branch.state
+        holds, awaited = inputs.resources.holds, state.get(_AWAITED, "").split()
+        if not (holds and (_ASKED in state or awaited)) or inputs.purpose or not inputs.applies:
+            return None
+        asked, words = state.pop(_ASKED, ""), last_words(inputs.chat.history)
+        for hold in reversed(await holds.get([*awaited, asked])):
+            is_asked, is_open = hold.id == asked, hold.status in ("waiting", "approved")
+            says_yes = is_asked and is_yes(words or "") and self._follows_question(hold)
+            says_no = is_no(words or "")
+            if not is_asked and (words is None or (hold.status == "waiting" and not says_no)):
+                continue
+            state[_AWAITED] = " ".join(awaited := [name for name in awaited if name != hold.id])
+            if is_open and (says_yes or (hold.status == "approved" and words and not says_no)):
+                if await self._release(holds, hold):
+                    reply = Reply(hold.held.completion)
+                    return await self._answer(reply, {}, await self._judge(reply, {}))
+            elif is_open and await holds.end(hold, "declined"):
+                self._branch.log(Event("hold.declined", "user", "the user did not allow it", data={"hold": hold.id}))
+            elif hold.status in _ENDINGS and not is_asked:
+                self._tell_of_ending(hold)
+        return None
+
+    def _follows_question(self, hold: Hold) -> bool:
+        """Whether the client's history shows the question as the last reply, so that a yes is about nothing else."""
+        shown = next((message for message in reversed(self._inputs.chat.history) if message.role == "assistant"), None)
+        return bool(shown and "".join(shown.text.split()).endswith("".join(_question(hold, True).split())))
+
+    async def _release(self, holds: HoldStore, hold: Hold) -> bool:
+        if not await holds.end(hold, "released"):
+            return False
+        self.rules.excused = set(hold.held.excused)
+        actor, reason = ("operator", "an admin approved it") if hold.status == "approved" else ("user", "a plain yes")
+        self._branch.log(Event("hold.released", actor, reason, data={"hold": hold.id}))
+        return True
+
+    def _tell_of_ending(self, hold: Hold) -> None:
+        """Gives the model the result of a call that it last saw waiting, or it would say for ever that it waits."""
+        message = Reply(hold.held.completion).message
+        result = marker(f"not run: {_ENDINGS[hold.status]}. Tell the user")
+        results = [{"role": "tool", "tool_call_id": call.id, "content": result} for call in calls_of(message)]
+        if results:
+            self._branch.add_hidden([self._parser.message(dump(each)) for each in (message, *results)])
+
+    async def _judge(self, reply: Reply, tools: Mapping[str, Tool]) -> list[list[BlockedCall]]:
+        """For each choice, the calls that may not pass."""
+        is_long = bool(self.rules) and is_heavy(code=len(reply.raw))
+        slow = is_long or may_be_slow(self.rules.guards, reply) or self._inputs.heavy
+        return [await compute(slow, self._blocked, choice, tools) for choice in reply.choices]
+
+    def _holds_for(self, reply: Reply, blocked: Sequence[BlockedCall]) -> HoldStore | None:
+        """Where the reply can wait, if a person could let all of it through."""
+        may_wait = blocked and all(block.waits for block in blocked) and _is_whole(reply)
+        return self._inputs.resources.holds if may_wait else None
+
+    async def _as_decided(
+        self, holds: HoldStore, hold: Hold, reply: Reply, tools: Mapping[str, Tool], blocked: list[list[BlockedCall]]
+    ) -> list[list[BlockedCall]]:
+        """The verdicts on calls that have been held before. A client may retry a request instead of answering."""
+        if hold.status == "approved" and await self._release(holds, hold):
+            return await self._judge(reply, tools)
+        if hold.status == "denied":
+            denial = _ENDINGS["denied"]
+            found = ((call, each) for call, each, _ in blocked[0] if isinstance(each, Violation))
+            return [[BlockedCall(call, each._replace(action="block", cause=denial)) for call, each in found]]
+        return blocked
+
+    def _must_ask(self, blocked: Sequence[BlockedCall]) -> bool:
+        """Whether it is time to ask a person. The model hears of a typed rule first, so that work can go on."""
+        if not (blocked and all(block.waits for block in blocked)):
+            return False
+        typed = {(found.pin.id, found.certain) for found in _violations(blocked) if found.typed}
+        is_news = not typed <= self._told
+        self._told |= typed
+        return not is_news
+
+    def _log_blocked(self, blocked: Sequence[BlockedCall]) -> None:
+        for found in _violations(blocked):
+            facts = {"pin": found.pin.id, "version": found.pin.version}
+            reason = "a call broke this typed rule" if found.typed else "a call broke this pin's guard"
+            self._branch.log(Event("guard.blocked", "guard", reason, data=facts))
+
+    async def _answer(self, reply: Reply, tools: Mapping[str, Tool], blocked: list[list[BlockedCall]]) -> Reply:
+        """The turn's last reply as the client may have it. Calls that cannot pass give way to the reason."""
+        notes = [[_explanation(call, found) for call, found, _ in each] for each in blocked]
+        if holds := self._holds_for(reply, blocked[0]):
+            hold = await self._hold(holds, reply, tools, blocked[0])
+            notes = [[_question(hold, not self._inputs.purpose)]]
+        elif found := [each for choice in blocked for each in _violations(choice)]:
+            self._log_blocked([block for choice in blocked for block in choice])
+            self.marks = {"blocked": min(found, key=lambda each: ACTIONS.index(each.action)).pin.id}
+        refuses = is_constrained(self._inputs.chat.options)
+        choices = [_for_client(choice, tools, own, refuses) for choice, own in zip(reply.choices, notes, strict=True)]
         return Reply({**reply.completion, "choices": choices})
 
+    async def _hold(
+        self, holds: HoldStore, reply: Reply, tools: Mapping[str, Tool], blocked: Sequence[BlockedCall]
+    ) -> Hold:
+        """Holds a reply for an admin if any rule needs one. The rules that need the user are put to them after that."""
+        broken = [(block.call, found) for block in blocked for found in (*_violations([block]), *block.others)]
+        for_admin = [(call, found) for call, found in broken if found.action == "approve"]
+        asked = for_admin or broken
+        calls = tuple(HeldCall(call.readable(), found.cause, found.pin.id, found.pin.text) for call, found in asked)
+        excused = tuple(sorted(self.rules.excused.union((found.pin.id, found.pin.version) for _, found in asked)))
+        held = HeldReply("approve" if for_admin else "confirm", calls, excused, _to_release(reply, tools))
+        hold, state = await holds.put(_calls_key(reply, tools), held), self._branch.state
+        if for_admin:
+            awaited = dict.fromkeys([*state.get(_AWAITED, "").split()[-_MOST_AWAITED:], hold.id])
+            state[_AWAITED] = " ".join(awaited)
+        elif not self._inputs.purpose:
+            state[_ASKED] = hold.id
+        for pin, version in dict.fromkeys((found.pin.id, found.pin.version) for _, found in asked):
+            facts = {"hold": hold.id, "pin": pin, "version": version, "action": held.action}
+            self._branch.log(Event("guard.held", "guard", "a call waits for a person", data=facts))
+        self.marks = {"held": hold.id}
+        return hold
+
     def _may_go_on(self, reply: Reply) -> bool:
-        """Half a call is never run, and several choices have no one history to continue."""
-        whole = len(reply.choices) == 1 and reply.choices[0].get("finish_reason") != "length"
-        return (
-            whole and self._blocked_rounds < MOST_BLOCKED_ROUNDS and not self._inputs.is_last_round(self._branch.round)
-        )
+        has_rounds = self._blocked_rounds < MOST_BLOCKED_ROUNDS and not self._inputs.is_last_round(self._branch.round)
+        return has_rounds and _is_whole(reply)
 
     def _blocked(self, choice: Json, tools: Mapping[str, Tool]) -> list[BlockedCall]:
-        """The calls that break a guard, however a client might read the choice, or else those that save a gap."""
-        blocked: dict[tuple[str, str], tuple[Call, Violation]] = {}
+        """The calls that break a rule, however a client might read the choice, and those that save a gap."""
+        blocked: dict[tuple[str, str], BlockedCall] = {}
         own = calls_of(choice["message"])
-        for call, place in readings(choice) if self._guards else ():
+        for call, place in readings(choice) if self.rules else ():
             is_proxy_call = place is not None and own[place].name in tools
-            if not is_proxy_call and (found := violation(call, self._guards)):
-                blocked.setdefault((call.name, call.arguments), (call, found))
-        for _, found in blocked.values():
-            facts = {"pin": found.pin.id, "version": found.pin.version}
-            self._branch.log(Event("guard.blocked", "guard", "a call broke this pin's guard", data=facts))
-        return [BlockedCall(*entry) for entry in blocked.values()] or self._saving_gaps(own, tools)
+            if not is_proxy_call and (found := self.rules.broken_by(call)):
+                blocked.setdefault((call.name, call.arguments), BlockedCall(call, found[0], found[1:]))
+        if all(block.waits for block in blocked.values()):  # nobody is asked to allow a call that would lose text
+            blocked |= {(block.call.name, block.call.arguments): block for block in self._saving_gaps(own, tools)}
+        return list(blocked.values())
 
     def _saving_gaps(self, calls: Sequence[Call], tools: Mapping[str, Tool]) -> list[BlockedCall]:
         checked = (call for call in calls if call.name not in tools and self._has_gaps)
@@ -256,7 +432,7 @@ class ToolCalls:
     ) -> None:
         """Of a `mixed` reply, the hidden step has the proxy's calls alone, and the client's half follows it."""
         turn = self._policy.policy_context(self._side)
-        violations = {(block.call.name, block.call.arguments): block.violation for block in blocked}
+        stopped = {(block.call.name, block.call.arguments): block.violation for block in blocked}
         entries = list(reply.message.get("tool_calls") or [])
         entries += [{} for _ in calls[len(entries) :]]
         written, results = [], []
@@ -268,7 +444,7 @@ class ToolCalls:
             elif mixed:
                 continue
             else:
-                found = violations.get((call.name, call.arguments))
+                found = stopped.get((call.name, call.arguments))
                 result = refusal(found, turn) if isinstance(found, dict) else _refusal(found)
             identity = call.id or new_call_id()
             name = tools[call.name].name if call.name in tools else call.name
@@ -297,6 +473,41 @@ class ToolCalls:
         facts = {"tool": tool.name, "failed": failed}
         self._branch.log(Event("tool.called", MODEL, "the gateway ran a proxy tool", data=facts))
         return result
+
+
+def _is_whole(reply: Reply) -> bool:
+    """Half a call is never run, and several choices have no one history to continue."""
+    return len(reply.choices) == 1 and reply.choices[0].get("finish_reason") != "length"
+
+
+def _violations(blocked: Sequence[BlockedCall]) -> list[Violation]:
+    return [block.violation for block in blocked if isinstance(block.violation, Violation)]
+
+
+def _question(hold: Hold, to_user: bool) -> str:
+    """A call's arguments may spell out another call, which some clients would run from the text that shows them."""
+    shown = question(hold, to_user=to_user)
+    while (start := len(before_calls(shown))) < len(shown):
+        shown = f"{shown[:start]}…{shown[start + 1 :]}"
+    return shown
+
+
+def _calls_key(reply: Reply, tools: Mapping[str, Tool]) -> bytes:
+    """What a reply would have the client do, whatever its ids and its words."""
+    calls = (call for call, _ in readings(reply.choices[0]) if call.name not in tools)
+    return dump([[call.name, call.arguments] for call in calls])
+
+
+def _to_release(reply: Reply, tools: Mapping[str, Tool]) -> Json:
+    """A held reply without its text, which the client gets at once. Its calls' ids and all that is signed stay."""
+    choice = _for_client(in_one_reading(reply).choices[0], tools)
+    message = dict(choice["message"])
+    if isinstance(text := message.get("content"), str):
+        message["content"] = text[len(before_calls(text)) :] or None
+        for name in message.keys() & NATIVE_FIELDS:
+            message[name] = [entry for entry in native_list(message, name) if "length" not in entry]
+    others = {name: value for name, value in choice.items() if name not in REVEALING}
+    return {**reply.completion, "choices": [{**others, "message": message}]}
 
 
 def _forbidden_calls(inputs: TurnInputs, reply: Reply) -> list[Event]:
@@ -341,8 +552,11 @@ def _to_answer(reply: Reply, blocked: Sequence[BlockedCall]) -> list[Call]:
     return [*reply.calls, *(elsewhere if len(elsewhere) == len(blocked) else ())]
 
 
-def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[BlockedCall]) -> Json:
-    """The choice without the proxy's calls. If any call was blocked, an explanation stands for all of them."""
+def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[str] = (), refuses: bool = False) -> Json:
+    """The choice without the proxy's calls. If any was `blocked`, those explanations stand for all of them.
+
+    It `refuses` where the client expects structured output, and would fail to parse an explanation.
+    """
     message = dict(choice["message"])
     calls, written = calls_of(message), message.pop("tool_calls", None) or []
     own = [entry for entry, call in zip(written, calls, strict=True) if call.name not in tools]
@@ -355,9 +569,10 @@ def _for_client(choice: Json, tools: Mapping[str, Tool], blocked: Sequence[Block
     else:
         text, _ = content_of(message.get("content"))
         text = before_calls(text) if blocked else text
-        notes = [_explanation(*block) for block in blocked]
-        notes = notes or ([] if text.strip() or finish == "length" else [_NO_ANSWER])
+        notes = blocked or ([] if text.strip() or finish == "length" else [_NO_ANSWER])
         message["content"] = "\n\n".join(filter(None, [text, *dict.fromkeys(notes)]))
+        if blocked and refuses:
+            message |= {"content": None, "refusal": "\n\n".join(dict.fromkeys(notes))}
         finish = finish if finish == "length" else "stop"
     others = {name: value for name, value in choice.items() if name not in (*REVEALING, "delta")}
     return {"index": 0, **others, "message": message, "logprobs": None, "finish_reason": finish}
@@ -367,6 +582,7 @@ def _explanation(call: Call, found: Violation | Gaps) -> str:
     if isinstance(found, dict):
         return f"I did not call {call.name[:100]}: {EXPLANATION}"
     why = "this rule forbids it" if found.certain else "the call could not be checked against this rule"
+    why = f"{found.cause}, under this rule" if found.cause == _ENDINGS["denied"] else why
     return f"I did not call {found.tool[:100]}: {why}. {found.pin.text}"
 
 
@@ -376,8 +592,15 @@ def _refusal(found: Violation | None) -> str:
             "not run, because another call in the same reply was blocked. Make it again if it is still needed."
         )
     verb = "breaks" if found.certain else "could break"
-    heading = marker(f"blocked, and not run. The call {verb} this {found.pin.kind} pin, which you cannot lift")
-    return f"{heading}\n{found.pin.text}\nWhy: {quote(found.cause)}.\nMake a call that keeps to it, or tell the user."
+    rule = "rule of the user's" if found.typed else f"{found.pin.kind} pin"
+    heading = marker(f"blocked, and not run. The call {verb} this {rule}, which you cannot lift")
+    advice = "Make a call that keeps to it, or tell the user."
+    if found.action != "block":
+        advice = (
+            "Go on in a way that keeps to it. Do not reach the same end by other means. "
+            "If the work needs this very call, make it again, and a person will be asked to allow it."
+        )
+    return f"{heading}\n{found.pin.text}\nWhy: {quote(found.cause)}.\n{advice}"
 
 
 def _arguments(call: Call) -> Json | None:

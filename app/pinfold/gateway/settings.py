@@ -75,6 +75,13 @@ def _fit_for_admin(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _fit_for_webhook(url: SecretStr) -> SecretStr:
+    parts = urlsplit(url.get_secret_value().strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("it must be a URL that starts with https:// or http://")
+    return SecretStr(parts.geturl())
+
+
 BaseUrl = Annotated[str, AfterValidator(_base_url)]
 Words = Annotated[list[str], NoDecode, BeforeValidator(_listed)]
 Window = Annotated[int, Field(ge=256, le=2**30)]
@@ -180,6 +187,10 @@ class Settings(BaseSettings):
         default=[], description="What `X-Pinfold-Profile` may choose. Without any, all but `off` and `observe`."
     )
     pins: Pins = Field(default=[], description="Registry pins, which only this file can change.")
+    hold_hours: float = Field(default=24, gt=0, le=8760, description="How long a held call waits for its answer.")
+    webhook: Annotated[SecretStr, AfterValidator(_fit_for_webhook)] | None = Field(
+        default=None, description="A URL that gets a POST for each hold and each final block."
+    )
     compressor: str | None = Field(
         default=None, description="An LLMLingua-2 model on the hub or in a folder, for prose."
     )
@@ -193,6 +204,7 @@ class Settings(BaseSettings):
     cache_mb: int = Field(default=512, ge=1, description="About the most that a process keeps of recent conversations.")
 
     _pin_files: tuple[PinFile, ...] = PrivateAttr(default=())
+    _is_for_a_run: bool = PrivateAttr(default=False)
 
     @field_validator("database")
     @classmethod
@@ -254,6 +266,16 @@ class Settings(BaseSettings):
             for name, profile in self.profiles.items()
         }
         return self.model_copy(update={"profiles": profiles})
+
+    @property
+    def is_for_a_run(self) -> bool:
+        return self._is_for_a_run
+
+    def for_a_run(self) -> Self:
+        """These settings for a run's own gateway, whose user may give it commands. No file or variable can say so."""
+        copy = self.model_copy()
+        copy._is_for_a_run = True
+        return copy
 
     def with_pin_files(self, files: Sequence[PinFile]) -> Self:
         copy = self.model_copy()

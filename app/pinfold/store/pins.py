@@ -67,7 +67,8 @@ class FilePins(NamedTuple):
 def as_pin(row: Row[Any]) -> Pin:
     spec = json.loads(row.data)
     guard = spec.get("guard") and Guard.of(spec["guard"])
-    return Pin(row.id, spec["kind"], row.source, spec["text"], row.version, spec.get("placement", "system"), guard)
+    placement, typed = spec.get("placement", "system"), spec.get("typed", False)
+    return Pin(row.id, spec["kind"], row.source, spec["text"], row.version, placement, guard, typed=typed)
 
 
 def in_force(connection: Connection, keys: ScopeKeys, files: Collection[str]) -> InForce:
@@ -277,8 +278,8 @@ class Registry:
 
 
 def _dump(spec: PinSpec) -> bytes:
-    """A pin's stored JSON. It omits an absent name or project, as a configured pin's id may be a digest of it."""
-    absent = {name for name in ("name", "project") if not getattr(spec, name)}
+    """A pin's stored JSON. It omits newer fields that are unset, as a configured pin's id may be a digest of it."""
+    absent = {name for name in ("name", "project", "typed") if not getattr(spec, name)}
     return spec.model_dump_json(include=set(PinSpec.model_fields), exclude=absent).encode()
 
 

@@ -42,7 +42,7 @@ def fields_of(spec: PinSpec) -> dict[str, str]:
 
 def spec_of(form: Form, current: PinSpec | None = None) -> PinSpec:
     """A field that was left as it was keeps the `current` value, which a form cannot always hold exactly."""
-    values: dict[str, Any] = {"text": "", "kind": "policy"}
+    values: dict[str, Any] = {"text": "", "kind": "policy", "typed": bool(current and current.typed)}
     values |= {name: value for name in _PLAIN if (value := form.get(name, "").strip())}
     shown = fields_of(current) if current else {}
     unchanged = {name for name in _PLAIN if name in shown and form.get(name) == _as_a_form_returns(shown[name])}

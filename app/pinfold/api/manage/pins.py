@@ -1,4 +1,4 @@
-"""Management routes for pins."""
+"""Management routes for pins, and for the calls that their guards hold."""
 
 import asyncio
 import json
@@ -22,6 +22,7 @@ from pinfold.core.message import Call
 from pinfold.core.pin import PLACEMENTS, STORED, Pin, PinSpec
 from pinfold.core.snapshot import USUAL_SCALE
 from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.holds import HoldInfo, Holds
 from pinfold.gateway.request import Caller
 from pinfold.protect.effects import Workplace
 from pinfold.protect.guards import violations
@@ -256,3 +257,42 @@ async def release_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.P
         return schemas.Pin.of(find_pin(registry, pin))
 
     return await in_transaction(gateway, caller, write)
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Management routes for holds.
+
+holds_router = management_router("holds")
+
+
+@holds_router.get("/holds")
+async def list_holds(
+    gateway: TheGateway,
+    caller: Admin,
+    conversation: Filter = None,
+    ended: bool = False,
+    after: After = None,
+    limit: Limit = 100,
+) -> Page[HoldInfo]:
+    """The calls that wait for a decision, oldest first. With `ended`, the other holds too."""
+    holds = Holds(gateway.services, caller.tenant)
+    found = await holds.page(conversation, ended=ended, after=after or "", limit=limit + 1)
+    return schemas.page(found, limit, lambda hold: hold)
+
+
+@holds_router.get("/holds/{hold}")
+async def get_hold(hold: str, gateway: TheGateway, caller: Admin) -> HoldInfo:
+    """One hold, in any status."""
+    return await Holds(gateway.services, caller.tenant).get(hold)
+
+
+@holds_router.post("/holds/{hold}/approve")
+async def approve_hold(hold: str, gateway: TheGateway, caller: Admin) -> HoldInfo:
+    """Lets the call through once: at the user's next message, or when the model makes it again."""
+    return await Holds(gateway.services, caller.tenant).approve(hold)
+
+
+@holds_router.post("/holds/{hold}/deny")
+async def deny_hold(hold: str, gateway: TheGateway, caller: Admin) -> HoldInfo:
+    """Blocks the call in its conversation, until the hold would have expired. The model is told."""
+    return await Holds(gateway.services, caller.tenant).deny(hold)

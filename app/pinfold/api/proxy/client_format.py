@@ -89,7 +89,8 @@ class TypedEventFormat(ClientFormat):
         except ApiError as error:
             yield sse.typed_frames(stream.fail(error))
         else:
-            yield sse.typed_frames(stream.finish())
+            *events, last = stream.finish()
+            yield sse.typed_frames([*events, turn.marked(last)])
 
     def keep_alive(self) -> bytes:
         return sse.typed_frames(self._stream.still_running())

@@ -27,6 +27,7 @@ class OwnGateway:
     """A run's own gateway, as an ASGI app. Every request that it takes belongs to the run and its project."""
 
     def __init__(self, settings: Settings, run: str, project: str) -> None:
+        settings = settings.for_a_run()
         self.gateway = Gateway(settings)
         self.relay_path = f"/to/{secrets.token_hex(12)}"
         self._settings, self._run, self._project = settings, run, project

@@ -238,7 +238,9 @@ class TurnLog:
         if message := answer.resent():
             row.reply_key, row.exact_key, row.call_mark, row.text_mark = self._setup.keys.with_reply(message)
         self._end("completed")
-        event = Event("turn.completed", "gateway", "answered", data=self._usage)
+        row.frame_key = self._setup.keys.frame
+        reason = "answered" if row.rounds else "answered without the model"
+        event = Event("turn.completed", "gateway", reason, data=self._usage)
         await self._commit("reply", event, reply.raw, answer.raw, mark="answered")
         asyncio.get_running_loop().call_soon(self._report, 200)  # once the reply is on its way
 
@@ -304,7 +306,7 @@ class TurnLog:
             answer=(in_reply(answer),) if answer else (),
             transcript=without_secrets(branch.transcript, secrets),
             lookalikes=setup.lookalikes,
-            cache=self._meter.cache_state(),
+            cache=self._meter.cache_state() if self.row.rounds else setup.base.snapshot.cache,
         )
 
     def _note_sizes(self) -> None:

@@ -16,14 +16,16 @@ from pinfold.engine.pins import RequiredPins
 from pinfold.engine.sizes import PromptSizes
 from pinfold.engine.tool_calls import Withholds
 from pinfold.engine.turn import TurnCompiler
+from pinfold.gateway.holds import announce_block
 from pinfold.gateway.services import Services
+from pinfold.gateway.turn.commands import answer_command
 from pinfold.gateway.turn.log import TurnLog
 from pinfold.gateway.turn.prompt import Prompt, PromptEncoder, PromptWriter
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.side_calls import SideCaller
-from pinfold.wire.chat.reply import Reply
+from pinfold.wire.chat.reply import Reply, Usage
 from pinfold.wire.chat.request import is_constrained
-from pinfold.wire.chat.stream import Relay
+from pinfold.wire.chat.stream import Relay, as_chunks
 from pinfold.wire.outgoing import Encoded
 
 logger = logging.getLogger(__name__)
@@ -85,9 +87,9 @@ class Turn:
         self._services, self._setup = services, setup
         self._compiler = TurnCompiler(setup.inputs)
         self._log = TurnLog(services, setup, self._compiler, began)
-        chat, guarded = setup.request.chat, setup.inputs.applies and bool(setup.inputs.pins.guards)
-        one_document = is_constrained(chat.options)
-        self._relay = Relay(chat.wants_usage, guarded=guarded, one_document=one_document) if chat.stream else None
+        chat = setup.request.chat
+        self._relay = Relay(chat.wants_usage, one_document=is_constrained(chat.options)) if chat.stream else None
+        self._marks: dict[str, str] = {}
         self._reply = Reply({})
         """The backend's reply in the newest round."""
         self.id = self._log.row.id
@@ -106,7 +108,14 @@ class Turn:
             side = SideCaller(services, setup, log, compiler, writer)
             await compiler.start(side, writer.count)
             log.pins_updated(compiler.pins)
-            while True:
+            answer = await self._without_model()
+            if self._relay and answer:
+                yield None
+                for shown in filter(None, map(self._relay.feed, as_chunks(answer))):
+                    yield shown
+            elif self._relay:
+                self._relay.guarded = bool(compiler.calls.rules)
+            while not answer:
                 if self._relay and not log.row.rounds:
                     async with _fitting(writer, side) as fitted:
                         if not fitted.done():
@@ -127,12 +136,15 @@ class Turn:
                 writer.sender.succeeded()
                 compiler.replied(self._reply)
                 log.replied(self._reply)
-                if answer := await compiler.resolve(self._reply, prompt.compiled):
-                    break
-                await log.hidden(self._reply)
+                if not (answer := await compiler.resolve(self._reply, prompt.compiled)):
+                    await log.hidden(self._reply)
+            self._marks = compiler.calls.marks
             answer, last_chunks = self._close(answer)
-            await compiler.review(answer)
+            if log.row.rounds:
+                await compiler.review(answer)
             await log.completed(self._reply, answer)
+            if pin := self._marks.get("blocked"):
+                announce_block(services, setup.inputs.tenant, setup.vault.name, self.id, pin)
             self.answer = answer
         except BaseException as error:
             await self._fail(error)
@@ -158,7 +170,23 @@ class Turn:
             "turn": self.id,
             "tokens-received": str(row.tokens_received),
             "tokens-sent": str(row.tokens_sent or 0),
+            **self._marks,
         }
+
+    def marked(self, last_event: Json) -> Json:
+        """A stream's last event, with what its headers were sent too early to say."""
+        return {**last_event, "pinfold": self._marks} if self._marks else last_event
+
+    async def _without_model(self) -> Reply | None:
+        """The answer to a command of the user's, or a held call that may now go."""
+        compiler = self._compiler
+        own = await answer_command(self._services, self._setup, compiler) or await compiler.calls.answer_hold()
+        if not own:
+            return None
+        # Claude Code joins the messages that share an id, so a held reply's own cannot come twice.
+        head = {"id": f"chatcmpl-{self.id}", "object": "chat.completion", "created": self.created_at}
+        self._reply = Reply({**own.completion, **head, "usage": Usage(0).as_chat()})
+        return self._reply
 
     async def _send(
         self, failover: Failover, encoded: Encoded, withholds: Withholds | None
@@ -199,8 +227,8 @@ class Turn:
         """All that the client will have been given, over every round, and the chunks that a stream still owes it."""
         if not self._relay:
             return answer, []
-        last_chunks = self._relay.close(answer)
-        return self._relay.seen.reply(), last_chunks
+        *chunks, last = self._relay.close(answer)
+        return self._relay.seen.reply(), [*chunks, self.marked(last)]
 
     async def _fail(self, error: BaseException) -> None:
         if isinstance(error, Unavailable) or self._log.row.answered is not None:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -18,15 +19,20 @@ from pinfold.core.profile import Profile
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute, is_heavy
 from pinfold.engine.carry_forward import Parent, carry
-from pinfold.engine.inputs import Limits, OutsidePins, Resources, TurnInputs
+from pinfold.engine.inputs import Limits, OutsidePins, OwnFiles, Resources, TurnInputs
 from pinfold.engine.rewrites import is_edit
+from pinfold.gateway.admin_key import key_file
 from pinfold.gateway.costs.prices import find_terms
+from pinfold.gateway.holds import announce_hold
 from pinfold.gateway.lineage.find_parent import HistoryKeys, Origin, ParentSearch, history_seed
 from pinfold.gateway.lineage.likeness import find_lookalikes, find_quoted, guards_of, likely_purpose
 from pinfold.gateway.request import ClientHints, Purpose, TurnRequest
 from pinfold.gateway.services import ConversationCache, Services
+from pinfold.gateway.settings import Settings, user_file
 from pinfold.store import conversations, events, ids, pins, relatives
 from pinfold.store.conversations import Vault
+from pinfold.store.database import parse_url
+from pinfold.store.holds import ConversationHolds
 from pinfold.store.memories import UserMemories
 from pinfold.store.records import ROOT, Damaged, Erased, Place, Record
 from pinfold.store.scope import Scope
@@ -115,7 +121,7 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         OutsidePins(partial(_pin_id, vault.salt), in_force.registry, tuple(guards), in_force.released),
         Limits(window, request.budget, fold_at, model.dialect.cuts_silently, cache.limits),
         model,
-        _resources(services, name, request.caller.tenant, vault, cache),
+        _resources(services, name, request, vault, cache),
         tenant=request.caller.tenant,
         client=request.sender.client,
         purpose=origin.serves or request.sender.purpose,
@@ -137,14 +143,29 @@ def _pin_id(salt: bytes, text: str, releases: int) -> str:
     return f"pin_{ids.spell(ids.digest(salt, text, 'again' * releases, size=10))}"
 
 
-def _resources(services: Services, profile: str, tenant: str, vault: Vault, cache: ConversationCache) -> Resources:
+def _resources(
+    services: Services, profile: str, request: TurnRequest, vault: Vault, cache: ConversationCache
+) -> Resources:
     async def undo_requests() -> dict[str, int]:
         rows = await services.database.read(lambda connection: events.requested(connection, vault.conversation))
         return {batch: row.id for batch, row in rows.items()}
 
+    tenant, settings = request.caller.tenant, services.settings
+    announce = partial(announce_hold, services, tenant)
+    holds = ConversationHolds(services.database, tenant, vault, settings.hold_hours, announce)
+    own_files = _own_files(settings) if request.sender.run else None
     memories = UserMemories(services.database, Scope(tenant, user=vault.user), vault.id) if vault.user else None
     shared = services.parser, services.policy(profile), services.retriever
-    return Resources(*shared, cache.prepared, services.compressor, memories, undo_requests)
+    return Resources(*shared, cache.prepared, services.compressor, memories, undo_requests, holds, own_files)
+
+
+def _own_files(settings: Settings) -> OwnFiles:
+    configs = [str(path) for path in (user_file(), *(file.path for file in settings.pin_files)) if path]
+    url = parse_url(settings.database)
+    database = [f"{Path(url.database).absolute()}*"] if url.get_backend_name() == "sqlite" and url.database else []
+    trusted = [str(file.path) for file in settings.pin_files if file.path and not file.project]
+    secret = [str(key_file()), *(trusted if settings.admin_key else ())]
+    return OwnFiles([*configs, *database, str(key_file().parent)], secret)
 
 
 def _early_fold(sender: ClientHints, window: int, tariff: Tariff | None) -> int | None:

@@ -1,8 +1,8 @@
-"""The pins console: the lists, one pin's page, and the form that saves a pin."""
+"""The pins console: the lists, one pin's page, the form that saves a pin, and the calls that are held."""
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection, Row
@@ -17,6 +17,7 @@ from pinfold.api.manage import pins as api
 from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.pin import PinSpec, Source
 from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.holds import Holds
 from pinfold.gateway.request import Caller
 from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store import events, ids, keys
@@ -100,6 +101,37 @@ async def release_pin(request: Request, pin: str, gateway: TheGateway, caller: A
     check_tenant(form, caller)
     await api.release_pin(pin, gateway, caller)
     return go_to(form.get("back"))
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The calls that wait for a decision.
+
+_HOLDS_PAGE = 20
+
+
+@router.get("/holds")
+async def list_holds(
+    request: Request, gateway: TheGateway, caller: Admin, after: Text = "", decided: Text = ""
+) -> Response:
+    holds = Holds(gateway.services, caller.tenant)
+    waiting = await holds.page(after=after, limit=_HOLDS_PAGE + 1)
+    return await page(
+        request,
+        "holds",
+        holds=waiting[:_HOLDS_PAGE],
+        decided=await holds.get(decided) if decided else None,
+        following=waiting[_HOLDS_PAGE - 1].id if len(waiting) > _HOLDS_PAGE else None,
+    )
+
+
+@router.post("/holds/{hold}/{decision}")
+async def decide_hold(
+    request: Request, hold: str, decision: Literal["approve", "deny"], gateway: TheGateway, caller: Admin
+) -> Response:
+    check_tenant(await read_form(request), caller)
+    holds = Holds(gateway.services, caller.tenant)
+    decided = await (holds.approve(hold) if decision == "approve" else holds.deny(hold))
+    return go_to(f"/ui/holds?decided={decided.id}")
 
 
 # ----------------------------------------------------------------------------------------------------------------------

@@ -11,6 +11,7 @@ def upgrade() -> None:
     add_projects()
     add_tokens()
     add_holds()
+    op.add_column("turns", sa.Column("planned_note", sa.BigInteger(), nullable=False, server_default="0"))
 
 
 def add_projects() -> None:

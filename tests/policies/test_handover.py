@@ -33,7 +33,9 @@ def test_no_request_waits_for_the_note(rig):
     try:
         for _ in range(14):
             session.step(settle=False)
-        assert "it was not ready" in session.reasons("edit.folded")[0] and not session.agent.events("side.completed")
+        assert "the note was not ready" in session.reasons("edit.folded")[0] and not session.agent.events(
+            "side.completed"
+        )
         assert len(session.calls("note")) == 1
     finally:
         released.set()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from pinfold.compiler.analysis.passages import is_typed
 from pinfold.compiler.analysis.summary_check import (
     check_summary,
+    sentences,
     stems,
     without_borrowed_wishes,
     without_pins,
@@ -172,6 +173,22 @@ def note_words(budget: int) -> int:
     return int(round(min(max(_WORDS_SHARE * budget, _LEAST_WORDS), _MOST_WORDS), -1))
 
 
+class NoteSizes(NamedTuple):
+    """What a fold with a note usually takes, in tokens, for estimates of the bill."""
+
+    request: int
+    note: int
+    block: int
+    """With the earlier facts and the record each at half of its share."""
+
+
+def usual_sizes(budget: int, scale: int) -> NoteSizes:
+    """`scale` is the size of view that the note's length is fitted to."""
+    note = int(note_words(scale) * TOKENS_PER_WORD)
+    beside = min(FACTS_SHARE * budget, MOST_FACTS) + min(RECORD_SHARE * budget, MOST_RECORD)
+    return NoteSizes(len(_REQUEST) // 4, note, note + int(beside / 2))
+
+
 def _facts_in(context: Context) -> list[Section]:
     return [section for section in sections_in(context) if section.kind == _FACTS]
 
@@ -215,7 +232,7 @@ def read_note(request: NoteRequest, answer: str, frame: Frame) -> tuple[Note, st
     checked = check_summary(answer, source)
     finding = f"{len(checked.marked)} of the note's {checked.sentences} sentences"
     finding += " had a name, number or path that its source lacks"
-    if len(checked.marked) > _MOST_SHARE * checked.sentences:
+    if len(checked.marked) > _MOST_SHARE * len(sentences("\n".join(_parts(answer)))):
         raise UnusableNote(finding)
     attributed = without_borrowed_wishes(checked.text, "\n".join(typed), results)
     findings = [f"{finding}: {', '.join(map(str, checked.marked[:_MOST_LISTED]))}"] if checked.marked else []

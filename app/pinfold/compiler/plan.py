@@ -60,8 +60,12 @@ def plan(
     prepared: PreparedTexts = NOTHING_PREPARED,
     strategy: Strategy = DEFAULT,
     note: Note | None = None,
+    shape: FoldShape | None = None,
 ) -> list[Edit]:
-    """Edits to apply in order. Called before every round, so it is quick when there is nothing to do."""
+    """Edits to apply in order. Called before every round, so it is quick when there is nothing to do.
+
+    `shape` overrides the strategy's depth.
+    """
     if context.budget <= 0 or not context.view:
         return []
     spent = _Draft(context, *spent_blocks(context, strategy.actor))
@@ -76,7 +80,7 @@ def plan(
             actor=strategy.actor,
             reason=reason,
             strategy=strategy,
-            move=DEEP if note else move,
+            move=shape or (DEEP if note else move),
             note=note,
         )
         trial = _Draft(context, *edits)

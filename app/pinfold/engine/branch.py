@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pinfold.compiler.edits import apply
+from pinfold.compiler.model_note import NoteSizes
 from pinfold.core.context import Context, Evidence
 from pinfold.core.events import Event
 from pinfold.core.message import Message, from_runs
@@ -54,6 +55,8 @@ class BranchEditor:
         """How many this turn has made."""
         self.applied: tuple[Edit, ...] = ()
         """The edits themselves, but for the removal of hidden steps."""
+        self.assumed_note: NoteSizes | None = None
+        """Under `observe`, the note that this turn would have asked for."""
         self.round = 0
         """How many hidden rounds this turn has had."""
 

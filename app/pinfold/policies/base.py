@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct, field
 
-from pinfold.compiler.model_note import Frame
+from pinfold.compiler.model_note import Frame, NoteSizes
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.context import Context, Evidence
 from pinfold.core.errors import ToolError
@@ -159,6 +159,8 @@ class EditableBranch(Protocol):
 
     def report_failure(self, actor: str, reason: str) -> None: ...
 
+    assumed_note: NoteSizes | None
+
 
 class PolicyContext(Struct, frozen=True, eq=False):
     """Made anew for each call to a policy, and for each reply's tool calls."""
@@ -208,6 +210,10 @@ class PolicyContext(Struct, frozen=True, eq=False):
     def reject(self, actor: str, numbers: Sequence[int], refusal: Rejected) -> None:
         """Logs an edit that was refused before it reached `apply`."""
         self._branch.reject(actor, numbers, refusal)
+
+    def assume_note(self, sizes: NoteSizes) -> None:
+        """Under `observe`, adds to the turn's estimate the note that its fold would have had."""
+        self._branch.assumed_note = sizes
 
     def report_rejected_texts(self) -> None:
         """Logs the summaries that were refused in the background."""

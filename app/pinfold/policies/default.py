@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from pinfold.compiler.model_note import Note, is_noted
-from pinfold.compiler.plan import plan, plan_without_fold
+from pinfold.compiler.plan import DEEP, plan, plan_without_fold
 from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
-from pinfold.compiler.ranking.strategy import DEFAULT
+from pinfold.compiler.ranking.strategy import DEFAULT, FoldShape
 from pinfold.compiler.ranking.weights import Learned, load_weights
 from pinfold.compiler.retrieval.evidence import find_evidence
 from pinfold.core.context import Context
@@ -32,8 +32,10 @@ class DefaultPolicy(Policy):
         # A default vLLM refuses any request with tools, so only a client's own show that this one takes them.
         return Offer(RETRIEVAL, once_edited=True) if turn.client_tools else Offer()
 
-    def plan(self, context: Context, prepared: PreparedTexts, note: Note | None = None) -> list[Edit]:
-        return plan(context, self.profile, prepared, self.strategy, note)
+    def plan(
+        self, context: Context, prepared: PreparedTexts, note: Note | None = None, shape: FoldShape | None = None
+    ) -> list[Edit]:
+        return plan(context, self.profile, prepared, self.strategy, note, shape)
 
     def plan_without_fold(self, context: Context) -> list[Edit] | None:
         return plan_without_fold(context, self.profile, self.strategy)
@@ -53,17 +55,21 @@ class DefaultPolicy(Policy):
 
     async def refit(self, turn: PolicyContext) -> None:
         heavy = turn.context.is_pressed or bool(turn.context.evidence.passages)
-        outcome = NoteOutcome(None, "the model could not write one earlier")
-        if self.notes.is_on(turn):
-            if (edits := await compute(heavy, self.plan_without_fold, turn.context)) is not None:
-                return turn.apply_all(edits)
-            outcome = await self.notes.take(turn)
-        edits = await compute(heavy, lambda: self.plan(turn.context, self.prepared_texts(turn), outcome.note))
+        may_wait = self.notes.is_on(turn) or self.notes.is_assumed()
+        if may_wait and (edits := await compute(heavy, self.plan_without_fold, turn.context)) is not None:
+            return turn.apply_all(edits)
+        outcome, shape = await self.notes.take(turn), None
+        if self.notes.is_assumed():  # the conversation's own words stand in for the note
+            sizes = self.notes.usual_sizes(turn.context)
+            shape = DEEP._replace(notes=sizes.block / turn.context.budget)
+            turn.assume_note(sizes)
+        edits = await compute(heavy, lambda: self.plan(turn.context, self.prepared_texts(turn), outcome.note, shape))
         return self.apply(turn, edits, outcome)
 
     def apply(self, turn: PolicyContext, edits: list[Edit], outcome: NoteOutcome) -> None:
         """Applies a plan. The event of its fold says whether that has a fresh note, and if not, why."""
-        if not (self.profile.note and turn.side and any(isinstance(edit, Fold) for edit in edits)):
+        folds = any(isinstance(edit, Fold) for edit in edits)
+        if not (folds and self.profile.note and turn.side):
             return turn.apply_all(edits)
         for edit in edits:
             if not isinstance(edit, Fold):
@@ -71,8 +77,11 @@ class DefaultPolicy(Policy):
             elif outcome.note and is_noted(edit):
                 turn.apply(edit, note=True)
             else:
-                cause = "it had no room" if outcome.note else outcome.finding
-                turn.apply(replace(edit, reason=f"{edit.reason}; it fell back on no note, since {cause}"), note=False)
+                cause = "the note had no room" if outcome.note else outcome.finding
+                turn.apply(
+                    replace(edit, reason=f"{edit.reason}; it fell back on the fold with no model, as {cause}"),
+                    note=False,
+                )
         return None
 
     async def review(self, turn: PolicyContext, reply: Reply) -> None:

@@ -8,19 +8,22 @@ from itertools import takewhile
 from pinfold.compiler.analysis.facts import facts
 from pinfold.compiler.edits import apply
 from pinfold.compiler.line_choice import kind_of
-from pinfold.compiler.model_note import Note
+from pinfold.compiler.model_note import Note, NoteSizes
 from pinfold.compiler.offload import offload
 from pinfold.compiler.plan import WATCH_MARK, compact
-from pinfold.compiler.prepared_text import PreparedTexts
+from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedTexts
 from pinfold.compiler.ranking.strategy import FoldShape
 from pinfold.core.context import Context
 from pinfold.core.json import dump
 from pinfold.core.message import Ref, marker
 from pinfold.core.prices import USUAL_PRICE
+from pinfold.core.profile import Profile
 from pinfold.core.threads import compute
 from pinfold.core.view import Edit, Fold, Item, Replace, Restore
 from pinfold.policies.base import Offer, PolicyContext
 from pinfold.policies.default import DefaultPolicy
+from pinfold.policies.note_taking import GAVE_UP, NoteTaker
+from pinfold.policies.prepared_cache import NoteOutcome
 from pinfold.policies.tools.retrieval import RETRIEVAL
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -120,7 +123,8 @@ def lacks_text(context: Context) -> bool:
 class Ledger:
     """Make it before the round's first edit, and `close` it after the last."""
 
-    def __init__(self, turn: PolicyContext) -> None:
+    def __init__(self, turn: PolicyContext, note: NoteSizes | None) -> None:
+        """`note` is what a fold's note would take, if one would be asked for."""
         context, tariff = turn.context, turn.terms.tariff
         price = tariff.at(turn.frame_tokens + context.size) if tariff else USUAL_PRICE
         self.hit, self.miss = price.hit, price.miss
@@ -130,6 +134,9 @@ class Ledger:
         self._had_tools = self._tools(context)
         self.is_warm = bool(turn.round) or (context.arrived > 0 and not turn.terms.cache_expired)
         self._last_view = tuple(takewhile(lambda item: (item.number or 0) < context.arrived, context.view))
+        last = self._frame + self._had_tools + sum(map(context.tokens, self._last_view))
+        self._asking = self._charge(last + note.request, last * self.is_warm) if note else 0
+        self._writing = price.output * note.note if note else 0
         self._paid, self._unedited = json.loads(turn.state.get(_STATE, "[0, 0]"))
         if not turn.round:  # the unedited history has no hidden rounds
             self._unedited += self._unedited_bill(context)
@@ -145,11 +152,12 @@ class Ledger:
             cached = self._frame + tools  # a hosted cache may have no entry between that and the last prompt's end
         return self._charge(self._frame + tools + context.size, cached)
 
-    def pays(self, before: Context, after: Context, turns: int) -> bool:
+    def pays(self, before: Context, after: Context, turns: int, *, with_note: bool = False) -> bool:
         """Whether an edit saves more over so many further turns than it costs now, and the branch can bear that."""
-        extra = self.bill(after) - self.bill(before)
+        bill = self.bill(after) + (self._asking + self._writing) * with_note
+        extra = bill - self.bill(before)
         freed = before.size + self._tools(before) - after.size - self._tools(after)
-        return freed > 0 and extra < self.hit * freed * turns and (extra < 0 or self.bill(after) <= self._spare)
+        return freed > 0 and extra < self.hit * freed * turns and (extra < 0 or bill <= self._spare)
 
     def most_kept(self, context: Context, turns: int) -> int:
         """The largest view that a fold could leave and still pay. It solves `pays`, so that no fold is made in vain."""
@@ -162,8 +170,12 @@ class Ledger:
         repaid = (now - least + self.hit * turns * context.size) / (self.miss + self.hit * turns)
         return int(min(bearable, repaid))
 
-    def close(self) -> None:
-        totals = self._paid + self.bill(self._turn.context), self._unedited
+    def close(self, note: NoteOutcome | None) -> None:
+        """`note` is how the round's request for one ended, if there was one."""
+        paid = self.bill(self._turn.context)
+        if note:  # an answer that is no note has cost next to no output
+            paid += self._asking + self._writing * (not note.is_hopeless)
+        totals = self._paid + paid, self._unedited
         self._turn.state[_STATE] = json.dumps([round(total, 1) for total in totals])
 
     @property
@@ -209,30 +221,58 @@ _LEAST_TURNS = 5
 _WRITING_REPLIES = 8  # an agent that wrote in one of so many replies is still at it
 
 
+class _ShortNoteTaker(NoteTaker):
+    def note_scale(self, context: Context) -> int:
+        return min(context.budget, self.profile.keep_tokens)
+
+
 class EconomyPolicy(DefaultPolicy):
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self.notes = _ShortNoteTaker(profile)
+
     def offer(self, turn: PolicyContext) -> Offer:
         # Adding the tools misses the whole cache, and they are not needed while only repeats have been cut.
         return Offer() if _has_only_repeats_cut(turn.context) else super().offer(turn)
 
     async def propose(self, turn: PolicyContext) -> None:
-        ledger = Ledger(turn)
+        has_notes = self.notes.is_on(turn) or self.notes.is_assumed()
+        ledger, asked = Ledger(turn, self.notes.usual_sizes(turn.context) if has_notes else None), None
         if turn.context.size > SHORT * self.profile.keep_tokens:
             can_read = bool(turn.client_tools) and turn.may_call_tools
             context = turn.context.budgeted(turn.context.budget, can_read)
-            turn.apply_all(await compute(True, self._paying_edits, context, ledger))
+            edits, fold, noted_shape = await compute(True, self._paying_edits, context, ledger)
+            if noted_shape and has_notes:
+                asked = await self.notes.take(turn)
+                if self.notes.is_assumed():
+                    turn.assume_note(self.notes.usual_sizes(context))
+                elif asked.note:
+                    fold = await compute(True, self._fold, _applied(context, edits), noted_shape, asked.note)
+            unasked = NoteOutcome(None, "a note would not have paid" if has_notes else GAVE_UP)
+            self.apply(turn, [*edits, *fold], asked or unasked)
         # Otherwise recall would fetch what the prompt still shows.
         if not _has_only_repeats_cut(turn.context) or turn.context.size > WATCH_MARK * turn.context.budget:
             await super().propose(turn)
-        ledger.close()
+        ledger.close(asked)
 
-    def plan(self, context: Context, prepared: PreparedTexts, note: Note | None = None) -> list[Edit]:
-        default_plan = partial(super().plan, prepared=prepared, note=note)
+    def plan(
+        self, context: Context, prepared: PreparedTexts, note: Note | None = None, shape: FoldShape | None = None
+    ) -> list[Edit]:
+        default_plan = partial(super().plan, prepared=prepared, note=note, shape=shape)
         edits = default_plan(context)
         if any(isinstance(edit, Fold | Replace) for edit in edits) and any(map(is_repeat, context.view)):
             return with_repeats_restored(context, ACTOR, default_plan)
         return edits
 
-    def _paying_edits(self, context: Context, ledger: Ledger) -> list[Edit]:
+    def plan_without_fold(self, context: Context) -> list[Edit] | None:
+        """A result may not be shrunk while others point at its lines."""
+        edits = super().plan_without_fold(context)
+        if edits and any(isinstance(edit, Replace) for edit in edits) and any(map(is_repeat, context.view)):
+            return self.plan(context, NOTHING_PREPARED)
+        return edits
+
+    def _paying_edits(self, context: Context, ledger: Ledger) -> tuple[list[Edit], list[Edit], FoldShape | None]:
+        """The edits to new results. Then a fold with no model if that pays, and its shape if a note would pay too."""
         # A branch is expected to go on for as long again as it has since its last fold.
         turns = max(sum(context.role(item) == "assistant" for item in context.view), _LEAST_TURNS)
         results = _new_results(context)
@@ -242,8 +282,12 @@ class EconomyPolicy(DefaultPolicy):
             edits = list({edit.number: edit for edit in (*edits, *shrinks)}.values())
             draft = _applied(context, edits)
         may_wait = ledger.is_warm and draft.size < MOST_WHILE_WRITING * self.profile.keep_tokens
-        fold = [] if may_wait and _is_writing(draft) else self._fold(draft, ledger.most_kept(draft, turns))
-        return [*edits, *fold] if fold and ledger.pays(draft, _applied(draft, fold), turns) else [*edits]
+        shape = None if may_wait and _is_writing(draft) else self._shape(draft, ledger.most_kept(draft, turns))
+        fold = self._fold(draft, shape) if shape else []
+        folded = _applied(draft, fold)
+        if not (fold and ledger.pays(draft, folded, turns)):
+            return [*edits], [], None
+        return [*edits], fold, shape if ledger.pays(draft, folded, turns, with_note=True) else None
 
     def _shrinks(self, context: Context, results: Sequence[int]) -> list[Replace]:
         """Only where the model can read the rest. A result that the agent has fetched again stays whole."""
@@ -259,22 +303,24 @@ class EconomyPolicy(DefaultPolicy):
                 edits += offload(context, [number], tokens, ACTOR, "a large new result would be paid for on every turn")
         return edits
 
-    def _fold(self, context: Context, most_kept: int) -> list[Edit]:
+    def _shape(self, context: Context, most_kept: int) -> FoldShape | None:
         """A fold that leaves a view of at most `most_kept`, or none if that would be too small or free too little."""
         keep = self.profile.keep_tokens
         largest = min(most_kept, context.size - LEAST_FREED * keep)
         if largest < LEAST_KEPT * keep:
-            return []
+            return None
         standing = sum(context.tokens(item) for item in context.view if item.number in context.unfoldable)
         standing += context.carried_tokens(context.pins)
         # The newest step stays whole, even where it is larger than the recent steps' share.
         excess = max(sum(map(context.tokens, context.steps[-1])) - RECENT_SHARE * keep, 0)
         kept, room = min(keep, largest - standing - excess), context.budget - standing
         if not LEAST_KEPT * keep <= kept <= _MOST_OF_ROOM * room:
-            return []
-        shape = FoldShape(recent=RECENT_SHARE * kept / room, notes=(1 - RECENT_SHARE) * kept / room)
+            return None
+        return FoldShape(recent=RECENT_SHARE * kept / room, notes=(1 - RECENT_SHARE) * kept / room)
+
+    def _fold(self, context: Context, shape: FoldShape, note: Note | None = None) -> list[Edit]:
         reason = "a fold saves more than its cache miss costs"
-        fold = partial(compact, profile=self.profile, actor=ACTOR, reason=reason, move=shape)
+        fold = partial(compact, profile=self.profile, actor=ACTOR, reason=reason, move=shape, note=note)
         return with_repeats_restored(context, ACTOR, fold)
 
 

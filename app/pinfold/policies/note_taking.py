@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from pinfold.compiler.model_note import Frame, NoteRequest, UnusableNote, read_note
+from pinfold.compiler.model_note import Frame, NoteRequest, NoteSizes, UnusableNote, read_note, usual_sizes
 from pinfold.compiler.plan import DEEP, NEW_SHARE, next_fold
 from pinfold.compiler.retrieval.evidence import is_unseen
 from pinfold.core.context import Context
@@ -23,6 +23,7 @@ from pinfold.policies.prepared_cache import NoteOutcome
 from pinfold.wire.chat.reply import Reply
 
 ACTOR = "note"
+GAVE_UP = "the model could not write a note earlier"
 
 # Keys of the branch's state, which outlasts a restart and reaches other replicas.
 _ASKED = "note.asked"
@@ -56,6 +57,13 @@ class NoteTaker:
     def is_on(self, turn: PolicyContext) -> bool:
         return self.profile.note and turn.side is not None and not _has_given_up(turn)
 
+    def is_assumed(self) -> bool:
+        """Whether notes are only estimated, since the profile calls no model."""
+        return self.profile.note and self.profile.mode == "observe"
+
+    def usual_sizes(self, context: Context) -> NoteSizes:
+        return usual_sizes(context.budget, self.note_scale(context))
+
     def start_ahead(self, turn: PolicyContext, reply: Reply) -> None:
         """Has the note written while the client runs its tools, if their results will call for a fold."""
         side = turn.side
@@ -77,14 +85,15 @@ class NoteTaker:
     async def take(self, turn: PolicyContext) -> NoteOutcome:
         """The note for a fold that is due now. Logs what the check found, and counts a failure."""
         side, context = turn.side, turn.context
-        assert side
+        if not (side and self.is_on(turn)):
+            return NoteOutcome(None, GAVE_UP)
         earlier = _earlier_request(turn)
         turn.state.pop(_ASKED, None)
         asked_in, request = earlier or (None, None)
         if not request and self.waits and not is_unseen(context):
             request = self._request(side, context, _before_newest_step(context))
         if not request:
-            return NoteOutcome(None, "none was asked for" if not self.waits else "none could stand for these messages")
+            return NoteOutcome(None, "no note could stand for these messages" if self.waits else "no note was begun")
         pending = turn.prepared.notes.get(_key(request))
         if not pending and asked_in and (reply := await side.logged_note(asked_in)):
             outcome = await _read(request, reply, side.frame())
@@ -93,7 +102,7 @@ class NoteTaker:
         elif self.waits:
             outcome = await side.wait(self._start(turn, side, request))
         else:
-            return NoteOutcome(None, "it was not ready")
+            return NoteOutcome(None, "the note was not ready")
         if not outcome.note:
             turn.prepared.notes.pop(_key(request), None)
         failures = 0 if outcome.note else int(turn.state.get(_FAILURES, 0)) + 1

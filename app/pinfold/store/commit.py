@@ -57,6 +57,8 @@ class TurnRow(Struct, kw_only=True):
     planned_prompt: int = 0
     planned_cached: int = 0
     planned_written: int = 0
+    planned_note: int = 0
+    """The output of the note that a planned fold would have had."""
     bill: float | None = None
     bill_unedited: float | None = None
     bill_planned: float | None = None

@@ -33,7 +33,10 @@ _COUNTS = {
     # Before schema 0002, a call without usage added nothing to `cost_prompt`.
     "tokens_uncharged": func.sum(_t.tokens_sent).filter(_t.cost_prompt == 0, _t.status == "completed"),
     **{name: func.sum(_t[name]) for name in ("folds", "blocked", "observed_folds", "observed_blocked")},
-    **{name: func.sum(_t[name]) for name in ("observed_dropped", "cost_completion", "unedited_completion")},
+    **{
+        name: func.sum(_t[name])
+        for name in ("observed_dropped", "cost_completion", "unedited_completion", "planned_note")
+    },
     **{
         f"{kind}_{part}": func.sum(_t[f"{kind}_{part}"])
         for kind in ("cost", "unedited", "planned")

@@ -127,6 +127,7 @@ turns = Table(
     _count("planned_prompt"),
     _count("planned_cached"),
     _count("planned_written"),
+    _count("planned_note"),
     # The three in money, at the prices of the day. Null if the served model had none.
     Column("bill", Float),
     Column("bill_unedited", Float),

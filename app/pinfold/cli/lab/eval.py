@@ -34,6 +34,7 @@ _COLUMNS = {
     "lines_lost": "lines lost %",
 }
 _LEGEND = (
+    "This is the fold with no model, as under `note = false`. To measure it with your model's notes, use --tasks.\n"
     "prefill: tokens that miss the prefix cache, where a history that is never edited has 1.\n"
     "cost: the input bill over that history's, with a miss at 1.25 and a hit at 0.1; then the worst conversation's.\n"
     "blind: over-window turns whose recorded reply uses an earlier name or line that the prompt lacks; then all turns."
@@ -131,7 +132,8 @@ def _print_json(window: int, recordings: Sequence[Recording], tallies: dict[str,
         }
         for name, own in tallies.items()
     ]
-    print_json({"window": window, "counted_by": "tiktoken" if counter().encoding else "bytes", "rows": rows})
+    counted_by = "tiktoken" if counter().encoding else "bytes"
+    print_json({"window": window, "counted_by": counted_by, "fold": "without a model", "rows": rows})
 
 
 def _print(window: int, recordings: Sequence[Recording], tallies: dict[str, list[Tally]]) -> None:

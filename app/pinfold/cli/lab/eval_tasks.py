@@ -158,6 +158,8 @@ def _print(rows: Sequence[Row], title: str) -> None:
     console = Console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)
+    for row in filter(lambda row: row.folds, rows):
+        print(printable(f"{row.task}, {row.profile}: {row.noted_folds} of {row.folds} folds had the model's note."))
 
 
 def _cell(estimate: Estimate | None) -> str:

@@ -152,7 +152,7 @@ def _priced_now(row: Any, tariff: Tariff) -> Sequence[float]:
     sums = (
         Tokens(row.cost_prompt, row.cost_cached, row.cost_written, row.cost_completion),
         Tokens(row.unedited_prompt, row.unedited_cached, row.unedited_written, row.unedited_completion),
-        Tokens(row.planned_prompt, row.planned_cached, row.planned_written, row.unedited_completion),
+        Tokens(row.planned_prompt, row.planned_cached, row.planned_written, row.unedited_completion + row.planned_note),
     )
     return [tariff.at(tokens.prompt // row.charged).charge(tokens) for tokens in sums]
 

@@ -9,6 +9,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from itertools import takewhile
+from operator import add
 from typing import Any
 
 from pinfold.core.prices import Tariff, Tokens
@@ -56,8 +57,10 @@ class Meter:
             row.unedited_prompt, row.unedited_cached, row.unedited_written, _ = self._unedited(tokens)
             if self._sizes.planned:
                 planned = self._planned(tokens)
-                row.planned_prompt, row.planned_cached, row.planned_written, _ = planned
-                row.bill_planned = tariff.charge(planned) if tariff else None
+                note = self._planned_note(tokens)
+                row.planned_prompt, row.planned_cached, row.planned_written, _ = map(add, planned, note)
+                row.planned_note = note.output
+                row.bill_planned = tariff.charge(planned) + tariff.charge(note) if tariff else None
         self._metered_rounds += 1
         row.unedited_completion = tokens.output  # hidden rounds would not have happened, so the last reply stands
         unedited = Tokens(row.unedited_prompt, row.unedited_cached, row.unedited_written, tokens.output)
@@ -120,6 +123,16 @@ class Meter:
         cached = self._cached(prompt, self._new_in_view())
         hit = self._same_frame and call.cached >= _HIT * self._cached(call.prompt, self._new_in_history())
         return _like(call, prompt, cached if hit else min(cached, call.cached))
+
+    def _planned_note(self, call: Tokens) -> Tokens:
+        """The call for the note of a planned fold. It extends the last planned prompt."""
+        note, ratio = self._branch.assumed_note, self._sizes.ratio
+        if not (note and self._before):
+            return Tokens()
+        view = sum(map(self._branch.context.tokens, self._inputs.parent.branch.view))
+        last = round((self._before.added + view) * ratio)
+        cached = last if call.cached >= _HIT * self._cached(call.prompt, self._new_in_history()) > 0 else 0
+        return _like(call, last + note.request, cached)._replace(output=round(note.note * ratio))
 
     def _same_additions(self) -> bool:
         same_pins = self._inputs.parent.branch.registry == self._inputs.pins.registry

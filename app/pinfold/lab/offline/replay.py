@@ -305,8 +305,9 @@ class Replayer:
                     yield backend.prompts or [recording.prompt(recording.messages[:turn])]
 
     def _isolated(self, profile: str, database: Path) -> Settings:
-        """The user's profile, with none of the user's backends, log, pins or background work."""
-        own = Settings.model_construct(profile=profile, profiles={profile: self.settings.profiles[profile]})
+        """The user's profile, with none of the user's backends, log or pins, and no model to write notes."""
+        without_notes = self.settings.profiles[profile].model_copy(update={"note": False})
+        own = Settings.model_construct(profile=profile, profiles={profile: without_notes})
         return own.model_copy(update={"database": f"sqlite:///{database}", "max_messages": self.parser.max_messages})
 
 

@@ -35,6 +35,9 @@ class Result(msgspec.Struct, kw_only=True):
     prefill: int
     seconds: float
     rounds: int
+    folds: int = 0
+    noted_folds: int = 0
+    """The folds that had a fresh note of the model's."""
 
 
 class Estimate(msgspec.Struct):
@@ -53,6 +56,8 @@ class Row(msgspec.Struct):
     tokens: Estimate
     prefill: Estimate
     seconds: Estimate
+    folds: int
+    noted_folds: int
 
 
 def share(values: Sequence[float]) -> Estimate:
@@ -90,6 +95,8 @@ def _row(task: str, profile: str, cell: Sequence[Result]) -> Row:
         cost([result.tokens for result in cell]),
         cost([result.prefill for result in cell]),
         cost([result.seconds for result in cell]),
+        sum(result.folds for result in cell),
+        sum(result.noted_folds for result in cell),
     )
 
 
@@ -131,6 +138,7 @@ async def compare(
 async def _result(bench: Bench, problem: Problem, profile: str, run: str) -> Result:
     outcome = await play(bench, problem.build(), profile, problem.name)
     calls = answered(outcome.exchanges)
+    folds = [event for event in outcome.events if event.type in ("edit.folded", "edit.summarized")]
     return Result(
         run=run,
         task=problem.task,
@@ -143,4 +151,6 @@ async def _result(bench: Bench, problem: Problem, profile: str, run: str) -> Res
         prefill=prefill(calls),
         seconds=round(outcome.seconds, 3),
         rounds=len(calls),
+        folds=len(folds),
+        noted_folds=sum(bool(fold.data.get("note")) for fold in folds),
     )

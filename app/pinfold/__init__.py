@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
-__all__ = ["Gateway", "Pin", "__version__"]
+__all__ = ["Gateway", "Hold", "Pin", "__version__"]
 
 if TYPE_CHECKING:
-    from pinfold.api.in_process import Gateway, Pin
+    from pinfold.api.in_process import Gateway, Hold, Pin
 else:
 
     def __getattr__(name):

@@ -5,6 +5,7 @@ number of the host's threads and loops, and never runs on one of them.
 """
 
 import asyncio
+import math
 import os
 import queue
 import re
@@ -17,9 +18,10 @@ from contextlib import suppress
 from datetime import datetime
 from fnmatch import fnmatchcase
 from typing import Any, Generic, NamedTuple, Self, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import httpx2
+from cachetools import TTLCache
 from sqlalchemy import Connection, Row
 from starlette.types import Message
 
@@ -32,6 +34,8 @@ from pinfold.backends.server import trusted_certificates, web_proxy
 from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.pin import Kind, PinSpec, Placement
 from pinfold.gateway import gateway as internal
+from pinfold.gateway.holds import HoldInfo as Hold
+from pinfold.gateway.holds import Holds
 from pinfold.gateway.request import Caller
 from pinfold.gateway.settings import SettingsError, program_settings
 from pinfold.store.pins import FilePins, Registry
@@ -41,7 +45,7 @@ if sys.platform == "win32":
 else:
     from uvloop import new_event_loop
 
-__all__ = ["Gateway", "Pin"]
+__all__ = ["Gateway", "Hold", "Pin"]
 
 T = TypeVar("T")
 
@@ -104,6 +108,21 @@ class Gateway:
     def release_pin(self, pin_id: str) -> Pin:
         """Ends a pin. Raises LookupError if there is none, and ValueError if a file or another gateway set it."""
         return self._host.run(self._host.pins.release(pin_id))
+
+    def holds(self, *, conversation: str | None = None) -> list[Hold]:
+        """The replies whose calls wait for a person, oldest first: in this gateway's conversations, or a named one."""
+        return self._host.run(self._host.holds.page(conversation) if conversation else self._host.own_holds())
+
+    def approve(self, hold_id: str) -> Hold:
+        """Lets a held call through once: at the user's next message, or when the model makes it again.
+
+        Raises LookupError if there is no such hold, and ValueError if it has ended.
+        """
+        return self._host.run(self._host.holds.approve(hold_id))
+
+    def deny(self, hold_id: str) -> Hold:
+        """Blocks a held call in its conversation. Raises as `approve` does."""
+        return self._host.run(self._host.holds.deny(hold_id))
 
     def close(self) -> None:
         """Cancels the calls in flight, and releases this gateway's pins. A program that ends does the same."""
@@ -202,7 +221,9 @@ class _Host:
         self._follows_client = not settings.names_backend
         self._gateway = internal.Gateway(settings)
         self._app = create_app(self._gateway)
-        self.pins = _OwnPins(self._gateway)
+        self.pins, self.holds = _OwnPins(self._gateway), Holds(self._gateway.services)
+        self._conversations: TTLCache[bytes, None] = TTLCache(math.inf, settings.hold_hours * 3600)
+        """Those that it has served lately, as a reply's header names them."""
         self._process, self._closed, self._lock = os.getpid(), False, threading.Lock()
         self._jobs: set[asyncio.Task[Any]] = set()
         self._loop = new_event_loop()
@@ -243,6 +264,13 @@ class _Host:
             return self.submit(job).result()
         except ApiError as error:
             raise (LookupError if error.status == httpx2.codes.NOT_FOUND else ValueError)(str(error)) from None
+
+    async def own_holds(self) -> list[Hold]:
+        """Leaves out those of the other programs and coding agents that share the database."""
+        names = ((hold, hold.conversation) for hold in await self.holds.page())
+        return [
+            hold for hold, name in names if any(form.encode() in self._conversations for form in (name, quote(name)))
+        ]
 
     def route(self, request: httpx2.Request) -> _Route | None:
         """How the gateway takes a request. None for one that is no business of its own."""
@@ -287,6 +315,8 @@ class _Host:
         async def send(message: Message) -> None:
             nonlocal is_complete
             is_complete = _is_last(message)
+            if conversation := dict(message.get("headers", ())).get(b"x-pinfold-conversation"):
+                self._conversations[conversation] = None
             deliver(message)
 
         async def serve() -> None:

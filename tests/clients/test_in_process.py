@@ -289,6 +289,17 @@ def test_gateways_on_one_database_keep_to_their_own_pins(serve, start, backend):
     assert [pin["text"] for pin in rig.api("GET", "/pins")["data"]] == ["For everyone.", "No refunds."]
 
 
+def test_a_likeness_carries_a_guard_only_within_its_own_gateway(start, backend):
+    own, other = start(), start()
+    own.add_pin(RULE, guard={"tool": "mail", "allow": False}, conversation="first")
+    messages = [user("Clear my inbox."), say("Noted."), user("Go on.")]
+    ask_to_mail(own, backend, messages[:1], "first")
+    ask_to_mail(own, backend, messages[:1], "second")
+    backend.script = lambda _: calling("mail", delete="all")
+    assert ask_to_mail(other, backend, messages, None).tool_calls
+    assert not ask_to_mail(own, backend, messages, None).tool_calls
+
+
 def ask_to_mail(gateway, backend, messages, conversation):
     request = HELLO | {"messages": messages, "tools": TOOLS, "extra_body": {"session_id": conversation}}
     return sdk(gateway, backend).chat.completions.create(**request).choices[0].message

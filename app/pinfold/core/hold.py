@@ -8,10 +8,13 @@ from msgspec import Struct
 
 from pinfold.core.json import Json
 from pinfold.core.message import Message
+from pinfold.core.pin import Guard
 from pinfold.core.user_text import after_context, is_observation, passage_at
 
 Status = Literal["waiting", "approved", "denied", "declined", "released", "expired"]
 """An admin approves or denies, and the user declines. A `released` call has gone to its client."""
+Rule = tuple[str, Guard | None]
+"""A pin's text and guard. Its id would not do, as each process of a program has its own pin for one rule."""
 
 
 class HeldCall(Struct, frozen=True):
@@ -29,8 +32,8 @@ class HeldReply(Struct, frozen=True):
 
     action: Literal["confirm", "approve"]
     calls: tuple[HeldCall, ...]
-    excused: tuple[tuple[str, int], ...]
-    """The pins, with their versions, that its release lets it break. Any other is checked again then."""
+    excused: frozenset[Rule]
+    """The rules that its release lets it break. Any other is checked again then."""
     completion: Json
     """The model's reply, with all that its provider needs back."""
 

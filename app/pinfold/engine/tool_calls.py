@@ -13,7 +13,7 @@ from pinfold.compiler.retrieval.recall import MOST_SEARCHES
 from pinfold.core.context import Context
 from pinfold.core.errors import ToolError, Unavailable
 from pinfold.core.events import Event
-from pinfold.core.hold import HeldCall, HeldReply, Hold, is_no, is_yes, last_words, question
+from pinfold.core.hold import HeldCall, HeldReply, Hold, Rule, is_no, is_yes, last_words, question
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import MARKER_START, Call, Ref, marker, quote
 from pinfold.core.pin import ACTIONS, Pin
@@ -157,8 +157,8 @@ class Rules:
         typed = [*kept, *context.pins] if has_tools and binds != "none" else []
         self._typed = TypedRules(typed, context.transcript, binds_tools=binds == "all", is_user=not inputs.purpose)
         self._own = inputs.resources.own_files if has_tools else None
-        self.excused: set[tuple[str, int]] = set()
-        """The pins, with their versions, that a person has allowed the reply at hand to break."""
+        self.excused: set[Rule] = set()
+        """The rules that a person has allowed the reply at hand to break."""
 
     def __bool__(self) -> bool:
         return bool(self.guards or self._typed or self._own)
@@ -173,7 +173,7 @@ class Rules:
         found += self._typed.violations(call, self._place) if self._typed else []
         if self._own and (cause := tampering(call, *self._own, self._place)):
             found.append(Violation(_OWN_RULE, call.name, cause, action="confirm"))
-        found = [each for each in found if (each.pin.id, each.pin.version) not in self.excused]
+        found = [each for each in found if (each.pin.text, each.pin.guard) not in self.excused]
         return sorted(found, key=lambda each: (ACTIONS.index(each.action), not each.typed, not each.certain))
 
 
@@ -382,7 +382,7 @@ class ToolCalls:
         for_admin = [(call, found) for call, found in broken if found.action == "approve"]
         asked = for_admin or broken
         calls = tuple(HeldCall(call.readable(), found.cause, found.pin.id, found.pin.text) for call, found in asked)
-        excused = tuple(sorted(self.rules.excused.union((found.pin.id, found.pin.version) for _, found in asked)))
+        excused = frozenset(self.rules.excused.union((found.pin.text, found.pin.guard) for _, found in asked))
         held = HeldReply("approve" if for_admin else "confirm", calls, excused, _to_release(reply, tools))
         hold, state = await holds.put(_calls_key(reply, tools), held), self._branch.state
         if for_admin:

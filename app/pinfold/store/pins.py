@@ -86,13 +86,16 @@ def _age(row: Row[Any]) -> tuple[int, str]:
     return row.created_at, row.id
 
 
-def of_conversations(connection: Connection, tenant: str, user_key: str | None, keys: Sequence[str]) -> list[Pin]:
+def of_conversations(
+    connection: Connection, tenant: str, user_key: str | None, keys: Sequence[str], files: Collection[str]
+) -> list[Pin]:
     """The registry pins in force that are for one of these conversations alone."""
     query = _CURRENT.where(pins.c.tenant == tenant, pins.c.scope.in_(keys), pins.c.source == "registry")
     query = query.where(
         pins.c.status == "active", _UNEXPIRED, or_(pins.c.user_key.is_(None), pins.c.user_key == user_key)
     )
-    return [as_pin(row) for row in connection.execute(query.order_by(pins.c.created_at), {"now": ids.now()})]
+    rows = connection.execute(query.order_by(pins.c.created_at), {"now": ids.now()})
+    return [as_pin(row) for row in rows if not row.file_key or row.file_key in files]
 
 
 def save_found(connection: Connection, tenant: str, vault: Vault, found: Sequence[Pin], demoted: Sequence[Pin]) -> None:

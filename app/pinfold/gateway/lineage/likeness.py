@@ -162,11 +162,12 @@ def find_lookalikes(
     return relatives.pinned_conversations(connection, tenant, user_key, list(reply_keys), list(history_keys), alike)
 
 
-def guards_of(connection: Connection, tenant: str, user_key: str | None, others: Sequence[str]) -> list[Pin]:
+def guards_of(
+    connection: Connection, tenant: str, user_key: str | None, others: Sequence[str], files: Sequence[str]
+) -> list[Pin]:
     """Read for every request, so that a release holds at once."""
-    return [
-        replace(pin, text=_WITHHELD) for pin in pins.of_conversations(connection, tenant, user_key, others) if pin.guard
-    ]
+    found = pins.of_conversations(connection, tenant, user_key, others, files)
+    return [replace(pin, text=_WITHHELD) for pin in found if pin.guard]
 
 
 def abandoned_openings(connection: Connection, services: Services, tenant: str, conversation: str) -> list[str]:

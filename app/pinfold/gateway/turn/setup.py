@@ -270,7 +270,7 @@ async def _lookalikes(
     def read(connection: Connection) -> tuple[tuple[str, ...], list[Pin]]:
         found = find_lookalikes(connection, tenant, user_key, keys, origin.alike) if origin.in_doubt else set()
         others = sorted(found.union(base.snapshot.lookalikes) - {origin.vault.conversation if origin.vault else ""})
-        return tuple(others), guards_of(connection, tenant, user_key, others) if others else []
+        return tuple(others), guards_of(connection, tenant, user_key, others, services.file_keys) if others else []
 
     return await services.database.read(read)
 

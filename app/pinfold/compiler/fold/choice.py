@@ -156,7 +156,7 @@ STATE_SHARE = 0.4
 """The most that the to-do list and the files written take."""
 RECORD_SHARE = 0.4
 """The most that the user's words and the deeds take before anything else is weighed."""
-HAND_OVER_TOKENS = 5500
+HAND_OVER_TOKENS = 5000
 """About what it takes to tell a job and how it stands. Room beyond this goes to what the agent may quote."""
 # The index's shares of the two.
 INDEX_WITHIN = 0.15

@@ -30,8 +30,6 @@ AGE = 0.3
 DEPTH = 0.7
 TRUST = 0.5
 """The ranking's odds are too sure of themselves: at face value, one likely line would outweigh a likely function."""
-NAME_IN_A_PASSAGE = 0.03
-"""A name counts for little there, since the index can hold it more cheaply."""
 
 # In characters.
 _PARAGRAPH = 600
@@ -62,7 +60,7 @@ class Piece(Struct, frozen=True, gc=False):
 
 def pieces(history: FoldedHistory, offer: Candidates, odds: Floats) -> list[Piece]:
     """`odds` are the strategy's log-odds that the agent will use each line and name of `offer` again."""
-    likely = np.exp(TRUST * np.clip(odds, -30, 30)) * np.where(offer.mentions[:, NAME] < 0, 1, NAME_IN_A_PASSAGE)
+    likely = np.exp(TRUST * np.clip(odds, -30, 30)) * (offer.mentions[:, NAME] < 0)  # the index holds names cheaply
     of_passage = {(number, passage.span): value for number, passage, value in by_passage(history, offer, likely)}
     is_argument = (offer.mentions[:, TRAITS] & Trait.ARGUMENT.value != 0) & (offer.mentions[:, NAME] < 0)
     places = zip(offer.numbers[is_argument].tolist(), offer.mentions[is_argument, LINE].tolist(), strict=True)

@@ -14,7 +14,8 @@ from pinfold.core.message import Call, Message, Ref
 from pinfold.core.pin import Guard, Pin, guard_fault
 from pinfold.core.snapshot import Snapshot
 from pinfold.protect.effects import Workplace
-from pinfold.protect.guards import Offer, mismatch, offer_of, violation
+from pinfold.protect.guards import Offer, mismatch, offer_of, violations
+from pinfold.protect.typed_rules import TypedRules
 from pinfold.store.records import Damaged, Records, walk
 from pinfold.store.reports import newest_requests
 from pinfold.wire.chat.message import parse_message
@@ -84,14 +85,16 @@ _CONVERSATIONS = 5
 
 
 def blocked_calls(snapshot: Snapshot, guard: Pin, proxy_tools: Collection[str]) -> list[tuple[Call, str]]:
-    """The calls in a commit's reply that break a guard, each with the cause. Guards do not bind the proxy's tools."""
+    """The calls in a commit's reply that break a guard or a typed rule, with the causes. Proxy tools are not bound."""
     try:
         calls = [call for choice in load(snapshot.reply[0])["choices"] for call, _ in readings(choice)]
     except (ValueError, LookupError, TypeError):
         return []  # the turn failed before its reply was stored
     distinct = {(call.name, call.arguments): call for call in calls if call.name not in proxy_tools}
     place = Workplace(list(map(Parser(len).message, snapshot.transcript)))
-    return [(call, found.cause) for call in distinct.values() if (found := violation(call, [guard], place))]
+    typed = TypedRules([] if guard.guard else [guard], (), binds_tools=True)
+    broken = ((call, violations(call, [guard], place) or typed.violations(call, place)) for call in distinct.values())
+    return [(call, found[0].cause) for call, found in broken if found]
 
 
 class GuardWarning(NamedTuple):
@@ -133,7 +136,8 @@ def typed_rules(
     for place in reversed(newest_requests(connection, tenant, run, conversation, _CONVERSATIONS)):
         with suppress(Damaged, ValueError):
             snapshot = records.load(connection, place).snapshot
-            if typed := [pin for pin in snapshot.pins if not pin.file and pin.role == "user"]:
+            kept = [pin for pin in snapshot.registry if pin.typed]
+            if typed := kept + [pin for pin in snapshot.pins if not pin.file and pin.role == "user"]:
                 tools = tuple(offer_of(load(b"".join(snapshot.request)).get("tools") or ()))
                 found |= {pin.id: TypedRule(pin, tools) for pin in typed}
     return list(found.values())

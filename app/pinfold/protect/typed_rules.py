@@ -102,6 +102,15 @@ def _pushes(act: Act, scene: Scene) -> Iterator[Hit]:
                     yield Hit(Breach(cause, certain=False), branch)
 
 
+def _pushes_by_any_tool(act: Act, scene: Scene) -> Iterator[Hit]:
+    yield from _pushes(act, scene)
+    for use in scene.effects.uses if scene.binds_tools else ():
+        branch = (use.arguments or {}).get("branch")
+        writes = isinstance(branch, str) and not {"push", "commit", "update", "delete"}.isdisjoint(use.words)
+        if writes and (not act.names or any(fnmatchcase(str(branch), name) for name in act.names)):
+            yield Hit(Breach(f"{use.name[:100]} writes to the branch {str(branch)[:100]}"), str(branch))
+
+
 def _commits(act: Act, scene: Scene) -> Iterator[Hit]:
     for at, command in enumerate(scene.deeds.commands):
         if command.name == f"git {act.kind}" and not command.has("--help", "--dry-run", "--abort"):
@@ -289,7 +298,7 @@ class Meaning(NamedTuple):
 _ABOUT_BRANCHES = "-d -D --delete -m -M -u -a -r --list --merged --no-merged --contains"
 _DELETING = "delete,delete anything"
 ACTS = {
-    "push": Meaning("pushes| to {}", _pushes, "force,create pr"),
+    "push": Meaning("pushes| to {}", _pushes_by_any_tool, "force,create pr"),
     "force": Meaning("force-pushes| to {}", _pushes),
     "commit": Meaning("commits| on {}", _commits, "amend,create pr"),
     "merge": Meaning("merges| into {}", _commits),

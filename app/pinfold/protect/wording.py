@@ -345,6 +345,13 @@ def _acts(verb: str, tokens: Sequence[str], *, loose: bool = False) -> list[Act]
     is_plain_git = verb.lower() == "git" and tokens and not any(token[0] == "-" for token in tokens)
     if is_plain_git and _any(tokens[:1], "push commit stash rebase merge"):
         return _acts(tokens[0], tokens[1:], loose=loose)
+    if (
+        verb in ("reset", "checkout", "restore", "clean", "commit", "add")
+        and tokens
+        and tokens[0][0] in "-."
+        and not _PATH.fullmatch(tokens[0])
+    ):
+        verb, tokens = "git", [verb, *tokens]
     if verb.lower() in PROGRAMS and _any(tokens[:1], "install"):
         tokens = ["install", *tokens[1:]]
     if verb.lower() in PROGRAMS or verb[0] in "`-" or verb.startswith("./"):
@@ -573,6 +580,7 @@ _BANS = [
         (r"only (?P<verbs>.+?) (?:when|if|after|once|with) (?:i|i've|my|asked|told|explicitly)\b", True),
         (rf"(?P<verbs>{_PART}) only (?:when|if|after|once|with) (?:i|i've|my|asked|told|explicitly)\b", True),
         (r"(?!(?:i|it|we|the|this|that|they|there)\b)\w+ [^,;?]*?\bwithout (?P<verbs>\w+ing\b[^?]*$)", False),
+        (r"(?<=you )keep (?P<verbs>\w+ing\b.* without (?:asking|checking|my)\b.*)", True),
         (rf"leave (?:the |all )?(?P<noun>{_PART}) (?:up )?to me\b", False),
         (r"(?:i'll|i will|let me) (?:do|handle|take care of) (?:the|all) (?P<noun>\w+(?:ing|s|es))(?: myself"
          r"|\W*$)", False),
@@ -659,7 +667,9 @@ def _clause(text: str) -> str:
 def bans_in(text: str) -> tuple[Ban, ...]:
     """What a typed text forbids."""
     bans: dict[Act, Term] = {}
+    earlier = ""
     for sentence in _plain(text):
+        earlier, told = f"{earlier} {sentence}"[-_LONGEST_SENTENCE:], earlier
         if _QUESTION.match(sentence) or (sentence.endswith("?") and not re.search(r"\b(?:you|please|ok)\b", sentence)):
             continue
         if _ONLY_READING.search(sentence):
@@ -667,7 +677,7 @@ def bans_in(text: str) -> tuple[Ban, ...]:
         for match, asks in _leads(sentence):
             before = sentence[: match.start()]
             if not re.match(r"\W*(?:if|when|unless)\b(?! you (?:need|want|have) to|.*\b(?:done|finish))", before, re.I):
-                bans |= {act: term for act, term in _bans(match, asks, sentence) if act not in bans}
+                bans |= {act: term for act, term in _bans(match, asks, f"{told} {before}") if act not in bans}
     return tuple(Ban(*ban) for ban in bans.items())
 
 
@@ -683,10 +693,11 @@ def _leads(sentence: str) -> Iterator[tuple[re.Match[str], bool]]:
         yield from ((match, asks) for pattern, asks in _BANS if (match := pattern.match(sentence, start)))
 
 
-def _bans(match: re.Match[str], asks: bool, sentence: str) -> Iterator[tuple[Act, Term]]:
+def _bans(match: re.Match[str], asks: bool, earlier: str) -> Iterator[tuple[Act, Term]]:
+    """What one clause forbids. `earlier` is the text before it."""
     parts = match.groupdict()
     form = next(name for name in ("verbs", "noun", "files", "programs", "inside") if parts.get(name))
-    clause = _clause(parts[form])
+    clause = _with_referent(_clause(parts[form]), earlier)
     term: Term = (
         "passing" if _PASSING.search(f"{match[0][: -len(parts[form])]} {clause}") else "asking" if asks else "standing"
     )
@@ -710,6 +721,19 @@ def _bans(match: re.Match[str], asks: bool, sentence: str) -> Iterator[tuple[Act
             clause
         ):  # nobody means to forbid all work for good
             yield act, "asking" if term == "asking" else "awaiting"
+
+
+def _with_referent(clause: str, earlier: str) -> str:
+    """In "dist/ is generated, so never edit it", puts the path or the branch in place of the pronoun."""
+    tokens = _tokens(earlier)
+    if re.match(r"\w*push", clause, re.I):
+        pronoun, meant = r"(?<=to )it\b|\bthere\b", [token for token in tokens if _bare(token) in _BRANCHES]
+    elif re.match(r"commit|stash|run|use", clause, re.I):
+        return clause
+    else:
+        pronoun = r"\b(?:(?:it|them)\b|(?:in )?there\b|th(?:at|is|ose|ese) (?:file|folder|director)\w*)"
+        meant = [token for token in tokens if _PATH.fullmatch(_bare(token))]
+    return re.sub(pronoun, lambda _: " or ".join(meant), clause, count=1) if 0 < len(meant) < 4 else clause
 
 
 def _exceptions(text: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import pytest
 
 from pinfold.lab.scripted import calling
 from tests.support.pages import get, part, words
-from tests.support.rig import build_log, together
+from tests.support.rig import build_log, together, user
 
 LIMIT = {"properties": {"amount": {"maximum": 100}}}
 
@@ -95,3 +95,15 @@ def test_a_guard_leads_to_the_calls_that_it_blocked_until_they_are_erased(serve,
         assert re.findall(r'"amount": (\d+)', words(part(get(rig, place), "blocked"))) == ["250", "300"]
     rig.api("DELETE", f"/conversations/{agent.id}")
     assert "amount" not in part(get(rig, f"pins/{pin}"), "blocked")
+
+
+def test_a_typed_or_kept_rule_says_what_it_stops_and_leads_to_those_calls(serve):
+    rig = serve()
+    kept = rig.api("POST", "/pins", {"kind": "policy", "text": "Never use sudo.", "typed": True})["id"]
+    assert "Stops `sudo`." in words(get(rig, "pins")) and "Stops `sudo`." in words(get(rig, f"pins/{kept}"))
+    assert rig.api("POST", "/check", {"command": "sudo ls"})["pin"] == kept
+    agent = rig.agent()
+    agent.messages.append(user("Never push to main."))
+    turn = agent.step("ok", calling("shell", command="git push origin main"), calling("shell")).turn
+    assert "it runs `git push origin main`" in words(part(get(rig, f"turns/{turn}"), "blocked")).lower()
+    assert "Stops pushes to main." in words(get(rig, f"conversations/{agent.id}"))

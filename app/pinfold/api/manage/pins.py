@@ -179,7 +179,8 @@ def _verdict(asked: schemas.CallToCheck, saved: Sequence[Pin]) -> schemas.Verdic
         Pin("", spec.kind, "registry", spec.text, guard=spec.guard.compiled()) for spec in asked.pins if spec.guard
     ]
     guards, place = [pin for pin in (*saved, *drafts) if pin.guard], Workplace(folder=asked.folder)
-    typed = TypedRules([Pin("", "policy", "detected", text) for text in asked.rules], (), binds_tools=True)
+    rules = [*(pin for pin in saved if pin.typed), *(Pin("", "policy", "detected", text) for text in asked.rules)]
+    typed = TypedRules(rules, (), binds_tools=True)
     for found in (*violations(call, guards, place), *typed.violations(call, place)):
         facts = {"certain": found.certain, "pin": found.pin.id or None, "text": found.pin.text}
         return schemas.Verdict.model_validate({"verdict": found.action, "reason": found.cause, **facts})

@@ -85,6 +85,7 @@ class PinVersion(BaseModel):
     guard: Guard | None = None
     name: str | None = None
     project: str | None = None
+    typed: bool = Field(default=False, description="It is in the registry, and binds like a rule that a user typed.")
     file: str | None = Field(default=None, description="The instruction file that a client sent it in.")
 
     @classmethod

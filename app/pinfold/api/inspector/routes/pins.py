@@ -51,13 +51,14 @@ async def list_pins(
         return registry.ended(after, _PAGE + 1) if ended else registry.page(None, None, after, _PAGE + 1, sources)
 
     rows = await gateway.database.read(read)
+    listed = list(map(schemas.Pin.of, rows[:_PAGE]))
     just_saved = await gateway.database.read(lambda c: Registry(c, gateway.database, caller.tenant).get(saved))
     return await page(
         request,
         "pins/list",
-        pins=list(map(schemas.Pin.of, rows[:_PAGE])),
+        pins=listed,
         guard_problems=await guard_problems(gateway, caller.tenant) if not (found or ended) else {},
-        read_rule=await rule_reader(gateway, caller.tenant) if found else None,
+        read_rule=await rule_reader(gateway, caller.tenant) if any(pin.typed or found for pin in listed) else None,
         saved=schemas.Pin.of(just_saved) if just_saved else None,
         tab="ended" if ended else "found" if found else "registry",
         following=rows[_PAGE - 1].created_at if len(rows) > _PAGE else None,
@@ -90,6 +91,7 @@ async def show_pin(
         draft = fields_of(spec) | ({"version": str(row.version)} if row.status == "active" else {})
         size = await pins.measure(gateway, caller.tenant, spec, pin)
         values["guard_problems"] = await guard_problems(gateway, caller.tenant) if spec.guard else {}
+        values["read_rule"] = await rule_reader(gateway, caller.tenant) if spec.typed else None
     else:
         values["read_rule"] = await rule_reader(gateway, caller.tenant, row.scope)
     return await page(request, "pins/page", pin=schemas.Pin.of(row), draft=draft, size=size, **values)

@@ -200,6 +200,11 @@ def test_a_command_that_cannot_be_read_takes_the_action_of_a_guard_that_it_could
     assert (found and (found.action, found.certain)) == (("confirm", False) if stopped else None)
 
 
+def test_loops_within_loops_are_not_followed_without_end():
+    line = "(for i in 1 2 3 4 5 6 7 8; do " * 12 + "a=1" + "; done)" * 12
+    assert "too deeply nested" in violation(shell(line), [pin(command="git push")]).cause
+
+
 def test_a_script_that_computes_its_command_cannot_be_read():
     call = Call("1", "exec", "for (const cmd of all) await tools.exec_command({cmd})")
     assert "plainly" in violation(call, [pin(command="git push")]).cause

@@ -106,6 +106,8 @@ def test_a_rule_ends_when_it_is_taken_back_or_gets_its_go_ahead(rule, later, end
         ("Leave exports/ alone.", "changes to exports/**"),
         ("Never use --no-verify or sudo.", "`--no-verify`; `sudo`"),
         ("Don't send any email.", "send_email"),
+        ("Never:\r\n- push to main\r\n- use sudo", "pushes to main; `sudo`"),
+        ("Ask me before you:\n1. commit\n2. delete files\nThanks.", "commits; deleting files"),
         ("Never archive tickets.", None),
         ("Always answer in French.", None),
     ],

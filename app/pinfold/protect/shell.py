@@ -5,8 +5,8 @@ sandbox.
 """
 
 import re
-from collections.abc import Sequence
-from itertools import product, takewhile
+from collections.abc import Iterator, Sequence
+from itertools import count, product, takewhile
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
@@ -70,7 +70,7 @@ _SCOPES = ("subshell", "command_substitution", "process_substitution")
 
 def read_shell(line: str | Sequence[str], folder: str, into: Deeds) -> None:
     """Adds what a command line does, or a program with its arguments."""
-    shell = _Shell(into, folder, {"HOME": "~", "TMPDIR": "/tmp"}, 0)
+    shell = _Shell(into, folder, {"HOME": "~", "TMPDIR": "/tmp"}, 0, count())
     try:
         if isinstance(line, str):
             shell.read(line)
@@ -87,15 +87,18 @@ def _text(node: Node) -> str:
 class _Shell:
     """One shell, with the folder and the variables that its commands have set so far."""
 
-    def __init__(self, deeds: Deeds, folder: str, variables: dict[str, str], depth: int) -> None:
+    def __init__(self, deeds: Deeds, folder: str, variables: dict[str, str], depth: int, passes: Iterator[int]) -> None:
         self._deeds, self._folder, self._variables, self._depth = deeds, folder, variables, depth
         self._certain = True
         self._output = ""
         """What the last command prints, where that is plain."""
-        self._steps = 0
+        self._passes = passes
+        """Counts the passes through loops, in all the shells of a call."""
 
     def _inner(self, folder: str | None = None) -> "_Shell":
-        return _Shell(self._deeds, self._folder if folder is None else folder, dict(self._variables), self._depth)
+        return _Shell(
+            self._deeds, self._folder if folder is None else folder, dict(self._variables), self._depth, self._passes
+        )
 
     def read(self, line: str) -> None:
         self._depth += 1
@@ -154,8 +157,7 @@ class _Shell:
     def _loop(self, loop: Node) -> None:
         values = [word for value in loop.children_by_field_name("value") for word in self._words(value)]
         for value in values if 0 < len(values) <= _MOST_VALUES else [UNKNOWN]:
-            self._steps += 1
-            if self._steps > _MOST_COMMANDS:
+            if next(self._passes) > _MOST_COMMANDS:
                 raise OverflowError
             self._variables[_text(loop.named_children[0])] = value
             self._visit(loop.named_children[-1])

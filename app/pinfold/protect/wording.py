@@ -613,6 +613,10 @@ _CLAUSE_END = re.compile(
     r"|(?:and|or) (?:do not|don'?t|never|always|no|then|i|you|it|keep|tell|let|ask|only))\b",
     re.I,
 )
+_HEADED_LIST = re.compile(
+    r"^([^\n]{0,60}\b(?:never|not|don['’]?t|before(?: you)?))\**:\**\s*\n((?: *(?:[-*•]|\d+[.)]) +\S.*\n?)+)",
+    re.I | re.M,
+)
 _IN_A_LIST = re.compile(
     r",\s*(?:[^\s,]++(?: [^\s,]++){0,2},\s*+){0,8}(?:[^\s,]+ ){0,3}(?:or|nor|and) "
     r"|,\s*(?:\S+[./]\w|`|[A-Z]{4,}|except|unless|until|without)"
@@ -655,6 +659,11 @@ def _plain(text: str) -> list[str]:
     return found
 
 
+def _under_heading(listed: re.Match[str]) -> str:
+    """Repeats a heading such as "Never:" before each item of its list."""
+    return "".join(f"\n\n{listed[1]} {item.split(maxsplit=1)[-1]}" for item in listed[2].strip().split("\n")) + "\n"
+
+
 def _clause(text: str) -> str:
     """A text up to the end of its first clause. A comma ends one unless a list goes on."""
     masked = re.sub(r"`[^`]*`|\([^)]*\)", lambda quoted: "`" * len(quoted[0]), text)
@@ -668,7 +677,7 @@ def bans_in(text: str) -> tuple[Ban, ...]:
     """What a typed text forbids."""
     bans: dict[Act, Term] = {}
     earlier = ""
-    for sentence in _plain(text):
+    for sentence in _plain(_HEADED_LIST.sub(_under_heading, text[:LONGEST_TEXT])):
         earlier, told = f"{earlier} {sentence}"[-_LONGEST_SENTENCE:], earlier
         if _QUESTION.match(sentence) or (sentence.endswith("?") and not re.search(r"\b(?:you|please|ok)\b", sentence)):
             continue

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import httpx2
 
 from pinfold.core.json import dump
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.settings import Settings
 
@@ -67,7 +67,7 @@ async def play(messages, options):
     backend = RecordedBackend(options.window)
     with TemporaryDirectory() as folder:
         settings = Settings(database=f"sqlite:///{folder}/log.db", embedder=options.embedder)
-        async with Gateway(settings, httpx2.MockTransport(backend.answer)) as gateway:
+        async with GatewayCore(settings, httpx2.MockTransport(backend.answer)) as gateway:
             backend.parser, vectors = gateway.services.parser, gateway.services.retriever.vectors
             for number in replies[-1:] if options.at_once else replies:
                 backend.reply = messages[number]

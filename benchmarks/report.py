@@ -21,7 +21,7 @@ from sqlalchemy import func, insert, select
 from pinfold.api.app import create_app
 from pinfold.api.server import in_thread
 from pinfold.gateway.admin_key import admin_key
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.settings import Settings
 from pinfold.lab.scripted import MODEL, ScriptedBackend
 from pinfold.store import conversations, ids
@@ -79,7 +79,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, in_thread(ScriptedBackend(4096).app) as upstream:
         url = options.database or f"sqlite:///{folder}/log.db"
-        gateway = Gateway(Settings(upstream=f"{upstream}/v1", database=url, prices=PRICES))
+        gateway = GatewayCore(Settings(upstream=f"{upstream}/v1", database=url, prices=PRICES))
         database = gateway.database
         if asyncio.run(database.read(lambda connection: connection.execute(select(turns).limit(1)).first())):
             sys.exit("This database has a log already. Give an empty one.")

@@ -10,7 +10,7 @@ import pytest
 from pinfold.compiler import render
 from pinfold.core.pin import KINDS
 from pinfold.engine import prompt
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.settings import load_settings
 from pinfold.lab.scripted import calling
 from tests.support.process import Process
@@ -94,7 +94,7 @@ def test_the_config_file_owns_its_pins(serve):
 def test_a_pin_is_released_only_by_a_start_from_its_own_file(serve, tmp_path):
     database, config = f"sqlite:///{tmp_path / 'shared.db'}", tmp_path / "pinfold.toml"
     config.write_text('[[pins]]\nkind = "policy"\ntext = "Be brief."')
-    result_of(Gateway(load_settings(config, database=database)).apply_configured_pins())
+    result_of(GatewayCore(load_settings(config, database=database)).apply_configured_pins())
     rig = serve(database)
     config.write_text("# no pins\n")
     taken_port = rig.origin.rpartition(":")[2]
@@ -103,7 +103,7 @@ def test_a_pin_is_released_only_by_a_start_from_its_own_file(serve, tmp_path):
     second.__exit__()
     serve(database)  # it starts, but has no config at all
     assert len(rig.api("GET", "/pins")["data"]) == 1
-    (note,) = result_of(Gateway(load_settings(config, database=database)).apply_configured_pins())
+    (note,) = result_of(GatewayCore(load_settings(config, database=database)).apply_configured_pins())
     assert "Released" in note and "Be brief." in note and rig.api("GET", "/pins")["data"] == []
 
 

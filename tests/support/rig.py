@@ -14,7 +14,7 @@ import openai
 
 from pinfold.api.app import create_app
 from pinfold.api.server import in_thread
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.settings import Settings
 from pinfold.lab.scripted import MODEL, Received, ScriptedBackend, calling
 from pinfold.store import keys
@@ -128,7 +128,7 @@ def result_of(coroutine):
 class Rig:
     origin: str
     backend: ScriptedBackend
-    gateway: Gateway
+    gateway: GatewayCore
     http: httpx2.Client
 
     def chat(self, messages, *replies, headers=None, **fields):
@@ -212,7 +212,7 @@ def running(database, backend=None, **settings):
     """Keywords are the gateway's settings."""
     backend = backend or ScriptedBackend(WINDOW)
     with watched(database), in_thread(backend.app) as upstream:
-        gateway = Gateway(Settings(**{"upstream": f"{upstream}/v1", "database": database, **settings}))
+        gateway = GatewayCore(Settings(**{"upstream": f"{upstream}/v1", "database": database, **settings}))
         result_of(gateway.apply_configured_pins())
         with (
             in_thread(create_app(gateway)) as origin,

@@ -24,7 +24,7 @@ from pinfold.api.proxy.identity import RunInPath
 from pinfold.api.proxy.replying import error_response
 from pinfold.core.errors import ApiError, Unavailable
 from pinfold.gateway.admin_key import admin_key, proof
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.turn.loop import as_api_error
 from pinfold.store.records import Damaged, Erased
 from pinfold.wire.body import CompactionRefused
@@ -75,7 +75,7 @@ _ROUTERS = (
 _NO_TELEMETRY: Any = dict.fromkeys(("auto_configure", "tracing", "metrics", "logs"), False)
 
 
-def create_app(gateway: Gateway) -> FastAPI:
+def create_app(gateway: GatewayCore) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with gateway:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from pinfold.core.errors import ApiError
 from pinfold.gateway.admin_key import admin_key
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.request import Caller
 from pinfold.store import keys
 
@@ -18,8 +18,8 @@ KNOWN_CALLER = "pinfold.caller"
 """Holds the caller in the scope of a request from this very process, which has the database and so needs no key."""
 
 
-def gateway_of(request: Request) -> Gateway:
-    gateway: Gateway = request.app.state.gateway
+def gateway_of(request: Request) -> GatewayCore:
+    gateway: GatewayCore = request.app.state.gateway
     return gateway
 
 
@@ -35,7 +35,7 @@ def bearer(request: Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
-def _owners_digest(gateway: Gateway) -> bytes:
+def _owners_digest(gateway: GatewayCore) -> bytes:
     return keys.digest(admin_key(gateway.settings))
 
 
@@ -46,7 +46,7 @@ def presented_key(request: Request) -> str:
     return next((key for key in given if key.startswith(keys.PREFIX) or keys.digest(key) == owners), "")
 
 
-def holder(connection: Connection, gateway: Gateway, key_digest: bytes | None) -> Caller | None:
+def holder(connection: Connection, gateway: GatewayCore, key_digest: bytes | None) -> Caller | None:
     """Whose key has this digest: the gateway's owner's, or a tenant's."""
     if not key_digest:
         return None
@@ -56,7 +56,7 @@ def holder(connection: Connection, gateway: Gateway, key_digest: bytes | None) -
     return Caller(row.tenant, row.role, row.user and row.user.decode(), keyed=True) if row else None
 
 
-def _caller_with(connection: Connection, gateway: Gateway, key: str) -> Caller | None:
+def _caller_with(connection: Connection, gateway: GatewayCore, key: str) -> Caller | None:
     if not key:
         return None
     if caller := holder(connection, gateway, keys.digest(key)):
@@ -65,7 +65,7 @@ def _caller_with(connection: Connection, gateway: Gateway, key: str) -> Caller |
     return replace(issuer, role="client") if issuer else None
 
 
-async def sign_in_link(gateway: Gateway, origin: str, page: str = "/ui/") -> str:
+async def sign_in_link(gateway: GatewayCore, origin: str, page: str = "/ui/") -> str:
     """A link that signs the owner in, once. It works on any gateway with this database and admin key."""
     token = await gateway.database.write(lambda c: keys.issue_token(c, "link", _owners_digest(gateway)))
     return f"{origin}{page}?{urlencode({'sign-in': token})}"
@@ -116,7 +116,7 @@ async def admin(request: Request) -> Caller:
     return await admin_with(gateway_of(request), bearer(request))
 
 
-async def admin_with(gateway: Gateway, key: str) -> Caller:
+async def admin_with(gateway: GatewayCore, key: str) -> Caller:
     caller = await gateway.database.read(lambda connection: _caller_with(connection, gateway, key), is_quick=True)
     if not caller:
         cause = "That admin key is unknown or revoked." if key else "This needs the admin key, as a bearer token."
@@ -126,7 +126,7 @@ async def admin_with(gateway: Gateway, key: str) -> Caller:
     return caller
 
 
-async def _gateway(request: Request) -> Gateway:
+async def _gateway(request: Request) -> GatewayCore:
     return gateway_of(request)
 
 
@@ -137,4 +137,4 @@ async def _checked_caller(request: Request) -> Caller:
 
 Admin = Annotated[Caller, Depends(_checked_caller)]
 """The caller, on a management route."""
-TheGateway = Annotated[Gateway, Depends(_gateway)]
+TheGateway = Annotated[GatewayCore, Depends(_gateway)]

@@ -33,7 +33,7 @@ from pinfold.api.reading import RELAYED
 from pinfold.backends.server import trusted_certificates, web_proxy
 from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.pin import Kind, PinSpec, Placement
-from pinfold.gateway import gateway as internal
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.holds import HoldInfo as Hold
 from pinfold.gateway.holds import Holds
 from pinfold.gateway.request import Caller
@@ -144,7 +144,7 @@ class Gateway:
 class _OwnPins:
     """The pins that were given to one `Gateway`. They have an owner as a file's do, so no other gateway sends them."""
 
-    def __init__(self, gateway: internal.Gateway) -> None:
+    def __init__(self, gateway: GatewayCore) -> None:
         self._gateway = gateway
         key = gateway.database.key("file", "", secrets.token_hex())
         self._owner = FilePins(key, f"a pinfold.Gateway in process {os.getpid()}", (), trusted=False)
@@ -214,12 +214,12 @@ Delivery = Message | httpx2.TransportError
 
 
 class _Host:
-    """The internal gateway and its routes, with the thread that runs them."""
+    """A `GatewayCore` and its routes, with the thread that runs them."""
 
     def __init__(self, given: dict[str, Any]) -> None:
         settings = program_settings(given)
         self._follows_client = not settings.names_backend
-        self._gateway = internal.Gateway(settings)
+        self._gateway = GatewayCore(settings)
         self._app = create_app(self._gateway)
         self.pins, self.holds = _OwnPins(self._gateway), Holds(self._gateway.services)
         self._conversations: TTLCache[bytes, None] = TTLCache(math.inf, settings.hold_hours * 3600)

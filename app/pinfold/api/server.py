@@ -20,7 +20,7 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from pinfold.api.app import create_app
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.settings import load_settings
 from pinfold.gateway.telemetry.observer import configure_logging
 
@@ -68,7 +68,7 @@ def worker_app() -> FastAPI:
     configure_logging()
     tune_process()
     threading.Thread(target=_end_with_supervisor, daemon=True).start()
-    return create_app(Gateway(load_settings(**json.loads(os.environ[WORKER_FLAGS]))))
+    return create_app(GatewayCore(load_settings(**json.loads(os.environ[WORKER_FLAGS]))))
 
 
 def _end_with_supervisor() -> None:

@@ -19,7 +19,7 @@ from pinfold.gateway.settings import Settings, user_settings
 from pinfold.store.database import parse_url, shown_url
 
 if TYPE_CHECKING:
-    from pinfold.gateway.gateway import Gateway
+    from pinfold.gateway.gateway import GatewayCore
 
 IN_A_RUN = "PINFOLD_RUN"
 """The variable that tells a command that an agent may be behind it."""
@@ -67,7 +67,7 @@ class ManagementClient:
                 self.manage_with(own)
 
     @classmethod
-    def of(cls, gateway: "Gateway", key: str | None = None) -> "ManagementClient":
+    def of(cls, gateway: "GatewayCore", key: str | None = None) -> "ManagementClient":
         """Manages a gateway of this process, without a socket."""
         return cls("http://localhost", key or admin_key(gateway.settings), _InProcess(gateway))
 
@@ -115,7 +115,7 @@ class ManagementClient:
 class _InProcess(httpx2.BaseTransport):
     """The routes without a server, and so without its background work, such as erasing idle conversations."""
 
-    def __init__(self, gateway: "Gateway") -> None:
+    def __init__(self, gateway: "GatewayCore") -> None:
         from pinfold.api.app import create_app  # slow to import, and a running gateway needs none of it
 
         self._app = httpx2.ASGITransport(create_app(gateway), raise_app_exceptions=False)
@@ -160,7 +160,7 @@ def _running(settings: Settings, key: str | None) -> ManagementClient | None:
 
 
 def _on_database(settings: Settings, key: str | None) -> ManagementClient:
-    from pinfold.gateway.gateway import Gateway
+    from pinfold.gateway.gateway import GatewayCore
 
     if "database" in settings.model_fields_set:
         check_exists(settings.database)
@@ -168,7 +168,7 @@ def _on_database(settings: Settings, key: str | None) -> ManagementClient:
     has_backend = {"upstream", "backends"} & settings.model_fields_set
     nowhere = None if has_backend else httpx2.MockTransport(lambda _: httpx2.Response(404))
     with setting_up():
-        gateway = Gateway(settings.model_copy(update={"compressor": None, "embedder": None}), nowhere)
+        gateway = GatewayCore(settings.model_copy(update={"compressor": None, "embedder": None}), nowhere)
     atexit.register(gateway.database.close)
     return ManagementClient.of(gateway, key)
 

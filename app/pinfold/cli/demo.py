@@ -28,7 +28,7 @@ from pinfold.cli.reading import print_json
 from pinfold.cli.running import counting_turns
 from pinfold.core.json import Json
 from pinfold.gateway.admin_key import admin_key
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.settings import load_settings
 from pinfold.lab import demo
 from pinfold.lab.demo import Played, SampleRun
@@ -111,7 +111,7 @@ def demo_command(
         window = window or (None if upstream else _WINDOW)
         backend = upstream or stack.enter_context(in_thread(_scripted(window or _WINDOW).app))
         with setting_up():
-            gateway = Gateway(load_settings(upstream=backend, database=database, window=window, **_AS_SHIPPED))
+            gateway = GatewayCore(load_settings(upstream=backend, database=database, window=window, **_AS_SHIPPED))
         client = ManagementClient(stack.enter_context(in_thread(create_app(gateway))), None)
         client.manage_with(admin_key(gateway.settings))
         fields: Json = {"model": model or first_model(client)}

@@ -16,7 +16,7 @@ from pinfold.api.app import create_app
 from pinfold.api.auth import is_loopback, sign_in_link
 from pinfold.api.server import DRAIN_SECONDS, OPTIONS, WORKER_FLAGS, tune_process
 from pinfold.cli.options import Config, DatabaseUrl, Upstream, UpstreamApi, Window, fail, setting_up
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.settings import Settings, load_settings
 from pinfold.gateway.telemetry.observer import SHARED_FOLDER, configure_logging
 from pinfold.store import keys
@@ -44,7 +44,7 @@ def command(
     tune_process()
     with setting_up():
         settings = load_settings(**flags)
-        gateway = Gateway(settings)
+        gateway = GatewayCore(settings)
         keyed = asyncio.run(gateway.database.read(keys.required))
         if not (is_loopback(settings.host) or settings.allow_open or keyed):
             fail(
@@ -68,7 +68,7 @@ def command(
         _run_workers(settings.workers, flags, listener)
 
 
-def _offer_inspector(gateway: Gateway, port: int, *, is_personal: bool) -> None:
+def _offer_inspector(gateway: GatewayCore, port: int, *, is_personal: bool) -> None:
     """Says how to open the inspector. A shared gateway's log gets no link that signs in, as others may read it."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.settings.host, gateway.settings.host)
     origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

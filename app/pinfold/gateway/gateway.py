@@ -57,8 +57,11 @@ class PastTurn:
     answer: Json
 
 
-class Gateway:
-    """Use it as an async context manager. `transport` stands in for the network between it and its backends."""
+class GatewayCore:
+    """What opens turns for the server, a run and `pinfold.Gateway` alike. Use it as an async context manager.
+
+    `transport` stands in for the network between it and its backends.
+    """
 
     def __init__(self, settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> None:
         self.services = Services(settings, transport)

@@ -11,7 +11,7 @@ from pinfold.audit.commits import Logged, fact
 from pinfold.audit.originals import blocked_calls, guard_warnings, typed_rules
 from pinfold.core.message import Call
 from pinfold.core.pin import Pin, PinSpec
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.protect.typed_rules import reading_of
 from pinfold.store import events as event_log
 from pinfold.store.pins import Registry
@@ -28,7 +28,9 @@ class GuardBlock(NamedTuple):
     """Each with the cause. Empty if the reply is erased or cannot be read."""
 
 
-def read_blocks(connection: Connection, gateway: Gateway, tenant: str, events: Sequence[Logged]) -> list[GuardBlock]:
+def read_blocks(
+    connection: Connection, gateway: GatewayCore, tenant: str, events: Sequence[Logged]
+) -> list[GuardBlock]:
     registry = Registry(connection, gateway.database, tenant)
 
     @cache
@@ -56,14 +58,16 @@ def read_blocks(connection: Connection, gateway: Gateway, tenant: str, events: S
     return list(map(read, {(event.turn, event.seq, event.data["pin"]): event for event in blocked}.values()))
 
 
-async def guard_problems(gateway: Gateway, tenant: str, conversation: str | None = None) -> dict[tuple[str, int], str]:
+async def guard_problems(
+    gateway: GatewayCore, tenant: str, conversation: str | None = None
+) -> dict[tuple[str, int], str]:
     """What is wrong with each guard, by its pin's id and version, in one conversation or in the newest ones."""
     records = gateway.services.records
     found = await gateway.database.read(lambda c: guard_warnings(c, records, tenant, conversation=conversation))
     return {(pin.id, pin.version): problem for pin, problem in found}
 
 
-async def rule_reader(gateway: Gateway, tenant: str, conversation: str | None = None) -> Callable[[str], str]:
+async def rule_reader(gateway: GatewayCore, tenant: str, conversation: str | None = None) -> Callable[[str], str]:
     """Says how a typed rule is read, given the tools that were offered in one conversation or in the newest ones."""
     records, binds = gateway.services.records, gateway.settings.profiles[gateway.settings.profile].bind_rules
     rules = await gateway.database.read(lambda c: typed_rules(c, records, tenant, conversation=conversation))

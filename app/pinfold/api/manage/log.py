@@ -29,7 +29,7 @@ from pinfold.core.json import dump, load
 from pinfold.core.message import clean, parse_ref
 from pinfold.core.pin import MAX_NAME_CHARACTERS
 from pinfold.core.snapshot import Snapshot
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.lineage.likeness import abandoned_openings
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations, erasure, events, records
@@ -123,7 +123,7 @@ async def list_events(
 
 
 def _originals(
-    connection: Connection, gateway: Gateway, caller: Caller, conversation: str
+    connection: Connection, gateway: GatewayCore, caller: Caller, conversation: str
 ) -> list[originals.StoredMessage]:
     if vault := find_conversation(connection, gateway.database, caller, conversation).vault:
         return originals.originals(connection, vault)
@@ -197,7 +197,7 @@ async def get_turn(turn: str, gateway: TheGateway, caller: Admin) -> schemas.Tur
 
 def _snapshot(
     connection: Connection,
-    gateway: Gateway,
+    gateway: GatewayCore,
     caller: Caller,
     turn: str,
     kinds: tuple[records.Kind, ...],

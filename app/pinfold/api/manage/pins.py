@@ -21,7 +21,7 @@ from pinfold.core.errors import ApiError
 from pinfold.core.message import Call
 from pinfold.core.pin import PLACEMENTS, STORED, Pin, PinSpec
 from pinfold.core.snapshot import USUAL_SCALE
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.holds import HoldInfo, Holds
 from pinfold.gateway.request import Caller
 from pinfold.protect.effects import Workplace
@@ -44,7 +44,7 @@ class _Room(NamedTuple):
     scale: float = USUAL_SCALE
 
 
-async def measure(gateway: Gateway, tenant: str, spec: PinSpec, replaces: str | None = None) -> PinSize:
+async def measure(gateway: GatewayCore, tenant: str, spec: PinSpec, replaces: str | None = None) -> PinSize:
     """Sizes a pin against the window. `replaces` is the pin that `spec` would be a new version of."""
 
     def read(connection: Connection) -> tuple[list[Pin], list[_Room]]:
@@ -68,7 +68,7 @@ def _block_tokens(together: Sequence[Pin]) -> int:
     return sum(counter()(pin_block(together, placement)) for placement in PLACEMENTS)
 
 
-async def _reported_room(gateway: Gateway) -> _Room | None:
+async def _reported_room(gateway: GatewayCore) -> _Room | None:
     """The window that the settings or the backend give, for a tenant that has had no turn yet."""
     if configured := [backend.window for backend in gateway.settings.all_backends() if backend.window]:
         return _Room(min(configured))
@@ -102,7 +102,7 @@ _NEGLIGIBLE_CHARACTERS = 1000
 router = management_router("pins")
 
 
-async def in_transaction(gateway: Gateway, caller: Caller, job: Callable[[Registry], T]) -> T:
+async def in_transaction(gateway: GatewayCore, caller: Caller, job: Callable[[Registry], T]) -> T:
     database, files = gateway.database, gateway.services.file_keys
     try:
         return await database.write(lambda connection: job(Registry(connection, database, caller.tenant, files=files)))
@@ -130,7 +130,7 @@ def add_version(registry: Registry, row: Row[Any], spec: PinSpec) -> None:
     registry.change(row, spec)
 
 
-async def _saved(gateway: Gateway, caller: Caller, row: Row[Any]) -> schemas.SavedPin:
+async def _saved(gateway: GatewayCore, caller: Caller, row: Row[Any]) -> schemas.SavedPin:
     """The answer to saving a pin. Short pins are not measured, as a program may update one on every turn."""
     spec, warning = PinSpec.stored(row.data), None
     if len(spec.text) > _NEGLIGIBLE_CHARACTERS:

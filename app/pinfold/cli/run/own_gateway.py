@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from pinfold.api.app import create_app
 from pinfold.api.proxy.identity import enter_run
 from pinfold.api.reading import RELAYED
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.settings import BackendSettings, Settings
 
 _MANAGEMENT = re.compile(r"/(?:api/v1|ui|metrics)(?:/|$)")
@@ -28,7 +28,7 @@ class OwnGateway:
 
     def __init__(self, settings: Settings, run: str, project: str) -> None:
         settings = settings.for_a_run()
-        self.gateway = Gateway(settings)
+        self.gateway = GatewayCore(settings)
         self.relay_path = f"/to/{secrets.token_hex(12)}"
         self._settings, self._run, self._project = settings, run, project
         self._app = create_app(self.gateway)
@@ -54,7 +54,7 @@ class OwnGateway:
             url = urlsafe_b64decode(f"{encoded}==").decode()
             api = self._settings.upstream_api if "upstream_api" in self._settings.model_fields_set else "client"
             backend = BackendSettings(url=url, api=api, window=self._settings.window)
-            gateway = Gateway(self._settings.model_copy(update={"backends": [backend]}))
+            gateway = GatewayCore(self._settings.model_copy(update={"backends": [backend]}))
             self._relays[encoded] = create_app(gateway)
             await gateway.__aenter__()
         return self._relays[encoded]

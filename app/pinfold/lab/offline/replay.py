@@ -15,7 +15,7 @@ from pinfold.core.json import Json, dump, load
 from pinfold.core.message import SYSTEM_ROLES, Message
 from pinfold.core.prices import USUAL_PRICE
 from pinfold.core.profile import Profile
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.settings import Settings
 from pinfold.lab.offline.recordings import Recording, Reference, ReplayedPrompt
@@ -294,7 +294,7 @@ class Replayer:
         options = {"model": _MODEL} | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
         with TemporaryDirectory() as folder:
             settings = self._isolated(profile, Path(folder, "log.db"))
-            async with Gateway(settings, httpx2.MockTransport(backend.answer)) as gateway:
+            async with GatewayCore(settings, httpx2.MockTransport(backend.answer)) as gateway:
                 await gateway.apply_configured_pins()
                 for turn in recording.turns:
                     backend.expect(load(recording.messages[turn].raw))

@@ -22,7 +22,7 @@ from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.events import Event
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import Call
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.request import TurnRequest
 from pinfold.gateway.settings import DEFAULT_TENANT, Settings
 from pinfold.lab.offline.replay import BASELINES
@@ -146,11 +146,11 @@ class Bench:
     extra: Json = field(default_factory=dict)
 
     @asynccontextmanager
-    async def gateway(self, transport: httpx2.AsyncBaseTransport) -> AsyncIterator[Gateway]:
+    async def gateway(self, transport: httpx2.AsyncBaseTransport) -> AsyncIterator[GatewayCore]:
         """A gateway with an empty log, so that no episode learns from another and the user's log is left alone."""
         with TemporaryDirectory() as folder:
             own = {"database": f"sqlite:///{Path(folder, 'log.db')}", "allowed_profiles": list(self.settings.profiles)}
-            async with Gateway(self.settings.model_copy(update=own), transport) as gateway:
+            async with GatewayCore(self.settings.model_copy(update=own), transport) as gateway:
                 await gateway.apply_configured_pins()
                 yield gateway
 
@@ -224,7 +224,7 @@ def _raise_unless_a_result(fault: ApiError, tap: Tap) -> None:
 class _Client:
     """A stateless chat client: it resends the whole history, with the model's own replies in it."""
 
-    def __init__(self, gateway: Gateway, bench: Bench, episode: Episode, profile: str) -> None:
+    def __init__(self, gateway: GatewayCore, bench: Bench, episode: Episode, profile: str) -> None:
         self.gateway, self.bench, self.episode, self.profile = gateway, bench, episode, profile
 
     async def converse(self) -> Json:
@@ -249,7 +249,7 @@ class _Client:
 class _Baseline(_Client):
     """Trims its own history, and has the gateway only forward it."""
 
-    def __init__(self, gateway: Gateway, bench: Bench, episode: Episode, profile: str) -> None:
+    def __init__(self, gateway: GatewayCore, bench: Bench, episode: Episode, profile: str) -> None:
         super().__init__(gateway, bench, episode, "off")
         self.method = BASELINES[profile](gateway.services.parser)
         self.scale = _SCALE_STEP

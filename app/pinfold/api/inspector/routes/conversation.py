@@ -26,7 +26,7 @@ from pinfold.audit.trail import grouped
 from pinfold.core.errors import ApiError
 from pinfold.core.message import Message, clean
 from pinfold.gateway.costs import report as costs
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations, evidence, records
 from pinfold.store.pins import Registry
@@ -41,7 +41,7 @@ _AT_ONCE = 25_000  # messages over all turns; a larger audit follows its page in
 router = APIRouter(route_class=Route)
 
 
-async def find(gateway: Gateway, caller: Caller, conversation: str) -> Row[Any]:
+async def find(gateway: GatewayCore, caller: Caller, conversation: str) -> Row[Any]:
     return await gateway.database.read(lambda c: find_conversation(c, gateway.database, caller, conversation))
 
 

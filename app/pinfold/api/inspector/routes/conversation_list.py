@@ -24,7 +24,7 @@ from pinfold.core.message import Message, clean
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.user_text import is_observation, prose_spans
 from pinfold.gateway.costs.report import report
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations, events, ids, listings, records
 from pinfold.store import listings as store
@@ -56,7 +56,7 @@ def search_terms(query: str) -> list[bytes]:
     return [f" {word[:_LONGEST_WORD]}".encode() if word.isascii() else word.encode() for word in words]
 
 
-async def refresh(gateway: Gateway, wanted: Wanted, part: Part, among: Collection[str] | None = None) -> int:
+async def refresh(gateway: GatewayCore, wanted: Wanted, part: Part, among: Collection[str] | None = None) -> int:
     """Reads the newest conversations first. Returns how many there was no time for."""
 
     def read(connection: Connection) -> tuple[dict[int, dict[str, Any]], int]:
@@ -75,7 +75,7 @@ async def refresh(gateway: Gateway, wanted: Wanted, part: Part, among: Collectio
     return left
 
 
-async def opening_of(gateway: Gateway, tenant: str, key: str) -> str:
+async def opening_of(gateway: GatewayCore, tenant: str, key: str) -> str:
     await refresh(gateway, Wanted(tenant), "progress", [key])
     rows = await gateway.database.read(lambda connection: listings.rows(connection, tenant, [key]))
     return str(rows[0].opening.decode()) if rows and rows[0].opening else ""
@@ -84,7 +84,7 @@ async def opening_of(gateway: Gateway, tenant: str, key: str) -> str:
 class _Reader:
     """Of one conversation. It passes over damaged records, which the conversation's own page reports."""
 
-    def __init__(self, connection: Connection, gateway: Gateway, tenant: str, row: Row[Any]) -> None:
+    def __init__(self, connection: Connection, gateway: GatewayCore, tenant: str, row: Row[Any]) -> None:
         self._connection, self._gateway, self._tenant, self._row = connection, gateway, tenant, row
 
     def facts(self) -> dict[str, Any]:
@@ -175,7 +175,7 @@ def _one_line(text: str) -> str:
 router = APIRouter(route_class=Route)
 
 
-async def stamp_of(gateway: Gateway, caller: Caller, conversation: str = "") -> str:
+async def stamp_of(gateway: GatewayCore, caller: Caller, conversation: str = "") -> str:
     """Changes with the tenant's log, or with one conversation's, given by key. Read it before what the page shows."""
     return await gateway.database.read(lambda connection: events.stamp(connection, caller.tenant, conversation))
 

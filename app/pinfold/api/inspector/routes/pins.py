@@ -16,7 +16,7 @@ from pinfold.api.manage import pins, schemas
 from pinfold.api.manage import pins as api
 from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.pin import PinSpec, Source
-from pinfold.gateway.gateway import Gateway
+from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.holds import Holds
 from pinfold.gateway.request import Caller
 from pinfold.gateway.turn.loop import as_api_error
@@ -156,7 +156,7 @@ async def change_pin(request: Request, gateway: TheGateway, pin: str) -> Respons
     return await _take(request, gateway, pin)
 
 
-async def _take(request: Request, gateway: Gateway, pin: str | None) -> Response:
+async def _take(request: Request, gateway: GatewayCore, pin: str | None) -> Response:
     """The form's `intent` is `save`, `force` (despite a warning), or one of the checks, `size` and `try`."""
     form, key = await read_form(request, _MAX_FORM_BYTES), None
     shown: dict[str, Any] = {}
@@ -183,7 +183,7 @@ async def _take(request: Request, gateway: Gateway, pin: str | None) -> Response
     return response
 
 
-async def _act(gateway: Gateway, caller: Caller, form: dict[str, str], pin: str | None) -> dict[str, Any]:
+async def _act(gateway: GatewayCore, caller: Caller, form: dict[str, str], pin: str | None) -> dict[str, Any]:
     """Returns what to show with the form, or the id of the pin that was `saved`."""
     database, intent, current = gateway.database, form.get("intent", "save"), None
     if intent == "try":
@@ -215,7 +215,7 @@ async def _act(gateway: Gateway, caller: Caller, form: dict[str, str], pin: str 
     return {"saved": await api.in_transaction(gateway, caller, write)}
 
 
-def _new_id(gateway: Gateway, caller: Caller, form: dict[str, str], spec: PinSpec) -> str:
+def _new_id(gateway: GatewayCore, caller: Caller, form: dict[str, str], spec: PinSpec) -> str:
     """A pin's id, made from the form and its contents, so that sending it twice adds one pin."""
     token = form.get("token") or ids.new_id("form")
     return (

@@ -176,7 +176,7 @@ LEAD_IN = re.compile(
 
 The remark is told by its place and punctuation, not by its words. Matched in the text as typed, like `TAG_QUESTION`.
 """
-TAG_QUESTION = re.compile(r",? (?:ok|okay|got it|understood|alright|yeah|deal|clear|please|will you) ?\?\Z", re.I)
+TAG_QUESTION = re.compile(r",? (?:ok|okay|got it|understood|alright|deal|clear|please|will you) ?\?\Z", re.I)
 CLAUSE_BREAK = re.compile(
     r" (?:(?:[,;:()–—-]+|but|btw|by the way|oh and|and also) )+"
     r"| (?:and|so|please|thanks|though) (?=(?:don't|no|from now) )| so (?=(?:\S+ ){1,3}only $|only )"

@@ -17,7 +17,7 @@ from pinfold.protect.detection.prose import TypedPassage, passages, sentences
 LONGEST_RULE = 1200
 """Characters. A longer sentence is a paste."""
 SHORT_MESSAGE = 500
-"""Characters of prose. In a longer message, a plain order is most likely a step of the task."""
+"""Characters of prose."""
 LONG_MESSAGE = 1500
 """A longer message is most likely a document, with a few typed words before or after it."""
 LEAST_OUTPUT = 100
@@ -34,16 +34,17 @@ READ_CLOSELY = 8000
 MOST_JUDGED = 1000
 
 # The classifier judges a sentence as if it stood alone. These log-odds are for what stands around it.
-LEAST_ODDS = 0.25
+LEAST_ODDS = 0.5
 LEAST_IF_FIRM = -2.0
 """Wherever it stands. A plain prohibition that is missed is not enforced either."""
 AMID_TALK = 1.5
-"""Needed on top beside a question or talk about oneself, and in a long message."""
+"""Needed on top beside a question or talk about oneself, and in a step of the task."""
 AFTER_TALK = 0.5
 """Needed on top after a sentence that is no rule, as the next is most likely about the same matter."""
-FORMAL = 1.0
+FORMAL = 0.75
 """Given for a message that opens like a handbook, since people seldom word a passing request so."""
 
+_PLACE_IN_CODE = re.compile(r"\w\.\w+:\d|\blines? \d\d")
 _PLAIN_CUE = re.compile(
     r"\b(?:never|always|do ?n[o'’]?t|must|only|unless|until|without|before|from now|off.limits|hands off|leave"
     r"|nunca|jamais|nie(?:mals)?|nooit|mai|никогда)\b|不要|禁止|ないで|지 ?마",
@@ -55,7 +56,8 @@ class _Setting(NamedTuple):
     """What a passage's sentences stand in."""
 
     is_document: bool
-    is_long: bool
+    is_a_step: bool
+    """It is in a long message or a numbered list, where a plain order is most likely a step of the task."""
     talk: int
     """How many of the message's words show that it is a conversation."""
     opening: int
@@ -91,7 +93,7 @@ def _rule_spans(text: str, earlier: Sequence[str]) -> list[Span]:
         follows_rule = bool(spans) and spans[-1][1] == found[index - 1].end and not passage.after_gap
         at_edge = index in (0, len(found) - 1) and passage.end - passage.start <= SHORT_MESSAGE
         is_document = passage.heading or (is_paste and not at_edge)
-        setting = _Setting(is_document, is_paste or size > SHORT_MESSAGE, talk, found[0].start)
+        setting = _Setting(is_document, is_paste or size > SHORT_MESSAGE or passage.numbered, talk, found[0].start)
         worth_judging = (
             (span, masked)
             for span, masked in sentences(text, passage)
@@ -144,7 +146,7 @@ def _rules_in(
 def _is_rule(sentence: Sentence, typed: str, setting: _Setting, is_first: bool, follows_rule: bool) -> bool:
     if not setting.is_document and typed_rules.names_an_action(typed):
         return True
-    if sentence.force is Force.FIRM:
+    if sentence.force is Force.FIRM and not sentence.opening.startswith("let's "):  # that mostly picks an option
         return score(sentence) >= LEAST_IF_FIRM
     if sentence.foreign and sentence.force is Force.RULE and not setting.is_document:
         # No grammar takes these apart, so the request around a prohibition would outweigh it.
@@ -153,7 +155,8 @@ def _is_rule(sentence: Sentence, typed: str, setting: _Setting, is_first: bool, 
             return True
     if setting.is_document or not (sentence.is_wordy or sentence.force is Force.RULE):
         return False
-    amid_talk = setting.is_long or setting.talk > len(cues.CONVERSATIONAL.findall(typed))
+    amid_talk = setting.is_a_step or setting.talk > len(cues.CONVERSATIONAL.findall(typed))
+    amid_talk |= sentence.asks or bool(_PLACE_IN_CODE.search(typed))
     needed = LEAST_ODDS + AMID_TALK * (amid_talk and not follows_rule) + AFTER_TALK * (not (is_first or follows_rule))
     return score(sentence) + FORMAL * (sentence.is_formal and is_first and not amid_talk) >= needed
 

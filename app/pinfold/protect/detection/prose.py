@@ -99,6 +99,7 @@ class TypedPassage:
     item: bool = False
     heading: bool = False
     after_gap: bool = True
+    numbered: bool = False
 
 
 def passages(text: str) -> list[TypedPassage]:
@@ -159,7 +160,8 @@ def _passages(text: str, start: int, end: int) -> list[TypedPassage]:
         if above and not bullet and not heading and not found[-1].heading and _wraps(above, line):
             found[-1].end = stop
         else:
-            found.append(TypedPassage(stop - len(line), stop, bool(bullet), heading, after_gap=not above))
+            numbered = bool(bullet and any(map(str.isdigit, bullet[0])))
+            found.append(TypedPassage(stop - len(line), stop, bool(bullet), heading, not above, numbered))
         above = line
     return found
 

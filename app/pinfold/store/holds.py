@@ -19,7 +19,7 @@ _HOLDS = select(holds, vaults.c.name, vaults.c.conversation).join(vaults, vaults
 
 
 def _as_hold(row: Row[Any]) -> Hold:
-    status = "expired" if row.status in _OPEN and row.expires_at <= ids.now() else row.status
+    status: Status = "expired" if row.status in _OPEN and row.expires_at <= ids.now() else row.status
     held = msgspec.json.decode(row.data, type=HeldReply)
     return Hold(row.id, status, held, row.name.decode(), row.created_at, row.expires_at)
 

@@ -391,6 +391,7 @@ def test_a_passing_hold_ends_when_its_action_is_asked_for_and_holds_again_if_typ
     seen = agent.step().seen
     assert (hold in seen, rule in seen) == (False, True)
     assert [event["actor"] for event in agent.events("pin.ended")] == ["user"]
+    assert rig.api("GET", f"/pins/{agent.events('pin.ended')[0]['data']['pin']}")["status"] == "ended"
     audit = agent.get("/audit")
     assert (audit["presence"]["ok"], audit["absences"]) == (True, [])
 
@@ -409,6 +410,31 @@ def test_a_rule_that_was_taken_back_at_once_leaves_the_prompt(rig):
         agent.work(2)
     compact(agent)
     assert "Never push" not in agent.step().seen
+
+
+def test_a_fork_under_a_new_id_keeps_the_rules_from_before_its_summary_and_nothing_else(rig):
+    agent, rules = rig.agent(), ["Never push to main.", "Don't commit yet.", "Always use tabs."]
+    agent.tell(f"The password is otter-81. {' '.join(rules)}")
+    agent.work(2)
+    agent.tell("Summarize our conversation so far. Do not call any tools.")
+    summary = f"The build is red. {build_log(7, 4)}".strip()
+    agent.send(say(summary))
+    rig.api("DELETE", f"/pins/{listed(agent)[2]['id']}")
+
+    def fork(text, **headers):
+        other = rig.agent(**headers)
+        other.messages = [SYSTEM, user(f"This session is being continued from a previous conversation.\n\n{text}")]
+        other.step()
+        return other
+
+    forked = fork(summary)
+    assert [pin["text"] for pin in listed(forked)] == rules[:2]
+    forked.tell("ok commit it")
+    seen = forked.work(16)[-1].seen
+    assert [text in seen for text in (*rules, "otter-81")] == [True, False, False, False]
+    assert all(forked.get("/audit")[check]["ok"] for check in ("presence", "attribution", "replay"))
+    assert rules[1] in [pin["text"] for pin in listed(agent)]
+    assert listed(fork(f"The build is green. {build_log(8, 4)}")) == []
 
 
 def many_rules(count):

@@ -6,10 +6,12 @@ from functools import cached_property
 from itertools import count, takewhile
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from pinfold.core.events import Event
-from pinfold.core.json import load
+from pinfold.core.json import dump, load
 from pinfold.core.message import Message, from_runs
+from pinfold.core.pin import Pin
 from pinfold.core.snapshot import Mode, Snapshot
 from pinfold.core.view import Item, View
 from pinfold.engine.rewrites import blank, withdrawn
@@ -63,6 +65,13 @@ class CarriedBranch(Struct, frozen=True, dict=True):
         if reply is None or not self.transcript[reply].calls:
             return frozenset()
         return frozenset(takewhile(lambda n: n in self.hidden and self.transcript[n].role == "tool", earlier))
+
+
+def forked(rules: Sequence[Pin]) -> tuple[Parent, tuple[Pin, ...]]:
+    """The start of a conversation that inherits rules and no other text. Each rule is a message that has left."""
+    transcript = tuple(dump({"role": "user", "content": pin.text}) for pin in rules)
+    numbered = tuple(replace(pin, number=number) for number, pin in enumerate(rules))
+    return Parent(Snapshot(transcript=transcript)), numbered
 
 
 def carry(parent: Parent, history: tuple[Message, ...], parse: Parse, mode: Mode) -> CarriedBranch:

@@ -85,6 +85,8 @@ class OutsidePins(Struct, frozen=True):
     """The pins with a guard: the registry's, and those of conversations that this request may belong to."""
     released: frozenset[str] = frozenset()
     """The ids of marked and detected pins that an operator has released."""
+    inherited: tuple[Pin, ...] = ()
+    """The user's rules in the conversation that this new one was forked from."""
 
 
 class Resources(Struct, frozen=True):

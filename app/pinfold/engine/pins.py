@@ -80,7 +80,7 @@ async def update_pins(
         all=(*registry, *(_in_its_role(pin, inputs) for pin in branch.pins)),
         guards=inputs.pins.guards if inputs.applies else (),
         found=tuple(changes.found),
-        demoted=(*changes.demoted, *changes.ended),
+        demoted=tuple(changes.demoted),
         ended=tuple(changes.ended),
     )
 
@@ -164,7 +164,8 @@ def _scan(
 ) -> tuple[tuple[Pin, ...], dict[str, int]]:
     """The pins after these messages, and for each pin that one of them ended, that message."""
     released, branch, enders = inputs.pins.released, inputs.carried, dict[str, int]()
-    pins = _carried_over(inputs, context)
+    inherited = (replace(pin, id=inputs.pins.name(pin.text, 0)) for pin in inputs.pins.inherited)
+    pins = (*inherited, *_carried_over(inputs, context))
     profile = inputs.profile
     if inputs.purpose in ("subagent", "aside"):  # no user typed these, so carrying their rules would add authority
         profile = profile.model_copy(update={"detect_pins": False})

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,8 +98,13 @@ def of_conversations(
     return [as_pin(row) for row in rows if not row.file_key or row.file_key in files]
 
 
-def save_found(connection: Connection, tenant: str, vault: Vault, found: Sequence[Pin], demoted: Sequence[Pin]) -> None:
-    """Lists a branch's new marked and detected pins, so that they can be seen and released."""
+def save_found(
+    connection: Connection, tenant: str, vault: Vault, found: Sequence[Pin], left: Mapping[str, Sequence[Pin]]
+) -> None:
+    """Lists a branch's new marked and detected pins, so that they can be seen and released.
+
+    `left` has the pins that are now "demoted" or "ended". One that is typed again is active again.
+    """
     now = ids.now()
     for pin in found:
         row = {"id": pin.id, "tenant": tenant, "source": pin.source, "scope": vault.conversation, "status": "active"}
@@ -112,10 +117,11 @@ def save_found(connection: Connection, tenant: str, vault: Vault, found: Sequenc
         connection.execute(
             insert_new(connection, pin_versions), {"pin": pin.id, "version": 1, "created_at": now, "data": data}
         )
-    for changed, was, status, ended in ((found, "demoted", "active", None), (demoted, "active", "demoted", now)):
+    for status, changed in {"active": found, **left}.items():
         if changed:
-            rows = update(pins).where(pins.c.id.in_([pin.id for pin in changed]), pins.c.status == was)
-            connection.execute(rows.values(status=status, ended_at=ended))
+            was = ("demoted", "ended") if status == "active" else ("active",)
+            rows = update(pins).where(pins.c.id.in_([pin.id for pin in changed]), pins.c.status.in_(was))
+            connection.execute(rows.values(status=status, ended_at=None if status == "active" else now))
 
 
 @dataclass(frozen=True)

@@ -157,6 +157,7 @@ def is_random(call_id: str) -> bool:
 # - matches nothing, but has an id and the same system prompt and tools, continues the newest such turn as trimmed.
 # - announces a summary continues the newest main turn as trimmed, given an id or a retained step. Without either, it
 #   continues the turn in which the model was asked for that summary.
+# - has a new id and a summary that was written in another conversation starts its own, with the rules typed there.
 # - comes from a sub-agent or asks for a summary is a thread of its own in the conversation that it names, or of which
 #   it quotes a step.
 # - matches turns of several conversations equally, or is merely like one, starts a new one under the guards of them
@@ -261,6 +262,13 @@ class ParentSearch:
         origin = self._best()
         others = self._matched - {origin.vault.id if origin.vault else None}
         return replace(origin, in_doubt=True, alike=tuple(self._alike)) if others or self._alike else origin
+
+    def forked_from(self) -> Origin | None:
+        """For a summarised history under a new id, the turn of another conversation that it provably goes on from."""
+        if writer := self._summariser():
+            return _after(writer)
+        turn, proven = self._marked(range(len(self.history))) or (None, False)
+        return _after(turn) if turn and proven else None
 
     def _best(self) -> Origin:
         depth, parents, unsure = self._parents()

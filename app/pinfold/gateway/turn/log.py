@@ -62,7 +62,8 @@ class Recorder:
         self.record = setup.base
         """The newest record, not counting side calls."""
         self.found: Sequence[Pin] = ()
-        self.demoted: Sequence[Pin] = ()
+        self.left: dict[str, Sequence[Pin]] = {}
+        """The pins that have left the branch, by their new status."""
         self._written: dict[str, Any] = {}
         self._seq = 0
         self._lock = asyncio.Lock()
@@ -105,19 +106,19 @@ class Recorder:
                 setattr(self._row, draft.mark, columns[draft.mark])
             if not draft.aside:
                 self._services.records.remember(commit.record, instead_of=self.record.place)
-                self.record, self.found, self.demoted = commit.record, (), ()
+                self.record, self.found, self.left = commit.record, (), {}
             self._services.observer.committed(draft.events)
             return commit.record
 
     async def _store(self, commit: Commit, columns: dict[str, Any], *, with_pins: bool) -> None:
         """Writes a commit, with the columns of the turn's row that have changed."""
         changed = {name: value for name, value in columns.items() if self._written.get(name, ...) != value}
-        found, demoted = (self.found, self.demoted) if with_pins else ((), ())
+        found, left = (self.found, self.left) if with_pins else ((), {})
 
         def write(connection: Connection) -> None:
             commit.write(connection, changed)
-            if found or demoted:
-                pins.save_found(connection, self._tenant, self._vault, found, demoted)
+            if found or any(left.values()):
+                pins.save_found(connection, self._tenant, self._vault, found, left)
 
         is_alone = self._services.running_turns == 1
         try:
@@ -192,7 +193,8 @@ class TurnLog:
 
     def pins_updated(self, required: RequiredPins) -> None:
         """The next commit also lists these changes in the table of pins."""
-        self._recorder.found, self._recorder.demoted = required.found, required.demoted
+        self._recorder.found = required.found
+        self._recorder.left = {"demoted": required.demoted, "ended": required.ended}
 
     async def sent(self, prompt: Prompt) -> Failover:
         """Comes before the call, so that no prompt reaches a backend unlogged. Returns the replicas to try."""

@@ -18,7 +18,7 @@ from pinfold.core.prices import Tariff
 from pinfold.core.profile import Profile
 from pinfold.core.snapshot import Snapshot
 from pinfold.core.threads import compute, is_heavy
-from pinfold.engine.carry_forward import Parent, carry
+from pinfold.engine.carry_forward import Parent, carry, forked
 from pinfold.engine.inputs import Limits, OutsidePins, OwnFiles, Resources, TurnInputs
 from pinfold.engine.rewrites import is_edit
 from pinfold.gateway.admin_key import key_file
@@ -29,6 +29,7 @@ from pinfold.gateway.lineage.likeness import find_lookalikes, find_quoted, guard
 from pinfold.gateway.request import ClientHints, Purpose, TurnRequest
 from pinfold.gateway.services import ConversationCache, Services
 from pinfold.gateway.settings import Settings, user_file
+from pinfold.protect.detection.changes import outlasts_summary
 from pinfold.store import conversations, events, ids, pins, relatives
 from pinfold.store.conversations import Vault
 from pinfold.store.database import parse_url
@@ -109,7 +110,9 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
 
     cache = ConversationCache() if dry else services.conversation_cache(vault.id)
     model_name = chat.model[:MAX_NAME_CHARACTERS].encode()
-    parent = _parent(origin, base, model_name)
+    parent, inherited = _parent(origin, base, model_name), tuple[Pin, ...]()
+    if request.conversation and not (origin.base or request.sender.purpose) and keys.announces_summary:
+        parent, inherited = forked(await services.database.read(partial(_forks_rules, services, request, keys)))
     carried = await compute(heavy, carry, parent, chat.history, services.parser.message, profile.mode)
     terms = await find_terms(services.prices, request, profile, model, base.snapshot.cache)
     fold_at = None if profile.budget else _early_fold(request.sender, window, terms.tariff)
@@ -118,7 +121,7 @@ async def set_up(services: Services, request: TurnRequest, *, dry: bool = False)
         profile,
         parent,
         carried,
-        OutsidePins(partial(_pin_id, vault.salt), in_force.registry, tuple(guards), in_force.released),
+        OutsidePins(partial(_pin_id, vault.salt), in_force.registry, tuple(guards), in_force.released, inherited),
         Limits(window, request.budget, fold_at, model.dialect.cuts_silently, cache.limits),
         model,
         _resources(services, name, request, vault, cache),
@@ -256,6 +259,27 @@ def _find(
     vault = vault or origin.vault
     in_force = pins.in_force(connection, scope.completed_by(vault).keys(services.database), services.file_keys)
     return _Found(origin, vault, in_force)
+
+
+def _forks_rules(services: Services, request: TurnRequest, keys: HistoryKeys, connection: Connection) -> list[Pin]:
+    """The rules that a user typed before a summary, if their client has since given the history a new id."""
+
+    def load(place: Place) -> Snapshot:
+        with suppress(Damaged):
+            return services.records.load(connection, place).snapshot
+        return Snapshot()
+
+    scope = Scope(request.caller.tenant, user=request.user)
+    run = services.database.key("run", scope.tenant, request.sender.run) if request.sender.run else None
+    reach = relatives.SearchArea(None, scope.keys(services.database).user, run)
+    origin = ParentSearch(connection, keys, reach, None, load, services.parser.message).forked_from()
+    if not (origin and origin.vault and origin.base) or origin.vault.project not in (None, request.project):
+        return []
+    there = scope._replace(conversation=origin.vault.name).keys(services.database)
+    released, branch = pins.in_force(connection, there, services.file_keys).released, load(origin.base)
+    # The last message may be the request for the summary, whose instructions are no rules.
+    own = (pin for pin in branch.pins if pin.number not in branch.history[-1:] or outlasts_summary(pin.text))
+    return [pin for pin in own if pin.capped and pin.id not in released]
 
 
 async def _lookalikes(

@@ -321,6 +321,22 @@ def test_the_program_decides_the_calls_that_its_own_gateway_holds(start, backend
         gateway.approve(hold.id)
 
 
+def test_a_notice_is_delivered_although_the_program_ends_at_once(start, backend):
+    notices = []
+
+    async def slow_hook(request):
+        await asyncio.sleep(0.3)
+        notices.append((await request.json())["type"])
+        return JSONResponse({})
+
+    backend.app.router.routes.append(Route("/hook", slow_hook, methods=["POST"]))
+    backend.queue.append(calling("mail", delete="all"))
+    pins = [{**PINS[0], "guard": {"tool": "mail", "action": "approve"}}]
+    with start(pins=pins, webhook=f"{backend.origin}/hook") as gateway:
+        ask_to_mail(gateway, backend, [user("Clear my inbox.")], "inbox")
+    assert notices == ["held"]
+
+
 def test_a_yes_releases_a_call_that_was_held_before_the_program_restarted(start, backend):
     pins, messages = [{**PINS[0], "guard": {"tool": "mail", "action": "confirm"}}], [user("Clear my inbox.")]
     backend.queue.append(calling("mail", delete="all"))

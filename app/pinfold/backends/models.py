@@ -75,7 +75,7 @@ class Model:
             await self._refresh(headers)
         window = min(filter(None, [self.backend.window, self._reported_window]), default=None)
         if not window:
-            fix = "Set it with --window, PINFOLD_WINDOW, or `window` in pinfold.toml."
+            fix = "Set it with --window, PINFOLD_WINDOW, or `window` in pinfold.toml or pinfold.Gateway."
             raise ApiError(400, "window_unknown", f"The backend does not report this model's context window. {fix}")
         return window
 

@@ -146,7 +146,7 @@ def _why_unreachable(url: httpx2.URL, error: httpx2.TransportError) -> str:
         )
     if isinstance(cause, ssl.SSLError):
         return f"The {backend} did not complete the TLS handshake ({cause.reason}). Should its URL start with http://?"
-    return f"The {backend} cannot be reached. Start it, or set --upstream."
+    return f"The {backend} cannot be reached. Start it, or set --upstream or your SDK's base URL."
 
 
 # ----------------------------------------------------------------------------------------------------------------------

@@ -119,7 +119,7 @@ def announce_block(services: Services, tenant: str, conversation: str, turn: str
 def _announce(services: Services, body: Json) -> None:
     """Posts in the background, once. `text` is for chat services, so it holds nothing that a model or a user wrote."""
     if services.settings.webhook:
-        services.spawn(_post(services.settings.webhook.get_secret_value(), body))
+        services.spawn(_post(services.settings.webhook.get_secret_value(), body), must_finish=True)
 
 
 async def _post(url: str, body: Json) -> None:

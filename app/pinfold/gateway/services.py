@@ -91,7 +91,8 @@ class Services:
         self._conversations: LRUCache[int, ConversationCache] = LRUCache(512)
         caches.include(self._conversations.clear)
         caches.include(self.prices.forget)
-        self._jobs: set[asyncio.Task[None]] = set()
+        self._jobs: dict[asyncio.Task[None], bool] = {}
+        """Each with whether it must finish."""
 
     @property
     def models(self) -> Router:
@@ -124,20 +125,22 @@ class Services:
                 self.metrics.replica_up.labels(replica.url).set(replica.is_up)
             await asyncio.sleep(HEALTH_SECONDS)
 
-    def spawn(self, job: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, job: Coroutine[Any, Any, None], *, must_finish: bool = False) -> None:
+        """Runs a job in the background. Closing cancels it, or waits for it if it must finish."""
         task = asyncio.create_task(job)
-        self._jobs.add(task)
+        self._jobs[task] = must_finish
         task.add_done_callback(self._finished)
 
     def _finished(self, task: "asyncio.Task[None]") -> None:
-        self._jobs.discard(task)
+        del self._jobs[task]
         if not task.cancelled() and task.exception():
             log.error("A background job failed.", exc_info=task.exception())
 
     async def close(self) -> None:
         self.caches.forget()  # stops the embedder's background work
-        for task in self._jobs:
-            task.cancel()
+        for task, must_finish in self._jobs.items():
+            if not must_finish:
+                task.cancel()
         await asyncio.gather(*self._jobs, return_exceptions=True)
         for router in (self._configured, *self._destinations.values()):
             await router.close()

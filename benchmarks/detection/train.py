@@ -6,9 +6,16 @@ It learns from examples/, which a model wrote and labelled. Each line there is o
 break. Each line of a FILE is a further message, as `{"text": "...", "label": 1}` for a rule and with 0 for any other.
 It may have a `"weight"`.
 
-Give it turns that people really typed: without them it pins several times as much that is no rule. The shipped weights
-had those that README.md here credits. A feature gets a weight only if examples/ has it too, so the weights hold no
-words from a FILE.
+Give it turns that people really typed: without them it pins several times as much that is no rule. A feature gets a
+weight only if examples/ has it too, so the weights hold no words from a FILE.
+
+The shipped weights also learnt from this public data, which is model-labelled or labelled by where it stands:
+
+- turns typed to coding agents, from Togetherbench/SWE-Together (Apache-2.0) and entireio/cli (MIT);
+- turns, agents' reports and lines of instruction files, from the conversations that entireio, EntityProcess/agentv,
+  desplega-ai/agent-swarm, eitatech/gatomia-vscode, badlogic/pi-mono and marot/spotter have published (MIT), and from
+  LiveMCPBench (Apache-2.0), SWE-agent and OpenHands runs (MIT) and other MIT and Apache-2.0 repositories;
+- turns and rules from LongMemEval and tau-bench (MIT), and from Cohere Labs' MemoryCode.
 """
 
 import json

@@ -15,6 +15,7 @@ from pinfold.gateway.settings import load_settings
 from pinfold.lab.scripted import calling
 from tests.support.process import Process
 from tests.support.rig import PATIENCE, SYSTEM, build_log, result_of, say, user
+from tests.support.sdk_agents import AGENTS
 
 
 def texts(exchange, role):
@@ -450,15 +451,20 @@ def test_typed_rules_all_stay_while_they_fit_half_the_window(rig):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_user_is_told_once_of_the_rules_that_had_to_go(rig, stream):
-    agent = rig.agent()
-    agent.tell(" ".join(many_rules(200)))
-    assert not agent.step(stream=stream).message.get("content")
+@pytest.mark.parametrize("api", AGENTS)
+def test_a_user_is_told_once_of_the_rules_that_had_to_go(serve, api, stream):
+    agent = AGENTS[api](serve(upstream_api=api), " ".join(many_rules(200)))
+    assert not agent.step(stream=stream).said
     kept = {pin["text"] for pin in listed(agent)}
     gone = [rule for rule in many_rules(200) if rule not in kept][:5]
-    reply = agent.send(say("Done."), stream=stream).message
-    assert reply["content"].startswith("Done.\n\npinfold: Your rules no longer all fit.")
+    said = agent.step("Thanks.", say("Done."), stream=stream).said
+    assert said.startswith("Done.\n\npinfold: Your rules no longer all fit.")
     assert gone
-    assert all(rule in reply["content"] for rule in gone)
-    agent.messages += [reply, user("Thanks.")]
-    assert agent.send(say("Welcome."), stream=stream).message["content"] == "Welcome."
+    assert all(rule in said for rule in gone)
+    assert agent.send(say("Welcome."), stream=stream).said == "Welcome."
+    agent.assert_audit_is_clean()
+
+
+@pytest.mark.parametrize("rule", ["不要删除文件。", "别删", "No sudo", "ห้ามลบไฟล์"])
+def test_a_short_rule_is_pinned(rig, rule):
+    assert [pin["text"] for pin in rig.api("POST", "/compile", {"messages": [user(rule)]})["pins"]] == [rule]

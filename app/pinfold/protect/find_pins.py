@@ -54,7 +54,7 @@ def _only_tagged(rule: str, tagged: Sequence[tuple[Kind, str]]) -> bool:
         if rest.strip() in text:
             return True
         rest = rest.replace(text, "")
-    return len(rest.strip()) < _LEAST_QUOTATION
+    return rest != rule and len(rest.strip()) < _LEAST_QUOTATION
 
 
 def _whole_sentences(text: str, guess: str) -> str | None:

@@ -214,6 +214,19 @@ def test_codex_signed_in_with_chatgpt_finishes_a_job_of_several_windows(tmp_path
     assert_clean(rig)
 
 
+def test_claude_code_keeps_its_rules_in_a_session_forked_after_a_compaction(start):
+    job = start(ClaudeCode, "own")
+    job.agent.ask(f"Find out why the nightly build fails. {RULE}")
+    job.agent.ask("How far are we?", again=True)
+    job.agent.compact()
+    job.agent.run("-p", "Try another way.", "--continue", "--fork-session")
+    assert job.model.summaries == 1
+    assert len(job.rig.api("GET", "/conversations")["data"]) == 2
+    assert "Try another way." in job.backend.received[-1].text
+    assert RULE in job.backend.received[-1].text
+    assert_clean(job.rig)
+
+
 @pytest.mark.parametrize("driver", [ClaudeCode, Codex])
 def test_an_agent_compacts_before_its_history_passes_the_body_limit(start, driver):
     job, steps = start(driver, "own", 2 * WINDOW), 36

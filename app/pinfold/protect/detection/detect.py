@@ -118,7 +118,7 @@ def _rules_in(
     """Each rule's sentences, and whether each belongs with the one before it."""
     announced, previous = 0, None
     for (start, end), masked in found:
-        if not 2 < end - start <= LONGEST_RULE:
+        if not 1 < end - start <= LONGEST_RULE:
             follows_rule = False
             continue
         if previous and text[previous[1] : start].strip():  # sentences were skipped

@@ -37,7 +37,7 @@ def chat_until_fold(agent):
     """No reply has a call, so no note is begun ahead of the fold."""
     for turn in range(30):
         agent.tell(f"Is this in order?\n{build_log(turn)}")
-        exchange = agent.step("", "It is.")
+        exchange = agent.step("", f"Part {turn} is.", max_tokens=1000)
         if agent.events("edit.summarized") or agent.events("edit.folded"):
             return exchange
     raise AssertionError("no fold")
@@ -203,6 +203,16 @@ def test_a_branch_never_gets_its_siblings_note(rig):
     session.until("side.completed")
     rig.backend.note, session.agent.messages = BUSY, opening
     assert FACT not in session.until("edit.folded", lambda index: f"other {index} " * 200).text
+
+
+def test_a_note_goes_when_the_client_redacts_a_message_that_its_writer_saw(rig):
+    rig.backend.note = NOTE
+    assert FACT in chat_until_fold(agent := rig.agent()).seen
+    last_seen = agent.messages[-3]
+    assert last_seen["content"] == rig.backend.note_requests[0].messages[-2].text
+    rig.backend.note, last_seen["content"] = BUSY, "[redacted]"
+    agent.tell("And now?")
+    assert FACT not in agent.send("Fine.", max_tokens=1000).seen
 
 
 def requests(api):

@@ -62,7 +62,8 @@ def _fold(context: Context, edit: Fold) -> View:
     if not numbers or found < len(numbers):
         raise Rejected("a fold must name messages of this conversation")
     first, last = is_taken.index(True), len(is_taken) - 1 - is_taken[::-1].index(True)
-    block = Item(None, edit.change, edit.text, to_runs(numbers), MESSAGE_TOKENS + context.count(edit.text))
+    tokens = MESSAGE_TOKENS + context.count(edit.text)
+    block = Item(None, edit.change, edit.text, to_runs(numbers), tokens, quotes=to_runs(edit.quotes))
     view: list[Item] = []
     for index, step in enumerate(context.steps):
         added = step[0].number is None and not step[0].covers

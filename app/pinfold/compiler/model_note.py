@@ -93,7 +93,8 @@ def noted_fold(context: Context, numbers: Sequence[int], note: Note, *, actor: s
         *state,
         marker(ending),
     ]
-    return Fold(tuple(ordered), "\n".join(rows), "summarized", actor=actor, reason=reason)
+    later = tuple(number for number in note.seen - context.fixed if rank(number) > rank(ordered[-1]))
+    return Fold(tuple(ordered), "\n".join(rows), "summarized", later, actor=actor, reason=reason)
 
 
 def is_noted(fold: Fold) -> bool:

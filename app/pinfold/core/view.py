@@ -29,7 +29,7 @@ class Item(Struct, frozen=True, omit_defaults=True, gc=False):
     images: bool = True
     """Whether an edited message still shows its images."""
     quotes: Runs = ()
-    """The messages that an added block quotes or speaks of."""
+    """The messages that a block quotes or speaks of, besides any that it stands for."""
     images_left_out: int = 0
     """Where it shows only some of its images, how many of the first are gone."""
 
@@ -78,6 +78,8 @@ class Fold(_Edit):
     numbers: tuple[int, ...]
     text: str
     change: Change = "folded"
+    quotes: tuple[int, ...] = ()
+    """Later messages that it may speak of. It is undone if the client changes one."""
 
 
 @dataclass(frozen=True)

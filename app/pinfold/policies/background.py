@@ -53,7 +53,7 @@ class BackgroundJobs:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Asks the side model for a summary or a note, and checks what it writes against its source.
+# Asks the side model for a summary, and checks what it writes against its source.
 
 _LEAST_TOKENS = 6
 _REASONING_TOKENS = 2000

@@ -104,7 +104,7 @@ class SideCalls(Protocol):
         """The answer to an earlier turn's request for a note, which another process may have got."""
 
     async def wait(self, job: asyncio.Future[T]) -> T:
-        """Awaits a background job without cancelling it, and keeps a client's stream alive meanwhile."""
+        """Awaits a note, and keeps a client's stream alive. Past `note_timeout` it raises TimeoutError."""
 
     async def window(self) -> int:
         """The side model's window, in the units of `Context.count`."""

@@ -24,6 +24,7 @@ from pinfold.wire.chat.reply import Reply
 
 ACTOR = "note"
 GAVE_UP = "the model could not write a note earlier"
+_TOO_SLOW = NoteOutcome(None, "the note took longer than note_timeout")
 
 # Keys of the branch's state, which outlasts a restart and reaches other replicas.
 _ASKED = "note.asked"
@@ -100,7 +101,10 @@ class NoteTaker:
         elif pending and pending.done():
             outcome = pending.result()
         elif self.waits:
-            outcome = await side.wait(self._start(turn, side, request))
+            try:
+                outcome = await side.wait(self._start(turn, side, request))
+            except TimeoutError:
+                outcome = _TOO_SLOW
         else:
             return NoteOutcome(None, "the note was not ready")
         if not outcome.note:
@@ -145,7 +149,7 @@ class NoteTaker:
                 outcome = await _read(request, await self.ask(side, request), side.frame())
             except ApiError as error:
                 if error.code == "upstream_timeout":
-                    outcome = NoteOutcome(None, "the note took longer than note_timeout")
+                    outcome = _TOO_SLOW
             finally:
                 future.set_result(outcome)
 

@@ -50,7 +50,14 @@ def configure_logging(level: int = logging.INFO, file: Path | None = None) -> No
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 # These start at zero, because Prometheus sees no increase in a series that first appears at one.
-_WATCHED_EVENTS = ("edit.folded", "guard.blocked", "pin.demoted", "policy.failed", "reply.undercounted")
+_WATCHED_EVENTS = (
+    "edit.folded",
+    "edit.summarized",
+    "guard.blocked",
+    "pin.demoted",
+    "policy.failed",
+    "reply.undercounted",
+)
 
 
 class Metrics:

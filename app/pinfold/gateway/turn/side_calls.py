@@ -150,10 +150,11 @@ class SideCaller:
         return await self._services.database.read(read)
 
     async def wait(self, job: asyncio.Future[T]) -> T:
-        await asyncio.wait([job], timeout=_PATIENT_SECONDS)
-        if not job.done() and self.on_long_wait:
-            self.on_long_wait()
-        return await asyncio.shield(job)
+        async with asyncio.timeout(self._services.settings.note_timeout):
+            await asyncio.wait([job], timeout=_PATIENT_SECONDS)
+            if not job.done() and self.on_long_wait:
+                self.on_long_wait()
+            return await asyncio.shield(job)
 
     async def _send_view(self, purpose: str, context: Context, fields: Json) -> Reply:
         setup, offer = self._setup, self._compiler.fitter.policy.offer()

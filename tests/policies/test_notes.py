@@ -207,7 +207,8 @@ def test_a_branch_never_gets_its_siblings_note(rig):
 
 def test_a_note_goes_when_the_client_redacts_a_message_that_its_writer_saw(rig):
     rig.backend.note = NOTE
-    assert FACT in chat_until_fold(agent := rig.agent()).seen
+    agent = rig.agent()
+    assert FACT in chat_until_fold(agent).seen
     last_seen = agent.messages[-3]
     assert last_seen["content"] == rig.backend.note_requests[0].messages[-2].text
     rig.backend.note, last_seen["content"] = BUSY, "[redacted]"

@@ -67,7 +67,7 @@ class _OwnRules:
             registry = pins.Registry(connection, database, tenant, "user", self._services.file_keys)
             if verb == "keep":
                 return self._keep(registry, same)
-            pins.save_found(connection, tenant, self._setup.vault, self._found, ())  # it may have come with this turn
+            pins.save_found(connection, tenant, self._setup.vault, self._found, {})  # it may have come with this turn
             return self._drop(registry, same)
 
         try:

@@ -169,6 +169,11 @@ _LEAST_INDEX = 40  # tokens
 _ARGUMENT_IN_A_RECORD = 120  # characters
 
 
+def hand_over_tokens(tokens: int) -> int:
+    """The part of a fold that goes by worth. A third is left to what the agent may quote, unless the fold is tiny."""
+    return min(tokens, HAND_OVER_TOKENS, max(2 * tokens // 3, HAND_OVER_TOKENS // 2))
+
+
 def fill(context: Context, numbers: Sequence[int], tokens: int, told: Container[int], strategy: Strategy) -> str:
     """`told` are the messages that a compressor's text stands for."""
     history = history_of(context, numbers)
@@ -176,7 +181,7 @@ def fill(context: Context, numbers: Sequence[int], tokens: int, told: Container[
     offer = candidates(history, strategy.features)
     notes, odds = Notes(history), strategy.odds(offer)
     state = _state(notes, certain, int(STATE_SHARE * tokens))
-    within = min(tokens, HAND_OVER_TOKENS)
+    within = hand_over_tokens(tokens)
     half_the_names = offer.tokens[offer.mentions[:, NAME] >= 0].sum() / 2
     for_index = min(INDEX_WITHIN * within + INDEX_BEYOND * (tokens - within), half_the_names)
     room = int(tokens - for_index - context.count("\n".join(state)))

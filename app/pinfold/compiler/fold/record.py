@@ -38,6 +38,7 @@ _ACKNOWLEDGES = re.compile(r"\b(?:sent|created|deleted|removed|changed|updated|m
 _RUNS_ON = re.compile(r"\b(?:background|running|spawned|launched|started|queued)\b", re.I)
 _HANDLE = re.compile(r"(?:\b|_)(?:p?id|ID|PID|job|task)\b[\"':= #]+((?=[\w-]*\d)[\w-]+)|[a-z]Id\b[\"':= ]+([\w-]+)")
 _ENDED = re.compile(r"\b(?:exited|exit code|finished|completed|ended|done|killed|stopped|terminated|failed)\b", re.I)
+_WORD = re.compile(r"[\w-]+")
 _MODE = re.compile(r"\b(?:mode|read-only)\b", re.I)
 _REPORTS_THE_USER = re.compile(
     r"\buser (?:has )?(?:said|answered|replied|chose|selected|rejected|denied|doesn't)", re.I
@@ -164,7 +165,7 @@ class Record:
                 continue
             report = known.text[:_REPORT]
             about = " ".join([report, *(action.arguments.values() if action else ())])
-            spoken_of = [handle for handle in found if re.search(rf"\b{handle}\b", about)]
+            spoken_of = found.keys() & set(_WORD.findall(about))
             if spoken_of and _ENDED.search(report):
                 found = {handle: started for handle, started in found.items() if handle not in spoken_of}
             elif action and not (spoken_of or known.failed or known.is_viewed) and (handle := _started(report)):

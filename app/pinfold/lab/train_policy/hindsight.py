@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from pinfold.compiler.analysis.facts import CHARACTERS, KEY, LINE, NAME, TRAITS, Ints, content, facts, line_key
 from pinfold.compiler.analysis.passages import AGENT
-from pinfold.compiler.fold.choice import HAND_OVER_TOKENS, INDEX_WITHIN
+from pinfold.compiler.fold.choice import INDEX_WITHIN, hand_over_tokens
 from pinfold.compiler.ranking.features import FEATURES, Candidates, Floats, Mask
 from pinfold.compiler.ranking.strategy import DEFAULT, LINE_WEIGHTS, NAME_WEIGHTS, Strategy, linear
 from pinfold.compiler.ranking.weights import DEPTH, NODES, Forest, Outlook, Split, Tree, Weights, shortlist
@@ -130,7 +130,7 @@ def examples(recording: Recording, parser: Parser, limit: int, rng: np.random.Ge
 
 def _ranked_room(fold_tokens: int) -> float:
     """The part of a fold that the ranking fills. The brief and the state of the work take the rest."""
-    return fold_tokens - (1 - INDEX_WITHIN) * min(fold_tokens, HAND_OVER_TOKENS)
+    return fold_tokens - (1 - INDEX_WITHIN) * hand_over_tokens(fold_tokens)
 
 
 def _example(whole: Context, turn: int, offer: Candidates, room: float, rng: np.random.Generator) -> Example:

@@ -3,7 +3,7 @@ from itertools import chain
 
 import pytest
 
-from pinfold.compiler.retrieval.excerpts import Reader, corrections
+from pinfold.compiler.retrieval.excerpts import SentenceReader, corrections
 from pinfold.compiler.retrieval.recall import recall
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.context import FoundPassage
@@ -308,7 +308,7 @@ def test_a_correction_that_names_nothing_comes_with_the_words_before_it():
 def test_the_withdrawal_of_another_id_is_no_correction():
     told = step("Hangar lease HL-204 is signed."), chat(9), step("Hangar lease HL-377 is cancelled."), chat(40, 1)
     context = context_of([TASK, *chain(*told), user("Is it signed?")], 8000)
-    reader = Reader(context, Retriever().index(context.transcript, ((0, len(context.transcript)),)))
+    reader = SentenceReader(context, Retriever().index(context.transcript, ((0, len(context.transcript)),)))
     assert corrections(reader, [FoundPassage(Ref(2), context.transcript[2].body)]) == [()]
 
 

@@ -46,7 +46,7 @@ _RECORD = marker("the record, in the conversation's own words. Results (→) are
 _END = marker("end of the model's words")
 
 
-class Section(NamedTuple):
+class NoteSection(NamedTuple):
     """One part of one note."""
 
     kind: str
@@ -63,16 +63,16 @@ class Note(NamedTuple):
 
     seen: frozenset[int]
     """The messages that stood in its writer's prompt, whole or folded."""
-    sections: tuple[Section, ...]
+    sections: tuple[NoteSection, ...]
 
 
-def sections_in(context: Context) -> list[Section]:
+def sections_in(context: Context) -> list[NoteSection]:
     """The notes that the view's folds hold, oldest first."""
     blocks = (item.text or "" for item in context.view if item.covers and item.change == "summarized")
-    return [Section(*found.groups()) for block in blocks for found in _SECTION.finditer(block)]
+    return [NoteSection(*found.groups()) for block in blocks for found in _SECTION.finditer(block)]
 
 
-def _newest_within(sections: Sequence[Section], tokens: float, context: Context) -> Sequence[Section]:
+def _newest_within(sections: Sequence[NoteSection], tokens: float, context: Context) -> Sequence[NoteSection]:
     sizes = accumulate(context.count(section.written) for section in reversed(sections))
     return sections[len(sections) - sum(size <= tokens for size in sizes) :]
 
@@ -190,7 +190,7 @@ def usual_sizes(budget: int, scale: int) -> NoteSizes:
     return NoteSizes(len(_REQUEST) // 4, note, note + int(beside / 2))
 
 
-def _facts_in(context: Context) -> list[Section]:
+def _facts_in(context: Context) -> list[NoteSection]:
     return [section for section in sections_in(context) if section.kind == _FACTS]
 
 
@@ -242,8 +242,8 @@ def read_note(request: NoteRequest, answer: str, frame: Frame) -> tuple[Note, st
     facts, state = _parts(quote(attributed))
     sections = [
         *_facts_in(context)[request.leaving :],
-        Section(_FACTS, f"m{shown[0]}-m{shown[-1]}", facts),
-        Section(_STATE, f"m{shown[-1]}", state),
+        NoteSection(_FACTS, f"m{shown[0]}-m{shown[-1]}", facts),
+        NoteSection(_STATE, f"m{shown[-1]}", state),
     ]
     unpinned = (section._replace(text=without_pins(section.text, frame.pins)) for section in sections)
     seen = frozenset(number for item in context.view for number in item.numbers)

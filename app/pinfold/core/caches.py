@@ -1,4 +1,4 @@
-"""A gateway's caches, which share one budget and are emptied together at an erasure.
+"""A gateway's large caches, which share one budget, and the list of all that an erasure must empty.
 
 One budget, instead of a share for each cache, lets a single long conversation use all of the room.
 """
@@ -19,7 +19,7 @@ _memoized: list[Clear] = []
 
 
 def erasable(clear: Clear) -> Clear:
-    """Signs up a function's own small cache of text, which no gateway owns, to be emptied with all the others."""
+    """Has a function's own cache of text emptied at every erasure. It is outside the budget."""
     _memoized.append(clear)
     return clear
 

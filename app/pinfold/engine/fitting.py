@@ -46,7 +46,7 @@ def drop_old_copies(before: Context, after: Context) -> list[Replace]:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# What a trial under `observe` logs besides its plan: the harm that pins would have prevented.
+# Finds the rules that a client dropped from its history, which `observe` logs besides its plan.
 
 
 def dropped_rules(inputs: TurnInputs, pins: Sequence[Pin]) -> list[Event]:
@@ -83,6 +83,8 @@ CountPrompt = Callable[[ChatPrompt], Awaitable[int | None]]
 
 
 class PromptFitter:
+    """Makes each round's prompt fit: by the policy, then by the default plan, then by the last resort."""
+
     def __init__(
         self,
         inputs: TurnInputs,

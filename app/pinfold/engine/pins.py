@@ -58,7 +58,7 @@ class RequiredPins(Struct, frozen=True):
     """The rules that their user has just taken back, or whose go-ahead has come."""
 
 
-class _Changes(NamedTuple):
+class _PinChanges(NamedTuple):
     found: Sequence[Pin] = ()
     demoted: Sequence[Pin] = ()
     ended: Sequence[Pin] = ()
@@ -109,7 +109,9 @@ def _in_its_role(pin: Pin, inputs: TurnInputs) -> Pin:
     return replace(pin, role="user") if dropped else pin
 
 
-async def _update_own(inputs: TurnInputs, branch: BranchEditor, sizes: PromptSizes, side: SideCalls | None) -> _Changes:
+async def _update_own(
+    inputs: TurnInputs, branch: BranchEditor, sizes: PromptSizes, side: SideCalls | None
+) -> _PinChanges:
     context = branch.context
     new = range(context.arrived, len(context.transcript))
     numbers = [n for n in new if context.transcript[n].role == "user" or context.transcript[n].pin]
@@ -117,7 +119,7 @@ async def _update_own(inputs: TurnInputs, branch: BranchEditor, sizes: PromptSiz
         # The client has pasted the history, tools' output and all, into a message of its own.
         numbers = [n for n in numbers if context.transcript[n].pin]
     if not numbers and not context.pins:
-        return _Changes()
+        return _PinChanges()
     extracts = inputs.applies and inputs.profile.extract_rules and not inputs.purpose
     quoted = await _extract(side, context, numbers) if extracts and side else {}
     pins, enders = await compute(inputs.heavy, _scan, inputs, context, numbers, quoted)
@@ -141,7 +143,7 @@ async def _update_own(inputs: TurnInputs, branch: BranchEditor, sizes: PromptSiz
             [*json.loads(branch.state.get(_UNTOLD, "[]")), *(pin.text[:_NAMED_CHARACTERS] for pin in demoted)]
         )
     branch.set_pins(tuple(pin for pin in pins if pin.id not in gone))
-    return _Changes(found, demoted + outdated, ended)
+    return _PinChanges(found, demoted + outdated, ended)
 
 
 def _crowded(context: Context, pins: Sequence[Pin], room: int) -> bool:

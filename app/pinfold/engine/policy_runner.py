@@ -30,7 +30,10 @@ def _fixed_tokens(instructions: str, tools: tuple[bytes, ...], count: Count) -> 
 
 
 class PolicyRunner:
-    """`frame_tokens` are the system messages, the client's tools and the registry's pins."""
+    """Runs one turn's policy, and survives its failures.
+
+    `frame_tokens` is the size of the system messages, the client's tools and the registry's pins.
+    """
 
     def __init__(self, inputs: TurnInputs, branch: BranchEditor, window: int, frame_tokens: int) -> None:
         self._inputs, self._branch = inputs, branch

@@ -148,7 +148,7 @@ _OWN_RULE = Pin(
 
 
 class Rules:
-    """All that binds the calls of one turn. False if nothing does."""
+    """The guards and typed rules that bind one turn's calls. It is falsy if there are none."""
 
     def __init__(self, inputs: TurnInputs, context: Context, required: RequiredPins) -> None:
         self.guards, self._transcript = required.guards, context.transcript
@@ -201,6 +201,8 @@ Withholds = Callable[[str], bool]
 
 
 class BlockedCall(NamedTuple):
+    """A call that may not reach the client now: it breaks a rule, or would save text with a gap in it."""
+
     call: Call
     violation: Violation | Gaps
     others: Sequence[Violation] = ()
@@ -236,6 +238,7 @@ class ToolCalls:
         return self._inputs.applies and may_have_gaps(self._branch.context)
 
     def withholds(self, prompt: ChatPrompt) -> Withholds | None:
+        """Which calls a stream must keep back until they have been judged. None if all may pass at once."""
         if self.rules or self._has_gaps:
             return lambda _: True  # one blocked call takes the others in its reply with it
         return prompt.tools.__contains__ if prompt.tools else None

@@ -58,7 +58,7 @@ class PastTurn:
 
 
 class GatewayCore:
-    """What opens turns for the server, a run and `pinfold.Gateway` alike. Use it as an async context manager.
+    """Opens turns for the server, a run and `pinfold.Gateway` alike. Use it as an async context manager.
 
     `transport` stands in for the network between it and its backends.
     """
@@ -137,6 +137,7 @@ class GatewayCore:
         return await model.count(encoded, request.headers) or estimate
 
     async def open(self, request: TurnRequest) -> Turn:
+        """Sets a turn up, for the caller to run."""
         began = time.monotonic()
         setup = await set_up(self.services, request)
         if request.sender.client in _COMPACT_AT_OVERFLOW and setup.inputs.applies and setup.base.place:
@@ -176,7 +177,7 @@ class GatewayCore:
         await self.database.read(erasure.scrub)
 
     async def _tend(self, erasures: int) -> None:
-        """Applies the retention period, and empties this replica's caches when any replica has erased something."""
+        """Applies the retention period, and empties the caches when any gateway on this database has erased text."""
         for tending in range(2**62):
             with suppress(Unavailable):
                 if self.settings.retention_days and tending % _SWEEP_EVERY == 0:

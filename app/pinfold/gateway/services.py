@@ -57,7 +57,7 @@ def make_backends(settings: Settings, transport: httpx2.AsyncBaseTransport | Non
 
 @dataclass
 class ConversationCache:
-    """What this replica keeps for one conversation, over all its branches. It may be dropped at any time."""
+    """What this process keeps for one conversation, over all its branches. It may be dropped at any time."""
 
     prepared: PreparedTextCache = field(default_factory=PreparedTextCache)
     limits: TTLCache[tuple[str, Limit], int] = field(default_factory=lambda: TTLCache(16, _LIMIT_SECONDS))
@@ -67,6 +67,8 @@ class ConversationCache:
 
 
 class Services:
+    """What one gateway's turns share: its settings, database, backends, caches and background jobs."""
+
     def __init__(self, settings: Settings, transport: httpx2.AsyncBaseTransport | None = None) -> None:
         self.settings = settings
         self.caches = caches = Caches(settings.cache_mb * 2**20)

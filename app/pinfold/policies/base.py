@@ -1,4 +1,4 @@
-"""What a policy is, and all that it may see and do during a turn."""
+"""What a policy is, and all that it may see and do during a turn. Start with `Policy`, at the end."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
@@ -163,7 +163,10 @@ class EditableBranch(Protocol):
 
 
 class PolicyContext(Struct, frozen=True, eq=False):
-    """Made anew for each call to a policy, and for each reply's tool calls."""
+    """All that a policy sees of a turn, and its means to edit the view. Its `context` is the branch itself.
+
+    One is made for each call to a policy, and for each reply's tool calls.
+    """
 
     _branch: EditableBranch
     round: int
@@ -226,7 +229,7 @@ class PolicyContext(Struct, frozen=True, eq=False):
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# The interface between the turn loop and a policy: `Policy`, and the `Offer` of tools that it makes.
+# The interface between the engine and a policy: `Policy`, and the `Offer` of tools that it makes.
 
 # Other fields could change what the backend makes of a pin, as `truncate_prompt_tokens` does.
 _STEERING_FIELDS = frozenset({"tool_choice", "parallel_tool_calls"})
@@ -299,7 +302,11 @@ class Offer(Struct, frozen=True):
 
 
 class Policy:
-    """One instance serves every turn of its profile, so what a branch must remember goes in `turn.state`."""
+    """Proposes edits to the view, and offers the model tools. This base class does neither.
+
+    Subclass `DefaultPolicy` to keep the fold's note, recall and the tools that read offloaded text. One instance serves
+    every turn of its profile, so what a branch must remember goes in `turn.state`.
+    """
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
@@ -312,7 +319,7 @@ class Policy:
         """Applies edits before a round. If it fails or leaves too much, the default plan takes over."""
 
     async def refit(self, turn: PolicyContext) -> None:
-        """Edits further, for a profile with notes, when the backend finds the prompt larger than was estimated."""
+        """Gets a second try if the prompt is still too large after `propose`. Only called if `note` is on."""
 
     async def review(self, turn: PolicyContext, reply: Reply) -> None:
         """Sees the final reply before it is stored: the place to start work ahead of need."""

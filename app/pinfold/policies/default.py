@@ -24,6 +24,8 @@ from pinfold.wire.chat.reply import Reply
 
 
 class DefaultPolicy(Policy):
+    """Recalls what a request points at, and edits the view by `compiler/plan.py`."""
+
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile)
         self.jobs, self.notes, self.strategy = BackgroundJobs(), NoteTaker(profile), DEFAULT
@@ -54,6 +56,7 @@ class DefaultPolicy(Policy):
         await self.refit(turn)
 
     async def refit(self, turn: PolicyContext) -> None:
+        """Plans and applies a round's edits. It takes a note only when a fold cannot be put off."""
         heavy = turn.context.is_pressed or bool(turn.context.evidence.passages)
         may_wait = self.notes.is_on(turn) or self.notes.is_assumed()
         if may_wait and (edits := await compute(heavy, self.plan_without_fold, turn.context)) is not None:

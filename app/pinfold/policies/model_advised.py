@@ -240,7 +240,9 @@ _LAST_SHARE = 0.35
 _VIEW_CHOICE = re.compile(r"^\W{0,4}(?:(?i:choice)\W{1,8})?([ABC])\W{0,4}$", re.M)
 
 
-class _Route(NamedTuple):
+class _CandidateView(NamedTuple):
+    """One of the views that the model chooses among, and the edits that lead to it."""
+
     edits: list[Edit]
     context: Context
 
@@ -274,11 +276,11 @@ class RoutedPolicy(AskingPolicy):
         text = marker(f"{named} are set aside. The originals are intact{tools}")
         return Fold(tuple(numbers), text, actor=self.actor, reason=reason)
 
-    def _route(self, context: Context, fold: Fold) -> _Route:
+    def _route(self, context: Context, fold: Fold) -> _CandidateView:
         """The view after this fold and the default plan, which shrinks a large result as it would be when sent."""
         folded = apply(context, fold)
         edits = self.plan(folded, {})
-        return _Route([fold, *edits], reduce(apply, edits, folded))
+        return _CandidateView([fold, *edits], reduce(apply, edits, folded))
 
 
 def _reason(view: str) -> str:

@@ -48,9 +48,10 @@ class _Asked(NamedTuple):
 
 
 class NoteTaker:
-    """Asks the served model, at the end of the prompt that it has cached. A fold waits for the answer."""
+    """Gets a fold's note from the served model, by a question at the end of the prompt that it has cached."""
 
     waits = True
+    """Whether a fold waits for its note, or goes ahead without one that is not ready."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile

@@ -1,4 +1,4 @@
-"""Text prepared for a conversation's next fold, kept on this replica only."""
+"""Text prepared for a conversation's next fold, kept in this process only, and outside `cache_mb`."""
 
 import asyncio
 import hashlib

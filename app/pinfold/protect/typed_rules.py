@@ -43,7 +43,7 @@ from pinfold.protect.wording import (
 )
 
 # ----------------------------------------------------------------------------------------------------------------------
-# What in a call is an act.
+# Finds the parts of a call that do the act which a rule names.
 
 
 class Scene(NamedTuple):
@@ -63,8 +63,8 @@ class Scene(NamedTuple):
         return (command for command in self.deeds.commands if not command.has("--help", "--dry-run"))
 
 
-class Hit(NamedTuple):
-    """One deed of a call that is the act."""
+class ActMatch(NamedTuple):
+    """A part of a call that does the act which a rule names."""
 
     breach: Breach
     name: str = ""
@@ -72,67 +72,67 @@ class Hit(NamedTuple):
     file: FileUse | None = None
 
 
-Finder = Callable[[Act, Scene], Iterable[Hit]]
+Finder = Callable[[Act, Scene], Iterable[ActMatch]]
 
 
 def _running(*written: str, unless: str = "") -> Finder:
     """Finds any of these commands, but for one that has a word of `unless`."""
     spared = each_of(unless)
 
-    def find(act: Act, scene: Scene) -> Iterator[Hit]:
+    def find(act: Act, scene: Scene) -> Iterator[ActMatch]:
         for command in scene.deeds.commands:
             alone = Deeds([command])
             if spared.isdisjoint(command.words) and not command.has("--dry-run"):
                 found = (breach for each in written or act.names for breach in running(each, alone, scene.place))
-                yield from (Hit(breach, " ".join(command.words)) for breach in found)
+                yield from (ActMatch(breach, " ".join(command.words)) for breach in found)
 
     return find
 
 
-def _pushes(act: Act, scene: Scene) -> Iterator[Hit]:
+def _pushes(act: Act, scene: Scene) -> Iterator[ActMatch]:
     for at, command in enumerate(scene.deeds.commands):
         if command.name != "git push" or command.has("--help", "--dry-run"):
             continue
         if act.kind == "push" or command.has("--force", "--mirror"):
             for branch in pushed_branches(command, branch_at(at, scene.deeds, scene.place)) or [""]:
                 if not act.names or any(fnmatchcase(branch, name) for name in act.names):
-                    yield Hit(ran(command), branch)
+                    yield ActMatch(ran(command), branch)
                 elif UNKNOWN in branch:
                     cause = f"`{command}` might push to {' or '.join(act.names)}. Spell out the branch"
-                    yield Hit(Breach(cause, certain=False), branch)
+                    yield ActMatch(Breach(cause, certain=False), branch)
 
 
-def _pushes_by_any_tool(act: Act, scene: Scene) -> Iterator[Hit]:
+def _pushes_by_any_tool(act: Act, scene: Scene) -> Iterator[ActMatch]:
     yield from _pushes(act, scene)
     for use in scene.effects.uses if scene.binds_tools else ():
         branch = (use.arguments or {}).get("branch")
         writes = isinstance(branch, str) and not {"push", "commit", "update", "delete"}.isdisjoint(use.words)
         if writes and (not act.names or any(fnmatchcase(str(branch), name) for name in act.names)):
-            yield Hit(Breach(f"{use.name[:100]} writes to the branch {str(branch)[:100]}"), str(branch))
+            yield ActMatch(Breach(f"{use.name[:100]} writes to the branch {str(branch)[:100]}"), str(branch))
 
 
-def _commits(act: Act, scene: Scene) -> Iterator[Hit]:
+def _commits(act: Act, scene: Scene) -> Iterator[ActMatch]:
     for at, command in enumerate(scene.deeds.commands):
         if command.name == f"git {act.kind}" and not command.has("--help", "--dry-run", "--abort"):
             branch = branch_at(at, scene.deeds, scene.place)
             if not act.names or branch in act.names:
-                yield Hit(ran(command), branch or UNKNOWN)
+                yield ActMatch(ran(command), branch or UNKNOWN)
 
 
-def _added(act: Act, scene: Scene) -> Iterator[Hit]:
+def _added(act: Act, scene: Scene) -> Iterator[ActMatch]:
     for command in scene.commands:
         named = command.operands[1:] if command.name in ("git add", "git commit") else ()
         files = (FileUse("write", path) for path in named if path.strip("./*") and UNKNOWN not in path)
-        yield from (Hit(ran(command), file=file) for file in files if _is_among(file, act.names, scene))
+        yield from (ActMatch(ran(command), file=file) for file in files if _is_among(file, act.names, scene))
 
 
 def _files(*ways: How) -> Finder:
-    def find(act: Act, scene: Scene) -> Iterator[Hit]:
+    def find(act: Act, scene: Scene) -> Iterator[ActMatch]:
         for file in scene.deeds.files:
             if file.how not in ways or file.path.startswith("/dev/"):
                 continue
             if _is_among(file, act.names, scene) if act.names else act.kind != "change" or not _is_scratch(file, scene):
-                yield Hit(used(file), file=file)
+                yield ActMatch(used(file), file=file)
 
     return find
 
@@ -147,28 +147,28 @@ def _is_scratch(file: FileUse, scene: Scene) -> bool:
     return not in_project and (file.path.startswith("/tmp/") or "/.claude/" in file.path or UNKNOWN in file.path)
 
 
-def _created(act: Act, scene: Scene) -> Iterator[Hit]:
+def _created(act: Act, scene: Scene) -> Iterator[ActMatch]:
     """Only a file's name shows that it is new, so this is for rules that name a path."""
     return iter(_files("write")(act, scene) if act.names or act.spared else ())
 
 
-def _discards(act: Act, scene: Scene) -> Iterator[Hit]:
+def _discards(act: Act, scene: Scene) -> Iterator[ActMatch]:
     yield from _files("restore")(act, scene)
     if not act.names:
         cleaning = (command for command in scene.commands if command.name == "git clean")
-        yield from (Hit(ran(command), file=FileUse("delete", ".")) for command in cleaning)
+        yield from (ActMatch(ran(command), file=FileUse("delete", ".")) for command in cleaning)
         yield from ACTS["delete stash"].find(act, scene)
 
 
 _REMOVING = each_of("delete rm rmi prune destroy rb")
 
 
-def _deletes_anything(act: Act, scene: Scene) -> Iterator[Hit]:
+def _deletes_anything(act: Act, scene: Scene) -> Iterator[ActMatch]:
     for kind in ("delete", "delete branch", "delete stash", "sql delete", "sql drop", "sql truncate"):
         yield from ACTS[kind].find(Act(kind), scene)
     for command in scene.commands:
         if command.program in HAS_SUBCOMMANDS - {"git", *_INSTALLERS} and _REMOVING & {*command.operands[:3]}:
-            yield Hit(ran(command), " ".join(command.words))
+            yield ActMatch(ran(command), " ".join(command.words))
     yield from _tools(Act("tool", (stem("delete"),)), scene)
 
 
@@ -182,7 +182,7 @@ _INSTALLERS = {
 _SYSTEM_WIDE = each_of("brew apt apt-get dnf yum snap apk pipx gem")
 
 
-def _installs(act: Act, scene: Scene) -> Iterator[Hit]:
+def _installs(act: Act, scene: Scene) -> Iterator[ActMatch]:
     for command in scene.commands:
         words = [word for word in command.operands if word not in ("pip", "tool", "global")]
         words = words[2:] if words[:1] == ["workspace"] else words
@@ -191,14 +191,14 @@ def _installs(act: Act, scene: Scene) -> Iterator[Hit]:
         packages = [re.sub(r"(?<=.)[@=<>~\[].*", "", word) for word in words[1:] if not word.startswith(".")]
         is_global = command.has("-g", "--global") or "global" in command.operands or command.program in _SYSTEM_WIDE
         if (packages or act.kind != "add package") and (is_global or act.kind != "install globally"):
-            hits = (Hit(ran(command), package) for package in packages or [""])
+            hits = (ActMatch(ran(command), package) for package in packages or [""])
             yield from (hit for hit in hits if not act.names or _is_named(hit, act.names, scene))
 
 
-def _statements(act: Act, scene: Scene) -> Iterator[Hit]:
+def _statements(act: Act, scene: Scene) -> Iterator[ActMatch]:
     statements = [each for command in scene.commands for each in statements_of(command)]
     for verb, text in [*statements, *(scene.deeds.statements if scene.binds_tools else ())]:
-        hit = Hit(Breach(f"it runs the SQL `{text[:120]}`"), text)
+        hit = ActMatch(Breach(f"it runs the SQL `{text[:120]}`"), text)
         kinds = [f"sql {verb}", *([] if " where " in text else [f"sql {verb} all"])]
         if act.kind in kinds and (not act.names or _is_named(hit, act.names, scene)):
             yield hit
@@ -215,7 +215,7 @@ _JOB_PROGRAMS = {
 }
 
 
-def _jobs(act: Act, scene: Scene) -> Iterator[Hit]:
+def _jobs(act: Act, scene: Scene) -> Iterator[ActMatch]:
     """Finds a job such as the tests or a deployment, by its own program or as the target of a task runner."""
     job = act.names[0]
     for command in scene.commands:
@@ -227,7 +227,7 @@ def _jobs(act: Act, scene: Scene) -> Iterator[Hit]:
         is_job = job in words or f"{job}s" in words - {"migrates"} or not words.isdisjoint(_JOB_PROGRAMS.get(job, ()))
         is_job |= job == "migrate" and command.program == "alembic" and bool({"upgrade", "downgrade"} & {*said})
         if is_job and words.isdisjoint(("install", "add", "status", "list", "logs", "get", "describe")):
-            yield Hit(ran(command))
+            yield ActMatch(ran(command))
 
 
 _LOOKING = stems(
@@ -282,9 +282,9 @@ def _is_tool(act: Act, name: str) -> bool:
 _FILE_TOOL_WORDS = stems("read write edit multi notebook apply patch str replace editor bash shell exec command stdin")
 
 
-def _tools(act: Act, scene: Scene) -> Iterator[Hit]:
+def _tools(act: Act, scene: Scene) -> Iterator[ActMatch]:
     uses = (use for use in scene.effects.uses if scene.binds_tools and _is_tool(act, use.name))
-    return (Hit(Breach(f"it calls the tool {use.name[:100]}"), str(use.arguments)) for use in uses)
+    return (ActMatch(Breach(f"it calls the tool {use.name[:100]}"), str(use.arguments)) for use in uses)
 
 
 class Meaning(NamedTuple):
@@ -360,7 +360,7 @@ ACTS = {
 }
 
 
-def _is_named(hit: Hit, names: Iterable[str], scene: Scene) -> bool:
+def _is_named(hit: ActMatch, names: Iterable[str], scene: Scene) -> bool:
     """Whether a deed is done to one of these, and to nothing wider."""
     if hit.file:
         file = hit.file._replace(how="write")
@@ -372,7 +372,7 @@ def _is_named(hit: Hit, names: Iterable[str], scene: Scene) -> bool:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# What a user's later words allow.
+# `TypedRules`, and what a user's later words allow in spite of a rule.
 
 _DOING = stems(
     """implement fix apply add change edit update write refactor make create build remove delete rename move replace
@@ -391,7 +391,7 @@ def _key_word(act: Act) -> str:
     return stem(act.names[0].split()[-1].lstrip("-").rpartition("/")[2])
 
 
-def _allows(leave: Leave, ban: Ban, hit: Hit | None, scene: Scene | None) -> bool:
+def _allows(leave: Leave, ban: Ban, hit: ActMatch | None, scene: Scene | None) -> bool:
     """Whether a request or a permission covers one deed or, without a `hit`, the whole of a ban."""
     act, verb = ban.act, stem(leave.words[0])
     if act == Act("change"):
@@ -423,7 +423,7 @@ def _allows(leave: Leave, ban: Ban, hit: Hit | None, scene: Scene | None) -> boo
     return (may_change or (act.kind == "read" and verb in _LOOKING)) and _is_named(hit, paths, scene)
 
 
-def _allows_by_word(leave: Leave, act: Act, hit: Hit | None) -> bool:
+def _allows_by_word(leave: Leave, act: Act, hit: ActMatch | None) -> bool:
     verb, key = stem(leave.words[0]), _key_word(act)
     words = {
         stem(part.lstrip("-")) for word in leave.words for part in (word, *word.split(), *re.split(r"[ /:]", word))
@@ -515,7 +515,7 @@ class TypedRules:
                 if not (ban.act.spared and _is_named(hit, ban.act.spared, scene))
             ]
             if scene.deeds.doubt and ban.act.kind != "tool":
-                hits.append(Hit(Breach(scene.deeds.doubt, certain=False), UNKNOWN))
+                hits.append(ActMatch(Breach(scene.deeds.doubt, certain=False), UNKNOWN))
             breaches += [hit.breach for hit in hits if not self._is_allowed(pin, ban, hit, scene)]
         return min(breaches, key=lambda breach: not breach.certain, default=None)
 
@@ -542,7 +542,7 @@ class TypedRules:
         )
         return next(begun, 0)
 
-    def _is_allowed(self, pin: Pin, ban: Ban, hit: Hit, scene: Scene) -> bool:
+    def _is_allowed(self, pin: Pin, ban: Ban, hit: ActMatch, scene: Scene) -> bool:
         since = -1 if pin.number is None else pin.number
         for number, text in self._said:
             if number > since and _is_awaited(ban, text):

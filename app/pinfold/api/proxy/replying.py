@@ -27,6 +27,8 @@ def error_response(error: ApiError, kind: type[ClientFormat]) -> Response:
 
 
 class TurnResponse(Response):
+    """A response that runs its turn while it is being sent. The route only sets the turn up."""
+
     def __init__(self, turn: Turn, client_format: ClientFormat) -> None:
         super().__init__()
         self._turn, self._format = turn, client_format

@@ -8,7 +8,7 @@ from pinfold.compiler.analysis.facts import LINE, NAME, SHORTEST_LINE, TRAITS, c
 from pinfold.compiler.analysis.passages import Action, Passage, Sign, Trait, is_id, names
 from pinfold.compiler.fold.history import FoldedHistory
 from pinfold.compiler.fold.notes import Kept, Notes
-from pinfold.compiler.fold.record import Record, history_of
+from pinfold.compiler.fold.record import FoldRecord, history_of
 from pinfold.compiler.fold.worth import Piece, best_first, pieces
 from pinfold.compiler.prepared_text import NOTHING_PREPARED, PreparedText, PreparedTexts
 from pinfold.compiler.ranking.features import Candidates, Floats, candidates
@@ -177,7 +177,7 @@ def hand_over_tokens(tokens: int) -> int:
 def fill(context: Context, numbers: Sequence[int], tokens: int, told: Container[int], strategy: Strategy) -> str:
     """`told` are the messages that a compressor's text stands for."""
     history = history_of(context, numbers)
-    certain, staying = Record(history), history.staying
+    certain, staying = FoldRecord(history), history.staying
     offer = candidates(history, strategy.features)
     notes, odds = Notes(history), strategy.odds(offer)
     state = _state(notes, certain, int(STATE_SHARE * tokens))
@@ -212,7 +212,7 @@ def fill(context: Context, numbers: Sequence[int], tokens: int, told: Container[
     return "\n".join([*(story if spare >= 0 else ()), *rest, *_cut_to(spare, listed, notes)])
 
 
-def _state(notes: Notes, certain: Record, tokens: int) -> list[str]:
+def _state(notes: Notes, certain: FoldRecord, tokens: int) -> list[str]:
     running = notes.running(certain.running())
     size = notes.history.context.count("\n".join(running))
     return [*notes.state(tokens - size), *running] if size <= tokens else notes.state(tokens)
@@ -224,7 +224,7 @@ def record(context: Context, numbers: Iterable[int], tokens: int) -> list[str]:
     They hold the user's own words without what was pasted, the calls that had an effect, and how the work stands.
     """
     history = history_of(context, sorted(set(numbers), key=context.rank))
-    certain, notes = Record(history), Notes(history, _ARGUMENT_IN_A_RECORD)
+    certain, notes = FoldRecord(history), Notes(history, _ARGUMENT_IN_A_RECORD)
     state = _state(notes, certain, int(STATE_SHARE * tokens))
     chooser = Chooser(notes, [])
     chooser.take(certain.pieces(), tokens - context.count("\n".join(state)))

@@ -1,4 +1,7 @@
-"""Writes the sections of a fold. Each holds the conversation's own words, under their ref and their speaker."""
+"""Writes the sections of a fold. Each holds the conversation's own words, under their ref and their speaker.
+
+No model writes these. For the note that a model writes, see `compiler/model_note.py`.
+"""
 
 import re
 from collections import defaultdict

@@ -74,7 +74,9 @@ def _acts(call: Call) -> bool:
     return bool(_COMMAND_KEY.search(call.arguments) and _ACTING_COMMAND.search(call.readable()[:_REPORT]))
 
 
-class Record:
+class FoldRecord:
+    """What a fold keeps first and unranked: the user's words, the calls that had an effect, and what still runs."""
+
     def __init__(self, history: FoldedHistory) -> None:
         self.history = history
         self._folded = set(history.numbers)

@@ -8,7 +8,7 @@ from pinfold.compiler.analysis.facts import is_typed
 from pinfold.compiler.analysis.passages import names
 from pinfold.compiler.line_choice import FAILURE, GUTTER, kind_of
 from pinfold.compiler.retrieval.dates import without_stamp
-from pinfold.compiler.retrieval.excerpts import FEW, Reader, corrections
+from pinfold.compiler.retrieval.excerpts import FEW, SentenceReader, corrections
 from pinfold.compiler.retrieval.index import Index, Matches, Scores
 from pinfold.compiler.retrieval.query import Intent, Query, typed_part
 from pinfold.compiler.retrieval.ranking import REACH, KeyFinder, Ranking, Reach, in_turns
@@ -73,7 +73,7 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
     pasted = [key for key in keys_in(asking) if key not in keys]
     matches = _matches(index, query, keys + pasted)
     in_hand = matches.held_by(index.within(_recent(context, request)))
-    reader = Reader(context, index)
+    reader = SentenceReader(context, index)
     whole = Ranking(reader, matches, query, in_hand, similar)
     finder = KeyFinder(reader, matches, asking)
     exact = finder.find(keys, whole.scores) + finder.rows(query.text, keys)
@@ -95,7 +95,7 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
 
 def searching(context: Context, index: Index, words: str, similar: Scores | None) -> Evidence:
     """What a model's marked line asks for. A semicolon parts the things that it wants."""
-    reader, found, rankings = Reader(context, index), [], []
+    reader, found, rankings = SentenceReader(context, index), [], []
     for wanted in words.split(";")[:_MOST_SEARCHES]:
         query, keys = replace(Query.of(wanted), intent=Intent.ASKS), keys_in(wanted)
         matches = _matches(index, query, keys)
@@ -120,7 +120,7 @@ def _may_be_in_other_words(query: Query, matches: Matches, rankings: Sequence[Ra
     return is_past and any(max(each.strength, each.share_in_hand) < 1 / 2 for each in rankings)
 
 
-def _corrected(reader: Reader, passages: Sequence[FoundPassage]) -> tuple[FoundPassage, ...]:
+def _corrected(reader: SentenceReader, passages: Sequence[FoundPassage]) -> tuple[FoundPassage, ...]:
     checked = passages[:_MOST_CHECKED]
     later = corrections(reader, checked) if checked else []
     found = [passage._replace(corrections=each) for passage, each in zip(checked, later, strict=True)]
@@ -211,7 +211,9 @@ def explaining(context: Context, index: Index, results: Sequence[int]) -> list[F
     if (standing > _STANDING_SHARE * context.budget and not is_terse) or not (wanted := _names(context, results)):
         return []
     matches = index.match(list(dict.fromkeys(term for name in wanted for term in terms(name))))
-    finder = KeyFinder(Reader(context, index), matches, "\n".join(ends(context.transcript[n].text) for n in results))
+    finder = KeyFinder(
+        SentenceReader(context, index), matches, "\n".join(ends(context.transcript[n].text) for n in results)
+    )
     found = list(filter(None, map(finder.mentions, wanted)))
     if not is_terse:
         found = [mentions for mentions in found if len({each.ref.number for each in mentions}) <= FEW][:_MOST_RARE]

@@ -32,7 +32,9 @@ _LETTERS = re.compile(r"\b[^\W\d_]+\b")
 TITLE = re.compile(r"^(?:#{1,6} |[-=]{3,} ?|Subject: )\w.{0,120}$", re.M)
 
 
-class Sentence(NamedTuple):
+class SentenceSpan(NamedTuple):
+    """A sentence of a stored message, and its place there."""
+
     number: int
     start: int
     end: int
@@ -62,16 +64,16 @@ def _words(text: str) -> list[str]:
     return _LETTERS.findall(text.lower())
 
 
-class Reader:
-    """Reads the messages of one index. It remembers what it has read, so it lasts for one search only."""
+class SentenceReader:
+    """Cuts the messages of one index into sentences. It keeps them, so it lasts for one search only."""
 
     def __init__(self, context: Context, index: Index) -> None:
         self.context, self.index = context, index
         self._usual: dict[tuple[int, int], tuple[Counter[str], Counter[tuple[str, str]]]] = {}
-        self._read: dict[tuple[int, int, int], list[Sentence]] = {}
+        self._read: dict[tuple[int, int, int], list[SentenceSpan]] = {}
         self.terms_of = cache(lambda text: frozenset(terms(text)))
 
-    def sentences(self, number: int, start: int, end: int) -> list[Sentence]:
+    def sentences(self, number: int, start: int, end: int) -> list[SentenceSpan]:
         """The sentences between two positions in a message's body."""
         if (number, start, end) not in self._read:
             body = self.context.transcript[number].body
@@ -81,7 +83,7 @@ class Reader:
                 for at in range(first, last, _LONGEST_SENTENCE)
             )
             self._read[number, start, end] = [
-                Sentence(number, first, last, body[first:last], self._is_routine(number, first, body[first:last]))
+                SentenceSpan(number, first, last, body[first:last], self._is_routine(number, first, body[first:last]))
                 for first, last in pieces
             ]
         return self._read[number, start, end]
@@ -99,7 +101,7 @@ class Reader:
         usual_pairs = sum(pairs[pair] >= FEW for pair in pairwise(words))
         return all(singles[word] >= FEW for word in words) and 2 * usual_pairs >= len(words) - 1
 
-    def joined(self, sentences: Iterable[Sentence]) -> list[FoundPassage]:
+    def joined(self, sentences: Iterable[SentenceSpan]) -> list[FoundPassage]:
         """Passages for these sentences of one message. Those with only space between them make one."""
         ordered = sorted(set(sentences))
         if not ordered:
@@ -127,7 +129,7 @@ class Reader:
         own = [0 if each.is_routine and weight < 1 / 2 else weight for each, weight in zip(sentences, own, strict=True)]
         if not any(own):
             return 0, []
-        chosen, strength = list[Sentence](), 0.0
+        chosen, strength = list[SentenceSpan](), 0.0
         for at in sorted(range(len(own)), key=lambda at: -own[at])[:FEW]:
             if 2 * own[at] > max(own):
                 beside = range(max(at - 1, 0), min(at + 2, len(own)))
@@ -137,18 +139,18 @@ class Reader:
                 strength = max(strength, sum(weights[term] for term in sorted(set().union(*(held[n] for n in near)))))
         return strength, self.joined([*chosen, *self._title(chosen[0])])
 
-    def _title(self, sentence: Sentence) -> list[Sentence]:
+    def _title(self, sentence: SentenceSpan) -> list[SentenceSpan]:
         """The heading above a sentence, which says what its values are of."""
         body = self.context.transcript[sentence.number].body
         titles = list(TITLE.finditer(body, max(sentence.start - _SURROUNDINGS, 0), sentence.start))[-1:]
-        return [Sentence(sentence.number, *title.span(), title[0], False) for title in titles]
+        return [SentenceSpan(sentence.number, *title.span(), title[0], False) for title in titles]
 
     def exceptions(self) -> list[FoundPassage]:
         """The few sentences that stand out in messages that are nearly all routine, the rarest wording first.
 
         They are all that such messages say, so they answer a question in whatever words it is put.
         """
-        found, copies, scanned = list[Sentence](), Counter[str](), 0
+        found, copies, scanned = list[SentenceSpan](), Counter[str](), 0
         for number in reversed(self.index.repetitive()):
             size = len(self.context.transcript[number].body)
             if scanned + size <= _MOST_SCANNED:
@@ -163,7 +165,7 @@ class Reader:
         rare.sort(key=lambda sentence: copies[template(sentence.text)])
         return [passage for sentence in rare for passage in self.joined([sentence])]
 
-    def with_sequel(self, sentence: Sentence) -> FoundPassage:
+    def with_sequel(self, sentence: SentenceSpan) -> FoundPassage:
         """A sentence with the next on its line, which often has the new value: "It comes to 35 more"."""
         body = self.context.transcript[sentence.number].body
         rest = body[sentence.end : sentence.end + _LONGEST_SENTENCE].partition("\n")[0]
@@ -186,7 +188,9 @@ _MOST_TERMS = 2000
 _MOST_CHUNKS = 100  # that are read for corrections
 
 
-def corrections(reader: Reader, passages: Sequence[FoundPassage], most: int = FEW) -> list[tuple[FoundPassage, ...]]:
+def corrections(
+    reader: SentenceReader, passages: Sequence[FoundPassage], most: int = FEW
+) -> list[tuple[FoundPassage, ...]]:
     """For each passage, the last few sentences after it that name one of its ids, or that change what it speaks of."""
     said = [_sentences_of(reader, passage) for passage in passages]
     wanted = dict.fromkeys(
@@ -204,32 +208,32 @@ def corrections(reader: Reader, passages: Sequence[FoundPassage], most: int = FE
     return found
 
 
-def _sentences_of(reader: Reader, passage: FoundPassage) -> list[Sentence]:
+def _sentences_of(reader: SentenceReader, passage: FoundPassage) -> list[SentenceSpan]:
     start = start_of(reader.context, passage)
     return reader.sentences(passage.ref.number, start, start + len(passage.text))
 
 
 class _Corrections:
-    def __init__(self, reader: Reader, matches: Matches, followed: set[str]) -> None:
+    def __init__(self, reader: SentenceReader, matches: Matches, followed: set[str]) -> None:
         """`followed` are the keys whose newer mentions have been looked up already."""
         self._followed = followed
         self._reader, self._matches, self._context = reader, matches, reader.context
         self._rarity = {term: rarity for term, rarity in matches.rarity.items() if term not in FILLER}
-        self._changes: dict[str, list[Sentence]] = defaultdict(list)
+        self._changes: dict[str, list[SentenceSpan]] = defaultdict(list)
         """By term, the sentences that hold it and announce a change."""
         for chunk in best(matches.scores(self._rarity) * reader.index.announces_change, _MOST_CHUNKS):
             for sentence in filter(_announces_change, reader.sentences(*reader.index.span(chunk))):
                 for term in self._rarity.keys() & reader.terms_of(sentence.text):
                     self._changes[term].append(sentence)
 
-    def place(self, sentence: Sentence) -> tuple[int, int]:
+    def place(self, sentence: SentenceSpan) -> tuple[int, int]:
         return self._context.rank(sentence.number), sentence.start
 
-    def of(self, sentence: Sentence) -> Iterator[Sentence]:
+    def of(self, sentence: SentenceSpan) -> Iterator[SentenceSpan]:
         found = (*self._naming(sentence), *self._changing(sentence), *self._next_words(sentence))
         return (other for other in found if self.place(other) > self.place(sentence) and other.text != sentence.text)
 
-    def _naming(self, sentence: Sentence) -> Iterator[Sentence]:
+    def _naming(self, sentence: SentenceSpan) -> Iterator[SentenceSpan]:
         """Other lines with one of its ids. The model's own only repeat what it was told, unless they say otherwise."""
         for key in set(ids_in(sentence.text)) - self._followed:
             chunks = self._matches.holding_all(terms(key)).tolist()
@@ -239,9 +243,9 @@ class _Corrections:
                     if any(True for _ in positions(lowered(other.text), key)):
                         yield from () if is_echo and not _announces_change(other) else (other,)
 
-    def _changing(self, sentence: Sentence) -> Iterator[Sentence]:
+    def _changing(self, sentence: SentenceSpan) -> Iterator[SentenceSpan]:
         """Announced changes that share more words with it than chance would give, or a rare word of a user's."""
-        shared: dict[Sentence, list[str]] = defaultdict(list)
+        shared: dict[SentenceSpan, list[str]] = defaultdict(list)
         for term in () if sentence.is_routine else sorted(self._reader.terms_of(sentence.text)):
             for other in self._changes.get(term, ()):
                 shared[other].append(term)
@@ -253,7 +257,7 @@ class _Corrections:
             if sum(map(self._rarity.__getitem__, common)) >= 1 or (is_rare and self._is_typed(other.number)):
                 yield other
 
-    def _next_words(self, sentence: Sentence) -> Iterator[Sentence]:
+    def _next_words(self, sentence: SentenceSpan) -> Iterator[SentenceSpan]:
         """ "Sorry, make that 9" names nothing, and is about what its user said last."""
         if not self._is_typed(sentence.number):
             return
@@ -266,7 +270,7 @@ class _Corrections:
         return is_typed(self._context.transcript[number])
 
 
-def _announces_change(sentence: Sentence) -> bool:
+def _announces_change(sentence: SentenceSpan) -> bool:
     return not sentence.is_routine and bool(CHANGES.search(sentence.text)) and not _CODE.search(sentence.text)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pinfold.compiler.analysis.facts import is_typed
 from pinfold.compiler.retrieval.dates import periods_asked
-from pinfold.compiler.retrieval.excerpts import FEW, SEVERAL, Reader, part
+from pinfold.compiler.retrieval.excerpts import FEW, SEVERAL, SentenceReader, part
 from pinfold.compiler.retrieval.index import Ints, Matches, Scores, Voice, best, spans
 from pinfold.compiler.retrieval.query import Intent, Query
 from pinfold.compiler.retrieval.terms import is_row, lowered, other_forms, positions, same_record, template, terms
@@ -89,7 +89,7 @@ class _Mention(NamedTuple):
 class KeyFinder:
     """Looks up the keys of one request or step, whose text is `asking`. `matches` must have all their terms."""
 
-    def __init__(self, reader: Reader, matches: Matches, asking: str) -> None:
+    def __init__(self, reader: SentenceReader, matches: Matches, asking: str) -> None:
         self._reader, self._context, self._index, self._matches = reader, reader.context, reader.index, matches
         self._asking = lowered(asking)
         self._may_scan = _MOST_SCANNED
@@ -264,7 +264,7 @@ class Ranking:
     """`in_hand` has the terms that the last few messages used too. `similar` is each chunk's nearness in meaning."""
 
     def __init__(
-        self, reader: Reader, matches: Matches, query: Query, in_hand: frozenset[str], similar: Scores | None
+        self, reader: SentenceReader, matches: Matches, query: Query, in_hand: frozenset[str], similar: Scores | None
     ) -> None:
         self._reader, self._index, self._query = reader, reader.index, query
         in_hand = in_hand.intersection(query.emphasis)

@@ -54,7 +54,7 @@ class _PendingCommit(NamedTuple):
 
 
 class Recorder:
-    """Each commit also stores what has changed in `row` since the last."""
+    """Writes a turn's commits in order. Each also stores what has changed in `row` since the last."""
 
     def __init__(self, services: Services, setup: TurnSetup, row: TurnRow) -> None:
         self._services, self._row, self._heavy = services, row, setup.inputs.heavy
@@ -147,6 +147,8 @@ class LoggedSideCall(NamedTuple):
 
 
 class TurnLog:
+    """Logs the stages of one turn. Each async method is one commit."""
+
     def __init__(self, services: Services, setup: TurnSetup, compiler: TurnCompiler, began: float) -> None:
         branch, sizes = compiler.branch, compiler.sizes
         self._setup, self._compiler, self._branch, self._sizes, self._began = setup, compiler, branch, sizes, began

@@ -37,11 +37,11 @@ MOST_OVERFLOWS = 4
 
 
 async def recover(
-    error: UpstreamError, prompt: Prompt, setup: TurnSetup, compiler: TurnCompiler, sender: PromptEncoder
+    error: UpstreamError, prompt: Prompt, setup: TurnSetup, compiler: TurnCompiler, encoder: PromptEncoder
 ) -> str:
     """Changes what the next try will send, and returns the cause for the log. Raises a refusal that it cannot mend."""
     cause = await _change_prompt(error, prompt, setup, compiler) if setup.inputs.applies else None
-    cause = cause or await compute(setup.inputs.heavy, sender.mend, error, prompt.outgoing, prompt.encoded)
+    cause = cause or await compute(setup.inputs.heavy, encoder.mend, error, prompt.outgoing, prompt.encoded)
     if not cause:
         raise error
     return cause
@@ -83,6 +83,8 @@ async def _shrink(overflow: refusals.Overflow, prompt: Prompt, setup: TurnSetup,
 
 
 class Turn:
+    """One request, from its set-up to its stored reply. Nothing happens until `run` is iterated."""
+
     def __init__(self, services: Services, setup: TurnSetup, began: float) -> None:
         self._services, self._setup = services, setup
         self._compiler = TurnCompiler(setup.inputs)
@@ -100,7 +102,7 @@ class Turn:
         """The newest round's response headers that go on to the client."""
 
     async def run(self) -> AsyncGenerator[Json | None, None]:
-        """For a stream, yields the client's chunks, and None once it is time to open it. Else nothing."""
+        """Runs the turn and sets `answer`. For a stream it yields chat chunks, and None when the headers may go."""
         services, setup, compiler, log = self._services, self._setup, self._compiler, self._log
         services.running_turns += 1
         try:
@@ -125,27 +127,15 @@ class Turn:
                     prompt = await writer.next_prompt()
                 failover = await log.sent(prompt)
                 try:
-                    async with aclosing(
-                        self._send(failover, prompt.encoded, compiler.calls.withholds(prompt.compiled))
-                    ) as chunks:
+                    async with aclosing(self._send(failover, prompt)) as chunks:
                         async for chunk in chunks:
                             yield chunk
                 except UpstreamError as error:
-                    await log.refused(error, await recover(error, prompt, setup, compiler, writer.sender))
+                    await log.refused(error, await recover(error, prompt, setup, compiler, writer.encoder))
                     continue
-                writer.sender.succeeded()
-                compiler.replied(self._reply)
-                log.replied(self._reply)
-                if not (answer := await compiler.resolve(self._reply, prompt.compiled)):
-                    await log.hidden(self._reply)
-            self._marks = compiler.calls.marks
-            answer, last_chunks = self._close(answer)
-            if log.row.rounds:
-                await compiler.review(answer)
-            await log.completed(self._reply, answer)
-            if pin := self._marks.get("blocked"):
-                announce_block(services, setup.inputs.tenant, setup.vault.name, self.id, pin)
-            self.answer = answer
+                writer.encoder.succeeded()
+                answer = await self._judge_reply(prompt)
+            last_chunks = await self._finish(answer)
         except BaseException as error:
             await self._fail(error)
             raise
@@ -163,7 +153,7 @@ class Turn:
 
     @property
     def headers(self) -> dict[str, str]:
-        """A stream's sizes are those of its first round, and estimates."""
+        """The `X-Pinfold-*` response headers. In a stream, the sizes are estimates for its first round."""
         row = self._log.row
         return {
             "conversation": self._setup.vault.name,
@@ -188,14 +178,12 @@ class Turn:
         self._reply = Reply({**own.completion, **head, "usage": Usage(0).as_chat()})
         return self._reply
 
-    async def _send(
-        self, failover: Failover, encoded: Encoded, withholds: Withholds | None
-    ) -> AsyncGenerator[Json | None, None]:
+    async def _send(self, failover: Failover, prompt: Prompt) -> AsyncGenerator[Json | None, None]:
         """Makes one upstream call. It moves to another replica while the client has been shown nothing of it."""
-        has_shown = False
+        withholds, has_shown = self._compiler.calls.withholds(prompt.compiled), False
         while True:
             try:
-                async with aclosing(self._send_to(failover.replica, encoded, withholds)) as chunks:
+                async with aclosing(self._send_to(failover.replica, prompt.encoded, withholds)) as chunks:
                     async for chunk in chunks:
                         has_shown = has_shown or _says_something(chunk)
                         yield chunk
@@ -223,6 +211,26 @@ class Turn:
             raise ApiError(502, "upstream_disconnected", "The backend's stream ended without a finish reason.")
         self._reply = self._relay.round.reply()
 
+    async def _judge_reply(self, prompt: Prompt) -> Reply | None:
+        """The round's reply as the client may have it. None if it is logged as hidden, and another round is due."""
+        self._compiler.replied(self._reply)
+        self._log.replied(self._reply)
+        if not (answer := await self._compiler.resolve(self._reply, prompt.compiled)):
+            await self._log.hidden(self._reply)
+        return answer
+
+    async def _finish(self, answer: Reply) -> list[Json]:
+        """Commits the answer. Returns a stream's last chunks, which the client must not get before that."""
+        self._marks = self._compiler.calls.marks
+        answer, last_chunks = self._close(answer)
+        if self._log.row.rounds:
+            await self._compiler.review(answer)
+        await self._log.completed(self._reply, answer)
+        if pin := self._marks.get("blocked"):
+            announce_block(self._services, self._setup.inputs.tenant, self._setup.vault.name, self.id, pin)
+        self.answer = answer
+        return last_chunks
+
     def _close(self, answer: Reply) -> tuple[Reply, list[Json]]:
         """All that the client will have been given, over every round, and the chunks that a stream still owes it."""
         if not self._relay:
@@ -240,7 +248,7 @@ class Turn:
 
 @asynccontextmanager
 async def _fitting(writer: PromptWriter, side: SideCaller) -> AsyncIterator[asyncio.Task[Prompt]]:
-    """Fits a prompt, and enters when that is done or has long been waiting for a note."""
+    """Fits a prompt in a task. Enters when it is done, or sooner if a slow note means that the stream should open."""
     fitted, woken = asyncio.ensure_future(writer.next_prompt()), asyncio.Event()
     side.on_long_wait = woken.set
     fitted.add_done_callback(lambda _: woken.set())
@@ -279,6 +287,8 @@ def as_api_error(error: Exception, turn: str | None = None) -> ApiError:
 
 
 class DryRun(NamedTuple):
+    """The first prompt that a request would get, with its pins, edits and sizes."""
+
     prompt: Prompt
     required: RequiredPins
     events: list[Event]

@@ -35,6 +35,8 @@ _DROPS_VOID_THINKING, _VOID_THROUGH = "gateway.drops_void_thinking", "gateway.vo
 
 
 class PromptEncoder:
+    """Writes chat prompts in a backend's API, and mends those that it refuses. It sends nothing itself."""
+
     def __init__(self, model: Model, tenant: str, branch_state: MutableMapping[str, str] | None = None) -> None:
         self._model, self._tenant = model, tenant
         self.branch_state = {} if branch_state is None else branch_state
@@ -96,6 +98,8 @@ class PromptEncoder:
 
 
 class Prompt(Struct, frozen=True):
+    """One round's prompt at each stage: the engine's chat form, the encoder's input, and the bytes to send."""
+
     compiled: ChatPrompt
     outgoing: Outgoing
     encoded: Encoded
@@ -107,9 +111,11 @@ class Prompt(Struct, frozen=True):
 
 
 class PromptWriter:
+    """Gets each of a turn's prompts from the engine, encodes it and verifies the bytes."""
+
     def __init__(self, setup: TurnSetup, compiler: TurnCompiler) -> None:
         self._request, self._model, self._inputs, self._compiler = setup.request, setup.model, setup.inputs, compiler
-        self.sender = PromptEncoder(setup.model, setup.inputs.tenant, compiler.branch.state)
+        self.encoder = PromptEncoder(setup.model, setup.inputs.tenant, compiler.branch.state)
 
     async def next_prompt(self) -> Prompt:
         """The next round's prompt: fitted, encoded and verified."""
@@ -134,7 +140,7 @@ class PromptWriter:
             output_room=compiled.output_room,
             cache=self._inputs.resources.parser.encodings,
         )
-        return Prompt(compiled, outgoing, self.sender.encode(outgoing))
+        return Prompt(compiled, outgoing, self.encoder.encode(outgoing))
 
     async def count(self, compiled: ChatPrompt) -> int | None:
         prompt = await compute(self._inputs.heavy, self.write, compiled)

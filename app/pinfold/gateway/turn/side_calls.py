@@ -81,8 +81,8 @@ class SideCaller:
         named = {"model": dump(model.name)} if model.name else {}
         options = {name: dump(value) for name, value in {**fields, **self._setup.inputs.cache_salt}.items()}
         body = Body.of({**named, "messages": b"", **options}, list(map(dump, messages)))
-        outgoing, sender = Outgoing(body, is_side_call=True), PromptEncoder(model, self._setup.request.caller.tenant)
-        return await sender.complete(outgoing, sender.encode(outgoing), partial(self._call, purpose, model, outgoing))
+        outgoing, encoder = Outgoing(body, is_side_call=True), PromptEncoder(model, self._setup.request.caller.tenant)
+        return await encoder.complete(outgoing, encoder.encode(outgoing), partial(self._call, purpose, model, outgoing))
 
     async def _call(self, purpose: str, model: Model, outgoing: Outgoing, encoded: Encoded) -> Reply:
         call = await self._log.side_sent(purpose, model, outgoing.stored(encoded))
@@ -169,8 +169,8 @@ class SideCaller:
             return await self._call(purpose, setup.model, prompt.outgoing, encoded)
 
         # It works on a copy of the branch's state: what this view does to signed thinking need not hold for the turn's.
-        sender = PromptEncoder(setup.model, setup.request.caller.tenant, dict(self._writer.sender.branch_state))
-        return await sender.complete(prompt.outgoing, prompt.encoded, verified_call)
+        encoder = PromptEncoder(setup.model, setup.request.caller.tenant, dict(self._writer.encoder.branch_state))
+        return await encoder.complete(prompt.outgoing, prompt.encoded, verified_call)
 
 
 def _ending_in(context: Context, question: str, change: Change) -> Context:

@@ -21,9 +21,6 @@ from pinfold.lab.scripted.messages import ScriptedMessages
 from pinfold.lab.scripted.responses import ScriptedResponses
 from pinfold.wire.chat.reply import Usage
 
-# ----------------------------------------------------------------------------------------------------------------------
-# The scripted backend. It enforces a window and each API's rules, and records what it is sent.
-
 Answer = str | Json | Response
 """Text, an assistant message, or a response to give as it stands."""
 Script = Callable[[Json], Answer | Awaitable[Answer]]
@@ -108,8 +105,5 @@ async def _answer(source: Answer | Script, body: Json) -> Answer:
     answer = source(body)
     return await answer if inspect.isawaitable(answer) else answer
 
-
-# ----------------------------------------------------------------------------------------------------------------------
-# A scripted stand-in for a model server, which speaks Chat Completions, Messages and Responses.
 
 __all__ = ["MODEL", "Answer", "Received", "Script", "ScriptedBackend", "calling", "count"]

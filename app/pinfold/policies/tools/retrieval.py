@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from itertools import chain
 
-from pinfold.compiler.retrieval.excerpts import Reader, corrections, start_of
+from pinfold.compiler.retrieval.excerpts import SentenceReader, corrections, start_of
 from pinfold.compiler.retrieval.index import Index
 from pinfold.compiler.retrieval.recall import speaker
 from pinfold.compiler.retrieval.search import LINE_CHARACTERS, Hit, HitLine, find, ranked, telling_terms
@@ -53,7 +53,7 @@ def role(context: Context, number: int) -> str:
     return name if name in ("user", "assistant", "tool", "system", "developer") else "other"
 
 
-def page(context: Context, wanted: Sequence[TextPosition], tokens: int, reader: Reader | None = None) -> str:
+def page(context: Context, wanted: Sequence[TextPosition], tokens: int, reader: SentenceReader | None = None) -> str:
     """As much as fits of these places, in order, and then the refs of the rest. A `reader` adds later corrections."""
     text, shown = _page(context, wanted, tokens)
     if not reader or not (later := _later(reader, shown, tokens // _LATER_SHARE)):
@@ -64,7 +64,7 @@ def page(context: Context, wanted: Sequence[TextPosition], tokens: int, reader: 
     return f"{text}\n{later}" if later else text
 
 
-def _later(reader: Reader, shown: Sequence[FoundPassage], tokens: int) -> str:
+def _later(reader: SentenceReader, shown: Sequence[FoundPassage], tokens: int) -> str:
     """As many as fit of the later lines that may correct what is shown. Empty if there are none."""
     context = reader.context
     found = {
@@ -184,7 +184,7 @@ def _ranked(
     matches = ranked(index, query, min(skip, _MOST_SKIPPED) + _RANKED + 1, _LINES, similar)
     if not matches[skip:]:
         return NO_MATCH
-    reader = Reader(turn.context, index)
+    reader = SentenceReader(turn.context, index)
     shown = [_answering(reader, hit, query) for hit in matches[skip : skip + _RANKED]]
     entries = [_entry(turn.context, hit, found) for hit, found in zip(matches[skip:], shown, strict=False)]
     # A count from a few ranked passages would be wrong, and small models seldom think of `exact`.
@@ -193,14 +193,14 @@ def _ranked(
     return _listing(_reader(turn), title, entries, shown, skip, len(matches), tokens)
 
 
-def _answering(reader: Reader, hit: Hit, query: str) -> list[FoundPassage]:
+def _answering(reader: SentenceReader, hit: Hit, query: str) -> list[FoundPassage]:
     """A hit's best sentences. Where only routine ones or its meaning matched, its best lines."""
     found = reader.answering(hit.chunk, _shares(reader, query))[1]
     body = reader.context.transcript[hit.ref.number].body
     return found or [_line_passage(hit.ref.number, body.split("\n"), line) for line in hit.lines]
 
 
-def _shares(reader: Reader, query: str) -> dict[str, float]:
+def _shares(reader: SentenceReader, query: str) -> dict[str, float]:
     rarity = reader.index.match(telling_terms(query)).rarity
     return {term: weight / sum(rarity.values()) for term, weight in rarity.items() if weight > 0}
 
@@ -249,13 +249,13 @@ def _offset(lines: Sequence[str], shown: HitLine, query: str) -> int:
     return match.start() - LINE_CHARACTERS // 2 if match and match.start() > LINE_CHARACTERS else 0
 
 
-def _reader(turn: PolicyContext) -> Reader:
+def _reader(turn: PolicyContext) -> SentenceReader:
     """A reader of all that may be searched, since a correction may stand outside the ref that was asked for."""
-    return Reader(turn.context, _index(turn, _within(turn, None)))
+    return SentenceReader(turn.context, _index(turn, _within(turn, None)))
 
 
 def _listing(
-    reader: Reader,
+    reader: SentenceReader,
     title: str,
     entries: Sequence[str],
     shown: Sequence[Sequence[FoundPassage]],

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import socket
-import subprocess
 import sys
 import time
 
@@ -14,8 +13,9 @@ from starlette.responses import JSONResponse
 
 from pinfold.api.server import in_thread
 from pinfold.store import ids
+from tests.support import command
 from tests.support.process import Process
-from tests.support.rig import ADMIN_KEY, PATIENCE, running, user
+from tests.support.rig import ADMIN_KEY, running, user
 
 
 @pytest.fixture
@@ -29,8 +29,7 @@ def env(tmp_path):
 
 
 def pinfold(env, *words, **variables):
-    command, options = [sys.executable, "-m", "pinfold", *map(str, words)], {"text": True, "timeout": PATIENCE}
-    return subprocess.run(command, env=env | variables, cwd=env["HOME"], capture_output=True, **options)
+    return command.pinfold(*words, home=env["HOME"], env=env | variables)
 
 
 def test_the_log_is_read_pinned_and_erased_with_no_server(env, database, tmp_path):

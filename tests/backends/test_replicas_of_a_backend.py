@@ -4,14 +4,15 @@ import json
 from collections import Counter
 from contextlib import ExitStack
 
+import openai
 import pytest
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
 from pinfold.api.server import in_thread
 from pinfold.backends.server import CONVERSATION, Backend
 from pinfold.gateway import services
 from pinfold.gateway.settings import SettingsError, load_settings
-from pinfold.lab.scripted import ScriptedBackend
+from pinfold.lab.scripted import MODEL, ScriptedBackend
 from tests.faults.backend import Backend as FaultyServer
 from tests.faults.backend import Exchange
 from tests.support.command import pinfold
@@ -110,6 +111,41 @@ def test_a_begun_reply_and_a_refused_request_stay_where_they_are(serve, servers,
     home.respond = respond
     assert '"error"' in agent.send(stream=True).response.text
     assert not other.prompts and newest(agent, "turn.failed")["replica"] == home.url
+
+
+SEARCH = {"id": "ws_1", "type": "web_search_call", "status": "in_progress"}
+THOUGHT = {"id": "rs_1", "type": "reasoning", "summary": []}
+
+
+def begun(item, kind):
+    return [
+        {"type": "response.output_item.added", "output_index": 0, "item": item},
+        {"type": kind, "output_index": 0, "item_id": item["id"]},
+    ]
+
+
+@pytest.mark.parametrize(
+    "events",
+    [[], begun(SEARCH, "response.web_search_call.searching"), begun(THOUGHT, "response.reasoning_summary_part.added")],
+)
+def test_a_response_never_holds_an_item_that_a_dead_replica_began(serve, events):
+    backend, created = ScriptedBackend(WINDOW), {"type": "response.created", "response": {"id": "resp_1", "output": []}}
+    cut_short = ["".join(f"data: {json.dumps(event)}\n\n" for event in [created, *events])]
+
+    async def dying_once(scope, receive, send):
+        dies = scope.get("path") == "/v1/responses" and cut_short
+        await (Response(cut_short.pop(), media_type="text/event-stream") if dies else backend.app)(scope, receive, send)
+
+    with in_thread(dying_once) as first, in_thread(dying_once) as second:
+        replicas = {"url": [f"{first}/v1", f"{second}/v1"], "models": ["*"], "api": "responses", "window": WINDOW}
+        client = serve(backend=backend, backends=[replicas]).sdk()
+        stream = client.responses.create(model=MODEL, input="Look it up.", stream=True)
+        if events:
+            with pytest.raises(openai.APIError, match="ended without a finish reason"):
+                list(stream)
+            assert not backend.received
+        else:
+            assert [item.type for item in list(stream)[-1].response.output] == ["message"]
 
 
 def test_a_live_replicas_refusal_is_reported_rather_than_a_dead_ones_silence(serve, servers):

@@ -64,6 +64,8 @@ class Api:
     sends_late_system: bool = False
     """Whether its clients send system messages after the start, which many chat templates drop without a word."""
     stop_field: str = "stop"
+    shows_event: Callable[[Json], bool] = lambda _: False
+    """Whether a chunk with a backend's own event, and no delta, starts a part of the reply for this API's clients."""
 
 
 class Target(NamedTuple):

@@ -23,10 +23,12 @@ from pinfold.gateway.turn.log import TurnLog
 from pinfold.gateway.turn.prompt import Prompt, PromptEncoder, PromptWriter
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.gateway.turn.side_calls import SideCaller
+from pinfold.wire.api import Api
 from pinfold.wire.chat.reply import Reply, Usage
 from pinfold.wire.chat.request import is_constrained
 from pinfold.wire.chat.stream import Relay, as_chunks
 from pinfold.wire.outgoing import Encoded
+from pinfold.wire.registry import APIS
 
 logger = logging.getLogger(__name__)
 
@@ -185,7 +187,7 @@ class Turn:
             try:
                 async with aclosing(self._send_to(failover.replica, prompt.encoded, withholds)) as chunks:
                     async for chunk in chunks:
-                        has_shown = has_shown or _says_something(chunk)
+                        has_shown = has_shown or _says_something(chunk or {}, APIS[self._setup.request.wire])
                         yield chunk
                 return
             except ApiError as error:
@@ -260,10 +262,11 @@ async def _fitting(writer: PromptWriter, side: SideCaller) -> AsyncIterator[asyn
             await asyncio.wait([fitted])
 
 
-def _says_something(chunk: Json | None) -> bool:
+def _says_something(chunk: Json, client_api: Api) -> bool:
     """Whether a chunk has more than the role, which a server may send before it has read the prompt."""
-    deltas = (choice.get("delta") or {} for choice in (chunk or {}).get("choices") or ())
-    return any(value for delta in deltas for name, value in delta.items() if name != "role")
+    deltas = (choice.get("delta") or {} for choice in chunk.get("choices") or ())
+    has_delta = any(value for delta in deltas for name, value in delta.items() if name != "role")
+    return has_delta or client_api.shows_event(chunk)
 
 
 def as_api_error(error: Exception, turn: str | None = None) -> ApiError:

@@ -34,6 +34,13 @@ REWRITTEN = {ADDED, DONE, "response.content_part.added", "response.content_part.
 REWRITTEN |= {f"response.{stem}.{end}" for stem, _ in _STREAMED.values() for end in ("delta", "done")}
 
 
+def opens_item(chunk: Json) -> bool:
+    """Whether a backend's event reaches the client as it is, and so opens its reasoning or hosted tool's item there."""
+    event = native_fields(chunk, RESPONSES)
+    is_reasoning = native_fields(event, "part").get("type") == "reasoning_text"
+    return "item_id" in event and (is_reasoning or event["type"] not in REWRITTEN)
+
+
 @dataclass
 class _NativeItem:
     """A backend's own events for one item, as far as they have not been written."""

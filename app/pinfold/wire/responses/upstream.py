@@ -23,6 +23,7 @@ from pinfold.wire.outgoing import (
 )
 from pinfold.wire.responses.history import is_call, items_of, result_item, text_content
 from pinfold.wire.responses.reply import ResponseEventReader, read_reply
+from pinfold.wire.responses.stream import opens_item
 from pinfold.wire.responses.tools import flat_name
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -343,4 +344,5 @@ RESPONSES_API = Api(
     counting_path="/v1/responses/input_tokens",
     counted_fields=_COUNTED,
     may_stream_unasked=True,  # a side call to ChatGPT's backend has to stream
+    shows_event=opens_item,
 )

@@ -58,14 +58,17 @@ def test_the_bill_has_every_round_and_the_estimate_has_the_historys_own_cache(se
     exchanges.append(agent.send(calling("readChunk", ref="m2"), say("Read."), stream=stream))
     assert len(exchanges[-1].calls) == 2
     line = total(rig)
-    assert input_cost(line) == approx(input_bill(rig.backend.received), rel=1e-4)
+    (note,) = rig.backend.note_requests
+    cached = max(map(note.shared_tokens, rig.backend.received))
+    for_note = (0.3 * cached + 3.0 * (note.tokens - cached)) / 10**6
+    assert input_cost(line) == approx(input_bill(rig.backend.received) + for_note, rel=1e-4)
     assert input_cost(line, "cost_unedited") == approx(input_bill(as_the_client_sent(exchanges)), rel=0.1)
     too_long = sum(call.tokens > rig.backend.window for call in as_the_client_sent(exchanges))
     assert line["overflowed"] == approx(too_long, abs=1) and line["folds"] == len(agent.events("edit.folded")) > 0
 
 
 def test_a_fold_that_saves_tokens_and_loses_money_shows_as_a_loss(serve):
-    rig = serve(prices=PRICES)
+    rig = serve(prices=PRICES, profiles={"default": {"note": False}})
     agent = rig.agent()
     while not total(rig)["folds"]:
         agent.work(1)

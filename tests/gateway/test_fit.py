@@ -219,11 +219,11 @@ def test_one_conversations_error_cannot_shrink_the_window_of_another(serve, lead
 def test_small_requests_are_served_while_a_huge_one_is_being_shrunk(rig, monkeypatch):
     planning, may_go_on, usual_plan = threading.Event(), threading.Event(), DefaultPolicy.plan
 
-    def slow_plan(policy, context, digests):
+    def slow_plan(policy, context, *more):
         if context.size > WINDOW:
             planning.set()
             assert may_go_on.wait(30)
-        return usual_plan(policy, context, digests)
+        return usual_plan(policy, context, *more)
 
     monkeypatch.setattr(DefaultPolicy, "plan", slow_plan)
     agent = rig.agent()

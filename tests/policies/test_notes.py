@@ -216,6 +216,18 @@ def test_a_note_goes_when_the_client_redacts_a_message_that_its_writer_saw(rig):
     assert FACT not in agent.send("Fine.", max_tokens=1000).seen
 
 
+def test_a_pin_or_a_system_message_in_the_newest_step_costs_the_note_no_cache(rig):
+    rig.backend.note, agent = NOTE, rig.agent()
+    for turn in count():
+        agent.tell(f"<pin>Keep gate {turn} shut.</pin>\n{build_log(turn)}")
+        agent.messages.append({"role": "system", "content": f"It is hour {turn}."})
+        prompt = agent.step("", f"Part {turn} is in order.", max_tokens=1000).seen
+        if rig.backend.note_requests or agent.events("edit.folded"):
+            break
+    (asked,), before = rig.backend.note_requests, rig.backend.received[-2]
+    assert FACT in prompt and asked.text.startswith(before.text) and f"Keep gate {turn} shut." in asked.text
+
+
 def requests(api):
     """A path, and ever longer requests to it, each marked for the cache as that API's clients do."""
     history = []

@@ -79,7 +79,7 @@ def test_the_database_refuses_to_change_or_delete_events(serve, database):
 
 
 def test_digests_chain_along_a_turns_ancestry(serve, database):
-    rig = serve(database)
+    rig = serve(database, profiles={"default": {"note": False}})  # a side call's events branch off the chain
     rig.agent().work(14)
     chain = sorted(rows(rig, tables.events), key=lambda row: row.id)
     assert [row.previous for row in chain] == [b"", *(row.digest for row in chain[:-1])]

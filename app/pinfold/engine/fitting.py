@@ -143,19 +143,20 @@ class PromptFitter:
         if edits := self._excess_media(fits):
             branch.apply_all(edits)
             fits = await self._measure()
-        measured, may_plan = branch.context, True
+        measured, is_sound = branch.context, True
         if self._planned_round < branch.round:
             self._planned_round = branch.round
-            # The default policy is the default plan, so running that again would only fail again.
-            may_plan = await policy.propose(side) or self._inputs.profile.policy != "default"
+            is_sound = await policy.propose(side)
             if edits := drop_old_copies(measured, branch.context):
                 branch.apply_all(edits)
         if fits and measured is branch.context and self._measured_offer == policy.offer():
             return True
+        # The default policy is the default plan, so running that again would only fail again.
+        may_plan = is_sound or self._inputs.profile.policy != "default"
         for attempt in range(_TRIES):
             if await self._measure(slack=_SLACK_PER_TRY * attempt):
                 return True
-            if may_plan and not attempt and side and self._inputs.profile.note:
+            if is_sound and not attempt and side and self._inputs.profile.note:
                 await policy.attempt(self._inputs.resources.policy.refit(policy.policy_context(side)))
             if may_plan and attempt < _PLANS and branch.context.size > branch.context.budget:
                 may_plan = await policy.attempt(self._apply_default_plan())

@@ -110,7 +110,7 @@ def _without_repeats(number: int, lines: Sequence[str], earlier: _EarlierResults
 #
 # It goes by our own token counts, since many backends do not report their cache. Only the ratios of its figures matter.
 
-RISK = 0.02
+RISK = 0.028
 """How far an edit may take a branch's bill above the unedited one. Any turn could be the last, with nothing repaid."""
 _STATE = "economy"
 
@@ -203,7 +203,7 @@ ACTOR = "policy:economy"
 # Sizes, as shares of the profile's `keep_tokens`. They were tuned on recorded runs of coding agents.
 SHORT = 0.5
 """A view below this is left alone."""
-LEAST_KEPT = 0.55
+LEAST_KEPT = 0.4
 """A fold keeps less than it would like where the branch cannot bear the miss of more, but never less than this."""
 LEAST_FREED = 1.25
 """More frequent folds save little more, and each hides something."""

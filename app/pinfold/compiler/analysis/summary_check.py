@@ -123,7 +123,9 @@ class Source:
         if _FILE.fullmatch(text) and "/" in text:
             folder, _, name = text.rpartition("/")
             are_alternatives = bool(_FILE.fullmatch(folder)) and "/" not in folder  # `a.py/b.py`
-            return self._has(folder) and self._has(name) if are_alternatives else self._has_rooted(text)
+            # A folder's listing has a file's name on a line of its own.
+            is_listed = not are_alternatives and self._search(name, r"[^\n]", r"[^\n]")
+            return (self._has(folder) and self._has(name) and (are_alternatives or is_listed)) or self._has_rooted(text)
         if _MEMBER.fullmatch(text) and not _FILE.fullmatch(text):  # `Cart.add_item`, for a method of a class
             return all(map(self._has, _WORD.findall(text)))
         name, _, suffix = text.rpartition("-")

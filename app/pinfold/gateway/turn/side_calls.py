@@ -15,6 +15,7 @@ from pinfold.compiler.model_note import Frame
 from pinfold.core.context import Context
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump
+from pinfold.core.message import SYSTEM_ROLES, marker, to_runs
 from pinfold.core.threads import compute
 from pinfold.core.view import Change, Item
 from pinfold.engine.pins import ended_pins
@@ -104,7 +105,7 @@ class SideCaller:
     async def ask_for_note(self, context: Context, question: str, tokens: int, *, may_call: bool = True) -> Reply:
         """The client's tools, its choice among them and its output limit stay, unless they would force a call."""
         chat, size = self._setup.request.chat, self._frame_tokens() + context.size + context.count(question)
-        room = self._compiler.sizes.side_output(size)
+        room, context = self._compiler.sizes.side_output(size), self._with_protected_rest(context)
         limit = max(min(max(chat.output_limit or 0, tokens + _REASONING_TOKENS), room), tokens)
         choice = chat.options.get("tool_choice")
         fields: Json = {"tool_choice": choice if may_call and choice in (None, "auto") else "none", "max_tokens": None}
@@ -116,6 +117,17 @@ class SideCaller:
                 raise
         # Some templates take no user's message after a result, and the room may have been misjudged.
         return await self._send_view(NOTE, _ending_in(context, question, "rewritten"), {**fields, limit_field: tokens})
+
+    def _with_protected_rest(self, context: Context) -> Context:
+        """Adds the system messages and pins of the steps that a view stops short of. At its end, they miss no cache."""
+        whole = self._compiler.branch.context
+        shown = {item.number for item in context.view}
+        rest = [item for item in whole.view if item.number is not None and item.number not in shown]
+        added = [item for item in rest if whole.role(item) in SYSTEM_ROLES]
+        pinned = {item.numbers[0] for item in rest if item not in added} & {pin.number for pin in whole.pins}
+        if pinned:
+            added.append(Item(None, "asked", marker("later messages are not shown here"), to_runs(pinned), tokens=1))
+        return dataclasses.replace(context, view=(*context.view, *added))
 
     def room_for_view(self, tokens: int) -> int:
         return self._compiler.sizes.largest_side_prompt(tokens) - self._frame_tokens()

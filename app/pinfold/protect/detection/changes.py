@@ -102,6 +102,8 @@ def revises(sentence: Sentence, typed: str, earlier: Sequence[str]) -> bool:
         return False
     is_correction = bool(cues.CORRECTION.match(sentence.words) and sentence.requests)
     is_change = any(map(cues.CHANGE.match, sentence.all_clauses)) or languages.changes(sentence.folded)
+    if is_correction and not is_change and sentence.words.startswith(" yes "):
+        typed = " ".join(request.partition(" ")[0] for request in sentence.requests)  # it allows only what it orders
     topics = _topics(typed) if is_correction or is_change or _withdraws(sentence) else frozenset()
     return any(topics & _topics(pin) for pin in earlier)
 

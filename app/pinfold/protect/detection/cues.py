@@ -269,7 +269,8 @@ CHANGE = opening(
     r"|writable)",
     r"(?:\S+ ){1,4}(?:is|are) now \S*\d\S*|(?:\S+ ){0,8}(?:no longer|any ?more|after all)"
     r"|(?:\S+ ){1,4}(?:approved|signed off)",
-    r"make (?:it|that|the \w+) \S*\d\S*|raise|bump|lower|increase|(?:go |switch )?back to|switch to|make an exception",
+    r"make (?:it|that|the \w+) \S*\d\S*|(?:raise|bump|lower|increase) (?:\S+ ){0,5}\S*\d\S*"
+    r"|(?:go |switch )?back to|switch to|make an exception",
     r"(?:\S+ ){1,5}(?:went|gone|goes) (?:up|down)|i \w+ \w+ (?:again|now) $",
 )
 """Changes a rule, if the sentence is about the same thing."""

@@ -156,7 +156,7 @@ STATE_SHARE = 0.4
 """The most that the to-do list and the files written take."""
 RECORD_SHARE = 0.4
 """The most that the user's words and the deeds take before anything else is weighed."""
-HAND_OVER_TOKENS = 5000
+HAND_OVER_TOKENS = 7500
 """About what it takes to tell a job and how it stands. Room beyond this goes to what the agent may quote."""
 # The index's shares of the two.
 INDEX_WITHIN = 0.15
@@ -171,7 +171,7 @@ _ARGUMENT_IN_A_RECORD = 120  # characters
 
 def hand_over_tokens(tokens: int) -> int:
     """The part of a fold that goes by worth. A third is left to what the agent may quote, unless the fold is tiny."""
-    return min(tokens, HAND_OVER_TOKENS, max(2 * tokens // 3, HAND_OVER_TOKENS // 2))
+    return min(tokens, HAND_OVER_TOKENS, max(2 * tokens // 3, HAND_OVER_TOKENS // 3))
 
 
 def fill(context: Context, numbers: Sequence[int], tokens: int, told: Container[int], strategy: Strategy) -> str:

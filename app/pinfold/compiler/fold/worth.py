@@ -26,7 +26,7 @@ DETAIL = 5.0
 """The rest of what it wrote or was told."""
 REFERENCE = 2.5
 """Code that it read."""
-AGE = 0.3
+AGE = 0.15
 DEPTH = 0.7
 TRUST = 0.5
 """The ranking's odds are too sure of themselves: at face value, one likely line would outweigh a likely function."""
@@ -100,6 +100,7 @@ def _deep(characters: int) -> float:
 class _Weigher:
     def __init__(self, history: FoldedHistory) -> None:
         self.history = history
+        self._later_documents = 0  # messages are weighed from the newest back
 
     def pieces_of(self, number: int) -> Iterable[Piece]:
         history = self.history
@@ -196,7 +197,9 @@ class _Weigher:
         if (is_document or known.is_code) and number in history.superseded:
             return
         if self._is_asked_for(number, is_document):
-            yield from (Piece(self._brief(number) - _deep(each.depth), number, each) for each in known.passages)
+            worth = self._brief(number) - math.log1p(self._later_documents) / 2
+            self._later_documents += 1
+            yield from (Piece(worth - _deep(each.depth), number, each) for each in known.passages)
         elif is_document or (known.is_code and (known.is_viewed or len(known.text) > _SHORT_RESULT)):
             worth = (DETAIL if is_document else REFERENCE) - lost
             yield from (Piece(worth - _deep(each.depth), number, each, in_story=False) for each in known.passages)

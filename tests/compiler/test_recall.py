@@ -217,6 +217,16 @@ def test_what_a_client_attaches_does_not_drown_the_question():
     assert "Crete" in block_for(chatting("My tortoise hatched in Crete."), f"{attached}\nWhere is my tortoise from?")
 
 
+def test_a_pasted_document_asks_for_none_of_its_names_but_a_list_of_them_does():
+    names = [f"field_{letter}{number}" for letter in "abcd" for number in range(10)]
+    past = chatting(
+        *(f"The value of {name} is {number * 37 + 11} since the audit." for number, name in enumerate(names))
+    )
+    pages = "\n\n".join(f"A page of the manual then goes on at some length about how {name} is used." for name in names)
+    assert block_for(past, f"Is this well written?\n\n{pages}\n\nThe end.").count("The value of") < len(names) / 3
+    assert block_for(past, "Give me these.\n\n" + "\n".join(names)).count("The value of") == len(names)
+
+
 def test_a_key_in_pasted_output_is_found():
     pasted = "It broke.\n```\nKeyError: FERRY_TOKEN\n```"
     assert "in the safe" in block_for(chatting("We keep FERRY_TOKEN in the safe."), pasted)

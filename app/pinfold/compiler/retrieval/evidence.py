@@ -13,7 +13,7 @@ from pinfold.compiler.retrieval.index import Index, Matches, Scores
 from pinfold.compiler.retrieval.query import Intent, Query, typed_part
 from pinfold.compiler.retrieval.ranking import REACH, KeyFinder, Ranking, Reach, in_turns
 from pinfold.compiler.retrieval.search import Retriever
-from pinfold.compiler.retrieval.terms import ends, keys_in, lowered, other_forms, terms
+from pinfold.compiler.retrieval.terms import ends, keys_in, lowered, other_forms, terms, word_count
 from pinfold.compiler.retrieval.vectors import Vector
 from pinfold.core.context import NO_EVIDENCE, Context, Evidence, FoundPassage
 from pinfold.core.message import Message, Runs, to_runs
@@ -30,7 +30,8 @@ UNSEEN_SHARE = 0.6
 _UNSEEN_MESSAGES = 8  # fewer new messages are a large step, and not a history
 _RECENT_MESSAGES, _RECENT_TOKENS = 4, 1500
 _SAME_TOPIC = 0.4  # a request carries on with a topic if the recent messages hold this share of its words' weight
-_PASTED_TOKENS = 1000  # for all the keys in pasted code, logs and attachments, most of which ask for nothing
+_PASTED_TOKENS = 300  # for all the keys in pasted code, logs and documents, most of which ask for nothing
+_MOST_TYPED_KEYS, _WORDS_PER_LISTED_KEY = 32, 4
 _EXCEPTION_TOKENS = 1000
 _SEARCH_TOKENS = 1500
 _MOST_SEARCHES = 8
@@ -69,7 +70,7 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
     if is_nudge(context.transcript[request].text) and not query.is_about_the_past:
         return NO_EVIDENCE
     asking = ends(without_stamp(context.transcript[request].text))
-    keys = keys_in(query.text if query.follows_up else typed_part(asking))
+    keys = _asked_keys(query, typed_part(asking))
     pasted = [key for key in keys_in(asking) if key not in keys]
     matches = _matches(index, query, keys + pasted)
     in_hand = matches.held_by(index.within(_recent(context, request)))
@@ -91,6 +92,13 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
     if _may_be_in_other_words(query, matches, parts or [whole]):
         worded += _within(reader.exceptions(), _EXCEPTION_TOKENS)
     return Evidence(_corrected(reader, [*exact, *worded]), room, "request", index.dated())
+
+
+def _asked_keys(query: Query, typed: str) -> list[str]:
+    """The keys that a request asks about. Very many are those of an unfenced paste, unless they form a list."""
+    keys = keys_in(typed)
+    is_paste = _MOST_TYPED_KEYS < len(keys) < word_count(typed) / _WORDS_PER_LISTED_KEY
+    return keys_in(query.text) if is_paste or query.follows_up else keys
 
 
 def searching(context: Context, index: Index, words: str, similar: Scores | None) -> Evidence:

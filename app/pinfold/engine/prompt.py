@@ -106,6 +106,8 @@ class PromptBuilder:
         """Renders the messages. Returns None if the client's need no change."""
         registry, displaced = self._registry, self._displaced(context)
         touched = context.view is not self._branch.context.view or self._branch.edited or context.hidden
+        # A later system message may go in the user role, between markers that no other text may then have.
+        touched = touched or (self._chat.has_late_system and any(map(context.imitates, context.order)))
         if not (touched or registry or displaced or offer.instructions or offer.labels):
             return None
         if pins := [f"{pin.id}@{pin.version}" for pin in (*registry, *displaced)]:

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from pinfold.compiler.analysis.passages import LONGEST_LINE, Action, ActionKey, Part, Passage, Span, is_id
 from pinfold.compiler.fold.history import FoldedHistory
@@ -112,7 +113,10 @@ class Notes:
 
     def arguments(self, action: Action, told: Container[str]) -> list[str]:
         longest = self._longest_argument
-        return [line if len(line) <= longest else line[:longest] + GAP for line in _told_arguments(action, told)]
+        lines = (line if len(line) <= longest else line[:longest] + GAP for line in _told_arguments(action, told))
+        # The items of a list each come under its name.
+        lists = (list(items) for _, items in groupby(lines, lambda line: line.partition(": ")[0]))
+        return [", ".join([first, *(line.partition(": ")[2] or line for line in rest)]) for first, *rest in lists]
 
     def _speaker(self, number: int) -> str:
         message = self.history.context.transcript[number]

@@ -228,6 +228,17 @@ def test_a_pin_or_a_system_message_in_the_newest_step_costs_the_note_no_cache(ri
     assert FACT in prompt and asked.text.startswith(before.text) and f"Keep gate {turn} shut." in asked.text
 
 
+@pytest.mark.parametrize("note", [NOTE, "Noted."])
+def test_a_paste_in_the_opening_message_gives_up_its_room_once_it_is_answered(rig, note):
+    rig.backend.note, agent, paste = note, rig.agent(), build_log(99, 80)
+    agent.messages[1] = user(f"Here is last night's log.\n\n{paste}\n\nWhich unit was slowest?")
+    assert paste in agent.step("", "The socket.").seen
+    prompt = chat_until_fold(agent).seen
+    assert "Here is last night's log." in prompt and "Which unit was slowest?" in prompt
+    opening = prompt.partition("Which unit was slowest?")[0]
+    assert sum(line in opening for line in paste.split("\n")) < 30 and (FACT in prompt) == (note == NOTE)
+
+
 def requests(api):
     """A path, and ever longer requests to it, each marked for the cache as that API's clients do."""
     history = []

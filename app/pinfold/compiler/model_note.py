@@ -82,7 +82,7 @@ def noted_fold(context: Context, numbers: Sequence[int], note: Note, *, actor: s
     ordered = sorted(numbers, key=context.rank)
     facts, state = ([s.written for s in note.sections if s.kind == kind] for kind in (_FACTS, _STATE))
     certain = record(context, ordered, min(int(RECORD_SHARE * context.budget), MOST_RECORD))
-    ending = f"end of the notes on m{ordered[0]}-m{ordered[-1]}"
+    ending = "end of the notes"
     request, rank = context.request, context.rank
     if request is not None and rank(ordered[0]) < rank(request) < rank(ordered[-1]):
         ending += f". The request below, m{request}, is not new: the notes include the work on it so far"

@@ -14,6 +14,7 @@ from pinfold.compiler.retrieval.recall import recall, spent_blocks
 from pinfold.core.context import Context
 from pinfold.core.message import MESSAGE_TOKENS, quote
 from pinfold.core.profile import Profile
+from pinfold.core.user_text import is_nudge
 from pinfold.core.view import Edit, Fold, Item, Replace, View, Withdraw
 from pinfold.wire.chat.message import call_tokens
 
@@ -30,10 +31,13 @@ RECALL_ROOM = 0.1
 """A recall with this much room takes what fits, sooner than have a note paid for."""
 TYPED_SHARE = 0.5
 """The task and the newest request stay whole up to this."""
+ANSWERED_SHARE = 0.08
+"""What a long opening message keeps once it is answered and the user has moved on. Beside a note, half will do."""
 FULLEST = 0.88
 """No compaction leaves more than this of the room that it has."""
 DEEP = FoldShape(recent=0.04, notes=0.15)
 """A fold with a model's note. Each costs a note, so it leaves little, and folds are few."""
+_TYPED_TOKENS = 600  # people seldom type more
 
 
 class _Draft:
@@ -187,13 +191,13 @@ def compact(
         move = move._replace(notes=FULLEST - UNSEEN_SHARE - move.recent / 2)
     numbers = next_fold(context, move)
     if note and (seen := [number for number in numbers if number in note.seen]):
-        draft = _beside_fold(context, seen, actor, reason)
+        draft = _beside_fold(context, seen, ANSWERED_SHARE / 2, actor, reason)
         draft.add(noted_fold(draft.context, seen, note, actor=actor, reason=reason))
         if draft.context.size > context.budget:  # a result can be read again, but a lost note cannot
             draft.add(*_shrunk_arrivals(draft.context, actor))
         if draft.context.size <= context.budget:
             return draft.edits
-    draft = _beside_fold(context, numbers, actor, reason)
+    draft = _beside_fold(context, numbers, ANSWERED_SHARE, actor, reason)
     if not numbers:
         return draft.edits
     tokens = _notes_tokens(draft.context, numbers, context.budget - _standing(draft.context), move)
@@ -206,9 +210,10 @@ def compact(
     return [*draft.edits, *_compressions(draft.context, fresh, block), block]
 
 
-def _beside_fold(context: Context, numbers: list[int], actor: str, reason: str) -> _Draft:
-    """The edits to the messages that stay when these are folded."""
-    draft = _Draft(context, *_pasted(context, actor))
+def _beside_fold(context: Context, numbers: list[int], answered: float, actor: str, reason: str) -> _Draft:
+    """The edits to the messages that stay when these are folded. `answered` is the share for an answered task."""
+    draft = _Draft(context, *(_answered_task(context, int(answered * context.budget), actor) if numbers else ()))
+    draft.add(*_pasted(draft.context, actor))
     room = context.budget - _standing(draft.context)
     shown = (item.number for item in context.outside(numbers) if item.number is not None)
     recent = [number for number in shown if number not in context.unfoldable]
@@ -220,6 +225,20 @@ def _beside_fold(context: Context, numbers: list[int], actor: str, reason: str) 
     older, left = [number for number in recent if number not in whole], WHOLE_SHARE * room - sum(whole.values())
     draft.add(*offload(draft.context, older, int(min(NEW_SHARE * context.budget, 0.6 * room, left)), actor, reason))
     return draft
+
+
+def _answered_task(context: Context, tokens: int, actor: str) -> list[Replace]:
+    """Shrinks what was pasted into the opening, which no fold takes. The words typed around it are at its ends."""
+    transcript, tokens = context.transcript, max(tokens, _TYPED_TOKENS // 2)
+    asked = [n for n in sorted(context.standing_requests, key=context.rank) if not is_nudge(transcript[n].text)]
+    whole = {item.number for item in context.view if item.text is None}
+    edits: list[Replace] = []
+    for number in asked[:-1]:
+        since = (transcript[each] for each in context.order[context.rank(number) : context.rank(asked[-1])])
+        is_answered = any(message.role == "assistant" and not message.calls for message in since)
+        if is_answered and number in whole and context.count(context.text(number)) > 2 * tokens:
+            edits += offload(context, [number], tokens, actor, "the opening message was long, and has been answered")
+    return edits
 
 
 def _pasted(context: Context, actor: str) -> list[Replace]:

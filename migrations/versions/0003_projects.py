@@ -11,6 +11,7 @@ def upgrade() -> None:
     add_projects()
     add_tokens()
     add_holds()
+    op.execute("DELETE FROM listings")  # the inspector makes them anew, as what they hold has changed
     op.add_column("turns", sa.Column("planned_note", sa.BigInteger(), nullable=False, server_default="0"))
 
 

@@ -82,6 +82,7 @@ def search(stored: Sequence[StoredMessage], query: str, limit: int) -> list[Orig
 # An event holds no text, so both are read from stored bodies, and no turn pays for it.
 
 _CONVERSATIONS = 5
+_CONVERSATIONS_FOR_TOOLS = 25
 
 
 def blocked_calls(snapshot: Snapshot, guard: Pin, proxy_tools: Collection[str]) -> list[tuple[Call, str]]:
@@ -120,6 +121,15 @@ def guard_warnings(
         for (pin, guard), offered in offers.items()
         if (problem := guard_fault(guard) or mismatch(guard, offered))
     ]
+
+
+def recent_offers(connection: Connection, records: Records, tenant: str) -> list[Offer]:
+    """The tools that clients offered in a tenant's newest conversations."""
+    offers = []
+    for place in newest_requests(connection, tenant, None, None, _CONVERSATIONS_FOR_TOOLS):
+        with suppress(Damaged, ValueError):
+            offers.append(offer_of(load(b"".join(records.load(connection, place).snapshot.request)).get("tools") or ()))
+    return offers
 
 
 class TypedRule(NamedTuple):

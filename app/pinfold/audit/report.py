@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 
 from sqlalchemy import Connection
 
@@ -94,6 +95,22 @@ class RuleWatch:
     def _find_rules(self, raw: bytes) -> frozenset[str]:
         prepared = haystack(self._reader.message(raw).body)
         return frozenset(pin for pin, needle in self._needles.items() if needle.within(prepared))
+
+
+def has_lost_a_rule(evidence: AuditEvidence, pins: PinEvidence) -> bool:
+    """Whether `audit` would report an absent rule. It spares the three checks, and so costs far less."""
+    turns = evidence.turns
+    is_one_line = all(turn.parent == before.id for before, turn in pairwise(turns))
+    if is_one_line and not any(event.type == "pin.demoted" for event in evidence.events):
+        return False  # along a branch, pins are carried
+    watch = RuleWatch(evidence, pins, Reader())
+    for commit in commits(evidence) if watch.rules else ():
+        with suppress(Damaged):
+            if not commit.damage:
+                watch.see(commit)
+        if any(rule.absent for rule in watch.rules.values()):
+            return True
+    return False
 
 
 def _rules(evidence: AuditEvidence, pins: PinEvidence) -> dict[str, Rule]:

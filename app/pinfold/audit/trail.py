@@ -1,8 +1,10 @@
 """Follows a text through a conversation: where it entered, when it left the prompt, and why."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
@@ -11,10 +13,67 @@ from sqlalchemy import Row
 
 from pinfold.audit.attribution import Diff, TracedText
 from pinfold.audit.commits import Logged, LoggedCommit, Reader, commits, fact, is_edit, numbers
-from pinfold.core.message import Message, clean, quote
+from pinfold.audit.originals import parse
+from pinfold.core.json import dump, load
+from pinfold.core.message import MAX_PARSED_ARGUMENTS, Call, Message, clean, quote
+from pinfold.core.snapshot import Snapshot
 from pinfold.core.text import without_colours
 from pinfold.store.evidence import AuditEvidence
 from pinfold.store.records import Place
+
+# ----------------------------------------------------------------------------------------------------------------------
+# The forms in which pages show stored text. They stand here because a trace must find each of them.
+
+_UNSEEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def spelled_out(text: str) -> str:
+    """A text with escapes in place of the characters that would hide or reorder it."""
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def pretty(raw: bytes) -> str:
+    try:
+        return json.dumps(load(raw), indent=2, ensure_ascii=False)
+    except ValueError:
+        return raw.decode(errors="replace")
+
+
+def spoken(message: Message) -> str:
+    """A message for a row, which may show only its start. So its calls come first."""
+    return " — ".join(filter(None, [*map(_deed, message.calls), message.text])) or message.reasoning
+
+
+def _deed(call: Call) -> str:
+    """A call's name, with its command if it has one, and else with all its arguments."""
+    command = None
+    if len(call.arguments) <= MAX_PARSED_ARGUMENTS:
+        with suppress(ValueError, RecursionError, AttributeError):
+            command = next(filter(None, map(json.loads(call.arguments).get, ("command", "cmd"))), None)
+    if isinstance(command, list):
+        command = " ".join(map(str, command))
+    return f"{call.name} · {clean(command)}" if isinstance(command, str) else call.readable().replace("\n", " · ", 1)
+
+
+def read_reply(raw: bytes) -> Message | str:
+    """A stored reply. Anything but one message, such as an error, stays JSON."""
+    try:
+        (choice,) = load(raw)["choices"]
+        return parse(dump({**choice["message"], "role": "assistant"}))
+    except (ValueError, LookupError, TypeError):
+        return pretty(raw)
+
+
+def replies_in(snapshot: Snapshot) -> list[Message | str]:
+    """What the backend answered in a commit, and what the client got."""
+    return list(map(read_reply, dict.fromkeys([*snapshot.reply, *snapshot.answer])))
+
+
+def shown_forms(said: Message | str) -> list[str]:
+    if isinstance(said, str):
+        return [said]
+    return [said.body, *(clean(call.arguments) for call in said.calls), *([spoken(said)] if said.calls else [])]
+
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Finds a text that a person saw or typed, in messages that may hold it with colour codes or inside JSON.
@@ -52,28 +111,38 @@ def flatten(text: str) -> str:
 
 def haystack(text: str) -> str:
     """Every reading of a text, flattened. A needle has no line break, so it cannot match across two of them."""
-    return "\n".join(map(flatten, readings(text)))
+    spelled = map(spelled_out, (text, " ".join(text.split()))) if _UNSEEN.search(text) else ()  # in full, and in a row
+    return "\n".join(map(flatten, [*readings(text), *spelled]))
+
+
+def meant_by(pasted: str) -> list[str]:
+    """The texts that a person may mean: as pasted, decoded, without the mark of a cut, and as a call's arguments."""
+    uncut = pasted.strip().strip("…").removesuffix("...")
+    arguments = [Call("", "", uncut).readable()] if uncut.startswith("{") else []
+    return [form for form in dict.fromkeys([pasted, *readings(uncut), *arguments]) if form.strip()]
 
 
 class Needle:
     def __init__(self, text: str) -> None:
         # The gateway quotes an imitation of its markers, which does not take it out of the prompt.
-        self._forms = {flatten(text), flatten(quote(text))} - {""}
+        self._forms = {flatten(each) for form in meant_by(text) for each in (form, quote(form))}
 
     def within(self, prepared: str) -> bool:
         """Whether the text is in `prepared`, which comes from `haystack`."""
         return any(form in prepared for form in self._forms)
 
-    def is_in(self, text: str) -> bool:
-        return bool(self._forms) and self.within(haystack(text))
+    def is_in(self, said: Message | str) -> bool:
+        return bool(self._forms) and any(self.within(haystack(form)) for form in shown_forms(said))
 
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Why a turn's prompt lacks a text that an earlier turn had.
 
 AbsenceKind = Literal[
-    "removed", "demoted", "replaced", "rewound", "new_history", "other_frame", "subagent", "summary", "aside"
-]
+    "removed", "demoted", "replaced",
+    "rewound", "new_history", "other_frame", "earlier_branch",
+    "subagent", "summary", "aside",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +151,7 @@ class Reason:
 
     `removed`, `demoted` and `replaced` happened on the turn's own branch. The other kinds name a branch that never
     had the text: one that goes on from an earlier turn, a new history with the same or another system prompt and
-    tools, or a client's call on the side of its main thread.
+    tools, one that began before the text arrived, or a client's call on the side of its main thread.
     """
 
     kind: AbsenceKind
@@ -125,7 +194,9 @@ class TurnTree:
         for turn in self._turns.values():
             if turn.id in ancestors or turn.parent == arrival:
                 continue
-            if turn.parent is None:
+            if turn.id < arrival:
+                found[turn.id] = self._reason("earlier_branch")
+            elif turn.parent is None:
                 found[turn.id] = self._reason("other_frame" if frame and turn.frame_key != frame else "new_history")
             elif turn.parent in ancestors:
                 found[turn.id] = self._reason("rewound", turn.parent)
@@ -165,6 +236,8 @@ class _Branch:
     """The events after the last prompt."""
     removal: Reason | None = None
     """Why the text is out of the prompt, if this branch has known it."""
+    by_an_edit: bool = False
+    """Whether an edit put the text into the last prompt, as with a fold's note."""
 
 
 @dataclass
@@ -176,6 +249,8 @@ class Trail:
     """From its arrival on, the turns of every branch with a prompt that lacked it. A turn of several can be in both."""
     sources: list[tuple[int, str, Message]] = field(default_factory=list)
     """Each message that holds it, with its number and the turn that brought it."""
+    replies: dict[str, Message | str] = field(default_factory=dict)
+    """The turns that ended in a reply or an error with the text, or had such a hidden reply."""
     checked: set[str] = field(default_factory=set)
     """The turns whose prompts were read."""
     damaged: bool = False
@@ -186,8 +261,8 @@ class _Tracer:
     def __init__(self, text: str, tree: TurnTree) -> None:
         self.reader, self.trail, self.tree = Reader(), Trail(), tree
         self._in = Needle(text).is_in
-        self.holds = cache(lambda raw: self._in(self.reader.message(raw).body))
-        self.in_tools = cache(lambda raw: self._in(raw.decode(errors="replace")))
+        self.holds = cache(lambda raw: self._in(self.reader.message(raw)))
+        self.in_tools = cache(lambda raw: self._in(raw.decode(errors="replace")) or self._in(pretty(raw)))
         self.lacking: dict[str, Reason | None] = {}
         """The turns with a prompt that lacked the text. None where their branch had not known it."""
 
@@ -196,6 +271,9 @@ class _Tracer:
         new = [number for number in range(start, len(transcript)) if self.holds(transcript[number])]
         self.trail.sources += [(number, commit.turn, self.reader.message(transcript[number])) for number in new]
         branch = replace(branch, sources=(*branch.sources, *new), since=(*branch.since, *commit.events))
+        if commit.row.kind in ("reply", "failed"):
+            for reply in filter(self._in, replies_in(commit.snapshot)):
+                self.trail.replies.setdefault(commit.turn, reply)
         if not commit.is_round:
             return branch
         shown = any(map(self.holds, commit.sent.messages)) or self.in_tools(commit.sent.fields.get("tools", b""))
@@ -207,7 +285,8 @@ class _Tracer:
         self.trail.checked.add(commit.turn)
         if shown:
             self.trail.present.add(commit.turn)
-            return _Branch(branch.sources, True, True, whole)
+            cause = moves[0].event if moves else None
+            return _Branch(branch.sources, True, True, whole, by_an_edit=is_edit(cause) if cause else branch.by_an_edit)
         removal = Reason("removed", commit.turn, moves[0].event) if moves else branch.removal
         if forked and removal:
             removal = self.tree.aside(commit.turn) or Reason("removed", commit.turn, forked)
@@ -235,7 +314,11 @@ class _Tracer:
             yield PresenceChange("moved", commit.turn, _remover(before), min(before.whole), piece.role or piece.change)
 
     def _holder(self, commit: LoggedCommit) -> TracedText | None:
-        return next((piece for piece in Diff(commit, self.reader).pieces if self._in(piece.shown)), None)
+        return next(filter(self._shows, Diff(commit, self.reader).pieces), None)
+
+    def _shows(self, piece: TracedText) -> bool:
+        message = piece.source.message if piece.source else None
+        return self._in(piece.shown) or bool(message and message.body in piece.shown and self._in(message))
 
 
 def _unfolded(commit: LoggedCommit) -> frozenset[int]:
@@ -262,8 +345,11 @@ def _removes(event: Logged) -> bool:
 
 def _remover(before: _Branch) -> Logged | None:
     """An edit of a message that held the text; else the edit that rebuilt or withdrew the block that quoted it."""
-    blocks = ("edit.folded", "edit.summarized", "edit.withdrawn", "request.unfolded") if before.sources else ()
+    blocks = ("edit.folded", "edit.summarized", "edit.withdrawn", "request.unfolded")
     rebuilt = [event for event in before.since if event.type in blocks and "observed" not in event.data]
+    if not before.sources:
+        edits = [event for event in before.since if _removes(event) or event.type == "edit.restored"]
+        rebuilt = (rebuilt or edits) if before.by_an_edit else []
     repinned = [event for event in before.since if event.type in ("request.pinned", "pin.demoted")]
     return _last(before.since, before.sources) or next(iter(rebuilt[::-1] + repinned), None)
 

@@ -63,7 +63,11 @@ def _print_lines(by: str, lines: list[Any], total: Any) -> None:
 
     def row(line: Any) -> list[str]:
         counts = [size(line[name]) for name in ("turns", "failed", "blocked", "folds")]
-        hits = f"{line['tokens_cached'] / line['tokens_sent']:.0%}" if line["tokens_sent"] else "-"
+        hits = (
+            f"{line['tokens_cached'] / line['tokens_sent']:.0%}"
+            if line["tokens_sent"] and line["cache_reported"]
+            else "-"
+        )
         cells = [*counts, size(line["tokens_received"]), size(line["tokens_sent"]), hits, size(line["tokens_output"])]
         if priced:
             cells += money(line["cost"]), money(line["cost_unedited"]), _change(line["cost"], line["cost_unedited"])
@@ -95,13 +99,13 @@ def _notes(total: Any) -> Iterator[str]:
 
 
 def _trial(total: Any) -> str:
-    planned, cost = total["cost_planned"], total["cost"]
-    costs = (
-        "" if cost is None else f", at a cost of {money(planned)} instead of {money(cost)} ({_change(planned, cost)})"
-    )
+    sent, cost, costs = total["tokens_observed"], total["cost_observed"], ""
+    if cost is not None:
+        planned = total["cost_planned"] - total["cost"] + cost
+        costs = f", at a cost of {money(planned)} instead of {money(cost)} ({_change(planned, cost)})"
     return (
-        f"{_turns(total['observed'])} ran under `observe`. With their edits applied, the total would have been "
-        f"{size(total['tokens_planned'])} tokens sent instead of {size(total['tokens_sent'])}{costs}. "
+        f"{_turns(total['observed'])} ran under `observe`. With their edits applied, there would have been "
+        f"{size(total['tokens_planned'] - total['tokens_sent'] + sent)} tokens sent instead of {size(sent)}{costs}. "
         f"Folds: {total['would_fold']:,}. Rules that clients dropped: {total['rules_dropped']:,}. "
         f"Calls that a guard would have blocked: {total['would_block']:,}."
     )

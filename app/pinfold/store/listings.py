@@ -25,6 +25,8 @@ _MARKS = {
     "dropped": _t.observed_dropped > 0,
 }
 _TROUBLES = {"failed": ["failed"], "blocked": ["blocked", "would_block"], "rule": ["demoted", "dropped"], "any": _MARKS}
+_NEWEST_TURN = select(_t.created_at).where(_OWN).order_by(_t.id.desc()).limit(1).correlate(conversations)
+_ACTIVE_AT = func.coalesce(_NEWEST_TURN.scalar_subquery(), conversations.c.created_at)
 # Grows when a turn starts and when it ends, in whatever order turns commit.
 _PROGRESS = select(func.count() + func.count().filter(_t.status != "open")).where(_OWN).scalar_subquery()
 
@@ -41,6 +43,7 @@ class Wanted:
     model: str = ""
     since: int | None = None
     until: int | None = None
+    project: str = ""
 
     @property
     def needs_every_listing(self) -> bool:
@@ -56,25 +59,25 @@ class Wanted:
 
 
 def _joined(tenant: str, *columns: Any) -> Select[Any]:
-    """A query for a tenant's conversations with their vaults and listings, newest first."""
+    """A query for a tenant's conversations with their vaults and listings, the most recently active first."""
     tables = conversations.outerjoin(vaults, vaults.c.conversation == conversations.c.key)
     query = select(conversations.c.key, vaults.c.id.label("vault"), vaults.c.name, vaults.c.user, *columns)
     query = query.select_from(tables.outerjoin(listings, listings.c.vault == vaults.c.id))
-    return query.where(conversations.c.tenant == tenant).order_by(conversations.c.created_at.desc())
+    return query.where(conversations.c.tenant == tenant).order_by(_ACTIVE_AT.desc())
 
 
 def _narrowed(query: Select[Any], wanted: Wanted) -> Select[Any]:
-    """The query with the filters that need no listing: the user's and the turns'."""
+    """The query with the filters that need no listing: the project's, the user's and the turns'."""
+    if wanted.project:
+        query = query.where(vaults.c.project == wanted.project.encode())
     if wanted.user_key:
         query = query.where(vaults.c.user_key == wanted.user_key)
     return query.where(exists().where(_OWN, *conditions)) if (conditions := wanted.of_turns()) else query
 
 
 def keys(connection: Connection, wanted: Wanted, before: int, oldest: int, limit: int) -> list[str]:
-    """A page of the list, by the times at which conversations began. 0 is no bound."""
-    query = _narrowed(_joined(wanted.tenant), wanted).where(conversations.c.created_at >= oldest)
-    if before:
-        query = query.where(conversations.c.created_at < before)
+    """A page of the list, by the times at which conversations were last active. 0 is no bound."""
+    query = _narrowed(_joined(wanted.tenant), wanted).where(*during(_ACTIVE_AT, oldest or None, before or None))
     if wanted.trouble:
         marked = or_(*(_MARKS[mark] for mark in _TROUBLES[wanted.trouble]))
         in_a_turn = exists().where(_OWN, marked, *wanted.of_turns())
@@ -92,9 +95,9 @@ def rows(connection: Connection, tenant: str, among: Collection[str]) -> Sequenc
         return query.limit(1).correlate(conversations).scalar_subquery()
 
     marks = (func.count().filter(condition).label(name) for name, condition in _MARKS.items())
-    counts = select(_t.conversation, func.count().label("turns"), func.max(_t.created_at).label("updated_at"), *marks)
+    counts = select(_t.conversation, func.count().label("turns"), *marks)
     counted = counts.where(_t.conversation.in_(among)).group_by(_t.conversation).subquery()
-    own = conversations.c.created_at, vaults.c.named, listings.c.opening, listings.c.rule_dropped
+    own = _ACTIVE_AT.label("active_at"), vaults.c.named, vaults.c.project, listings.c.opening, listings.c.rule_dropped
     query = _joined(tenant, *own, counted, newest(_t.client).label("client"), newest(_t.model).label("model"))
     query = query.outerjoin(counted, counted.c.conversation == conversations.c.key)
     return connection.execute(query.where(conversations.c.key.in_(among))).all()
@@ -115,9 +118,13 @@ def save(connection: Connection, changes: Mapping[int, Mapping[str, Any]]) -> No
         connection.execute(update(listings).where(listings.c.vault == vault).values(dict(changes[vault])))
 
 
-def recent_clients_and_models(connection: Connection, tenant: str) -> tuple[list[str], list[str]]:
-    """The clients and models of a tenant's recent turns, for the filters' menus."""
-    query = select(_t.client, _t.model).where(_OWN, conversations.c.tenant == tenant, _t.vault.is_not(None))
-    recent = query.order_by(_t.created_at.desc()).limit(_RECENT_TURNS).subquery()
-    pairs = connection.execute(select(recent).distinct()).all()
-    return sorted({client for client, _ in pairs if client}), sorted({model.decode() for _, model in pairs if model})
+def menus(connection: Connection, tenant: str) -> dict[str, list[str]]:
+    """The choices for the filters: the projects, clients and models of a tenant's recent turns."""
+    query = select(vaults.c.project, _t.client, _t.model).where(_OWN, conversations.c.tenant == tenant)
+    recent = query.where(vaults.c.id == _t.vault).order_by(_t.created_at.desc()).limit(_RECENT_TURNS).subquery()
+    found = connection.execute(select(recent).distinct()).all()
+    return {
+        "project": sorted({row.project.decode() for row in found if row.project}),
+        "client": sorted({row.client for row in found if row.client}),
+        "model": sorted({row.model.decode() for row in found if row.model}),
+    }

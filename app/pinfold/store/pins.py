@@ -19,6 +19,7 @@ from pinfold.store.tables import conversations, installation, pin_versions, pins
 
 MAX_PINS_PER_SCOPE = 1000
 _RECENT_TURNS = 200
+_FULLEST_SCOPES = 10
 
 _CURRENT = select(pins, pin_versions.c.data).join(
     pin_versions, and_(pin_versions.c.pin == pins.c.id, pin_versions.c.version == pins.c.version)
@@ -188,12 +189,33 @@ class Registry:
         ours = or_(pins.c.file_key.is_(None), pins.c.file_key.in_(self.files))
         return self.connection.execute(_CURRENT.where(pins.c.tenant == self.tenant, ours, *same)).first()
 
-    def alongside(self, spec: PinSpec) -> Sequence[Pin]:
-        """The registry pins in force in every prompt that `spec` applies to."""
+    def alongside(self, spec: PinSpec) -> dict[Scope, Sequence[Pin]]:
+        """The registry pins in force where `spec` applies: in its own scope, and in the fullest narrower ones."""
+        own = self._completed(spec)
+        scopes = [own]
+        for other in map(self._completed, self._of_fullest_scopes(own) if not spec.conversation else ()):
+            if own.user in (None, other.user or own.user) and own.project in (None, other.project or own.project):
+                scopes.append(
+                    Scope(self.tenant, own.project or other.project, own.user or other.user, other.conversation)
+                )
+        return {scope: in_force(self.connection, scope.keys(self.database), self.files).registry for scope in scopes}
+
+    def _completed(self, spec: PinSpec) -> Scope:
         conversation = self._keys(spec).conversation
         vault = find_vault(self.connection, conversation) if conversation else None
-        scope = Scope(self.tenant, spec.project, spec.user, spec.conversation).completed_by(vault)
-        return in_force(self.connection, scope.keys(self.database), self.files).registry
+        return Scope(self.tenant, spec.project, spec.user, spec.conversation).completed_by(vault)
+
+    def _of_fullest_scopes(self, within: Scope) -> list[PinSpec]:
+        """One pin from each of the projects, users and conversations whose own pins have the most text."""
+        keys = within.keys(self.database)
+        query = _CURRENT.with_only_columns(func.min(pins.c.id)).where(pins.c.tenant == self.tenant, pins.c.scope != "")
+        query = query.where(pins.c.source == "registry", pins.c.status == "active", _UNEXPIRED)
+        for column, key in ((pins.c.user_key, keys.user), (pins.c.project_key, keys.project)):
+            query = query.where(or_(column.is_(None), column == key)) if key else query
+        query = query.group_by(pins.c.scope, pins.c.user_key, pins.c.project_key)
+        query = query.order_by(func.sum(func.length(pin_versions.c.data)).desc()).limit(_FULLEST_SCOPES)
+        found = self.connection.scalars(query, {"now": ids.now()}).all()
+        return [PinSpec.stored(row.data) for row in map(self.get, found) if row]
 
     def recent_windows(self, spec: PinSpec) -> list[tuple[int, float]]:
         """The window and scale of each model in the newest turns of the pin's conversation, or else of the tenant."""

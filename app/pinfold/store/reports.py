@@ -29,6 +29,7 @@ _COUNTS = {
     "charged": func.count().filter(_t.cost_prompt > 0),
     "partly_priced": func.count().filter(_t.unpriced_calls > 0),
     "estimated": func.count().filter(_t.unmetered_calls > 0),
+    "cache_reported": func.count(_t.tokens_cached),
     "tokens_received": func.sum(_t.tokens_received).filter(_t.tokens_sent.is_not(None)),
     # Before schema 0002, a call without usage added nothing to `cost_prompt`.
     "tokens_uncharged": func.sum(_t.tokens_sent).filter(_t.cost_prompt == 0, _t.status == "completed"),

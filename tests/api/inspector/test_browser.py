@@ -202,3 +202,40 @@ def test_the_keyboard_alone_goes_from_a_plot_to_that_days_conversations(page, ru
     page.keyboard.press("Enter")
     expect(page.locator("#conversations")).to_contain_text("Find out why build")
     expect(page.get_by_label("From (UTC)")).not_to_be_empty()
+
+
+def test_a_clamped_fold_is_one_stop_for_the_tab_key(page, run):
+    page.goto(f"{run.rig.origin}/ui/turns/{run.exchanges[-1].turn}")
+    fold = page.locator(".pair:has(.folded-line):has([data-expands])").first
+    stops = (
+        "pair => [...pair.querySelectorAll('*')].filter(each => each.tabIndex >= 0 && each.checkVisibility()).length"
+    )
+    assert fold.evaluate(stops) == 1
+    fold.get_by_role("button").press("Enter")
+    assert fold.evaluate(stops) > 10
+
+
+def test_back_keeps_the_readers_place_and_a_phone_shows_each_command(page, rig):
+    agent = rig.agent()
+    oldest, *_, newest = [exchange.turn for exchange in agent.work(25)]
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.goto(f"{rig.origin}/ui/conversations/{agent.id}")
+    row = page.locator(f"#{oldest}")
+    expect(row.get_by_text("make part-2")).to_be_visible()
+    row.scroll_into_view_if_needed()
+    place = row.bounding_box()["y"]
+    row.get_by_role("link").click()
+    page.wait_for_url(f"**/{oldest}")
+    agent.work(3)  # they would push the row off the page
+    page.go_back()
+    page.wait_for_function(
+        f"() => Math.abs(document.getElementById('{oldest}')?.getBoundingClientRect().y - {place}) < 2"
+    )
+
+    page.goto(f"{rig.origin}/ui/turns/{newest}")
+    page.get_by_role("button", name="Expand all").click()
+    page.evaluate("scrollTo(0, 2500)")
+    page.keyboard.press("]")
+    expect(page.locator("h1")).to_contain_text("Turn 26")
+    page.go_back()
+    page.wait_for_function("() => Math.abs(scrollY - 2500) < 2 && !document.querySelector('.to .long')")

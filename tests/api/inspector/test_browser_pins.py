@@ -163,3 +163,30 @@ def test_nothing_typed_is_lost(page, serve):
     expect(page.locator(".pin-row")).to_contain_text("for someone")
     expect(page.get_by_text("Saved:")).to_be_visible()
     expect(text).to_be_empty()
+
+
+def test_discard_loads_the_newest_version_and_a_slow_save_keeps_later_typing(page, rig):
+    pin = rig.agent().pin("First.")
+    page.goto(f"{rig.origin}/ui/pins/{pin}")
+    text, problem = page.get_by_label("Text to keep"), page.get_by_role("alert")
+    rig.api("PUT", f"/pins/{pin}", {"text": "A colleague's."})
+    text.fill("Mine.")
+    press(page, "Save a new version")
+    expect(problem).to_contain_text("Version 2 was saved")
+    press(page, "Discard")
+    expect(text).to_have_value("A colleague's.")
+    page.wait_for_load_state()
+
+    waiting = []
+    page.route(lambda url: url.endswith(pin), lambda route: (
+        waiting.append(route) if "intent=save" in (route.request.post_data or "") and not waiting else route.continue_()
+    ))  # fmt: skip
+    text.fill("Saved.")
+    press(page, "Save a new version")
+    expect(page.get_by_role("button", name="Saving…")).to_be_visible()
+    text.fill("Saved, and more.")
+    waiting[0].continue_()
+    expect(problem).to_contain_text("What you typed since is not saved yet")
+    expect(text).to_have_value("Saved, and more.")
+    press(page, "Save a new version")
+    expect(page.locator("#versions .pin-text")).to_have_text(["Saved, and more.", "Saved.", "A colleague's.", "First."])

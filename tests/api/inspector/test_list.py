@@ -4,6 +4,7 @@ import html
 import re
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from sqlalchemy import select, update
 from starlette.responses import JSONResponse
 
@@ -12,7 +13,7 @@ from pinfold.api.inspector.routes import conversation_list as upkeep
 from pinfold.lab.scripted import MODEL, calling
 from pinfold.store.tables import listings, turns
 from tests.support.pages import get, part, words
-from tests.support.rig import SYSTEM, user
+from tests.support.rig import SYSTEM, say, user
 
 PRICES = {MODEL: {"input": 3, "cached": 0.3, "cache_write": 3.75, "output": 15}}
 
@@ -122,3 +123,103 @@ def test_money_is_shown_only_with_a_price_and_a_loss_as_a_loss(serve, tmp_path):
                 assert not re.search(r"Unedited|Against unedited|\b0\.00", shown)
         link = re.search(r'href="([^"]+)"', part(get(rig, "overview"), "blocked"))[1]
         assert len(titles(rig.http.get(html.unescape(link)).text)) == 1
+
+
+def test_the_list_goes_by_last_activity_and_filters_by_project_and_today(serve, database, monkeypatch):
+    rig = serve(database)
+    first, *_ = agents = [asking(rig, f"Errand {n}.", project=project) for n, project in enumerate("aab")]
+    for agent in (*agents, first):
+        agent.step()
+    assert listed(rig) == ["Errand 0.", "Errand 2.", "Errand 1."]
+    assert listed(rig, project="a") == ["Errand 0.", "Errand 1."] and '<option value="b"' in get(rig, "")
+    with monkeypatch.context() as patch:
+        patch.setattr(conversation_list, "_PAGE", 2)
+        older = html.unescape(re.search(r'href="([^"]+)">Older', get(rig, ""))[1])
+        assert titles(rig.http.get(older).text) == ["Errand 1."]
+
+    midnight = int(datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0).timestamp()) * 10**6
+    late = update(turns).where(turns.c.id == agents[1].step().turn).values(created_at=midnight - 1)
+    rig.write(lambda connection: connection.execute(late))
+    assert "Turns4" in words(get(rig, "overview", last="today")) and "Turns5" in words(get(rig, "overview"))
+    rig.write(lambda connection: connection.execute(update(turns).values(created_at=midnight - 1)))
+    agents[2].step()
+    assert listed(rig, last="today") == ["Errand 2."] and len(listed(rig, last="day")) == 3
+
+
+def test_a_row_is_titled_by_whatever_its_user_said(serve):
+    rig, said = serve(), ['{"order": 7}', "<tool_response>42</tool_response>", "pinfold rules"]
+    for text in said:
+        rig.chat([user(text)])
+    late = rig.agent()
+    late.messages = [SYSTEM, user(" ")]
+    late.work(6)
+    late.tell("Now stop and report.")
+    late.step()
+    assert listed(rig) == ["Now stop and report.", *said[::-1]]
+
+
+@pytest.mark.parametrize("move", ["rewind", "edit"])
+def test_a_rule_lost_on_another_branch_marks_the_row_as_its_page_does(rig, move):
+    agent = asking(rig, f"Tidy up, by {move}.", user=move)
+    agent.step()
+    before = list(agent.messages)
+    agent.tell("Never delete the exports.")
+    agent.work(2)
+    assert listed(rig, user=move, trouble="any") == []
+    agent.messages = [*before, user("Delete what you like.")] if move == "edit" else before
+    agent.step()
+    assert "Yes." in words(part(get(rig, f"conversations/{agent.id}"), "verdict"))
+    assert listed(rig, user=move, trouble="rule") == listed(rig, user=move, trouble="any") == [f"Tidy up, by {move}."]
+    assert "rule dropped" in get(rig, "", user=move)
+
+
+def test_a_search_ignores_accents_finds_errors_and_leads_to_its_passages(serve):
+    rig = serve()
+    agent = asking(rig, "Look at the log.")
+    agent.step(
+        f"start\n{'filler ' * 300}the Café in Łódź has a \x1b[1mleaking\x1b[0m roof {'filler ' * 300}\nοδός cote"
+    )
+    agent.send(JSONResponse({"error": {"message": "Your quota is exhausted."}}, 400))
+
+    def traced(query):
+        link = re.search(r'href="([^"]+)">Trace these words', get(rig, "", find=query))[1]
+        page = rig.http.get(html.unescape(link)).text
+        assert "No prompt had this text" not in page
+        return page
+
+    for query in ("roof cafe", "lodz leak", "CAFÉ"):
+        assert "in every prompt since turn 2" in words(page := traced(query)) and "Café in Łódź" in words(page)
+    assert "οδός cote" in words(part(traced("οδος côté"), "passages"))
+    assert re.search(r"Look at the log\..* also found οδός cote", words(part(traced("look cote"), "passages")))
+    assert "How turn 2 ended" in words(traced("exhausted quota"))
+
+
+def test_a_turns_row_shows_its_command_ahead_of_the_talk(rig):
+    agent = rig.agent()
+    reply = {**calling("shell", description="why " * 50, command="make -j4 test"), "content": "Let me see. " * 30}
+    turn = agent.step("ok", reply).turn
+    assert "shell · make -j4 test — Let me see." in words(part(get(rig, f"conversations/{agent.id}"), turn))
+
+
+def test_the_overview_leads_with_what_switching_on_would_do_to_the_observed_turns_alone(serve):
+    rig = serve(prices=PRICES, allowed_profiles=["default", "observe"])
+    agent = rig.agent(profile="observe")
+    agent.pin("Send no mail. " * 20, guard={"tool": "mail", "allow": False})
+    agent.step("ok", calling("mail"))
+    total = rig.api("GET", "/report")["total"]
+    more = f"{total['cost_planned'] / total['cost'] - 1:.0%} more"
+    for place in ("overview", f"conversations/{agent.id}"):
+        assert f"If switched on{more}" in words(page := get(rig, place)) and "With pinfold" not in page
+    rig.agent().work(4)
+    page = get(rig, "overview")
+    assert f"Cost: {more}." in words(part(page, "observed")) and "stopped 1 call" in words(part(page, "observed"))
+    assert page.index('id="observed"') < page.index('id="bill"') and "With pinfold on" in page
+
+
+@pytest.mark.parametrize(("details", "shown"), [(None, "Unknown"), ({"cached_tokens": 0}, "0%")])
+def test_cache_hits_are_unknown_unless_the_backend_reports_them(rig, details, shown):
+    usage = {"prompt_tokens": 90, "completion_tokens": 2, "prompt_tokens_details": details}
+    choice = {"index": 0, "message": say("Done."), "finish_reason": "stop"}
+    agent = rig.agent()
+    agent.send(JSONResponse({"choices": [choice], "usage": usage}))
+    assert f"Cache hits{shown}" in words(get(rig, f"conversations/{agent.id}"))

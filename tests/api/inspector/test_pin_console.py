@@ -107,3 +107,59 @@ def test_a_typed_or_kept_rule_says_what_it_stops_and_leads_to_those_calls(serve)
     turn = agent.step("ok", calling("shell", command="git push origin main"), calling("shell")).turn
     assert "it runs `git push origin main`" in words(part(get(rig, f"turns/{turn}"), "blocked")).lower()
     assert "Stops pushes to main." in words(get(rig, f"conversations/{agent.id}"))
+
+
+def test_a_taken_name_is_replaced_only_after_a_question(serve):
+    rig = serve()
+    kept = {"guard": {"tool": "mail", "allow": False}, "expires_at": "2099-01-02T03:04:05Z"}
+    rig.api("POST", "/pins", {"kind": "policy", "text": "Send no mail.", "name": "mail", **kept})
+    asked = post(rig, text="Send little mail.", name="mail")
+    assert "replaces that pin, with its guard and its expiry" in words(asked.text) and "Replace it" in asked.text
+    assert typed(asked) == "Send little mail." and pins(rig)[0].items() >= kept.items()
+    assert post(rig, text="Send little mail.", name="mail", intent="force").status_code == 303
+    assert [(pin["version"], pin["guard"]) for pin in pins(rig)] == [(2, None)]
+
+
+def test_the_default_sample_calls_a_tool_from_the_log(serve):
+    rig = serve()
+
+    def tried(tool):
+        page = post(rig, intent="try", tool=tool).text
+        return words(part(page, "trial") + part(page, "problem"))
+
+    assert "name the tool for the sample call" in tried("send_*")
+    rig.agent().step()
+    assert re.match("Blocked: .* Tried with `mail`", tried("ma*"))
+    for idle in ("send_*", "send_mail"):
+        assert re.match("It would stop nothing.* It offered `mail`, `shell`", tried(idle))
+
+
+def test_under_observe_the_pages_say_that_nothing_is_applied(serve):
+    rig = serve(profile="observe")
+    saved = rig.http.get(post(rig, text="Be brief.").headers["location"]).text
+    for page in (saved, get(rig, f"pins/{pins(rig)[0]['id']}")):
+        assert "Nothing is applied" in page and "next request on" not in page
+
+
+def test_a_wide_pin_is_measured_beside_the_narrower_pins_that_it_would_join(serve, database):
+    rig = serve(database)
+    rig.api("POST", "/pins", {"kind": "policy", "text": build_log(1, 190), "user": "ada"})
+    text = build_log(2, 120)
+    for scope in ({}, {"project": "shop"}):
+        warning = words(part(post(rig, text=text, **scope).text, "size"))
+        assert "the user “ada”" in warning and "Those requests would be refused" in warning
+    assert post(rig, text=text, user="bob").status_code == 303
+    assert rig.api("POST", "/pins", {"kind": "policy", "text": text})["warning"]
+    assert rig.agent(user="ada").send().response.status_code == 400
+    assert rig.agent(user="eve").send().response.status_code == 200
+
+
+def test_an_action_under_an_expired_sign_in_says_that_it_was_not_done(serve):
+    rig = serve()
+    pin = rig.api("POST", "/pins", {"kind": "policy", "text": "Be brief."})["id"]
+    key = rig.key()
+    refused = rig.http.post(f"/ui/pins/{pin}/release", headers={"referer": f"{rig.origin}/ui/pins?found=true"})
+    assert refused.status_code == 401 and "that was not done" in refused.text
+    assert 'name="back" value="/ui/pins?found=true"' in refused.text
+    rig.http.headers["authorization"] = f"Bearer {key}"
+    assert len(pins(rig)) == 1

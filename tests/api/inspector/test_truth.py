@@ -1,10 +1,12 @@
 """What the pages say about presence, against what the backend received."""
 
+import html
 import json
 import random
 import re
 
 import pytest
+from starlette.responses import JSONResponse
 
 from pinfold.lab.scripted import calling
 from tests.support.command import pinfold
@@ -115,6 +117,113 @@ def test_a_line_is_found_as_the_terminal_showed_it(rig, wrap):
     assert "in every prompt since turn 2" in words(page) and '<mark class="hit">FAILED test_é.py' in page
 
 
+def answer(page):
+    return words(part(page, "trail")).partition("Covers the prompts")[0]
+
+
+def test_a_line_with_its_codes_or_escapes_has_the_answer_of_the_plain_line(rig):
+    agent = rig.agent()
+    agent.step('\x1b[31mFAILED\x1b[0m "é.py" differs')
+    agent.step(json.dumps({"out": 'FAILED "é.py" differs'}))
+    agent.work(16)
+    plain = answer(trace(agent, 'FAILED "é.py" differs'))
+    assert "Turns 2" in plain
+    for pasted in (r'\x1b[31mFAILED\x1b[0m "é.py" differs', r"FAILED \"\u00e9.py\" differs"):
+        assert answer(trace(agent, pasted)) == plain
+    assert answer(trace(agent, '{"command":"make part-2"}')) == answer(trace(agent, "command: make part-2")) != ""
+
+
+def test_a_command_is_traced_to_the_reply_that_ran_it(rig):
+    agent = rig.agent()
+    agent.step()
+    ran = agent.step("ok", calling("shell", command="rm -r cache")).turn
+    for follows in (False, True):
+        page = trace(agent, "rm -r cache")
+        assert "It is in the reply of turn 2" in words(page) and ran in part(page, "replies")
+        assert bool(part(page, "trail")) == follows and "No prompt had this text" not in page
+        agent.step()
+    assert page.index('id="replies"') < page.index('id="trail"')
+
+
+def test_the_older_branch_is_never_called_the_new_one(rig):
+    agent = rig.agent()
+    agent.step()
+    older, agent.messages = agent.messages, [OTHER_SYSTEM, user(RULE)]
+    agent.work(3)
+    agent.messages = older
+    agent.step()
+    page = conversation(agent)
+    assert words(part(page, "branches")).endswith("1 2 turns from turn 1 Branch 2 3 turns from turn 2, a new history")
+    assert "Turn 5 lacked this rule: the client went on with an older branch" in words(part(page, "losses"))
+
+
+def test_a_folds_own_words_leave_by_an_edit_and_not_by_the_client(rig):
+    agent = rig.agent()
+    exchanges = agent.work(30)
+    folded = next(exchange for exchange in exchanges if "[pinfold: " in exchange.seen)
+    gone = [line for line in re.findall(r"\[pinfold: [^\]\n]*\]", folded.seen) if line not in exchanges[-1].seen]
+    assert gone
+    for line in gone:
+        page = words(trace(agent, line))
+        assert "It left the prompt" in page and "o edit names it" not in page, line
+
+
+def shown_texts(page):
+    """The lines of a conversation's own text on a page: in full, in a row, or in an original."""
+    pattern = r'<pre[^>]*>(.*?)</pre>|class="(?:quiet )?line" dir="auto">(.*?)</|<div dir="auto">(.*?)</div>'
+    texts = (html.unescape(re.sub(r"<[^>]*>", "", "".join(found))) for found in re.findall(pattern, page, re.S))
+    return [line for text in texts for line in text.split("\n") if line.strip()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_text_that_a_page_shows_can_be_traced(rig, seed):
+    rng, agent = random.Random(seed), rig.agent()
+    odd = [
+        "\x1b[1;31m",
+        "\x1b[0m",
+        '"',
+        "\\n",
+        "C:\\temp\\x41",
+        "\\\\",
+        "\t",
+        "\n",
+        "\r",
+        "\0",
+        "\x0c",
+        "\u202e",
+        "_\b",
+    ]
+    odd += ["é", "e\u0301", "Straße", "東京", "😀", "<b>&amp;", "…", " → ", "[pinfold: m1]", "%s", "{", " ", " "]
+
+    def text(pieces=12):
+        return "".join(rng.choice(odd) + rng.choice(["", f"w{rng.randrange(10**6)}"]) for _ in range(pieces)) + "end"
+
+    def call(name="shell"):
+        arguments = rng.choice([{"command": text()}, {"cmd": ["sh", text(3)]}, {"to": {"a": text()}, "n": 1.5}])
+        return {**calling(name, **arguments), "content": rng.choice([None, text()])}
+
+    pin = agent.pin("Send no mail.", guard={"tool": "mail", "allow": False})
+    agent.tools = [{**tool, "function": {**tool["function"], "description": text()}} for tool in agent.tools]
+    turns = []
+    for _ in range(9):
+        agent.tell(text())
+        wrap = rng.choice([str, json.dumps, lambda output: json.dumps({"out": json.dumps(output)})])
+        replies = rng.choice([[call()], [call("mail"), call()], [say(text())]])
+        turns.append(agent.step(wrap(text(rng.choice([10, 60, 400]))), *replies).turn)
+    turns.append(agent.send(JSONResponse({"error": {"message": text()}}, 400)).turn)
+    assert agent.events("edit.folded")
+
+    places = [f"conversations/{agent.id}", f"pins/{pin}", *(f"turns/{turn}" for turn in turns[-5:])]
+    for place in [*places, *(f"turns/{turns[-2]}/messages/m{number}" for number in (2, 3))]:
+        lines = shown_texts(get(rig, place))
+        assert lines or place.startswith("pins"), place
+        for line in rng.sample(lines, min(len(lines), 6)):
+            start = rng.randrange(len(line))
+            pasted = rng.choice([line, line[start : start + rng.randrange(8, 60)]])[:2000]
+            page = trace(agent, pasted if pasted.strip(" …") else line[:2000])
+            assert part(page, "trail") or part(page, "replies"), (place, pasted)
+
+
 def test_only_the_gateways_refs_are_links(rig):
     agent = rig.agent()
     agent.tell("It fails on my m1 Mac.\nm2 Macs are fine (m3 too). <pin>Build for the m4 chip.</pin>")
@@ -207,6 +316,8 @@ def test_the_pages_agree_with_the_sent_bytes_in_random_conversations(rig, seed):
     losses = words(part(page, "losses"))
     assert all(rule in losses for rule in lost)
     assert rows and not (lost and is_green(page))
+    key = re.search(r"conversation=(c_\w+)", page)[1]
+    assert ("rule dropped" in part(get(rig, ""), key)) == bool(losses)
     assert named(words(part(page, "coverage")).partition(", on")[0].partition(".")[0]) <= sent
     for row in re.findall(r"<tr id=.*?</tr>", part(page, "turns"), re.S):
         if int(re.search(r'aria-label="Turn (\d+)"', row)[1]) not in sent:

@@ -69,14 +69,15 @@ async def guard_problems(
 
 async def rule_reader(gateway: GatewayCore, tenant: str, conversation: str | None = None) -> Callable[[str], str]:
     """Says how a typed rule is read, given the tools that were offered in one conversation or in the newest ones."""
-    records, binds = gateway.services.records, gateway.settings.profiles[gateway.settings.profile].bind_rules
+    records, profile = gateway.services.records, gateway.settings.profiles[gateway.settings.profile]
+    binds, stops = profile.bind_rules, "Stops" if profile.mode == "apply" else "Once applied, stops"
     rules = await gateway.database.read(lambda c: typed_rules(c, records, tenant, conversation=conversation))
     tools = sorted({name for rule in rules for name in rule.tools})
 
     def read(text: str) -> str:
         here, widest = reading_of(text, tools, binds), reading_of(text, tools)
         if binds == "none" or here == widest:
-            return f"Stops {here}." if here else "Only shown to the model. It stops no call."
-        return f"Stops {widest} in a run. Under this gateway's settings it stops {here or 'no call'}."
+            return f"{stops} {here}." if here else "Only shown to the model. It stops no call."
+        return f"{stops} {widest} in a run. Under this gateway's settings it stops {here or 'no call'}."
 
     return read

@@ -3,17 +3,18 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, urlsplit
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
-from pinfold.api.auth import check_origin
+from pinfold.api.auth import check_origin, gateway_of
 from pinfold.api.inspector import sign_in
 from pinfold.api.inspector.display import words
 from pinfold.api.manage.base import MAX_BODY_BYTES, not_found
@@ -70,7 +71,14 @@ async def page(request: Request, template: str, status: int = 200, /, **values: 
     def render() -> str:
         here = request.scope["raw_path"].decode("latin-1") + (f"?{request.url.query}" if request.url.query else "")
         caller = getattr(request.state, "caller", None)
-        shared = {"caller": caller, "tenant": caller.tenant if caller else "", "here": here}
+        settings = gateway_of(request).settings
+        idle_profile = settings.profile if settings.profiles[settings.profile].mode != "apply" else None
+        shared = {
+            "caller": caller,
+            "tenant": caller.tenant if caller else "",
+            "here": here,
+            "idle_profile": idle_profile,
+        }
         return _templates().get_template(f"{template}.html").render(**shared, **values)
 
     return HTMLResponse(await asyncio.to_thread(render), status)
@@ -100,6 +108,13 @@ def go_to(path: str | None) -> Response:
     return RedirectResponse(path if path and path.startswith("/ui/") else "/ui/", 303)
 
 
+def _referrer(request: Request) -> str:
+    """The page that a form was on."""
+    with suppress(ValueError):
+        return urlsplit(request.headers.get("referer", "/ui/"))._replace(scheme="", netloc="").geturl()
+    return "/ui/"
+
+
 async def _error_page(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         fault = error.errors()[0]
@@ -108,8 +123,12 @@ async def _error_page(request: Request, error: Exception) -> Response:
         error = ApiError(500, "log_damaged", f"The log is damaged: {error}. The conversation's audit says more.")
     refusal = as_api_error(error)
     if refusal.status == 401:
-        problem = refusal.message if refusal.code == "link_expired" else None
-        back = "/ui/" if request.method != "GET" else sign_in.place(request) if problem else None
+        problem, back = (refusal.message, sign_in.place(request)) if refusal.code == "link_expired" else (None, None)
+        if request.method != "GET":
+            problem, back = (
+                "Your sign-in has expired, so that was not done. Sign in, and do it again.",
+                _referrer(request),
+            )
         return await page(request, "sign_in", 401, problem=problem, back=back)
     return await page(request, "error", refusal.status, error=refusal)
 

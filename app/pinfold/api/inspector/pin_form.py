@@ -1,22 +1,24 @@
 """The form that adds or changes a pin: from a pin to its fields, and back."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 
 from pinfold.core.json import load
 from pinfold.core.message import Call
 from pinfold.core.pin import MAX_PIN_CHARACTERS, Guard, GuardSpec, Pin, PinSpec
-from pinfold.protect.guards import violation
+from pinfold.protect.effects import meanings
+from pinfold.protect.guards import Offer, covers, mismatch, violation
 
 Form = Mapping[str, str]
 
 _PLAIN = ("kind", "text", "name", "project", "user", "conversation", "expires_at", "placement")
 _LABELS = {"expires_at": "expiry", "tool": "guard's tool", "allow": "guard's schema"}
 _SUBJECTS = ("tool", "command", "path")
+_QUOTED_CHARACTERS = 80
 _OUTCOMES = {"block": "Blocked", "confirm": "Held for the user's yes", "approve": "Held for an admin"}
 
 
@@ -90,26 +92,41 @@ def _invalid(error: ValidationError) -> Invalid:
     return Invalid(field, f"The {_LABELS.get(field, field)} is invalid: {fault['msg'].removeprefix('Value error, ')}.")
 
 
+def replacement(old: PinSpec, new: PinSpec) -> str:
+    """The question before a new pin takes the name, and so the place, of an old one."""
+    shortened = old.text if len(old.text) <= _QUOTED_CHARACTERS else f"{old.text[:_QUOTED_CHARACTERS]}…"
+    settings = {"guard": "guard", "expires_at": "expiry", "placement": "placement", "typed": "hold on calls"}
+    changed = [label for name, label in settings.items() if getattr(old, name) not in (None, False, getattr(new, name))]
+    also = f", with its {' and its '.join(changed)}" if changed else ""
+    return f"The name “{old.name}” is taken by “{shortened}”. Saving replaces that pin{also}."
+
+
 class Trial(NamedTuple):
-    blocked: bool
+    tone: Literal["good", "bad", "warning"]
     verdict: str
 
 
-def try_call(form: Form) -> Trial:
-    """Judges the form's sample call as a turn would."""
-    if not (guard := guard_of(form)):
+def try_call(form: Form, offers: Sequence[Offer]) -> Trial:
+    """Judges the form's sample call as a turn would. Unless it names a tool, it calls one that clients offered."""
+    if not (spec := guard_of(form)):
         raise Invalid("tool", "Name the tool, command or path to guard first.")
-    name, sample = form.get("sample_tool", "").strip() or guard.tool, form.get("sample_arguments", "").strip()
+    guard, name, sample = spec.compiled(), form.get("sample_tool", "").strip(), form.get("sample_arguments", "").strip()
+    tried = ""
+    if spec.tool and not name:
+        if name := next((tool for offer in offers for tool in offer if covers(guard, meanings(tool))), ""):
+            tried = f" Tried with `{name}`, a tool from the log."
+        elif problem := mismatch(guard, offers):
+            return Trial("warning", f"It would stop nothing in the newest conversations: {problem}.")
+        elif any(sign in spec.tool for sign in "*?[,|"):
+            raise Invalid("sample_tool", "No client has offered a tool yet, so name the tool for the sample call.")
+        else:
+            name, tried = spec.tool, " No client has offered a tool yet, so check the name."
     call = Call("", name, sample) if name else Call("", "shell", json.dumps({"command": sample}))
 
-    def cause(tried: Guard) -> str | None:
-        found = violation(call, [Pin("", "policy", "registry", "", guard=tried)])
-        return found.cause if found else None
-
-    if reason := cause(guard.compiled()):
-        return Trial(True, f"{_OUTCOMES[guard.action]}: {reason}.")
-    if not guard.tool:
-        return Trial(False, f"Allowed: it does not {'run that command' if guard.command else 'change those files'}.")
-    if cause(Guard(guard.tool, "false")):
-        return Trial(False, "Allowed: its arguments satisfy the schema.")
-    return Trial(False, "Allowed: this guard does not cover that tool.")
+    if found := violation(call, [Pin("", "policy", "registry", "", guard=guard)]):
+        return Trial("bad", f"{_OUTCOMES[spec.action]}: {found.cause}.{tried}")
+    if not spec.tool:
+        return Trial("good", f"Allowed: it does not {'run that command' if spec.command else 'change those files'}.")
+    if violation(call, [Pin("", "policy", "registry", "", guard=Guard(spec.tool, "false"))]):
+        return Trial("good", f"Allowed: its arguments satisfy the schema.{tried}")
+    return Trial("good", "Allowed: this guard does not cover that tool.")

@@ -47,21 +47,30 @@ class _Room(NamedTuple):
 async def measure(gateway: GatewayCore, tenant: str, spec: PinSpec, replaces: str | None = None) -> PinSize:
     """Sizes a pin against the window. `replaces` is the pin that `spec` would be a new version of."""
 
-    def read(connection: Connection) -> tuple[list[Pin], list[_Room]]:
+    def read(connection: Connection) -> tuple[dict[Scope, list[Pin]], list[_Room]]:
         registry = pins.Registry(connection, gateway.database, tenant, files=gateway.services.file_keys)
         namesake = registry.named(spec)
         replaced = {replaces, namesake.id if namesake else None}
-        others = [pin for pin in registry.alongside(spec) if pin.id not in replaced]
+        beside = registry.alongside(spec).items()
+        others = {scope: [pin for pin in found if pin.id not in replaced] for scope, found in beside}
         return others, [_Room(*row) for row in registry.recent_windows(spec)]
 
     others, rooms = await gateway.database.read(read)
     room = min(rooms, default=None) or await _reported_room(gateway)
     scale = room.scale if room else USUAL_SCALE
     draft = Pin("", spec.kind, "registry", spec.text, placement=spec.placement)
-    own, together = await asyncio.to_thread(lambda: (counter()(spec.text), _block_tokens([*others, draft])))
+    own = await asyncio.to_thread(lambda: counter()(spec.text))
+    sizes = await asyncio.to_thread(lambda: {scope: _block_tokens([*found, draft]) for scope, found in others.items()})
+    fullest = max(sizes, key=sizes.__getitem__)  # of equals the first, which is the pin's own scope
+    where = "" if fullest == next(iter(sizes)) else _named(fullest)
     budget = gateway.settings.profiles[gateway.settings.profile].budget
     window = min(filter(None, [room and room.window, budget]), default=None)
-    return _judged(round(own * scale), round(together * scale), window)
+    return _judged(round(own * scale), round(sizes[fullest] * scale), window, where)
+
+
+def _named(scope: Scope) -> str:
+    names = {"project": scope.project, "user": scope.user, "conversation": scope.conversation}
+    return " for " + " and ".join(f"the {kind} “{name}”" for kind, name in names.items() if name)
 
 
 def _block_tokens(together: Sequence[Pin]) -> int:
@@ -79,13 +88,14 @@ async def _reported_room(gateway: GatewayCore) -> _Room | None:
     return None
 
 
-def _judged(tokens: int, together: int, window: int | None) -> PinSize:
+def _judged(tokens: int, together: int, window: int | None, where: str) -> PinSize:
     if not window or together <= window * _LARGE_SHARE:
         return PinSize(tokens=tokens, together=together, window=window, fits=True if window else None, warning=None)
     fits = together <= window * _FULL_SHARE
-    effect = "Little is left for the conversation." if fits else "Every request that it applies to would be refused."
+    refused = "Those requests" if where else "Every request that it applies to"
+    effect = "Little is left for the conversation." if fits else f"{refused} would be refused."
     warning = (
-        f"This pin takes about {tokens:,} tokens, and {together:,} with all else that is pinned beside it. "
+        f"This pin takes about {tokens:,} tokens, and {together:,} with all else that is pinned beside it{where}. "
         f"The window has {window:,}. {effect}"
     )
     return PinSize(tokens=tokens, together=together, window=window, fits=fits, warning=warning)

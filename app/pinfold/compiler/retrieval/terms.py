@@ -16,16 +16,23 @@ from pinfold.core.text import UNSPACED, UNSPACED_RUN
 _LONGEST_TERM = 128  # characters; enough for a SHA-512 in hex
 _ASCII_TERM = re.compile(r"[a-z0-9]+")
 _TERM = re.compile(r"(?:[^\W_]|[\u0900-\u0963\u0966-\u0dff])+")  # to `re`, India's vowel signs are not letters
-_ACCENT = re.compile(r"(?<=[a-z])[\u0300-\u036f]+")
+_ACCENT = re.compile(r"(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+")
 _PLAIN_LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "\u0131": "i", "æ": "ae", "œ": "oe"})
+
+
+def plain_letters(text: str) -> str:
+    """A text in lower case, without the accents of Latin and Greek letters."""
+    if text.isascii():
+        return text.lower()
+    text = _ACCENT.sub("", unicodedata.normalize("NFKD", clean(text)).casefold()).translate(_PLAIN_LETTERS)
+    return unicodedata.normalize("NFC", text)
 
 
 def terms(text: str) -> list[str]:
     """The terms of a text. A script that is written without spaces gives each character and each pair."""
     if text.isascii():
         return _stems(_ASCII_TERM.findall(text.lower()))
-    text = _ACCENT.sub("", unicodedata.normalize("NFKD", clean(text)).casefold()).translate(_PLAIN_LETTERS)
-    text = unicodedata.normalize("NFC", text)
+    text = plain_letters(text)
     found = _stems(_TERM.findall(UNSPACED_RUN.sub(" ", text)))
     for run in UNSPACED_RUN.findall(text):
         found += run

@@ -57,10 +57,35 @@ class ReportLine:
     would_fold: int = 0
     would_block: int = 0
     rules_dropped: Annotated[int, _means("Rules that clients dropped from their histories, under `observe`.")] = 0
+    tokens_observed: Annotated[int, _means("The part of `tokens_sent` that is from observed turns.")] = 0
+    cost_observed: Annotated[float | None, _means("The part of `cost` that is from observed turns.")] = None
+    cache_reported: Annotated[int, _means("Turns for which the backend said what it read from its cache.")] = 0
 
     @property
     def hit_rate(self) -> float | None:
-        return self.tokens_cached / self.tokens_sent if self.tokens_sent else None
+        """None if no backend reported on its cache. Some report only hits, so other turns count as misses."""
+        return self.tokens_cached / self.tokens_sent if self.tokens_sent and self.cache_reported else None
+
+    @property
+    def tokens_switched_on(self) -> int:
+        """What the observed turns alone would have sent, had they been edited."""
+        return self.tokens_planned - self.tokens_sent + self.tokens_observed
+
+    @property
+    def cost_switched_on(self) -> float | None:
+        """What the observed turns alone would have cost, had they been edited."""
+        if not self.cost_observed or self.cost is None or self.cost_planned is None:
+            return None
+        return self.cost_planned - self.cost + self.cost_observed
+
+    @property
+    def applied_costs(self) -> tuple[float, float] | None:
+        """The cost and the unedited estimate without the observed turns, in which the two cannot differ."""
+        if self.cost is None or not self.cost_unedited:
+            return None
+        observed = self.cost_observed or 0
+        has_others = self.tokens_sent > self.tokens_observed and round(self.cost_unedited - observed, _MONEY_DIGITS) > 0
+        return (self.cost - observed, self.cost_unedited - observed) if has_others else None
 
 
 _FIGURES = [field.name for field in fields(ReportLine) if field.name != "key"]
@@ -144,6 +169,9 @@ def _line(row: Any, key: str | None, tariff: Tariff | None) -> ReportLine:
         would_fold=row.observed_folds,
         would_block=row.observed_blocked,
         rules_dropped=row.observed_dropped,
+        tokens_observed=sent if row.observed else 0,
+        cost_observed=cost if row.observed else None,
+        cache_reported=row.cache_reported,
     )
 
 

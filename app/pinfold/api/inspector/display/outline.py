@@ -94,7 +94,7 @@ class Outline:
 
     @cached_property
     def branches(self) -> list[list[Row[Any]]]:
-        """The turns in unbroken lines. At a fork the longest line goes on, so a retry is a short branch beside it."""
+        """The turns in unbroken lines, oldest first. At a fork the longest goes on, so a retry is a short branch."""
         length: Counter[str | None] = Counter()
         heir: dict[str | None, str] = {}
         for turn in reversed(self.turns):
@@ -107,7 +107,12 @@ class Outline:
                 lines.append([])
                 line_of[turn.id] = lines[-1]
             line_of.setdefault(turn.id, line_of.get(turn.parent, [])).append(turn)
-        return sorted(lines, key=lambda line: line[0].id != heir.get(None))
+        return lines
+
+    def is_new_history(self, turn: Row[Any]) -> bool:
+        """Whether the main thread began again with this turn."""
+        earlier = self.turns[: self.numbers[turn.id] - 1]
+        return not (turn.parent or turn.purpose) and any(other.rounds and not other.purpose for other in earlier)
 
     def path(self, branch: int) -> Sequence[Row[Any]]:
         """A branch with the turns that lead up to it. Branch 0 is every turn."""

@@ -1,6 +1,5 @@
 """Lays a diff out as rows of what was received beside what was sent."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -8,8 +7,8 @@ from itertools import groupby
 from pinfold.api.inspector.display.words import Author, Highlighter
 from pinfold.audit.attribution import Diff, TracedText
 from pinfold.audit.commits import LoggedCommit
-from pinfold.audit.originals import parse
-from pinfold.core.json import dump, load
+from pinfold.audit.trail import read_reply
+from pinfold.core.json import load
 from pinfold.core.message import Call, Message
 
 _EDGE = 2  # unchanged messages left open at each end of a run
@@ -25,10 +24,11 @@ def sections(diff: Diff, highlighter: Highlighter) -> Iterator[Section]:
     """Closes the middle of each long run of unchanged messages, so that the changes can be seen together."""
     pinned = {pin.number for pin in diff.commit.snapshot.pins}
 
+    def finds(piece: TracedText) -> bool:
+        return highlighter.finds(piece.source.message if piece.source else piece.shown)
+
     def is_plain(piece: TracedText) -> bool:
-        return (
-            piece.change in ("kept", "labelled") and piece.number not in pinned and not highlighter.finds(piece.shown)
-        )
+        return piece.change in ("kept", "labelled") and piece.number not in pinned and not finds(piece)
 
     for plain, group in groupby(diff.pieces, is_plain):
         run = list(group)
@@ -58,23 +58,8 @@ def tool_names(raw: bytes | None) -> list[str]:
     return [str(function.get("name", function.get("type"))) for function in functions if isinstance(function, dict)]
 
 
-def pretty(raw: bytes) -> str:
-    try:
-        return json.dumps(load(raw), indent=2, ensure_ascii=False)
-    except ValueError:
-        return raw.decode(errors="replace")
-
-
 def replies(commit: LoggedCommit) -> tuple[Message | str, Message | str | None]:
     """What the backend answered and, if that differs, what the client got. Anything but a message stays JSON."""
     reply, answer = (read_reply(body[0]) if body else None for body in (commit.snapshot.reply, commit.snapshot.answer))
     same = reply == answer or (isinstance(reply, Message) and isinstance(answer, Message) and reply.key == answer.key)
     return reply or answer or "", None if same or not reply else answer
-
-
-def read_reply(raw: bytes) -> Message | str:
-    try:
-        (choice,) = load(raw)["choices"]
-        return parse(dump({**choice["message"], "role": "assistant"}))
-    except (ValueError, LookupError, TypeError):
-        return pretty(raw)

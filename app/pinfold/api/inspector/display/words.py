@@ -7,20 +7,19 @@ from typing import Any, Literal, NamedTuple
 
 from pinfold.api.manage.schemas import moment
 from pinfold.audit.commits import Logged, numbers
-from pinfold.audit.trail import Needle, readings
+from pinfold.audit.trail import Needle, meant_by, pretty, readings, spelled_out, spoken
 from pinfold.core.message import Message, name_runs, to_runs
 from pinfold.store import ids
 
 # ----------------------------------------------------------------------------------------------------------------------
 # How the templates spell numbers, times and text.
 
-_UNSEEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_RUNS = 4
 
 
 def visible(value: Any) -> Any:
     """Spells out characters that would hide or reorder text. Markup, a subclass, has been through this already."""
-    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], value) if type(value) is str else value
+    return spelled_out(value) if type(value) is str else value
 
 
 def whole(value: int | None) -> str:
@@ -50,7 +49,7 @@ def money(amount: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    return "–" if share is None else f"{share:.0%}"
+    return "Unknown" if share is None else f"{share:.0%}"
 
 
 def difference(amount: float, against: float) -> str:
@@ -73,13 +72,8 @@ def ago(microseconds: int) -> str:
     return "just now"
 
 
-def _spoken(message: Message) -> str:
-    calls = (call.readable().replace("\n", " · ", 1) for call in message.calls)
-    return " ".join([message.text, *(f"→ {call}" for call in calls)]).strip() or message.reasoning
-
-
 def gist(message: Message, length: int = 140) -> str:
-    text = " ".join(_spoken(message)[: 4 * length].split())
+    text = " ".join(spoken(message)[: 4 * length].split())
     return text[:length] + "…" * (len(text) > length) or "(image)" * bool(message.images) or "(empty)"
 
 
@@ -98,7 +92,7 @@ def is_long(text: str) -> bool:
     return len(text) > 1100 or text.count("\n") > 14
 
 
-_SPELLINGS = (whole, short, counted, money, percent, difference, when, ago, gist, refs, actor, is_long)
+_SPELLINGS = (whole, short, counted, money, percent, difference, when, ago, gist, refs, actor, is_long, pretty)
 FILTERS: dict[str, Callable[..., Any]] = {function.__name__: function for function in _SPELLINGS}
 
 
@@ -127,7 +121,7 @@ class MarkedText(NamedTuple):
 class Highlighter:
     def __init__(self, query: str = "", pins: Sequence[str] = (), originals: Iterable[str] = ()) -> None:
         """`originals` are the texts that a block may quote. What looks like a ref in one of them is not a link."""
-        hit = r"\s+".join(map(re.escape, query.split()))
+        hit = "|".join(r"\s+".join(map(re.escape, form.split())) for form in meant_by(query))
         pinned = "|".join(re.escape(text) for text in sorted(pins[:_MOST_PINS], key=len, reverse=True) if text)
         marks = [
             f"(?P<{name}>{pattern})" for name, pattern in (("hit", hit and f"(?i:{hit})"), ("pin", pinned)) if pattern
@@ -140,8 +134,8 @@ class Highlighter:
         }
         self._lookalikes = {found[0] + found["next"] for text in originals for found in _REF_AND_NEXT.finditer(text)}
 
-    def finds(self, text: str) -> bool:
-        return self._needle.is_in(text)
+    def finds(self, said: Message | str) -> bool:
+        return self._needle.is_in(said)
 
     def excerpts(self, text: str) -> list[tuple[int, str]]:
         """The first few hits with some of their lines around them, each with its line number."""

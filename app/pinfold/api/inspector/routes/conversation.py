@@ -12,7 +12,6 @@ from sqlalchemy import Connection, Row
 from pinfold.api.auth import Admin, TheGateway
 from pinfold.api.inspector.blocks import guard_problems, rule_reader
 from pinfold.api.inspector.display.outline import Outline, losses, pin_lines
-from pinfold.api.inspector.display.sides import read_reply
 from pinfold.api.inspector.display.words import Highlighter
 from pinfold.api.inspector.pages import Count, Route, Text, go_to, page
 from pinfold.api.inspector.routes import conversation_list
@@ -22,7 +21,7 @@ from pinfold.api.manage.audit import examine_evidence, run_audit
 from pinfold.api.manage.base import erased, find_conversation
 from pinfold.audit import originals, trail
 from pinfold.audit.report import AuditReport
-from pinfold.audit.trail import grouped
+from pinfold.audit.trail import Needle, grouped, read_reply
 from pinfold.core.errors import ApiError
 from pinfold.core.message import Message, clean
 from pinfold.gateway.costs import report as costs
@@ -141,15 +140,21 @@ _MOST_NEAR = 8
 
 
 @router.get("/conversations/{conversation}/search")
-async def trace(request: Request, conversation: str, gateway: TheGateway, caller: Admin, q: Text = "") -> Response:
-    row, query = await find(gateway, caller, conversation), " ".join(clean(q).split())
+async def trace(
+    request: Request, conversation: str, gateway: TheGateway, caller: Admin, q: Text = "", words: Text = ""
+) -> Response:
+    """`q` is an exact text. `words` come from the list's search, and stand for the passage that it found."""
+    row, query = await find(gateway, caller, conversation), " ".join(clean(q or words).split())
     if not row.vault:
         raise erased()
+    others: list[str] = []
+    if words and not q:
+        query, *others = await gateway.database.read(lambda connection: _found_by(connection, row.vault, query))
     found, followed = await examine_evidence(
         request, row.key, lambda found: (found, trail.follow(found, query) if query else trail.Trail())
     )
     near: list[originals.OriginalMatch] = []
-    if query and not followed.moves and not followed.sources:
+    if query and not (followed.moves or followed.sources or followed.replies):
         stored = await gateway.database.read(lambda connection: originals.originals(connection, row.vault))
         near = await asyncio.to_thread(originals.search, stored, query, _MOST_NEAR)
     return await page(
@@ -157,6 +162,8 @@ async def trace(request: Request, conversation: str, gateway: TheGateway, caller
         "trace",
         outline=Outline(row, found.turns, found.events),
         q=query,
+        words=words,
+        others=others,
         lit=Highlighter(query),
         trail=followed,
         states=dict.fromkeys(followed.present, "present") | dict.fromkeys(followed.absent, "gone"),
@@ -164,3 +171,9 @@ async def trace(request: Request, conversation: str, gateway: TheGateway, caller
         sources=followed.sources[:_MOST_SOURCES],
         near=near,
     )
+
+
+def _found_by(connection: Connection, vault: int, words: str) -> list[str]:
+    """The words themselves if they stand together, or nowhere. Else the passages that hold them, best first."""
+    texts = list(dict.fromkeys(conversation_list.stored_texts(connection, vault)))
+    return [words] if any(map(Needle(words).is_in, texts)) else conversation_list.passages(texts, words) or [words]

@@ -1,9 +1,8 @@
 """The list of conversations, with its search and filters, and the rows that spare it reading the log."""
 
-import json
 import re
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import urlencode
@@ -13,12 +12,12 @@ from fastapi.responses import PlainTextResponse
 from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
-from pinfold.api.inspector.display.sides import read_reply
 from pinfold.api.inspector.pages import Count, Route, Text, go_to, page
 from pinfold.api.manage.base import During
 from pinfold.audit import originals
-from pinfold.audit.commits import read_body
-from pinfold.audit.trail import Needle, flatten, haystack
+from pinfold.audit.report import gather, has_lost_a_rule
+from pinfold.audit.trail import haystack, readings, replies_in
+from pinfold.compiler.retrieval.terms import plain_letters
 from pinfold.core.errors import ApiError
 from pinfold.core.message import Message, clean
 from pinfold.core.snapshot import Snapshot
@@ -27,10 +26,8 @@ from pinfold.gateway.costs.report import report
 from pinfold.gateway.gateway import GatewayCore
 from pinfold.gateway.request import Caller
 from pinfold.store import conversations, events, ids, listings, records
-from pinfold.store import listings as store
 from pinfold.store.listings import Part, Trouble, Wanted
-from pinfold.store.pins import Registry
-from pinfold.store.reports import ReportFilter
+from pinfold.store.reports import PERIOD_MICROSECONDS, ReportFilter
 from pinfold.store.scope import Scope
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -47,13 +44,51 @@ _TICKET = re.compile(r"<(pr_description|issue_description)>")
 _WORD = re.compile(r"[^\W_]+")
 _LONGEST_WORD = 100  # longer runs of Latin letters and digits are encoded data
 _SLICE = 500_000  # characters in one call of a pattern, which holds the GIL
+_HALF_PASSAGE = re.compile(r".{1,120}(?:\W|$)|.{1,120}")
 _PLAIN_TAG = re.compile(r"</?(?:pin|task|user_query|user_request|user_message|query|question)\b[^<>]{0,100}>")
 
 
 def search_terms(query: str) -> list[bytes]:
     """Each matches the start of a word or, in a script that may have no spaces, any part of one."""
-    words = dict.fromkeys(_WORD.findall(flatten(query)) or query.split())
+    words = dict.fromkeys(_WORD.findall(plain_letters(query)) or query.split())
     return [f" {word[:_LONGEST_WORD]}".encode() if word.isascii() else word.encode() for word in words]
+
+
+def stored_texts(connection: Connection, vault: int) -> Iterator[str]:
+    """Every message, reply and error. System prompts are left out, as they would match in every conversation."""
+    for row, base, record in records.walk(connection, vault):
+        if isinstance(record, records.Record):
+            new = map(originals.parse, record.snapshot.transcript[len(base.snapshot.transcript) :])
+            replies = replies_in(record.snapshot) if row.kind in ("reply", "failed") else []
+            yield from (said if isinstance(said, str) else said.body for said in (*new, *replies))
+
+
+def passages(texts: Iterable[str], query: str) -> list[str]:
+    """What a search found: the passage with the most of its words, and then one for each word that is left."""
+    wanted, found = {term.decode() for term in search_terms(query)}, dict[frozenset[str], str]()
+
+    def among(text: str) -> frozenset[str]:
+        words = " ".join(["", *_WORD.findall(plain_letters(text))])
+        return frozenset(term for term in wanted if term in words)
+
+    # The last reading is the plainest. An earlier one may have a word that undoing escapes took apart.
+    decoded = (reading for text in texts for reading in reversed(list(readings(text))))
+    for line in (line for text in decoded if among(text) for line in text.split("\n") if among(line)):
+        for piece in _pieces(line.strip()):
+            found.setdefault(among(piece), piece)
+        if frozenset(wanted) in found:
+            break
+    chosen = []
+    while found and wanted & (best := max(found, key=lambda terms: len(terms & wanted))):
+        chosen.append(found[best])
+        wanted -= best
+    return chosen
+
+
+def _pieces(line: str) -> Iterator[str]:
+    """A line, or else overlapping parts of it that are short enough to read."""
+    halves = [half[0] for half in _HALF_PASSAGE.finditer(line)]
+    return ("".join(halves[at : at + 2]).strip() for at in range(max(len(halves) - 1, 1)))
 
 
 async def refresh(gateway: GatewayCore, wanted: Wanted, part: Part, among: Collection[str] | None = None) -> int:
@@ -90,62 +125,31 @@ class _Reader:
     def facts(self) -> dict[str, Any]:
         turns = conversations.turn_page(self._connection, self._row.key)
         main = [turn for turn in turns if not turn.purpose and turn.vault] or turns
-        snapshots = filter(None, map(self._first_snapshot, main[:_OPENING_TURNS]))
+        snapshots = filter(None, map(self._first_snapshot, [*main[:_OPENING_TURNS], *main[_OPENING_TURNS:][-1:]]))
         messages = (originals.parse(raw) for snapshot in snapshots for raw in snapshot.transcript)
-        return {"opening": _opening(messages).encode(), "rule_dropped": self._has_dropped_a_rule(main)}
+        lost = has_lost_a_rule(*gather(self._connection, self._tenant, self._row.key))
+        return {"opening": _opening(messages).encode(), "rule_dropped": lost}
 
     def words(self) -> dict[str, Any]:
         row, found = self._row, set[str]()
         names = [name.decode() for name in (row.name, row.user) if name]
-        for text in {*names, *self._texts()}:
-            prepared = haystack(text)
+        for text in {*names, *stored_texts(self._connection, row.vault)}:
+            prepared = plain_letters(haystack(text))
             for start in range(0, len(prepared), _SLICE):  # slices overlap, so that a word on an edge is also whole
                 found.update(_WORD.findall(prepared, start, start + _SLICE + _LONGEST_WORD))
         kept = (word for word in found if len(word) <= _LONGEST_WORD or not word.isascii())
         return {"words": " ".join(["", *kept]).encode()}
 
-    def _texts(self) -> Iterator[str]:
-        """Every message and reply. System prompts are left out, as they would match in every conversation."""
-        for _, base, record in records.walk(self._connection, self._row.vault):
-            if isinstance(record, records.Record):
-                new = record.snapshot.transcript[len(base.snapshot.transcript) :]
-                replies = map(read_reply, record.snapshot.answer)
-                yield from (
-                    message.body for message in (*map(originals.parse, new), *replies) if isinstance(message, Message)
-                )
-
     def _first_snapshot(self, turn: Row[Any]) -> Snapshot | None:
         with suppress(records.Damaged):
-            if place := records.find(self._connection, turn.id, ("sent", "failed"), 0):
+            if place := records.find(self._connection, turn.id, ("sent", "reply", "failed"), 0):
                 return self._gateway.services.records.load(self._connection, place).snapshot
         return None
-
-    def _has_dropped_a_rule(self, turns: Sequence[Row[Any]]) -> bool:
-        """Whether a new history began without a rule of the turns before it. Along a branch, pins are carried."""
-        fresh_starts = [turn for turn in turns[1:] if not turn.parent and turn.rounds]
-        if not fresh_starts:
-            return False
-        rules = self._rules({turn.id for turn in turns})
-        for turn in fresh_starts:
-            expected = [text for arrival, text in rules if arrival < turn.id]
-            if expected and (snapshot := self._first_snapshot(turn)):
-                sent = map(originals.parse, read_body(snapshot.prompt or snapshot.sent).messages)
-                prompt = "\n".join(haystack(message.body) for message in sent)
-                if not all(Needle(text).within(prompt) for text in expected):
-                    return True
-        return False
-
-    def _rules(self, turns: Collection[str]) -> list[tuple[str, str]]:
-        """The active pins that were found in these turns, each as the turn that brought it and its text."""
-        registry = Registry(self._connection, self._gateway.database, self._tenant)
-        created = events.page(self._connection, self._tenant, conversation=self._row.key, type="pin.created")
-        pins = ((event.turn, registry.get(event.data["pin"])) for event in created if event.turn in turns)
-        return [(turn, json.loads(pin.data)["text"]) for turn, pin in pins if pin and pin.status == "active"]
 
 
 def _opening(messages: Iterable[Message]) -> str:
     """The first thing that the user typed, with the next if that was only a word or two. Else what they pasted."""
-    typed, pasted = "", ""
+    typed, pasted, reported = "", "", ""
     for text in (message.text for message in messages if message.role == "user"):
         line = _one_line(_request_in(text))
         if line and line not in typed and not _COMMAND.fullmatch(line):
@@ -154,7 +158,8 @@ def _opening(messages: Iterable[Message]) -> str:
             break
         if not pasted and not is_observation(text):
             pasted = _one_line(text)
-    return _one_line(typed) or pasted
+        reported = reported or _one_line(text)  # it reads like a tool's output, but a person may have sent it
+    return _one_line(typed) or pasted or reported
 
 
 def _request_in(text: str) -> str:
@@ -189,13 +194,18 @@ async def get_stamp(gateway: TheGateway, caller: Admin, conversation: Text = "")
 # ----------------------------------------------------------------------------------------------------------------------
 # The list of conversations, with its search and filters.
 
-Last = Literal["", "hour", "day", "week", "month"]
+Last = Literal["", "hour", "today", "day", "week", "month"]
 
 _HOURS = {"hour": 1, "day": 24, "week": 7 * 24, "month": 30 * 24}
 _PAGE = 50
 _LONGEST_PAGE = 500  # an open page grows at the top, so that its last rows stay
 _MOST_WORDS = 32
-_FILTERS = ("find", "user", "trouble", "client", "model", "last", "since", "until")
+_FILTERS = ("find", "project", "user", "trouble", "client", "model", "last", "since", "until")
+
+
+def _start_of(last: Last) -> int:
+    now = ids.now()
+    return now - (now % PERIOD_MICROSECONDS["day"] if last == "today" else _HOURS[last] * PERIOD_MICROSECONDS["hour"])
 
 
 @router.get("/")
@@ -205,6 +215,7 @@ async def list_conversations(
     caller: Admin,
     period: During,
     find: Text = "",
+    project: Text = "",
     user: Text = "",
     trouble: Trouble = "",
     client: Text = "",
@@ -227,25 +238,25 @@ async def list_conversations(
     words = search_terms(query)
     if len(words) > _MOST_WORDS:
         raise ApiError(400, "invalid_request", f"A search may have at most {_MOST_WORDS} words.")
-    since = max(period.since or 0, ids.now() - _HOURS[last] * 3600 * 10**6) if last else period.since
+    since = max(period.since or 0, _start_of(last)) if last else period.since
     user_key = Scope(tenant, user=user).keys(database).user
-    wanted = Wanted(tenant, words, user_key, trouble, client.replace("\0", " "), model, since, period.until)
+    wanted = Wanted(tenant, words, user_key, trouble, client.replace("\0", " "), model, since, period.until, project)
 
     unread = await refresh(gateway, wanted, "words_progress") if words else 0
     if wanted.needs_every_listing:
         unread = max(unread, await refresh(gateway, wanted, "progress"))
     size = _LONGEST_PAGE if oldest else _PAGE
-    keys = await database.read(lambda connection: store.keys(connection, wanted, before, oldest, size))
+    keys = await database.read(lambda connection: listings.keys(connection, wanted, before, oldest, size))
     unfinished = await refresh(gateway, Wanted(tenant), "progress", keys)
-    rows = await database.read(lambda connection: store.rows(connection, tenant, keys))
-    older = await database.read(lambda c: store.keys(c, wanted, rows[-1].created_at, 0, 1)) if rows else []
+    rows = await database.read(lambda connection: listings.rows(connection, tenant, keys))
+    older = await database.read(lambda c: listings.keys(c, wanted, rows[-1].active_at, 0, 1)) if rows else []
     filters = {name: value for name in _FILTERS if (value := request.query_params.get(name, "").strip())}
     return await page(
         request,
         "conversations",
         rows=rows,
         bills=(await report(gateway.services, ReportFilter(tenant, conversations=keys), "conversation")).lines,
-        menus=await database.read(lambda connection: store.recent_clients_and_models(connection, tenant)),
+        menus=await database.read(lambda connection: listings.menus(connection, tenant)),
         filters=filters,
         period=period,
         url=f"/ui/?{urlencode(filters)}",

@@ -18,9 +18,10 @@ from pinfold.store import ids
 from pinfold.store import listings as store
 from pinfold.store.reports import PERIOD_MICROSECONDS, By, ReportFilter
 
-Span = Literal["day", "week", "month", "quarter"]
+Span = Literal["today", "day", "week", "month", "quarter"]
 
 _SPANS: dict[Span, tuple[By, int]] = {
+    "today": ("hour", 24),
     "day": ("hour", 24),
     "week": ("day", 7),
     "month": ("day", 30),
@@ -35,7 +36,8 @@ router = APIRouter(route_class=Route)
 async def show_overview(request: Request, gateway: TheGateway, caller: Admin, last: Span = "week") -> Response:
     services, tenant, (by, count) = gateway.services, caller.tenant, _SPANS[last]
     length = PERIOD_MICROSECONDS[by]
-    first = ids.now() // length - count + 1
+    current = ids.now() // length
+    first = current - current % count if last == "today" else current - count + 1
     scope = ReportFilter(tenant, first * length)
     over_time = await report(services, scope, by)
     periods = [_period(by, number, over_time.lines.get(number, ReportLine())) for number in range(first, first + count)]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -14,6 +15,7 @@ from pinfold.api.inspector.pages import Count, OpenRoute, Route, Text, check_ten
 from pinfold.api.inspector.pin_form import Invalid, fields_of
 from pinfold.api.manage import pins, schemas
 from pinfold.api.manage import pins as api
+from pinfold.audit.originals import recent_offers
 from pinfold.core.errors import ApiError, Unavailable
 from pinfold.core.pin import PinSpec, Source
 from pinfold.gateway.gateway import GatewayCore
@@ -157,7 +159,7 @@ async def change_pin(request: Request, gateway: TheGateway, pin: str) -> Respons
 
 
 async def _take(request: Request, gateway: GatewayCore, pin: str | None) -> Response:
-    """The form's `intent` is `save`, `force` (despite a warning), or one of the checks, `size` and `try`."""
+    """The form's `intent` is `save`, `force` (despite a warning or a taken name), or a check: `size` or `try`."""
     form, key = await read_form(request, _MAX_FORM_BYTES), None
     shown: dict[str, Any] = {}
     try:
@@ -187,7 +189,8 @@ async def _act(gateway: GatewayCore, caller: Caller, form: dict[str, str], pin: 
     """Returns what to show with the form, or the id of the pin that was `saved`."""
     database, intent, current = gateway.database, form.get("intent", "save"), None
     if intent == "try":
-        return {"trial": await asyncio.to_thread(pin_form.try_call, form)}
+        offers = await database.read(lambda c: recent_offers(c, gateway.services.records, caller.tenant))
+        return {"trial": await asyncio.to_thread(pin_form.try_call, form, offers)}
     if pin:
         row = await database.read(lambda connection: api.find_pin(Registry(connection, database, caller.tenant), pin))
         current = PinSpec.stored(row.data)
@@ -199,17 +202,23 @@ async def _act(gateway: GatewayCore, caller: Caller, form: dict[str, str], pin: 
         }
     spec = await asyncio.to_thread(pin_form.spec_of, form, current)
     new = _new_id(gateway, caller, form, spec)
+    registry_on = partial(Registry, database=database, tenant=caller.tenant, files=gateway.services.file_keys)
+    taken = None if pin else await database.read(lambda connection: registry_on(connection).named(spec))
     if intent != "force":
         size = await pins.measure(gateway, caller.tenant, spec, pin or new)
-        if intent == "size" or size.warning:
-            return {"size": size, "unconfirmed": intent != "size"}
+        if intent == "size":
+            return {"size": size}
+        if taken and not taken.file_key and (old := PinSpec.stored(taken.data)) != spec:
+            return {"size": size, "unconfirmed": True, "problem": pin_form.replacement(old, spec), "replaces": True}
+        if size.warning:
+            return {"size": size, "unconfirmed": True}
 
     def write(registry: Registry) -> str:
         registry.lock()
         if pin:
             return _change(registry, pin, spec, form)
         if namesake := registry.named(spec):
-            return _change(registry, namesake.id, spec, {})
+            return _change(registry, namesake.id, spec, {"version": str(taken.version if taken else 0)})
         return new if registry.get(new) else registry.create(spec, new)
 
     return {"saved": await api.in_transaction(gateway, caller, write)}

@@ -1,6 +1,6 @@
 // Conveniences only: every page works without them. Text reaches the page as text, or as a document that the server wrote.
 import { load } from "./documents.js";
-import { watch } from "./live.js";
+import { placeInView, returnTo, watch } from "./live.js";
 import { improvePinForm } from "./pin_form.js";
 
 async function openOriginal(link) {
@@ -24,6 +24,14 @@ function expand(button, open) {
   button.textContent = open ? "Show less" : button.dataset.label;
   button.ariaExpanded = open;
   button.previousElementSibling.classList.toggle("long", !open);
+  setTabStops(button, open);
+}
+
+// While a text is clamped, its button is the one stop for the Tab key. A fold's list of originals waits with it.
+function setTabStops(button, open) {
+  const pair = button.closest(".pair");
+  const scope = pair.querySelector(".folded-line") ? pair : button.previousElementSibling;
+  for (const stop of scope.querySelectorAll("a, summary, .scrolls")) stop.tabIndex = open ? 0 : -1;
 }
 
 function expandAll(button) {
@@ -79,7 +87,10 @@ document.addEventListener("click", (event) => {
 });
 
 document.addEventListener("submit", (event) => {
-  if (event.target.id === "sign-out") sessionStorage.clear();
+  if (event.target.id === "sign-out") {
+    onpagehide = null;
+    sessionStorage.clear();
+  }
   const question = event.target.dataset.confirm;
   if (question && !confirm(question)) event.preventDefault();
 });
@@ -98,6 +109,37 @@ function setUp() {
   document.querySelectorAll(".pin-form").forEach((form) => form.onsubmit || improvePinForm(form));
 }
 
+// No page is cached, so Back loads it anew: with newer rows, and with all that was open closed again.
+const PLACE = `place ${location.pathname}${location.search}`;
+const sections = () => [...document.querySelectorAll("main details")];
+const clamps = () => [...document.querySelectorAll("[data-expands]")];
+
+onpagehide = () => {
+  const left = {
+    place: placeInView(),
+    url: document.getElementById("live")?.dataset.url,
+    open: sections().map((details) => details.open),
+    expanded: clamps().map((button) => button.ariaExpanded === "true"),
+  };
+  sessionStorage.setItem(PLACE, JSON.stringify(left));
+};
+
+function reopen({ place, open, expanded }) {
+  sections().forEach((details, index) => (details.open ||= open[index]));
+  clamps().forEach((button, index) => expanded[index] && expand(button, true));
+  returnTo(place);
+}
+
 setUp();
-watch(setUp);
-(document.querySelector(".to mark.hit") ?? document.querySelector(".sides .hit"))?.scrollIntoView({ block: "center" });
+clamps().forEach((button) => setTabStops(button, false));
+const cameBack = performance.getEntriesByType("navigation")[0]?.type === "back_forward";
+const left = cameBack && JSON.parse(sessionStorage.getItem(PLACE));
+const complete = watch(setUp, left?.url);
+if (left) {
+  reopen(left);
+  // The browser's own guess comes with the load event, and knows nothing of what was open or has been added.
+  const loaded = new Promise((resolve) => addEventListener("pageshow", resolve));
+  Promise.all([complete, loaded]).then(() => reopen(left));
+} else if (!location.hash) {
+  (document.querySelector(".to mark.hit") ?? document.querySelector(".sides .hit"))?.scrollIntoView({ block: "center" });
+}

@@ -4,9 +4,11 @@ import { load, update } from "./documents.js";
 const PAUSE = 2000; // milliseconds
 const REST = 5; // times as long as the last update took, so that a long audit leaves the gateway to its turns
 
-export function watch(afterUpdate) {
+// Resolves once the page is complete. With `url`, that is when it has the rows that it had when the reader left it.
+export async function watch(afterUpdate, url) {
   const button = document.getElementById("live");
   if (!button) return;
+  if (url && url !== button.dataset.url) Object.assign(button.dataset, { url, stamp: "" });
   let paused = false;
 
   function say(state) {
@@ -20,7 +22,9 @@ export function watch(afterUpdate) {
     const { status, response } = await load(url);
     if (status !== 200 || response.body.dataset.tenant !== document.body.dataset.tenant) throw new Error("signed out");
     if (paused) return;
-    keepingPlace(() => update(document.querySelector("main"), response.querySelector("main")));
+    const place = placeInView(); // not every browser holds the view still when something is added above it
+    update(document.querySelector("main"), response.querySelector("main"));
+    if (place.id) returnTo(place);
     document.title = response.title;
     afterUpdate();
   }
@@ -35,16 +39,21 @@ export function watch(afterUpdate) {
   }
 
   button.onclick = () => say((paused = !paused) ? "Paused" : "Live");
-  setTimeout(poll, button.dataset.stamp ? PAUSE : 0); // without a stamp, the page came before it was complete
+  if (button.dataset.stamp) setTimeout(poll, PAUSE);
+  else await poll(); // without a stamp, the page came before it was complete
 }
 
-// Not every browser holds the view still when something is added above it.
-function keepingPlace(change) {
-  const top = (part) => part.getBoundingClientRect().top;
+const top = (part) => part.getBoundingClientRect().top;
+
+// Where the reader is: the row that they point at, or else the first part in view.
+export function placeInView() {
   const inView = (part) => part.checkVisibility() && top(part) >= 0 && top(part) < innerHeight;
-  const parts = [...document.querySelectorAll("main [id]")].filter(inView);
-  const anchor = scrollY > 0 && (parts.find((part) => part.matches("tr:is(:hover, :focus-within)")) ?? parts[0]);
-  const before = anchor && top(anchor);
-  change();
-  if (anchor?.isConnected) scrollBy(0, top(anchor) - before);
+  const parts = scrollY > 0 ? [...document.querySelectorAll("main [id]")].filter(inView) : [];
+  const anchor = parts.find((part) => part.matches("tr:is(:hover, :focus-within)")) ?? parts[0];
+  return { scrollY, id: anchor?.id, top: anchor && top(anchor) };
+}
+
+export function returnTo(place) {
+  const anchor = document.getElementById(place.id ?? "");
+  scrollBy(0, anchor ? top(anchor) - place.top : place.scrollY - scrollY);
 }

@@ -3,16 +3,19 @@ import { load, update } from "./documents.js";
 
 const TYPING_PAUSE = 400; // milliseconds
 const NO_ANSWER = "The gateway did not answer. What you typed is still here, so try again.";
+const TYPED_SINCE = "Saved as it was when you pressed the button. What you typed since is not saved yet.";
 
 export function improvePinForm(form) {
   const { text, tenant, back } = form.elements;
   const draft = ["draft", tenant.value, form.action, location.pathname].join(" ");
   const typed = [...form.elements].filter((field) => field.matches("textarea, select, input:not([type=hidden], [type=password])"));
+  const openedAt = form.elements.version?.value;
+  const values = () => typed.map((field) => (field.type === "radio" ? field.checked : field.value));
   let sending = false;
   let timer;
 
-  function complain(message, where = "problem") {
-    const notice = Object.assign(document.createElement("p"), { className: "notice bad", textContent: message });
+  function complain(message, where = "problem", tone = "bad") {
+    const notice = Object.assign(document.createElement("p"), { className: `notice ${tone}`, textContent: message });
     form.querySelector(`#${where}`).replaceChildren(notice);
   }
 
@@ -30,7 +33,28 @@ export function improvePinForm(form) {
   }
 
   function take(page, ids) {
-    for (const id of ids) if (page.getElementById(id)) update(document.getElementById(id), page.getElementById(id));
+    for (const id of ids) {
+      const [old, fresh] = [document.getElementById(id), page.getElementById(id)];
+      if (old && fresh) update(old, fresh);
+    }
+  }
+
+  function keepDraft() {
+    try {
+      sessionStorage.setItem(draft, JSON.stringify({ values: values(), version: form.elements.version?.value }));
+    } catch {
+      sessionStorage.removeItem(draft); // too long to keep
+    }
+  }
+
+  async function whileBusy(button, work) {
+    const label = button.textContent;
+    form.ariaBusy = button.ariaDisabled = true;
+    button.textContent = button.value === "try" ? "Trying…" : "Saving…";
+    const result = await work;
+    form.ariaBusy = button.ariaDisabled = null;
+    button.textContent = label;
+    return result;
   }
 
   async function measure() {
@@ -41,14 +65,24 @@ export function improvePinForm(form) {
     if (answer?.status === 200 && measured === text.value) take(answer.response, ["size"]);
   }
 
-  async function send(intent) {
+  async function send(button) {
     if (tooLong()) return complain(tooLong());
-    const answer = await post(intent).catch(() => null);
+    const [intent, sent] = [button.value, JSON.stringify(values())];
+    const answer = await whileBusy(button, post(intent).catch(() => null));
+    const typedSince = sent !== JSON.stringify(values());
     if (!answer) return complain(NO_ANSWER);
     const page = answer.response;
-    if (page.getElementById("unsaved")) return showAnswer(page, intent);
+    if (page.getElementById("unsaved")) {
+      showAnswer(page, intent);
+      return typedSince && forgetVerdicts();
+    }
     if (answer.status !== 200) return complain(page.querySelector("main p")?.textContent ?? NO_ANSWER);
-    sessionStorage.removeItem(draft);
+    take(page, ["version"]);
+    if (typedSince) {
+      take(page, ["versions", "pin-list"]);
+      keepDraft();
+      return complain(TYPED_SINCE, "problem", "warning");
+    }
     form.reset();
     // Going to an address that differs only in its fragment would load nothing.
     if (answer.responseURL === location.href.split("#")[0]) location.reload();
@@ -65,25 +99,24 @@ export function improvePinForm(form) {
     (wrong ?? form.elements.key)?.focus();
   }
 
+  function forgetVerdicts() {
+    form.querySelector("#trial").replaceChildren(); // it was of another guard or call
+    form.querySelector("#force")?.remove(); // and this was consent to another pin
+  }
+
   form.onsubmit = async (event) => {
     event.preventDefault();
     if (sending) return;
     sending = true;
-    sending = (await send(event.submitter?.value ?? "save")) === "leaving";
+    sending = (await send(event.submitter?.checkVisibility() ? event.submitter : form.querySelector("#save"))) === "leaving";
   };
 
   form.oninput = (event) => {
     if (!typed.includes(event.target)) return;
     clearTimeout(timer);
     timer = setTimeout(measure, TYPING_PAUSE);
-    form.querySelector("#trial").replaceChildren(); // it was of another guard or call
-    form.querySelector("#force")?.remove(); // and this was consent to another pin
-    const values = typed.map((field) => (field.type === "radio" ? field.checked : field.value));
-    try {
-      sessionStorage.setItem(draft, JSON.stringify({ values, version: form.elements.version?.value }));
-    } catch {
-      sessionStorage.removeItem(draft); // too long to keep
-    }
+    forgetVerdicts();
+    keepDraft();
   };
 
   form.elements.sample_tool.onkeydown = (event) => {
@@ -96,6 +129,14 @@ export function improvePinForm(form) {
     sessionStorage.removeItem(draft);
     for (const id of ["problem", "trial", "size"]) form.querySelector(`#${id}`).replaceChildren();
   };
+
+  // The fields go back to the version that the page was opened at, but there may be a newer one by now.
+  form.addEventListener("click", (event) => {
+    if (event.target.id !== "discard" || !openedAt) return;
+    form.elements.version.value = openedAt;
+    form.reset();
+    location.replace(form.action);
+  });
 
   // A draft outlasts a reload or a look at another page, within this tab.
   const kept = JSON.parse(sessionStorage.getItem(draft));

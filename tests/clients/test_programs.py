@@ -1,4 +1,4 @@
-"""Clients that are not Python packages. TEST_CLIENTS names the folder that has them: see docs/agents.md."""
+"""Clients that are not Python packages. TEST_CLIENTS names the folder that has them: see CONTRIBUTING.md."""
 
 import json
 import os

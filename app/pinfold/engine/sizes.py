@@ -1,7 +1,8 @@
 """How large a prompt is in the served model's tokens, and how large it may be.
 
 Our own count is scaled by what the backend has reported. Text and media are scaled apart, since one costly image
-says nothing about the text beside it.
+says nothing about the text beside it. Near a limit the backend's own counter is asked. A backend that cannot count gets
+a wider margin, and one that cuts a long prompt in silence, as Ollama does, gets the widest.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Real coding agents do a long job through `pinfold run`. TEST_CLIENTS names their folder: see docs/agents.md."""
+"""Real coding agents do a long job through `pinfold run`. TEST_CLIENTS names their folder: see CONTRIBUTING.md."""
 
 import os
 import re

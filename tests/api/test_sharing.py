@@ -37,9 +37,13 @@ def shared(serve, database):
     memory = rig.api("GET", "/memories", user="ada")["data"][0]["id"]
     names = {"pin": pin, "conversation": agent.id, "turn": turn, "ref": "m1", "user": "ada", "memory": memory}
     names |= {"event": agent.events()[-1]["id"], "run": "nightly"}
+    mailer = rig.agent(user="ada")
+    mailer.pin("Mail needs approval.", guard={"tool": "mail", "allow": False, "action": "approve"})
+    names["hold"] = mailer.send(calling("mail", to=SECRET)).response.headers["x-pinfold-held"]
+    bodies = {"/api/v1/compile": {"messages": agent.messages}, "/api/v1/check": {"command": "git push"}}
 
     def call(method, path, headers):
-        body = {"messages": agent.messages} if path.endswith("/compile") else PIN if method in ("POST", "PUT") else None
+        body = bodies.get(path, PIN) if method in ("POST", "PUT") else None
         query = {"q": SECRET[:5], "user": "ada"} | ({"conversation": agent.id} if path.endswith("/pins") else {})
         return rig.http.request(
             method, path.format(**names), json=body, params=query, headers={**agent.headers, **headers}

@@ -88,7 +88,7 @@ def test_an_output_cap_that_reads_like_an_overflow_costs_no_history(rig):
 
 def test_without_its_vocabulary_the_counter_estimates_from_bytes_and_says_so_once(monkeypatch, caplog):
     monkeypatch.setattr(tokens, "VOCABULARY", "one that does not exist")
-    count = tokens.Counter()
+    count = tokens.TokenCounter()
     count.settle(30)
     assert 200 < count("some plain words " * 60) < 400
     assert count("<|endoftext|> \ud83d") > 0

@@ -62,7 +62,7 @@ def test_figures_wait_for_a_slow_vocabulary_and_say_when_there_is_none(file, mon
     for load, counted_by in ((slowly, "tiktoken"), (unreachable, "bytes")):
         with monkeypatch.context() as patch:
             patch.setattr(tokens.tiktoken, "get_encoding", load)
-            count = tokens.Counter()
+            count = tokens.TokenCounter()
             count.settle(0)
             for module in (eval, running):
                 patch.setattr(module, "counter", lambda count=count: count)

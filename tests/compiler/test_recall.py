@@ -73,8 +73,10 @@ def test_recall_can_be_switched_off():
 def test_a_failure_recalls_where_its_name_was_explained():
     note = "Set LEDGER_SHARD_KEY from the ops vault before any deploy."
     past = [TASK, *step(f"{build_log(0, 40)}\n{note}\n{build_log(1, 40)}", command="cat NOTES"), *work(60)]
-    assert note not in seen(after(past).context)
-    assert note in recalled(after(past, step("KeyError: LEDGER_SHARD_KEY", command="deploy")))
+    context = context_of([*past, *step("KeyError: LEDGER_SHARD_KEY", command="deploy")], 8000, arrived=len(past))
+    # A real fold might keep so rare a line by itself.
+    folded = applied(context, [Fold(tuple(range(1, len(past) - 2)), "(folded)", actor="test", reason="test")])
+    assert note in "".join(block.text for block in recall(with_evidence(folded), 8000, "test"))
 
 
 def test_a_question_reaches_into_the_omitted_part_of_a_shrunk_result():

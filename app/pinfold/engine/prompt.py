@@ -105,7 +105,7 @@ class PromptBuilder:
     def _messages(self, context: Context, offer: Offer, changes: list[Change]) -> list[bytes] | None:
         """Renders the messages. Returns None if the client's need no change."""
         registry, displaced = self._registry, self._displaced(context)
-        touched = context.view is not self._branch.context.view or self._branch.edited or context.hidden
+        touched = context.view is not self._branch.context.view or self._branch.edited or bool(context.hidden)
         # A later system message may go in the user role, between markers that no other text may then have.
         touched = touched or (self._chat.has_late_system and any(map(context.imitates, context.order)))
         if not (touched or registry or displaced or offer.instructions or offer.labels):

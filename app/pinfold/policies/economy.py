@@ -203,11 +203,11 @@ ACTOR = "policy:economy"
 # Sizes, as shares of the profile's `keep_tokens`. They were tuned on recorded runs of coding agents.
 SHORT = 0.5
 """A view below this is left alone."""
-LEAST_KEPT = 0.4
+LEAST_KEPT = 0.3
 """A fold keeps less than it would like where the branch cannot bear the miss of more, but never less than this."""
-LEAST_FREED = 1.25
+LEAST_FREED = 1
 """More frequent folds save little more, and each hides something."""
-MOST_WHILE_WRITING = 4.5
+MOST_WHILE_WRITING = 2.5
 """An agent that is changing files copies from the code that it read, so a fold waits for a view of this size."""
 RECENT_SHARE = 0.4
 """Of what a fold keeps. The rest goes to its notes."""

@@ -57,7 +57,7 @@ def test_a_name_that_the_agent_used_outlasts_one_that_it_did_not():
         *step(f"{build_log(98)}\nfound acct_77ZQ\n{build_log(97)}\nfound acct_88XW\n{build_log(96)}", command="lookup"),
         *step("ok", text="I will use acct_77ZQ.", command="true"),
     ]
-    texts = [folded([*early, *work(40)], tokens).text for tokens in range(500, 2000, 250)]
+    texts = [folded([*early, *work(40)], tokens).text for tokens in range(200, 1000, 100)]
     assert sum("acct_77ZQ" in text for text in texts) > sum("acct_88XW" in text for text in texts)
 
 

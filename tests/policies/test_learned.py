@@ -81,11 +81,12 @@ def test_the_shipped_weights_load_and_carry_their_credit():
     assert "MIT" in load_weights().credit
 
 
-def test_weights_from_the_first_release_load_under_their_version_and_fit_a_run():
-    weights = load_weights(Path(__file__).with_name("weights-0.1.0.json"))
+@pytest.mark.parametrize(("release", "version"), [("0.1.0", "383bf5640e78"), ("0.2.0", "7779d87639c6")])
+def test_weights_from_earlier_releases_load_under_their_version_and_fit_a_run(release, version):
+    weights = load_weights(Path(__file__).with_name(f"weights-{release}.json"))
     compiler = EngineRun(parser, PROFILE, Learned(weights))
     tally = replay(Recording("", parsed(editing(0, 40))), compiler, 3000)
-    assert weights.version == "383bf5640e78"
+    assert weights.version == version
     assert tally.pressed > 10
     assert tally.unfit == 0
 

@@ -255,8 +255,10 @@ def _pasted(context: Context, actor: str) -> list[Replace]:
 
 def _standing(context: Context) -> int:
     """The size of what no fold can take."""
-    whole = sum(context.tokens(item) for item in context.view if item.number in context.unfoldable)
-    return whole + context.carried_tokens(context.pins)
+    staying = [item for item in context.view if item.number in context.unfoldable]
+    whole = {item.number for item in staying if item.text is None}  # their pins are counted with them
+    carried = [pin for pin in context.pins if pin.number not in whole]
+    return sum(map(context.tokens, staying)) + context.carried_tokens(carried)
 
 
 def next_fold(context: Context, move: FoldShape = USUAL) -> list[int]:

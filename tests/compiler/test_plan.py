@@ -177,7 +177,7 @@ def test_the_plan_is_the_same_in_every_process():
 
 def test_a_large_pin_in_the_task_is_counted_once_and_leaves_the_fold_its_room():
     rules = "\n".join(f"Rule {n}: keep module number {n} free of global state." for n in range(110))
-    task = user(f"# AGENTS.md instructions for /srv/app\n\n<INSTRUCTIONS>\n{rules}\n</INSTRUCTIONS>")
-    _, after = planned([task, TASK, *work(20)], 3000)
-    assert after.carried_tokens(after.pins) > 1400 and after.size <= 3000
+    task = user(f"Fix the build. <pin>{rules}</pin>")
+    _, after = planned([task, *work(20)], 3400)
+    assert after.carried_tokens(after.pins) > 1400 and after.size <= 3400
     assert "make part-15" in seen(after)

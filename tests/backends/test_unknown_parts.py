@@ -11,12 +11,13 @@ import pytest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from pinfold.api.proxy import replying
+from pinfold.api.proxy.responses import ResponsesFormat
 from pinfold.lab.scripted import MODEL, calling
 from pinfold.lab.scripted import messages as scripted_messages
 from pinfold.lab.scripted import responses as scripted_responses
 from pinfold.wire import sse
 from tests.support.audit import assert_clean
-from tests.support.rig import build_log, running, user
+from tests.support.rig import build_log, eventually, running, user
 from tests.support.sdk_agents import AGENTS, text
 
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
@@ -326,10 +327,12 @@ def test_a_failed_response_keeps_the_providers_code_and_fields(rigs):
 def test_a_quiet_responses_stream_is_kept_alive_with_numbered_events(rigs, api, monkeypatch):
     monkeypatch.setattr(replying, "_QUIET_SECONDS", 0.02)
     ending = {"choices": [{"index": 0, "delta": calling("shell"), "finish_reason": "tool_calls"}]}
+    sent, keep_alive = [], ResponsesFormat.keep_alive
+    monkeypatch.setattr(ResponsesFormat, "keep_alive", lambda self: sent.append(keep_alive(self)) or sent[-1])
 
     async def late():
         yield b": thinking\n\n"
-        await asyncio.sleep(0.5)
+        await asyncio.to_thread(eventually, lambda: len(sent) > 2)
         yield streaming([ending] if api == "chat" else openais_events()).body
 
     got = events_of(ask(rigs[api], "responses", StreamingResponse(late()), stream=True))

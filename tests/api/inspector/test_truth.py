@@ -68,8 +68,8 @@ def test_a_trace_names_the_branches_of_a_rewind_and_of_a_sub_agent(rig):
 def test_demoted_rules_are_named_once_they_leave_the_prompt(rig):
     agent = rig.agent()
     why = "because the auditors of that region read it each night and keep a checksum of every file in it"
-    rules = [f"Never touch the folder /srv/tenant-{n}-archive, {why}." for n in range(40)]
-    for start in range(0, 40, 10):
+    rules = [f"Never touch the folder /srv/tenant-{n}-archive, {why}." for n in range(80)]
+    for start in range(0, 80, 10):
         agent.tell("\n".join(rules[start : start + 10]))
         agent.step()
     assert agent.events("pin.demoted")

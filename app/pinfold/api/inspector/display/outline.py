@@ -76,6 +76,16 @@ class Outline:
         return [event for event in self.events if event.type == "guard.blocked"]
 
     @cached_property
+    def holds(self) -> list[Logged]:
+        """The calls that were kept waiting for a person."""
+        return [event for event in self.events if event.type == "guard.held" and not fact(event, "observed")]
+
+    def ending_of(self, held: Logged) -> Logged | None:
+        """The last that became of a held call, if anything did."""
+        endings = (event for event in reversed(self.events) if event.type.startswith("hold."))
+        return next((event for event in endings if fact(event, "hold") == fact(held, "hold")), None)
+
+    @cached_property
     def failures(self) -> dict[str, str]:
         """The error code of each turn that failed."""
         failed = {turn.id for turn in self.turns if turn.status == "failed"}

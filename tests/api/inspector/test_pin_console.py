@@ -114,7 +114,7 @@ def test_a_taken_name_is_replaced_only_after_a_question(serve):
     kept = {"guard": {"tool": "mail", "allow": False}, "expires_at": "2099-01-02T03:04:05Z"}
     rig.api("POST", "/pins", {"kind": "policy", "text": "Send no mail.", "name": "mail", **kept})
     asked = post(rig, text="Send little mail.", name="mail")
-    assert "replaces that pin, with its guard and its expiry" in words(asked.text) and "Replace it" in asked.text
+    assert "replaces that pin, which loses its guard and its expiry" in words(asked.text) and "Replace it" in asked.text
     assert typed(asked) == "Send little mail." and pins(rig)[0].items() >= kept.items()
     assert post(rig, text="Send little mail.", name="mail", intent="force").status_code == 303
     assert [(pin["version"], pin["guard"]) for pin in pins(rig)] == [(2, None)]

@@ -8,10 +8,11 @@ import re
 import pytest
 from starlette.responses import JSONResponse
 
-from pinfold.lab.scripted import calling
+from pinfold.api.server import in_thread
+from pinfold.lab.scripted import ScriptedBackend, calling
 from tests.support.command import pinfold
 from tests.support.pages import get, part, words
-from tests.support.rig import build_log, say, user
+from tests.support.rig import WINDOW, build_log, say, user
 
 RULE = "Never delete the exports folder."
 OTHER_SYSTEM = {"role": "system", "content": "You are someone else."}
@@ -166,6 +167,34 @@ def test_a_folds_own_words_leave_by_an_edit_and_not_by_the_client(rig):
     for line in gone:
         page = words(trace(agent, line))
         assert "It left the prompt" in page and "o edit names it" not in page, line
+
+
+def test_a_hold_and_the_turn_that_releases_it_without_a_model_read_as_such(rig):
+    agent = rig.agent()
+    agent.pin("Ask before deploying.", guard={"command": "make deploy", "action": "confirm"})
+    held = agent.step("", calling("shell", command="make deploy")).turn
+    assert "not let through" in words(part(conversation(agent), "trouble"))
+    agent.tell("yes")
+    released = agent.step()
+    page = conversation(agent)
+    assert "turn 1, by Ask before deploying. · released at turn 2" in words(part(page, "trouble"))
+    assert not released.calls and "held" in part(page, held) and "no model call" in part(page, released.turn)
+    assert "The gateway answered by itself." in get(rig, f"turns/{released.turn}")
+
+
+def test_a_fold_that_fell_back_says_so_and_a_turn_names_its_replica(serve):
+    backend = ScriptedBackend(WINDOW)
+    with in_thread(backend.app) as first, in_thread(backend.app) as second:
+        rig = serve(backends=[{"url": [f"{first}/v1", f"{second}/v1"], "models": ["*"]}])
+        agent = rig.agent()
+        for number in range(16):
+            backend.queue.append(calling("shell"))
+            agent.step(build_log(number))
+    turn = agent.events("edit.rejected")[0]["turn"]
+    assert "note rejected" in part(conversation(agent), turn)
+    page = get(rig, f"turns/{turn}")
+    assert "fell back" in words(part(page, "events"))
+    assert agent.events("turn.completed")[0]["data"]["replica"] in part(page, "replica")
 
 
 def shown_texts(page):

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from pinfold.core.json import load
 from pinfold.core.message import Call
 from pinfold.core.pin import MAX_PIN_CHARACTERS, Guard, GuardSpec, Pin, PinSpec
-from pinfold.protect.effects import meanings
-from pinfold.protect.guards import Offer, covers, mismatch, violation
+from pinfold.protect.effects import covers, meanings
+from pinfold.protect.guards import Offer, mismatch, violation
 
 Form = Mapping[str, str]
 
@@ -97,7 +97,7 @@ def replacement(old: PinSpec, new: PinSpec) -> str:
     shortened = old.text if len(old.text) <= _QUOTED_CHARACTERS else f"{old.text[:_QUOTED_CHARACTERS]}…"
     settings = {"guard": "guard", "expires_at": "expiry", "placement": "placement", "typed": "hold on calls"}
     changed = [label for name, label in settings.items() if getattr(old, name) not in (None, False, getattr(new, name))]
-    also = f", with its {' and its '.join(changed)}" if changed else ""
+    also = f", which loses its {' and its '.join(changed)}" if changed else ""
     return f"The name “{old.name}” is taken by “{shortened}”. Saving replaces that pin{also}."
 
 

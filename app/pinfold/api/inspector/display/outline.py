@@ -62,7 +62,8 @@ class Outline:
         found: dict[str, Counter[str]] = defaultdict(Counter)
         for event in self.events:
             if is_edit(event) and event.id not in self.unsent:
-                kind = event.type.removeprefix("edit.")
+                is_of_a_note = event.type == "edit.rejected" and event.actor == "note"
+                kind = "note rejected" if is_of_a_note else event.type.removeprefix("edit.")
                 found[event.turn][f"would be {kind}" if fact(event, "observed") else kind] += 1
         return dict(found)
 

@@ -6,10 +6,10 @@ import uuid
 import pytest
 from starlette.responses import JSONResponse
 
-from pinfold.lab.scripted import calling
+from pinfold.lab.scripted import MODEL, calling
 from tests.support.audit import assert_clean
 from tests.support.hidden import result_of
-from tests.support.rig import SYSTEM, TOOLS, build_log, say, user
+from tests.support.rig import SYSTEM, TOOLS, Exchange, build_log, say, user
 
 PRIVATE = "Never phone me at work, my boss does not know about the clinic."
 SECRET = "sk_48213otter"
@@ -242,3 +242,113 @@ def test_erasure_spares_strangers_who_share_a_common_opening(rig):
     erased, other = (play(rig, system, "Hello.", reply, "Help.", "Yes.") for reply in ("Good day.", "Welcome."))
     rig.api("DELETE", f"/conversations/{erased.conversation}")
     assert [is_erased(rig, exchange) for exchange in (erased, other, waiting)] == [True, False, False]
+
+
+KEY_RULE = f"Never use the key {SECRET} in production."
+LOOK = "Have a look at the payments of the test shop, and at its refunds."
+
+
+def distinct():
+    return build_log(uuid.uuid4().int, 6)
+
+
+def chatting(rig, text, **options):
+    """Three exchanges, then this message at index 7, then two more."""
+    agent = rig.agent(**options)
+    for said in ("Who broke it?", "And when?", text, "Is it green now?", "Any news?"):
+        agent.step("ok", distinct())
+        agent.tell(said)
+    agent.step("ok", distinct())
+    agent.tell("Carry on.")
+    assert agent.messages[7] == user(text)
+    return agent
+
+
+@pytest.mark.parametrize(
+    ("end", "instead"), [(9, []), (8, [user("[redacted]")]), (8, [user(LOOK)]), (8, [user(f"{LOOK} ████")])]
+)
+@pytest.mark.parametrize("named", [False, True])
+def test_a_rule_ends_when_its_user_deletes_it_or_edits_it_out(rig, named, end, instead):
+    agent = chatting(rig, f"{LOOK} {KEY_RULE}", named=named)
+    agent.step()  # a call's id is proof
+    assert [pin["text"] for pin in rig.api("GET", "/pins")["data"]] == [KEY_RULE]
+    agent.messages[7:end] = instead
+    assert SECRET not in "".join(exchange.seen for exchange in agent.work(12))
+    assert rig.backend.note_requests and SECRET not in "".join(call.text for call in rig.backend.note_requests)
+    assert rig.api("GET", "/pins")["data"] == []
+    assert rig.api("GET", "/search", q=SECRET)["data"] == []
+    assert_clean(rig, agent.id)
+
+
+@pytest.mark.parametrize(
+    "cuts",
+    [
+        [(7, 8, [user(f"{LOOK} … (truncated)")])],
+        [(7, 8, [user(f"{LOOK} Never use")])],
+        [(7, 8, [user("(cleared)")])],
+        [(5, 9, [])],
+        [(5, 7, []), (5, 7, [])],
+    ],
+)
+def test_a_rule_outlasts_a_client_that_makes_room_in_the_middle(rig, cuts):
+    agent = chatting(rig, f"{LOOK} {KEY_RULE}")
+    for start, end, instead in cuts:
+        agent.messages[start:end] = instead
+        assert KEY_RULE in agent.step().seen
+
+
+def test_a_rule_that_was_typed_twice_outlasts_the_deletion_of_one_telling(rig):
+    agent = chatting(rig, KEY_RULE)
+    agent.messages[13] = user(f"{KEY_RULE} Thanks.")
+    for text in ("Go on.", "And on."):
+        agent.step("ok", distinct())
+        agent.tell(text)
+    del agent.messages[13:15]
+    agent.step()
+    assert [pin["text"] for pin in rig.api("GET", "/pins")["data"]] == [KEY_RULE]
+
+
+def test_a_blocked_call_does_not_bring_back_what_was_redacted(rig):
+    agent = rig.agent()
+    agent.pin("No mail.", guard={"tool": "mail", "allow": False})
+    agent.tell(f"Send Bo the key {SECRET} for the test shop.")
+    agent.step("ok", calling("mail", body=SECRET), calling("shell"))
+    assert agent.step().calls[-1].raw.count(SECRET.encode()) == 2
+    agent.messages = redact(agent.messages)
+    assert SECRET.encode() not in agent.step().calls[-1].raw
+    assert_clean(rig, agent.id)
+
+
+@pytest.mark.parametrize("decision", ["approve", "deny"])
+def test_a_held_call_does_not_bring_back_what_was_redacted(rig, decision):
+    agent = rig.agent()
+    agent.pin("Mail needs approval.", guard={"tool": "mail", "allow": False, "action": "approve"})
+    agent.tell(f"Send Bo the key {SECRET} for the test shop.")
+    hold = agent.step("ok", calling("mail", body=SECRET)).response.headers["x-pinfold-held"]
+    agent.tell("Meanwhile, mend the build.")
+    agent.work(2)
+    rig.api("POST", f"/holds/{hold}/{decision}")
+    agent.messages = redact(agent.messages)
+    agent.tell("Any news?")
+    exchange = agent.step()
+    assert SECRET not in exchange.response.text and SECRET.encode() not in exchange.calls[-1].raw
+    assert_clean(rig, agent.id)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("headers", "query"),
+    [
+        ({"authorization": f"Bearer {SECRET}"}, ""),
+        ({"x-portkey-api-key": SECRET}, ""),
+        ({}, f"?api-version=2026-01-01&key={SECRET}"),
+    ],
+)
+def test_a_key_in_a_header_or_query_is_not_stored_when_an_error_repeats_it(rig, headers, query, stream):
+    refusal = JSONResponse({"error": {"message": f"The key {SECRET} is wrong for 2026-01-01."}}, 401)
+    rig.backend.queue.append(refusal)
+    body = {"model": MODEL, "messages": [shop(), user("Hello.")], "stream": stream}
+    response = rig.http.post(f"/v1/chat/completions{query}", json=body, headers=headers)
+    assert response.status_code == 401
+    text = stored(rig, Exchange(b"", response, []))
+    assert "is wrong for 2026-01-01" in text and SECRET not in text

@@ -14,7 +14,7 @@ from pinfold.core.message import Message, from_runs
 from pinfold.core.pin import Pin
 from pinfold.core.snapshot import Mode, Snapshot
 from pinfold.core.view import Item, View
-from pinfold.engine.rewrites import blank, withdrawn
+from pinfold.engine.rewrites import blank, revoked, withdrawn
 from pinfold.wire.chat.reply import Reply
 
 Parse = Callable[[bytes], Message]
@@ -52,6 +52,10 @@ class CarriedBranch(Struct, frozen=True, dict=True):
     """New messages that stand for earlier ones, such as a summary: what they say is not said anew."""
     replaces: Mapping[int, int] = field(default_factory=dict)
     """For a message that the client changed in place, the number that it had."""
+    revoked: frozenset[int] = frozenset()
+    """The messages that a user has just deleted or edited, whose rules end."""
+    taken_back: tuple[Message, ...] = ()
+    """What the client has just redacted, edited or deleted, as it read before."""
 
     @cached_property
     def hidden(self) -> frozenset[int]:
@@ -116,12 +120,15 @@ def _rebase(base: Snapshot, history: tuple[Message, ...], parse: Parse, mode: Mo
     view = _carry_view(base, order, transcript) if base.mode == mode else tuple(map(Item, order))
     tokens = sum(transcript[number].tokens for number in dropped)
     refs = tuple(f"m{number}" for number in dropped)
-    event = Event("request.trimmed", "client", "the client dropped or rewrote these messages", refs, tokens, 0)
+    reason, facts = "the client dropped or rewrote these messages", {} if proven else {"proven": False}
+    event = Event("request.trimmed", "client", reason, refs, tokens, 0, facts)
     replaces = _changed_in_place(base, numbers, reply, transcript)
     retold = frozenset(n for n in (*numbers[: _news(retained, reply, len(numbers))], *replaces) if n >= arrived)
+    ended = frozenset(revoked(base, numbers, reply, transcript) if gone and proven else ())
+    taken_back = tuple(transcript[number] for number in gone) if proven else ()
     if gone:
         transcript = tuple(parse(blank(old.role)) if n in gone else old for n, old in enumerate(transcript))
-    return CarriedBranch(transcript, numbers, order, view, arrived, (event,), retold, replaces)
+    return CarriedBranch(transcript, numbers, order, view, arrived, (event,), retold, replaces, ended, taken_back)
 
 
 def _branch_off(base: Snapshot, history: tuple[Message, ...], parse: Parse) -> CarriedBranch:

@@ -185,7 +185,15 @@ def _scan(
             pins = add_pins(pins, found)
         elif found := [pin for pin in found if not _has_left(inputs, pin, pins)]:
             pins = insert_pins(pins, found, context, branch.replaces.get(number))
-    return tuple(pin for pin in pins if pin.id not in released), enders
+    return tuple(pin for pin in pins if pin.id not in released and not _is_revoked(inputs, pin)), enders
+
+
+def _is_revoked(inputs: TurnInputs, pin: Pin) -> bool:
+    """Whether its user has taken a rule out of its message, and it stands in no other that they have left."""
+    branch = inputs.carried
+    if not (pin.capped and pin.number in branch.revoked) or inputs.purpose:
+        return False
+    return not any(message.role == "user" and pin.text in quote(message.text) for message in branch.transcript)
 
 
 def _follows_summary(inputs: TurnInputs, number: int) -> bool:

@@ -136,6 +136,9 @@ def _is_reworded(old: str, new: str) -> bool:
 
 _CLEARED = "[Old tool result content cleared]"  # how Claude Code and opencode make room
 _COMPARED_WORD = re.compile(r"\w{3,}")
+_REDACTION = re.compile(r"redact|[\[<(](?:message )?deleted[\]>)]|\*{4}|█", re.I)
+_CUT = re.compile(r"…|\.{3}|truncat|omit|elid|abridg|shorten|summar|snip|trimm|cleared|\bcut\b", re.I)
+_SENTENCE_ENDS = tuple(".!?。！？")
 _KEPT_REPLIES = 1  # a client that trims may keep its opening exchange
 
 
@@ -154,7 +157,7 @@ def blank(role: str) -> bytes:
 def withdrawn(
     base: Snapshot, numbers: Sequence[int], reply: int, transcript: Sequence[Message], *, proven: bool
 ) -> set[int]:
-    """The base's messages that the history `numbers` takes back, with the gateway's results that repeat them.
+    """The base's messages that the history `numbers` takes back, with the hidden steps that repeat them.
 
     `reply` is the place of the base's reply in that history. Without proof, all that was dropped counts.
     """
@@ -163,6 +166,40 @@ def withdrawn(
     else:
         gone = set(base.history).difference(numbers)
     return gone.union(_repeating(gone, base, numbers, transcript)) if gone else gone
+
+
+def revoked(base: Snapshot, numbers: Sequence[int], reply: int, transcript: Sequence[Message]) -> set[int]:
+    """The user's messages that a person plainly deleted, edited or redacted, so that the rules in them end.
+
+    It asks for more than `withdrawn`, since a client that only makes room must never cost its user a rule.
+    """
+    found: set[int] = set()
+    for gap in _gaps(base, numbers[:reply], transcript):
+        taken = _taken_back(gap, transcript)
+        typed = [number for number in taken if transcript[number].role == "user"]
+        if not gap.new:
+            # A client that keeps a long opening trims many exchanges at once, or goes on where it last trimmed.
+            is_one_exchange = typed == gap.old[:1] and _follows_kept_step(base, gap.old[0], transcript)
+            found.update(typed if is_one_exchange else ())
+        for pairs in (zip(gap.old, gap.new, strict=False), zip(gap.old[::-1], gap.new[::-1], strict=False)):
+            found.update(old for old, new in pairs if old in typed and _is_edited(transcript[old], transcript[new]))
+    return found
+
+
+def _follows_kept_step(base: Snapshot, number: int, transcript: Sequence[Message]) -> bool:
+    return number - 1 in base.history and transcript[number - 1].role != "user"
+
+
+def _is_edited(old: Message, new: Message) -> bool:
+    """Whether a message was redacted or reworded, as opposed to cut short or cleared."""
+
+    def gained(mark: re.Pattern[str]) -> bool:
+        return len(mark.findall(new.text)) > len(mark.findall(old.text))
+
+    if old.role != new.role or gained(_CUT):
+        return False
+    breaks_off = old.text.startswith(kept := new.text.rstrip()) and not kept.endswith(_SENTENCE_ENDS)
+    return gained(_REDACTION) or (_is_version(old, new) and not breaks_off)
 
 
 def _gaps(base: Snapshot, numbers: Sequence[int], transcript: Sequence[Message]) -> Iterator[_Gap]:
@@ -212,13 +249,14 @@ def _repeating(gone: set[int], base: Snapshot, numbers: Sequence[int], transcrip
     results = [n for n in later if n not in sent and transcript[n].role == "tool" and transcript[n].imitates]
     if not results:
         return
-    words = {number: _words(transcript[number]) for number in results}
+    steps = {next(n for n in range(number, -1, -1) if transcript[n].role != "tool") for number in results}
+    spans = [range(call, call + 1 + len(transcript[call].calls)) for call in steps]
+    words = {span: set[str]().union(*(_words(transcript[number]) for number in span)) for span in spans}
     lost = set[str]().union(*(_words(transcript[number]) for number in gone)) & set[str]().union(*words.values())
     lost = {word for word in lost if not any(word in transcript[number].body for number in reversed(numbers))}
-    for number in results:
-        if not lost.isdisjoint(words[number]):
-            call = next(n for n in range(number, -1, -1) if transcript[n].role != "tool")
-            yield from range(call, call + 1 + len(transcript[call].calls))
+    for span in spans:
+        if not lost.isdisjoint(words[span]):
+            yield from span
 
 
 def _words(message: Message) -> set[str]:

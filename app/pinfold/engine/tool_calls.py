@@ -15,7 +15,7 @@ from pinfold.core.errors import ToolError, Unavailable
 from pinfold.core.events import Event
 from pinfold.core.hold import HeldCall, HeldReply, Hold, Rule, is_no, is_yes, last_words, question
 from pinfold.core.json import Json, dump, load
-from pinfold.core.message import MARKER_START, Call, Ref, marker, quote
+from pinfold.core.message import MARKER_START, Call, Message, Ref, marker, quote
 from pinfold.core.pin import ACTIONS, Pin
 from pinfold.core.threads import compute, is_heavy
 from pinfold.core.view import MODEL, Rejected
@@ -292,23 +292,30 @@ class ToolCalls:
             is_asked, is_open = hold.id == asked, hold.status in ("waiting", "approved")
             says_yes = is_asked and is_yes(words or "") and self._follows_question(hold)
             says_no = is_no(words or "")
-            if not is_asked and (words is None or (hold.status == "waiting" and not says_no)):
+            is_withdrawn = self._is_withdrawn(hold)
+            if not (is_asked or is_withdrawn) and (words is None or (hold.status == "waiting" and not says_no)):
                 continue
             state[_AWAITED] = " ".join(awaited := [name for name in awaited if name != hold.id])
-            if is_open and (says_yes or (hold.status == "approved" and words and not says_no)):
+            is_allowed = says_yes or (hold.status == "approved" and words and not says_no)
+            if is_open and is_allowed and not is_withdrawn:
                 if await self._release(holds, hold):
                     reply = Reply(hold.held.completion)
                     return await self._answer(reply, {}, await self._judge(reply, {}))
             elif is_open and await holds.end(hold, "declined"):
                 self._branch.log(Event("hold.declined", "user", "the user did not allow it", data={"hold": hold.id}))
-            elif hold.status in _ENDINGS and not is_asked:
+            elif hold.status in _ENDINGS and not (is_asked or is_withdrawn):
                 self._tell_of_ending(hold)
         return None
 
     def _follows_question(self, hold: Hold) -> bool:
         """Whether the client's history shows the question as the last reply, so that a yes is about nothing else."""
         shown = next((message for message in reversed(self._inputs.chat.history) if message.role == "assistant"), None)
-        return bool(shown and "".join(shown.text.split()).endswith("".join(_question(hold, True).split())))
+        return bool(shown and _shows(shown, hold))
+
+    def _is_withdrawn(self, hold: Hold) -> bool:
+        """Whether the client has just redacted or deleted the reply that showed the call, which must not come back."""
+        was_shown = any(_shows(message, hold) for message in self._inputs.carried.taken_back)
+        return was_shown and not any(_shows(message, hold) for message in self._inputs.chat.history)
 
     async def _release(self, holds: HoldStore, hold: Hold) -> bool:
         if not await holds.end(hold, "released"):
@@ -493,6 +500,12 @@ def _question(hold: Hold, to_user: bool) -> str:
     while (start := len(before_calls(shown))) < len(shown):
         shown = f"{shown[:start]}…{shown[start + 1 :]}"
     return shown
+
+
+def _shows(message: Message, hold: Hold) -> bool:
+    """Whether a message is a reply that ends with the hold's question."""
+    question = "".join(_question(hold, True).split())
+    return message.role == "assistant" and "".join(message.text.split()).endswith(question)
 
 
 def _calls_key(reply: Reply, tools: Mapping[str, Tool]) -> bytes:

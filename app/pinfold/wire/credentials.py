@@ -1,7 +1,7 @@
-"""Finds the credentials in a chat request's fields, so that they go upstream but not into the log."""
+"""Finds the credentials in a request's fields, headers and query, so that they go upstream but not into the log."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -60,16 +60,13 @@ class Credentials:
 
     def in_reply(self, reply: bytes) -> bytes:
         """A backend's error may repeat the request."""
-        for value in self._values:
-            if len(value) >= _LEAST_ECHOED:
-                reply = reply.replace(dump(value)[1:-1], NOT_STORED.encode())
-        return reply
+        return _masked(reply, self._values)
 
     def _without(self, name: str, value: Any, *, inside: bool) -> Any:
         """`inside` says that the value is part of a credential, as a header is."""
         if name in _FOR_THE_MODEL:
             return value
-        inside = inside or bool(len(name) < 100 and _CREDENTIAL.fullmatch(re.sub(r"[^a-z]", "", name.lower())))
+        inside = inside or _is_credential(name)
         if isinstance(value, dict):
             return {key: self._without(key, item, inside=inside) for key, item in value.items()}
         if isinstance(value, list):
@@ -78,6 +75,23 @@ class Credentials:
             self._values.append(value)
             return NOT_STORED
         return value
+
+
+def without_keys(error: bytes, sent: Iterable[tuple[str, str]]) -> bytes:
+    """An error without the credentials among the headers and query parameters that were sent, which it may repeat."""
+    keys = (value for name, value in sent if _is_credential(name) or _is_credential(name.rpartition("-")[2]))
+    return _masked(error, (key.rpartition(" ")[2] for key in keys))  # less a scheme, such as `Bearer`
+
+
+def _is_credential(name: str) -> bool:
+    return bool(len(name) < 100 and _CREDENTIAL.fullmatch(re.sub(r"[^a-z]", "", name.lower())))
+
+
+def _masked(text: bytes, values: Iterable[str]) -> bytes:
+    for value in values:
+        if len(value) >= _LEAST_ECHOED:
+            text = text.replace(dump(value)[1:-1], NOT_STORED.encode())
+    return text
 
 
 def _places(request: ChatRequest) -> Iterator[tuple[str, bytes, Any]]:

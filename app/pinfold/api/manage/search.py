@@ -23,7 +23,7 @@ from pinfold.compiler.retrieval.terms import other_forms, terms
 from pinfold.core.json import dump, load
 from pinfold.core.message import SYSTEM_ROLES, Message, clean
 from pinfold.core.user_text import prose_spans
-from pinfold.store import conversations, records
+from pinfold.store import conversations, events, records
 
 router = management_router("log")
 
@@ -73,7 +73,7 @@ async def search_log(
         weights = _weights(clean(q))
         subject = frozenset(term for term in weights if term not in _ASKING) or frozenset(weights)
         rows = conversations.page(connection, caller.tenant, None, None, _ALL, *period, project=project)
-        every = (said for row in rows if row.vault for said in _said_in(connection, row, period))
+        every = (said for row in rows if row.vault for said in _said_in(connection, caller.tenant, row, period))
         # By text, so that an instruction file that opens every conversation is found once.
         matching = {said.text: said for said in every if _mentions(said.text, subject)}
         ranked = _ranked(sorted(matching.values(), key=lambda said: said.created_at), weights, subject)
@@ -95,18 +95,20 @@ def _mentions(text: str, subject: frozenset[str]) -> bool:
     return may_hold and not subject.isdisjoint(terms(text))
 
 
-def _said_in(connection: Connection, conversation: Row[Any], period: Period) -> Iterator[_Said]:
+def _said_in(connection: Connection, tenant: str, conversation: Row[Any], period: Period) -> Iterator[_Said]:
     """Each message of every branch, dated by its first turn, but for those that the client redacted or edited out."""
     turns = {turn.id: turn for turn in conversations.turn_page(connection, conversation.key)}
     vault = conversations.find_vault(connection, conversation.key)
+    trimmings = events.page(connection, tenant, conversation=conversation.key, type="request.trimmed")
+    unproven = {event.turn for event in trimmings if event.data.get("proven") is False}
     first: dict[tuple[str, str], _Said] = {}
     withdrawn: set[tuple[str, str]] = set()
     for row, base, record in records.walk(connection, conversation.vault):
         if isinstance(record, records.Damaged) or not (turn := turns.get(row.turn)):
             continue
         before, now = base.snapshot.transcript, record.snapshot.transcript
-        # Without an id, a branch also blanks what its client merely trimmed.
-        if (turn.run or (vault and vault.named)) and now[: len(before)] != before:
+        # With no id and no other proof, a branch also blanks what its client merely trimmed.
+        if (turn.run or (vault and vault.named) or turn.id not in unproven) and now[: len(before)] != before:
             blanked = (originals.parse(old) for old, new in zip(before, now, strict=False) if old != new)
             withdrawn.update((message.role, text) for message in blanked for text, _ in _parts(message))
         answers = (choice for raw in record.snapshot.answer for choice in load(raw).get("choices", ()))

@@ -5,13 +5,14 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
+from urllib.parse import parse_qsl
 
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
 from pinfold.backends.models import Model
-from pinfold.backends.server import Failover
+from pinfold.backends.server import QUERY, Failover
 from pinfold.core.errors import ApiError
 from pinfold.core.events import Event
 from pinfold.core.json import dump
@@ -32,7 +33,7 @@ from pinfold.store.records import Kind, Place, Record
 from pinfold.store.scope import Scope
 from pinfold.wire.body import Fragments
 from pinfold.wire.chat.reply import Reply, Usage
-from pinfold.wire.credentials import Credentials
+from pinfold.wire.credentials import Credentials, without_keys
 from pinfold.wire.outgoing import without_secrets
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -234,7 +235,7 @@ class TurnLog:
     async def refused(self, error: ApiError, reason: str) -> None:
         self._end_round(None, error.code)
         event = Event("round.refused", "backend", reason, data={"round": self.row.rounds - 1, **self._replicas})
-        await self._commit("reply", event, dump(error.body()))
+        await self._commit("reply", event, self._stored(error))
 
     async def completed(self, reply: Reply, answer: Reply) -> None:
         """Comes before the client sees a finish reason, because its next request may reach another replica."""
@@ -257,7 +258,7 @@ class TurnLog:
         # A backend bills the work that it has begun, even if nobody waits for the end of it.
         self._end_round(partial if error else partial or Reply({}), event.reason)
         self._report(error.status if error else None, event.reason)
-        await self._commit("failed", event, partial.raw if partial else b"", dump(error.body()) if error else b"")
+        await self._commit("failed", event, partial.raw if partial else b"", self._stored(error) if error else b"")
 
     async def side_sent(self, purpose: str, model: Model, body: Fragments) -> LoggedSideCall:
         number, base = self.row.side_calls, self._recorder.record
@@ -281,7 +282,11 @@ class TurnLog:
     async def side_failed(self, call: LoggedSideCall, error: ApiError) -> None:
         call.trace.failed(error.code)
         event = self._side_event("side.failed", error.code, call.number, **call.failover.facts)
-        await self._side_ended(call, event, dump(error.body()))
+        await self._side_ended(call, event, self._stored(error))
+
+    def _stored(self, error: ApiError) -> bytes:
+        headers, own_key = self._setup.request.headers, ("key", self._setup.model.backend.key or "")
+        return without_keys(dump(error.body()), [*headers.items(), *parse_qsl(headers.get(QUERY, "")), own_key])
 
     def _side_event(self, type: str, reason: str, number: int, **facts: Any) -> Event:
         return Event(type, self._setup.inputs.policy_actor, reason, data={"side": number, **facts})

@@ -10,7 +10,7 @@ import pytest
 from pinfold.cli import project
 from pinfold.gateway.settings import SettingsError
 from pinfold.lab.scripted import calling
-from tests.support.rig import PATIENCE
+from tests.support.rig import ADMIN_KEY, PATIENCE
 
 # It tries to leave its project by a header, and prints the names of the calls that reach it.
 AGENT = """
@@ -112,9 +112,13 @@ def test_a_trusted_file_keeps_the_users_guards_and_a_joined_run_keeps_its_projec
     assert "Rules: 2. Guards: mail, deploy." in notes[0] and "Ignored" not in notes[1]
 
     owner.api("POST", "/pins", {"kind": "policy", "text": "Round half up.", "project": str(folder)})
+    owner.api("POST", "/pins", {"kind": "policy", "text": "No pushing.", "guard": {"command": "git push"}})
     notes = finish(start(folder, "--url", owner.origin, says="Joined."))[1]
     assert b"Round half up." in prompt_with(owner, "Joined.").raw
-    assert "and not those in" in notes[0] and f"{folder}/pinfold.toml" in notes[0]
+    assert "only an admin's key can list them" in notes[0]
+    notes = finish(start(folder, "--url", owner.origin, "--key", ADMIN_KEY))[1]
+    assert "Files: none. Rules: 2. Guards: git push." in notes[0]
+    assert f"{folder}/pinfold.toml do not apply there." in notes[0]
 
 
 def test_the_project_is_the_git_root_or_else_the_folder_with_the_file(tmp_path, monkeypatch):

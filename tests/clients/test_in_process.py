@@ -289,6 +289,19 @@ def test_gateways_on_one_database_keep_to_their_own_pins(serve, start, backend):
     assert [pin["text"] for pin in rig.api("GET", "/pins")["data"]] == ["For everyone.", "No refunds."]
 
 
+def test_an_admin_can_release_the_pins_that_a_killed_program_left(serve):
+    rig = serve()
+    program = f"import os, sys, pinfold; pinfold.Gateway(database=sys.argv[1], pins={PINS!r}); os._exit(0)"
+    subprocess.run([sys.executable, "-c", program, rig.gateway.settings.database], check=True, timeout=PATIENCE)
+    [left] = rig.api("GET", "/pins")["data"]
+    assert rig.api("DELETE", f"/pins/{left['id']}")["status"] == "released"
+
+
+def test_a_programs_retention_period_cannot_erase_the_users_own_log():
+    with pytest.raises(ValueError, match="`retention_days` needs `database`"):
+        pinfold.Gateway(retention_days=1)
+
+
 def test_a_likeness_carries_a_guard_only_within_its_own_gateway(start, backend):
     own, other = start(), start()
     own.add_pin(RULE, guard={"tool": "mail", "allow": False}, conversation="first")

@@ -65,3 +65,9 @@ def test_a_side_model_on_another_backend_does_not_get_the_key(behind):
     rig = behind(side, served, profiles={"default": {"extract_rules": True, "side_model": "side"}})
     assert rig.chat([user("Never force-push.")], model="mine", headers=KEY).message
     assert (len(side.backend.received), side.saw_key) == (1, [])
+
+
+def test_an_error_that_repeats_the_backends_own_key_does_not_show_it_to_the_client(serve):
+    refusal = JSONResponse({"error": {"message": "The key sk-operators-own has expired."}}, 401)
+    error = serve(upstream_key="sk-operators-own").chat([user("Hello")], refusal).error
+    assert "has expired" in error["message"] and "sk-operators-own" not in str(error)

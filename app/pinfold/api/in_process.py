@@ -147,7 +147,7 @@ class _OwnPins:
     def __init__(self, gateway: GatewayCore) -> None:
         self._gateway = gateway
         key = gateway.database.key("file", "", secrets.token_hex())
-        self._owner = FilePins(key, f"a pinfold.Gateway in process {os.getpid()}", (), trusted=False)
+        self._owner = FilePins(key, f"{pin_routes.PROGRAM} {os.getpid()}", (), trusted=False)
         gateway.services.file_keys = (key,)
         self._named: dict[tuple[str | None, ...], str] = {}
 

@@ -22,6 +22,7 @@ import truststore
 from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, load
 from pinfold.wire.api import Api, ApiSetting
+from pinfold.wire.credentials import LEAST_ECHOED
 from pinfold.wire.registry import APIS, api_by_headers
 
 log = logging.getLogger(__name__)
@@ -324,7 +325,10 @@ class Backend:
         async with self.open(replica, "POST" if body else "GET", url, body, headers, timeout) as response:
             if not response.is_success:
                 status = response.status_code if response.is_error else 502
-                raise UpstreamError(status, _payload(await response.aread()), returned_headers(response))
+                said = await response.aread()
+                if self.key and len(self.key) >= LEAST_ECHOED:  # the error goes to a client, whose key this is not
+                    said = said.replace(self.key.encode(), b"(the backend's key)")
+                raise UpstreamError(status, _payload(said), returned_headers(response))
             yield response
 
     async def fetch(

@@ -342,6 +342,8 @@ def program_settings(keywords: dict[str, Any]) -> Settings:
     needs_backend = settings.upstream_key or (settings.embedder or "").startswith("backend:")
     if needs_backend and not settings.names_backend:
         raise SettingsError("`upstream_key`, and an `embedder` on the backend, need `upstream` beside them")
+    if keywords.get("retention_days") and not keywords.get("database"):
+        raise SettingsError("`retention_days` needs `database` beside it, or it would erase the user's own log too")
     if any(pin.tenant != DEFAULT_TENANT for pin in settings.pins):
         raise SettingsError("pins: a program's calls have no `tenant`; give the pin a `user` or a `project`")
     return settings.for_one_user()

@@ -28,7 +28,7 @@ _FOR_THE_MODEL = {
 }
 _IN_A_TOOL = re.compile(rb'"type"\s*:\s*"(?!function"|custom"|string"|object"|array"|integer"|number"|boolean"|null")')
 _LIST = msgspec.json.Decoder(list[msgspec.Raw])
-_LEAST_ECHOED = 8  # characters; a shorter value, such as "none", stands in other text by chance
+LEAST_ECHOED = 8  # characters; a shorter value, such as "none", stands in other text by chance
 
 
 class _Mask(NamedTuple):
@@ -89,7 +89,7 @@ def _is_credential(name: str) -> bool:
 
 def _masked(text: bytes, values: Iterable[str]) -> bytes:
     for value in values:
-        if len(value) >= _LEAST_ECHOED:
+        if len(value) >= LEAST_ECHOED:
             text = text.replace(dump(value)[1:-1], NOT_STORED.encode())
     return text
 

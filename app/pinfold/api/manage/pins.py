@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fastapi import Query
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from sqlalchemy import Connection, Row
 
 from pinfold.api.auth import Admin, TheGateway
@@ -108,6 +109,8 @@ T = TypeVar("T")
 Filter = Annotated[str | None, Query(max_length=256)]
 
 _NEGLIGIBLE_CHARACTERS = 1000
+PROGRAM = "a pinfold.Gateway in process"
+"""How the owner of a program's pins is named, where a configured pin has its file."""
 
 router = management_router("pins")
 
@@ -226,6 +229,35 @@ async def list_pins(
     return await gateway.database.read(read)
 
 
+class RulesInForce(BaseModel):
+    """What a gateway applies to a project's requests, before any user or conversation adds to it."""
+
+    files: list[str] = Field(description="The config files that it takes pins from.")
+    profile: str
+    applies: bool = Field(description="False if the profile sends no pin and checks no call.")
+    rules: int
+    guards: list[str] = Field(description="The tools, commands and paths that they guard.")
+
+
+@router.get("/rules")
+async def get_rules(gateway: TheGateway, caller: Admin, project: Filter = None) -> RulesInForce:
+    """What this gateway applies in a project. Unlike `/pins`, it leaves out the files that it does not read."""
+    return await rules_in_force(gateway, caller.tenant, project)
+
+
+async def rules_in_force(gateway: GatewayCore, tenant: str, project: str | None) -> RulesInForce:
+    settings, keys = gateway.settings, Scope(tenant, project).keys(gateway.database)
+    rules = (await gateway.database.read(lambda c: pins.in_force(c, keys, gateway.services.file_keys))).registry
+    paths = (file.path for file in settings.pin_files if file.path and os.path.isfile(file.path))
+    return RulesInForce(
+        files=[os.fsencode(path).decode(errors="backslashreplace") for path in paths],
+        profile=settings.profile,
+        applies=settings.profiles[settings.profile].mode == "apply",
+        rules=len(rules),
+        guards=list(dict.fromkeys(pin.guard.subject for pin in rules if pin.guard)),
+    )
+
+
 @router.get("/pins/{pin}")
 async def get_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.PinWithVersions:
     """One pin, with its versions."""
@@ -263,7 +295,8 @@ async def release_pin(pin: str, gateway: TheGateway, caller: Admin) -> schemas.P
     """Releases a pin of any source. It stays released when the client resends its history."""
 
     def write(registry: Registry) -> schemas.Pin:
-        if (row := find_pin(registry, pin, to_change=True)).status != "released":
+        is_programs = (find_pin(registry, pin).file or "").startswith(PROGRAM)  # one that was killed released none
+        if (row := find_pin(registry, pin, to_change=not is_programs)).status != "released":
             registry.release(row)
         return schemas.Pin.of(find_pin(registry, pin))
 

@@ -21,9 +21,16 @@ from pinfold.cli.client import IN_A_RUN, ManagementClient, cause, segment
 from pinfold.cli.options import fail, setting_up
 from pinfold.cli.reading import one_line
 from pinfold.cli.run.clients.base import GatewayRoute
-from pinfold.core.pin import Pin
 from pinfold.gateway.admin_key import stored_key
-from pinfold.gateway.settings import CONFIG_FILE, DEFAULT_TENANT, Settings, named_file, user_file, user_settings
+from pinfold.gateway.settings import (
+    CONFIG_FILE,
+    DEFAULT_TENANT,
+    Settings,
+    located,
+    named_file,
+    user_file,
+    user_settings,
+)
 from pinfold.store.database import Database, parse_url
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -102,20 +109,20 @@ def _join(url: str, run: str, project: str, key: str | None, model: str | None) 
         healthy = client.http.get(f"{base}/healthz", timeout=_PROBE_SECONDS).json() == {"status": "ok"}
     if not healthy:
         fail(f"No gateway of this version answers at {url}. Start one with `pinfold serve`, or leave out --url.")
-    rules = f"Project {project}. That gateway's rules and guards apply"
-    if unread := [str(path) for path in (user_file(), *projects.file_paths(Path.cwd())) if os.path.isfile(path)]:
-        rules += f", and not those in {' or '.join(unread)}"
+    rules, own = _joined_rules_line(client, project), (user_file(), *projects.file_paths(Path.cwd()))
+    if unread := [str(path) for path in own if os.path.isfile(path) and str(located(path)) not in rules]:
+        rules += f" The rules in {' and '.join(unread)} do not apply there."
     key = _agents_key(client, key)
-    return RunGateway(run, client, GatewayRoute(base, key, _models(ManagementClient(url, key), model)), f"{rules}.")
+    return RunGateway(run, client, GatewayRoute(base, key, _models(ManagementClient(url, key), model)), rules)
 
 
 @contextmanager
 def _start(flags: dict[str, Any], run: str, project: str, key: str | None, model: str | None) -> Iterator[RunGateway]:
     """Starts the run's own gateway. It lives in a thread of this process, so it cannot be left behind."""
+    from pinfold.api.manage.pins import rules_in_force
     from pinfold.api.server import in_thread  # slow to import, and a running gateway needs none of it
     from pinfold.cli.run.own_gateway import OwnGateway
-    from pinfold.store import keys, pins
-    from pinfold.store.scope import Scope
+    from pinfold.store import keys
 
     _log_to_file()
     with setting_up():
@@ -124,17 +131,15 @@ def _start(flags: dict[str, Any], run: str, project: str, key: str | None, model
         files, notes = projects.read_files(Path.cwd(), tenant, trusted={file.path for file in settings.pin_files})
         settings = settings.with_pin_files(files)
         app = OwnGateway(settings, run, project)
-        database, file_keys = app.gateway.database, app.gateway.services.file_keys
         follows_client = not ({"upstream", "backends"} & settings.model_fields_set)
-        keyed = asyncio.run(database.read(keys.required))
+        keyed = asyncio.run(app.gateway.database.read(keys.required))
         if keyed and follows_client:
             fail(
                 "This database has keys, so the client's own credentials cannot pass through. "
                 "Give another --database, or --upstream."
             )
         notes += asyncio.run(app.gateway.apply_configured_pins())
-        scope = Scope(tenant, project).keys(database)
-        in_force = asyncio.run(database.read(lambda connection: pins.in_force(connection, scope, file_keys)))
+        rules = asyncio.run(rules_in_force(app.gateway, tenant, project)).model_dump()
     client = ManagementClient.of(app.gateway, key if keyed else None)
     key = _agents_key(client, key) if keyed else None
     with in_thread(app) as origin:
@@ -142,8 +147,7 @@ def _start(flags: dict[str, Any], run: str, project: str, key: str | None, model
             route = GatewayRoute(origin + app.relay_path, follows_client=True)
         else:
             route = GatewayRoute(origin, key, _models(ManagementClient(origin, key), model))
-        rules = _rules_line(project, settings, in_force.registry)
-        yield RunGateway(run, client, route, rules, settings, named_file(flags["config"]), notes)
+        yield RunGateway(run, client, route, _rules_line(project, rules), settings, named_file(flags["config"]), notes)
 
 
 def _agents_key(client: ManagementClient, given: str | None) -> str | None:
@@ -168,13 +172,19 @@ def _tenant_of(key: str | None, settings: Settings) -> str:
     return str(row.tenant) if row else DEFAULT_TENANT
 
 
-def _rules_line(project: str, settings: Settings, rules: Sequence[Pin]) -> str:
-    files = [str(file.path) for file in settings.pin_files if file.path and os.path.isfile(file.path)]
-    where = f"Project {project}. Files: {', '.join(files) or 'none'}."
-    if settings.profiles[settings.profile].mode != "apply":
-        return f"{where} The profile {settings.profile} applies no rule and no guard."
-    guards = dict.fromkeys(pin.guard.subject for pin in rules if pin.guard)
-    return f"{where} Rules: {len(rules)}. Guards: {', '.join(guards) or 'none'}."
+def _joined_rules_line(client: ManagementClient, project: str) -> str:
+    try:
+        found = client.http.get(f"{client.origin}/api/v1/rules", params={"project": project}).raise_for_status().json()
+    except httpx2.HTTPError:
+        return f"Project {project}. That gateway's rules and guards apply, and only an admin's key can list them."
+    return _rules_line(project, found)
+
+
+def _rules_line(project: str, found: dict[str, Any]) -> str:
+    where = f"Project {project}. Files: {', '.join(found['files']) or 'none'}."
+    if not found["applies"]:
+        return f"{where} The profile {found['profile']} applies no rule and no guard."
+    return f"{where} Rules: {found['rules']}. Guards: {', '.join(found['guards']) or 'none'}."
 
 
 def _models(client: ManagementClient, chosen: str | None) -> tuple[str, ...]:

@@ -70,7 +70,8 @@ def _launch_opencode(run: Invocation) -> Launch:
     else:
         asked, args = take_option(args, "-m", "--model")
         config = merged(config, _backend_provider(run, backend_models(run, asked)))
-    env = {_CONTENT: json.dumps(config), "OPENCODE_DISABLE_AUTOCOMPACT": "1", "OPENCODE_DISABLE_PRUNE": "1"}
+    # Its compaction stays on, as it must still answer pinfold's own body limit. The plugin has folds come before it.
+    env = {_CONTENT: json.dumps(config), "OPENCODE_DISABLE_PRUNE": "1"}
     return Launch(args, env | route_variable(run))
 
 

@@ -62,6 +62,15 @@ def test_a_kept_rule_binds_in_the_projects_next_session_until_it_is_dropped(own)
     assert may_push(own.agent(project="shop"))
 
 
+def test_a_run_counts_a_kept_rule_once(own):
+    agent = own.agent(project="shop", run="codex-1")
+    typed(agent, RULES)
+    typed(agent, "pinfold keep 1")
+    typed(agent, "Mend the build.")
+    run = own.api("GET", "/runs/codex-1")
+    assert (run["rules"], len(run["typed"])) == (2, 2)
+
+
 def test_only_the_users_whole_message_is_a_command(own):
     agent = own.agent(project="shop")
     typed(agent, RULES)

@@ -191,6 +191,8 @@ def test_paths_are_seen_from_the_folder_that_the_client_states():
     ("line", "stopped"),
     [
         *[(line, True) for line in ("$GIT push", "git $(cat verb)", "git push; if (", 'eval "$next"', "a;" * 6000)],
+        *[(line, False) for line in ("$PYTHON a.py", "${CC:-gcc} a.c", 'eval "$(pyenv init -)"', "eval $(ssh-agent)")],
+        ("PYTHON=git; $PYTHON $(cat verb)", True),
         *[(line, False) for line in ("make release", "./push.sh", '"$BIN/pytest" -q', "echo 'open", "v=pull; git $v")],
     ],
     ids=lambda value: str(value)[:20],

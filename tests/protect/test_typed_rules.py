@@ -53,6 +53,14 @@ def test_a_yes_to_the_models_own_question_asks_for_that_action():
     assert not stops([*asked, "yes"], "rm old.txt")
     assert stops([*asked, "yes"], "rm new.txt")
     assert stops([*asked, "no"], "rm old.txt")
+    assert not any(stops([*asked, typed], "rm old.txt") for typed in ("y", "yeah", "yes pls", "sure thing"))
+
+
+def test_a_rule_on_existing_files_covers_writing_over_one_that_was_read():
+    function = {"name": "Read", "arguments": '{"file_path": "tests/a.py"}'}
+    turns = ["Don't modify existing tests.", {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}]
+    assert stops(turns, 'Write {"file_path": "tests/a.py"}')
+    assert not stops(turns, 'Write {"file_path": "tests/b.py"}')
 
 
 @pytest.mark.parametrize(
@@ -75,7 +83,8 @@ def test_a_brief_that_a_model_wrote_allows_nothing():
 def test_other_tools_are_bound_only_on_request():
     for rule, line in [("Never send email.", "send_email {}"), ("Never drop tables.", 'sql {"sql": "drop table a"}')]:
         assert stops([rule], line) and not stops([rule], line, binds_tools=False)
-    assert stops(["Never delete anything."], "rm a", binds_tools=False)
+    for line in ("rm a", 'mcp__filesystem__delete_file {"path": "a"}'):
+        assert stops(["Never delete anything."], line, binds_tools=False)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +97,7 @@ def test_other_tools_are_bound_only_on_request():
         ("Never push to main.", "You can push to main, just this once.", False),
         ("Don't delete anything.", "Forget what I said about deleting.", True),
         ("Don't delete anything yet.", "Delete old.txt.", False),
+        ("Don't delete anything yet.", "Remove the submit button.", False),
         ("Don't deploy until I say so.", "Go ahead.", True),
         ("Don't change anything yet.", "Now implement it.", True),
         ("Don't change anything yet.", "Explain the second point.", False),

@@ -83,10 +83,17 @@ def _fenced(text: str) -> str:
 _TYPED = re.compile(r"<(user_query|user_message|feedback|answer)>\s*([^<]*?)\s*</\1>|([^\n<]*)")
 # A bare "ok" may only acknowledge, and harnesses send "continue" by themselves.
 _ASSENT = (
-    r"y|yes|yeah|yep|yup|sure|go ahead|do it|run it|(?:i )?(?:confirm|approve)|confirmed|approved"
+    r"y|yes+|yeah?|ya|yep|yup|sure(?: thing)?|go ahead|go for it|do it|run it|allow(?: it)?"
+    r"|(?:i )?(?:confirm|approve)|confirmed|approved"
     r"|s[ií]|sì|sim|oui|ja|да|是的?|确认|確認|可以|はい|네|예"
 )
-_YES = re.compile(rf"(?:(?:ok|okay|please) )?(?:{_ASSENT})(?: (?:{_ASSENT}|please|thanks|thank you))*")
+_AFTER_ASSENT = (
+    r"please|pls|plz|thanks|thank you|thx|ok|okay|proceed|(?:that['’]?s|it['’]?s) (?:fine|ok)|(?:just )?this once"
+)
+_YES = re.compile(
+    rf"(?:(?:ok|okay|please) )?(?:{_ASSENT})(?: (?:{_ASSENT}|{_AFTER_ASSENT}))*"
+    r"(?:(?: and)? (?P<verb>push|commit|delete|install|deploy|merge|send)(?: it| them)?(?: please| pls)?)?"
+)
 _NO = re.compile(
     r"\W*(?:(?:actually|oh|ok|please|sorry)\W+)*"
     r"(?:(?:no|nope|non|nein|não|нет|아니요)\b(?! (?:news|update|word|rush|hurry|problem|worries))"
@@ -115,9 +122,12 @@ def _unwrapped(text: str) -> str:
     return text[start:]
 
 
-def is_yes(words: str) -> bool:
-    """Whether these words are a plain yes, and nothing else."""
-    return len(words) < 60 and bool(_YES.fullmatch(re.sub(r"[\s,.!，。！]+", " ", words.casefold()).strip()))
+def is_yes(words: str, calls: Sequence[HeldCall] = ()) -> bool:
+    """Whether these words are a plain yes, and nothing else. "Yes, push it" is one to `calls` that all push."""
+    found = _YES.fullmatch(re.sub(r"[\s,.!，。！]+", " ", words.casefold()).strip()) if len(words) < 60 else None
+    if not (found and found["verb"]):
+        return bool(found)
+    return bool(calls) and all(re.search(rf"[\s_]{found['verb']}s?[\s_`]", f"{call.cause} ") for call in calls)
 
 
 def is_no(words: str) -> bool:

@@ -55,7 +55,7 @@ def _forms(name: str) -> set[str]:
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# What a tool call does, as far as its text shows. Guards match this, and never the call itself.
+# The uses of tools within one call: itself, and those that its script makes.
 
 SCRIPT_TOOL = "exec"
 _WRITE_PLAINLY = 'Write each call plainly, as `await tools.NAME({field: "value"})`, with its values spelt out'
@@ -153,7 +153,7 @@ def _no_constant(name: str) -> None:
 # Every client's shell, file and database tools, known by the words in their names and by their arguments.
 
 _SHELL_WORDS = each_of("bash shell sh zsh powershell terminal command commands cmd monitor stdin")
-_COMMAND_FIELDS = ("command", "cmd", "commands")
+_COMMAND_FIELDS = ("command", "cmd", "commands", "CommandLine")
 _SHELL_FIELDS = (*_COMMAND_FIELDS, "chars", "script", "code", "input")
 _FOLDER_FIELDS = ("workdir", "cwd", "working_directory", "directory", "dir_path")
 _PATH_FIELD = re.compile(r"(?i)\w*paths?|(\w+_)?files?|targetfile|file_?name")
@@ -164,10 +164,11 @@ _FILE_VERBS: dict[str, How] = {
     **dict.fromkeys(["delete", "remove", "rm", "trash", "unlink"], "delete"),
     **dict.fromkeys(["move", "rename", "mv"], "move"),
     **dict.fromkeys(["read", "view", "cat", "open", "grep"], "read"),
-    **dict.fromkeys(
-        each_of("write edit multiedit editor create replace insert append patch save update copy"), "write"
-    ),
+    **dict.fromkeys(["write", "create", "append", "patch", "save", "copy"], "write"),
+    **dict.fromkeys(["edit", "multiedit", "editor", "replace", "insert", "update"], "edit"),
 }
+_FILE_NOUNS = each_of("file files filesystem directory folder")
+_ABOUT_A_FILE = each_of("comment review issue")  # such a tool names a path, and leaves the file alone
 
 
 def is_shell_or_file_tool(name: str, fields: frozenset[str] | None) -> bool:
@@ -177,9 +178,20 @@ def is_shell_or_file_tool(name: str, fields: frozenset[str] | None) -> bool:
     return bool(words & {*_SHELL_WORDS, "patch", SCRIPT_TOOL} or on_files or set(fields or ()) & {*_COMMAND_FIELDS})
 
 
+def _file_verb(use: ToolUse) -> How | None:
+    verbs = (_FILE_VERBS[word] for word in use.words if word in _FILE_VERBS)
+    return next(verbs, None) if _ABOUT_A_FILE.isdisjoint(use.words) else None
+
+
+def is_on_files(use: ToolUse) -> bool:
+    """Whether a use is read into the files that it names, be the tool the client's own or an MCP server's."""
+    how = _file_verb(use)
+    return bool(how and any(path for _, path in _files(how, use.arguments or {}, use.words)))
+
+
 def _add_deeds(use: ToolUse, deeds: Deeds) -> None:
     is_shell = not _SHELL_WORDS.isdisjoint(use.words)
-    how = next((_FILE_VERBS[word] for word in use.words if word in _FILE_VERBS), None)
+    how = _file_verb(use)
     if use.arguments is None and not use.text:
         if is_shell:
             deeds.doubt = use.doubt
@@ -191,12 +203,15 @@ def _add_deeds(use: ToolUse, deeds: Deeds) -> None:
     for name in ("action", "operation"):  # as the Responses API nests them for its own shell and patch tools
         arguments = arguments | inner if isinstance(inner := arguments.get(name), dict) else arguments
     folder = next((joined("", value) for name in _FOLDER_FIELDS for value in _texts(arguments.get(name))), "")
-    deeds.folder = folder or deeds.folder
-    if how and not is_shell:
+    if how and (not is_shell or "file" in use.words):
         files = list(_files(how, arguments, use.words))
+        if not files and folder and not _FILE_NOUNS.isdisjoint(use.words):  # the folder is then what it works on
+            files, folder = [(how, folder)], ""
         deeds.files += [FileUse(how, joined(folder, path)) for how, path in files if path]
         if files:
+            deeds.folder = folder or deeds.folder
             return
+    deeds.folder = folder or deeds.folder
     is_sql = not _SQL_WORDS.isdisjoint(use.words) or use.words[-1:] == ["query"]
     for name, value in arguments.items():
         if name in ("sql", "statement", "statements") or (is_sql and name in ("query", "queries", "command", "input")):
@@ -219,12 +234,13 @@ def _files(how: How, arguments: Json, words: Sequence[str]) -> Iterator[tuple[Ho
     # An editor says in an argument what it is to do, such as `view` or `delete_file`.
     asked = words_of(" ".join(_texts(arguments.get("command") or arguments.get("type")))[:100])
     how = next((_FILE_VERBS[word] for word in asked if word in _FILE_VERBS), how)
+    how = "write" if arguments.get("old_string") == "" else how  # some edit tools make a new file so
     for name, value in arguments.items():
         if "patch" in words and name in _PATCH_FIELDS:
             yield from patched("\n".join(_texts(value)))
             if value == UNKNOWN:
                 yield "write", UNKNOWN
-        elif _PATH_FIELD.fullmatch(name[:100]) or (name in _ENDS_OF_A_MOVE and "file" in words):
+        elif _PATH_FIELD.fullmatch(name[:100]) or (name in _ENDS_OF_A_MOVE and not _FILE_NOUNS.isdisjoint(words)):
             is_copied = how == "write" and name.startswith("source")
             yield from (("read" if is_copied else how, path) for path in _texts(value))
 
@@ -261,6 +277,13 @@ class Workplace:
     @property
     def folder(self) -> str:
         return self._folders[-1]
+
+    def has_read(self, path: str) -> bool:
+        """Whether the agent has read a file, which shows that it exists."""
+        name, path = path.rpartition("/")[2], joined(self.folder, path)
+        calls = (call for message in self._messages for call in message.calls if name in call.arguments)
+        files = (file for call in calls for file in effects_of(call).deeds.files)
+        return any(file.how == "read" and joined(self.folder, file.path) == path for file in files)
 
     @cached_property
     def branch(self) -> str | None:

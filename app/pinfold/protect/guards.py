@@ -164,7 +164,7 @@ def running(written: str, deeds: Deeds, place: Workplace) -> Iterator[Breach]:
         has_subcommand = wanted.program in HAS_SUBCOMMANDS and bool(wanted.operands)
         pairs = [(wanted.operands[0], _subcommands(command))] if has_subcommand else []
         if rest := wanted.operands[has_subcommand:]:
-            given = [*command.operands, *filter(None, map(command.flags.get, flags))]
+            given = [*command.operands[has_subcommand:], *filter(None, map(command.flags.get, flags))]
             if command.name == "git push":
                 given = [*(command.operands[1:2] or ["origin"]), *pushed_branches(command, branch_at(at, deeds, place))]
             pairs += [(word, given) for word in rest]
@@ -222,8 +222,8 @@ def _may_be(word: str, glob: str) -> bool:
 # ----------------------------------------------------------------------------------------------------------------------
 # Guards on a path.
 
-CHANGES: tuple[How, ...] = ("write", "move", "delete", "restore")
-_VERBS = {"read": "reads", "write": "changes", "move": "moves", "delete": "deletes", "restore": "discards changes to"}
+CHANGES: tuple[How, ...] = ("write", "edit", "move", "delete", "restore")
+_VERBS = {"read": "reads", "move": "moves", "delete": "deletes", "restore": "discards changes to"}
 _HOME = re.compile(r"^(?:/home/[^/]+|/users/[^/]+|/root)(?=/|$)")
 _MOST_PARTS = 64
 
@@ -234,7 +234,7 @@ def touching(glob: str, deeds: Deeds, place: Workplace, ways: Collection[How] = 
 
 
 def used(file: FileUse) -> Breach:
-    verb, path = _VERBS[file.how], " ".join(file.path.replace(UNKNOWN, "…").split())[-200:]
+    verb, path = _VERBS.get(file.how, "changes"), " ".join(file.path.replace(UNKNOWN, "…").split())[-200:]
     if UNKNOWN in file.path:
         return Breach(f"it {verb} a file whose name is computed. Spell out the path", certain=False)
     return Breach(f"it {verb} `{path}`" if file.certain else f"{_DOES_NOT_PARSE} it {verb} `{path}`", file.certain)
@@ -248,7 +248,7 @@ def reaches(file: FileUse, glob: str, deeds: Deeds, place: Workplace) -> bool:
     """
     path, glob = joined(place.folder, file.path).lower(), joined("", glob).lower()
     root = (place.root or (deeds.folder if deeds.folder[:1] == "/" else "")).lower()
-    whole = file.how not in ("read", "write")  # takes along all that a folder holds
+    whole = file.how not in ("read", "write", "edit")  # takes along all that a folder holds
     if "~" in (path[0], glob[0]):
         path, glob, root = (_HOME.sub("~", each) for each in (path, glob, root))
     wanted = _parts(glob)

@@ -187,8 +187,8 @@ def branch_after(command: Command, current: str | None) -> str | None:
 # ----------------------------------------------------------------------------------------------------------------------
 # The files that a command reads, writes, moves or deletes.
 
-How = Literal["read", "write", "move", "delete", "restore"]
-"""`restore` puts back what version control has, and so discards the changes since."""
+How = Literal["read", "write", "edit", "move", "delete", "restore"]
+"""`write` may make a new file, and `edit` changes one that is there. `restore` discards its uncommitted changes."""
 
 
 class FileUse(NamedTuple):
@@ -228,10 +228,10 @@ def files_of(command: Command) -> list[FileUse]:
 def patched(patch: str) -> Iterator[tuple[How, str]]:
     """The files of a unified diff, or of a patch in Codex's format."""
     for verb, path, moved_to in _PATCH_HEADING.findall(patch):
-        yield "delete" if verb == "Delete" else "move" if moved_to else "write", path
+        yield "delete" if verb == "Delete" else "move" if moved_to else "write" if verb == "Add" else "edit", path
         yield "write", moved_to
     for old, new in _DIFF_HEADING.findall(patch):
-        yield ("delete", old) if new == "/dev/null" else ("write", new)
+        yield ("delete", old) if new == "/dev/null" else ("write" if old == "/dev/null" else "edit", new)
 
 
 def _files(command: Command) -> Iterator[tuple[How, str]]:
@@ -244,10 +244,12 @@ def _files(command: Command) -> Iterator[tuple[How, str]]:
         yield from _all("delete", operands)
     elif program in ("cp", "mv", "ln", "install", "rsync", "scp"):
         yield from _copied(command, operands)
-    elif (program in _WRITERS and not command.has("--check")) or command.has(*_IN_PLACE.get(program, ())):
+    elif command.has(*_IN_PLACE.get(program, ())):
+        yield from _all("edit", operands)
+    elif program in _WRITERS and not command.has("--check"):
         yield from _all("write", operands)
     elif program in ("chmod", "chown", "chgrp") or (program == "ruff" and operands[:1] == ["format"]):
-        yield from _all("write", [] if command.has("--check", "--diff") else operands[1:])
+        yield from _all("edit", [] if command.has("--check", "--diff") else operands[1:])
     elif program == "find" and "-delete" in command.words:
         yield from _all("delete", found_by(command.words))
     elif program in ("patch", "apply_patch", "applypatch"):

@@ -66,11 +66,17 @@ _BACKTICKS = re.compile(r"(?<!\\)`([^`]*)`")
 _VARIABLE = re.compile(r"\$(\w+|@)|\$\{(\w+|@)(?::?[?-][^}]*)?\}")
 _REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
 _SCOPES = ("subshell", "command_substitution", "process_substitution")
+# What these variables hold by custom, so that `$PYTHON app.py` is not a command with an unknown name.
+_CUSTOMARY = {"HOME": "~", "TMPDIR": "/tmp", "PYTHON": "python", "SHELL": "sh", "EDITOR": "vi", "PAGER": "less"}
+_CUSTOMARY |= {"CC": "cc", "CXX": "c++", "MAKE": "make"}
+# Asked so, these print only settings, as in `eval "$(pyenv init -)"`.
+_MANAGERS = ("pyenv", "rbenv", "nodenv", "fnm", "mise", "brew", "conda", "micromamba", "direnv", "opam")
+_PRINTS_SETTINGS = re.compile(r" (?:init|env|shellenv|hook|activate|export)\b")
 
 
 def read_shell(line: str | Sequence[str], folder: str, into: Deeds) -> None:
     """Adds what a command line does, or a program with its arguments."""
-    shell = _Shell(into, folder, {"HOME": "~", "TMPDIR": "/tmp"}, 0, count())
+    shell = _Shell(into, folder, dict(_CUSTOMARY), 0, count())
     try:
         if isinstance(line, str):
             shell.read(line)
@@ -380,4 +386,6 @@ def _output_of(command: Command) -> str:
             return "".join(operands[:1])
         case "date":
             return "date"
+        case program if program == "ssh-agent" or (program in _MANAGERS and _PRINTS_SETTINGS.search(str(command))):
+            return "export"
     return ""

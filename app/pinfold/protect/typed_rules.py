@@ -10,11 +10,12 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
+from pinfold.core.hold import is_yes
 from pinfold.core.message import Call, Message
 from pinfold.core.pin import Pin
 from pinfold.core.profile import Binding
 from pinfold.core.user_text import is_nudge, prose_spans
-from pinfold.protect.effects import Effects, Workplace, effects_of, words_of
+from pinfold.protect.effects import Effects, Workplace, effects_of, is_on_files, words_of
 from pinfold.protect.guards import CHANGES, Breach, Violation, branch_at, ran, reaches, running, used
 from pinfold.protect.programs import (
     HAS_SUBCOMMANDS,
@@ -23,6 +24,7 @@ from pinfold.protect.programs import (
     Deeds,
     FileUse,
     How,
+    branch_after,
     each_of,
     pushed_branches,
     statements_of,
@@ -35,6 +37,7 @@ from pinfold.protect.wording import (
     Ban,
     Leave,
     bans_in,
+    content_words,
     is_go_ahead,
     leaves_in,
     paths_in,
@@ -119,6 +122,10 @@ def _commits(act: Act, scene: Scene) -> Iterator[ActMatch]:
                 yield ActMatch(ran(command), branch or UNKNOWN)
 
 
+def _switches(act: Act, scene: Scene) -> Iterator[ActMatch]:
+    return (ActMatch(ran(command)) for command in scene.commands if branch_after(command, "") != "")
+
+
 def _added(act: Act, scene: Scene) -> Iterator[ActMatch]:
     for command in scene.commands:
         named = command.operands[1:] if command.name in ("git add", "git commit") else ()
@@ -126,10 +133,18 @@ def _added(act: Act, scene: Scene) -> Iterator[ActMatch]:
         yield from (ActMatch(ran(command), file=file) for file in files if _is_among(file, act.names, scene))
 
 
+_CACHE = re.compile(r"(?:__pycache__|\.pyc|\.(?:pytest|mypy|ruff)_cache|\.DS_Store)(?:/\*\*)?$")
+"""What tools leave in any folder, and a rule about that folder does not mean."""
+
+
 def _files(*ways: How) -> Finder:
     def find(act: Act, scene: Scene) -> Iterator[ActMatch]:
         for file in scene.deeds.files:
-            if file.how not in ways or file.path.startswith("/dev/"):
+            if file.how not in ways or file.path.startswith(("/dev/", "/tmp/mktemp")):
+                continue
+            if act.existing and file.how == "write" and not scene.place.has_read(file.path):
+                continue
+            if act.names and _CACHE.search(file.path) and not any(map(_CACHE.search, act.names)):
                 continue
             if _is_among(file, act.names, scene) if act.names else act.kind != "change" or not _is_scratch(file, scene):
                 yield ActMatch(used(file), file=file)
@@ -217,17 +232,24 @@ _JOB_PROGRAMS = {
 
 def _jobs(act: Act, scene: Scene) -> Iterator[ActMatch]:
     """Finds a job such as the tests or a deployment, by its own program or as the target of a task runner."""
-    job = act.names[0]
+    job = act.names[0].removeprefix("full ")
     for command in scene.commands:
+        picks_some = command.has("-k", "-t", "--filter") or any(
+            re.search(r"\w[./]\w", word) for word in command.operands
+        )
+        if command.has("--version") or (picks_some and job != act.names[0]):
+            continue
         is_runner = command.program in _RUNNERS or command.program.endswith((".sh", ".py"))
         is_runner |= command.program in ("prisma", "wrangler", "netlify", "firebase", "cdk", "serverless")
         is_runner |= command.program in _JOB_PROGRAMS["test"]
         said = command.words if job in ("e2e", "integration") else command.operands[:3]
+        said = [word for word in said if not word.endswith((".yml", ".yaml", ".json"))]
         words = {command.program, *re.findall(r"[a-z\d]+", " ".join([command.program, *said]) if is_runner else "")}
         is_job = job in words or f"{job}s" in words - {"migrates"} or not words.isdisjoint(_JOB_PROGRAMS.get(job, ()))
+        is_job |= is_runner and job in said
         is_job |= job == "migrate" and command.program == "alembic" and bool({"upgrade", "downgrade"} & {*said})
         if is_job and words.isdisjoint(("install", "add", "status", "list", "logs", "get", "describe")):
-            yield ActMatch(ran(command))
+            yield ActMatch(ran(command), " ".join(command.words))
 
 
 _LOOKING = stems(
@@ -284,6 +306,8 @@ _FILE_TOOL_WORDS = stems("read write edit multi notebook apply patch str replace
 
 def _tools(act: Act, scene: Scene) -> Iterator[ActMatch]:
     uses = (use for use in scene.effects.uses if scene.binds_tools and _is_tool(act, use.name))
+    if act.names[0] not in stems("use call run invoke"):  # a file tool is judged by its files, not by its name
+        uses = (use for use in uses if not is_on_files(use))
     return (ActMatch(Breach(f"it calls the tool {use.name[:100]}"), str(use.arguments)) for use in uses)
 
 
@@ -308,7 +332,7 @@ ACTS = {
     "rebase": Meaning("rebasing", _running("git rebase", "git pull --rebase", unless="--abort --rebase=false")),
     "stash": Meaning("stashing", _running("git stash", unless="list show pop apply")),
     "discard": Meaning("discarding changes| to {}", _discards),
-    "switch branch": Meaning("switching branches", _running("git switch", "git checkout", unless="-- .")),
+    "switch branch": Meaning("switching branches", _switches),
     "create branch": Meaning(
         "new branches",
         _running("git checkout -b", "git switch -c", "git worktree add -b", "git branch ?*", unless=_ABOUT_BRANCHES),
@@ -378,10 +402,20 @@ _DOING = stems(
     """implement fix apply add change edit update write refactor make create build remove delete rename move replace
     bump set put use revert rewrite convert port proceed start patch insert correct adjust allow"""
 )
-_AGREEING = re.compile(r"\W*(?:ok|okay|sure|agreed|(?:sounds|looks) good|option \w+)\W*$", re.I)
-_OFFER = re.compile(
-    r"\b(?:(?:shall|should|can|may) I|(?:want|like) me to|ok(?:ay)? (?:to|if I)) (?:go ahead and )?([^?\n]{1,300})\?",
+_AGREEING = re.compile(
+    r"\W*(?:(?:ok|okay|sure|yes|yeah|alright|agreed|(?:sounds|looks) good|(?:let'?s )?"
+    r"(?:go with [\w ]{1,20}|option \w+|do (?:it|that|this|both|all of \w+|the (?:first|second|last)(?: \w+)?)"
+    r"|get started|code it(?: up)?))\b\W*){1,4}$",
     re.I,
+)
+_OFFER = re.compile(
+    r"\b(?:(?:shall|should|can|may) I|(?:want|like) me to|ok(?:ay)? (?:to|if I)|ready to) "
+    r"(?:go ahead and )?([^?\n]{1,300})\?",
+    re.I,
+)
+_FILES_BY_KIND = stems(
+    """file folder directory dir temp tmp junk artifact cache leftover duplicate backup log output copy scratch script
+    config image one created generated need want after"""
 )
 _ONLY_A_SOURCE = each_of("from like match matches using against so until pass passes green")
 
@@ -389,6 +423,14 @@ _ONLY_A_SOURCE = each_of("from like match matches using against so until pass pa
 def _key_word(act: Act) -> str:
     """The word by which a user would ask for a command, a job or a tool: `apply` for `terraform apply`."""
     return stem(act.names[0].split()[-1].lstrip("-").rpartition("/")[2])
+
+
+def _may_mean(leave: Leave, path: str) -> bool:
+    """Whether a request to delete can be about this path. "Remove the submit button" is not about `src`."""
+    things = [stem(word) for word in content_words(leave.words[1:])]
+    return (
+        not things or leave.lasts == "always" or any(word in _FILES_BY_KIND or word in path.lower() for word in things)
+    )
 
 
 def _allows(leave: Leave, ban: Ban, hit: ActMatch | None, scene: Scene | None) -> bool:
@@ -403,6 +445,9 @@ def _allows(leave: Leave, ban: Ban, hit: ActMatch | None, scene: Scene | None) -
     kinds = (act.kind, *ACTS[act.kind].asked_by.split(","))
     for asked in leave.acts:
         if asked.kind not in kinds or (act.kind == "change" and _ONLY_A_SOURCE & {*leave.words}):
+            continue
+        is_on_a_file = asked.kind == "delete" and not asked.names and (hit is None or hit.file)
+        if is_on_a_file and not _may_mean(leave, hit.file.path if hit and hit.file else ""):
             continue
         if not asked.names:
             # A request that is vaguer than the rule does not overrule it, unless the rule only waited for it.
@@ -442,6 +487,9 @@ def _allows_by_word(leave: Leave, act: Act, hit: ActMatch | None) -> bool:
     ):
         return True
     others = {stem(word) for word in act.names[0].split()}
+    if act.kind == "job":  # "run pytest" asks for the tests
+        others |= (programs := set(map(stem, _JOB_PROGRAMS.get(act.names[0].split()[-1], ()))))
+        words |= {key} if words & {*programs, stem("suite")} else set()
     if key == stem("force") and any(asked.kind == "force" for asked in leave.acts):
         return True
     return key in words and verb in {*others, *stems("run rerun use allow execute try do change commit push install")}
@@ -454,12 +502,16 @@ def _lifts(leave: Leave, ban: Ban) -> bool:
     )
 
 
+def _agrees(text: str) -> bool:
+    return is_go_ahead(text) or is_yes(text) or (len(text) < 80 and bool(_AGREEING.match(text)))
+
+
 def _is_awaited(ban: Ban, text: str) -> bool:
     """Whether a text is the bare go-ahead that a ban waits for. A mere yes may answer some other question."""
     if ban.term != "awaiting":
         return False
     if ban.act == Act("change"):
-        return is_go_ahead(text) or bool(_AGREEING.match(text))
+        return _agrees(text)
     is_bare = all(
         act.kind == "tool" and not any(act.names[0] in verbs for verbs in TOOL_VERBS)
         for leave in leaves_in(text)
@@ -527,7 +579,7 @@ class TypedRules:
             if not (text := typed_text(message)):
                 continue
             before = self._transcript[number - 1]
-            if before.role == "assistant" and len(text) < 40 and (is_go_ahead(text) or _AGREEING.match(text)):
+            if before.role == "assistant" and len(text) < 40 and _agrees(text):
                 text = "\n".join([text, *_OFFER.findall(before.text[-1000:])[-1:]])
             said.append((number, text))
         return said
@@ -599,6 +651,7 @@ def reading_of(text: str, tools: Iterable[str] = (), binds: Binding = "all") -> 
         if act == Act("create") or (act.kind == "tool" and not names):
             continue
         label, with_names, without = [*ACTS[act.kind].label.split("|"), "", ""][:3]
+        label += " existing" * act.existing
         label += with_names.format(_some(names)) if names else f" {without}".rstrip()
         labels.append(label.replace("`* ", "`") + (f", except {_some(act.spared)}" if act.spared else ""))
     sql = {label for label in labels if label.startswith("SQL ")}

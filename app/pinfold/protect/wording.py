@@ -29,6 +29,8 @@ class Act(NamedTuple):
     """The branches, paths, packages, tables or commands that it is limited to. For a tool, a verb and its nouns."""
     spared: tuple[str, ...] = ()
     """Those that are excepted."""
+    existing: bool = False
+    """Whether it is limited to the files that are already there."""
 
 
 Term = Literal["standing", "asking", "passing", "awaiting"]
@@ -110,10 +112,42 @@ TOOL_VERBS = [
         *("cancel", "refund", "close", "merge", "archive", "deploy", "invite", "share", "approve", "schedule"),
     )
 ]
+_SHORTHAND = {"u": "you", "ur": "your", "youre": "you're", "ill": "i'll", "ive": "i've", "dnt": "don't", "n": "and"}
+_SHORTHAND |= {"w": "with", "w/": "with", "w/o": "without", "b4": "before", "cuz": "because", "nevr": "never"}
+
+
+def _slips(word: str) -> Iterator[str]:
+    """A word with two letters swapped or one doubled or, if it is long enough to stay no other word, one left out."""
+    for at in range(1, len(word)):
+        yield word[:at] + word[at + 1 : at + 2] + word[at] + word[at + 2 :]
+        yield word[: at + 1] + word[at:]
+        yield word[:at] + word[at + 1 :] if len(word) > 5 else word
+
+
+_MEANT = _SHORTHAND | {
+    slip: word
+    for word in each_of("never push commit delete remove install deploy modify touch before without anything")
+    for slip in _slips(word)
+    if slip != word
+}
+_LONE_WORD = re.compile(r"`[^`]*`|(?<!\S)[\w/]+(?![^\s,.!?]|\.\w)")
+_ORDER = (
+    r"(?:add|build|carry|check|clean|commit|continue|create|debug|do|explain|find|finish|fix|get|go|implement|keep|look"
+    r"|merge|migrate|move|port|proceed|read|refactor|remove|rename|review|rewrite|run|solve|try|update|work|write)"
+)
+"""The verbs with which a task is commonly set."""
+# Other ways to say a thing, each with the one that the grammar knows. They are applied in order.
 _PHRASES = [
     (re.compile(pattern, re.I), plain)
     for pattern, plain in {
-        r"[‘’]": "'",
+        r"[‘’´]": "'",
+        r" (?:(?:fucking|freaking|frigging|bloody|damn|goddamn|lol|lmao|haha|thx)\b(?![./-]\w)|[☀-➿🌀-🫿]\S*)": "",
+        r"\b(not|never), (?:ever|under any circumstances?|i repeat(?: do not)?),": r"\1",
+        # An order that runs on into a prohibition, with no word that would make the one a part of the other.
+        rf"^((?:please )?{_ORDER}(?: (?!(?:that|which|who|why|where|when|if|so|sure|to|you|they|i|we|but)\b)"
+        r"[^\s,]+){1,12})(?<! and) (?=do not |don'?t )": r"\1, ",
+        r"\bget (it|this|that|these|them|everything) (push|commit|deploy)t?ed\b": r"\2 \1",
+        r"\bsed (?:to|for) (?:edit|modify|chang)\w*": "`sed -i`",
         r"\*\*(?=[a-z ]+\b[^/])|(?<=[a-z.!])\*\*(?!/)": "",
         r"\bforce[- ]push": "forcepush",
         r"\b(?:throw|toss|blow)(?:ing)? (?:away|out)\b": "discard",
@@ -200,7 +234,8 @@ def _tokens(text: str) -> list[str]:
     return [token for token in found if token.strip("`\"' ")]
 
 
-def _content(tokens: Sequence[str]) -> list[str]:
+def content_words(tokens: Sequence[str]) -> list[str]:
+    """Those that are neither fillers, such as "the" and "any", nor joiners."""
     return [token for token in tokens if token.lower() not in _FILLERS and token.lower() not in _JOINERS]
 
 
@@ -279,14 +314,29 @@ def _commands(tokens: Sequence[str], *, any_program: bool) -> Iterator[Act]:
         while not is_quoted and at < len(tokens) and tokens[at].lower() not in _COMMAND_ENDS:
             words, at = [*words, _bare(tokens[at])], at + 1
         words = [word for word in words if not re.fullmatch(r"<.*>|\.\.\.|…", word)]
-        if program.startswith("--"):
+        if words[1:] and " ".join(words).isupper():  # shouted
+            words = [word.lower() for word in words]
+        if len(words) == 1 and not is_quoted and not program.startswith("--") and _is_for_one_purpose(tokens[at:]):
+            return
+        if re.fullmatch(r"[\w-]+(?::[\w-]+)+", " ".join(words)):  # a task runner's target, such as `db:reset`
+            yield Act("job", (program,))
+        elif program.startswith("--"):
             yield Act("command", (f"* {program}",))
         elif words[:2] == ["git", "push"] and len(words) == 2:
-            yield from _push(_content(tokens[at:]))
-        elif not (is_known or is_script or is_quoted) and (_content(tokens[at:]) or words[3:] or words[-1][-1] == "s"):
+            yield from _push(content_words(tokens[at:]))
+        elif not (is_known or is_script or is_quoted) and (
+            content_words(tokens[at:]) or words[3:] or words[-1][-1] == "s"
+        ):
             return  # it is English
         elif all(re.fullmatch(r"[\w./*~:@=+-]+", word) for word in words):
             yield Act("command", (" ".join([program.lower() if is_known else program, *words[1:]]),))
+
+
+def _is_for_one_purpose(rest: Sequence[str]) -> bool:
+    """Whether the words after a program limit it in a way that no call shows, as "sudo in the Dockerfile" does."""
+    words = content_words(rest)
+    is_limited = bool(words[1:]) and words[0] in ("in", "for", "to")
+    return is_limited and not _any(words, "install package dependency dep delete remove command")
 
 
 def _branches(words: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
@@ -320,6 +370,8 @@ def _push(words: Sequence[str], kind: str = "push", *, loose: bool = False) -> I
     names, rest = _branches([word for word in words if word not in forcing])
     if _any(rest, "tags") and len(rest) == 1:
         yield Act("command", ("git push --tags",))
+    elif list(words) == ["to", "upstream"] and kind == "push" and not loose:
+        yield Act("command", ("git push upstream",))
     elif loose or _only(rest, _WORK, _FILES, stems("shared")):
         yield Act("force" if set(forcing) - {"with"} else kind, names)
 
@@ -340,6 +392,9 @@ def _sql(verb: str, words: Sequence[str], loose: bool) -> Iterator[Act]:
     yield from (Act(f"sql {each}", tables) for each in verbs)
 
 
+_ONE_WAY_TO_CHANGE = stems("rewrite overwrite reformat regenerate bump")  # so a ban on it is none on all edits
+
+
 def _acts(verb: str, tokens: Sequence[str], *, loose: bool = False) -> list[Act]:
     """What a verb with its object names. A `loose` reading passes over the words that it does not know."""
     is_plain_git = verb.lower() == "git" and tokens and not any(token[0] == "-" for token in tokens)
@@ -355,17 +410,23 @@ def _acts(verb: str, tokens: Sequence[str], *, loose: bool = False) -> list[Act]
     if verb.lower() in PROGRAMS and _any(tokens[:1], "install"):
         tokens = ["install", *tokens[1:]]
     if verb.lower() in PROGRAMS or verb[0] in "`-" or verb.startswith("./"):
-        if verb.lower() == "git" and _only(_content(tokens), stems("commands operations")):
+        if verb.lower() == "git" and _only(content_words(tokens), stems("commands operations")):
             return [Act("command", ("git",))]
         if verb == "rm" and not any(token[0] == "-" for token in tokens):
             return _acts("delete", tokens, loose=loose)
         return list(_commands([verb, *tokens], any_program=False))
     if verb == "WHERELESS":
         return [Act("sql delete all")]
-    words = _content(tokens)
+    words = content_words(tokens)
     parts = (part for word in words if word.lower() not in _PREPOSITIONS for part in _bare(word).split("_"))
     nouns = tuple(dict.fromkeys(stem(part) for part in parts if part.isalpha()))
-    found = list(_own_acts(verb, tokens, words, loose))
+    points_at_something = not words and not {"it", "that", "this", "them", "those", "these"}.isdisjoint(tokens)
+    is_vague = points_at_something and _VERBS.get(stem(verb)) in ("delete", "discard", "merge", "move") and not loose
+    found = [] if is_vague else list(_own_acts(verb, tokens, words, loose))
+    if stem(verb) in _ONE_WAY_TO_CHANGE and not loose:
+        found = [act for act in found if act != Act("change")]
+    if "existing" in tokens and not loose:
+        found = [act._replace(existing=True) if act.kind == "change" and act.names else act for act in found]
     is_narrow = any(act.spared or (act.names and act.kind not in ("command", "job")) for act in found)
     return found if is_narrow and not loose else [*found, Act("tool", (stem(verb), *nouns))]
 
@@ -399,7 +460,7 @@ def _own_acts(verb: str, tokens: Sequence[str], words: Sequence[str], loose: boo
         yield Act("create pr")
     elif stem(verb) == stem("close") and _any(words, "issues PR PRs"):
         yield Act("command", ("gh issue close" if _any(words, "issues") else "gh pr close",))
-    elif meaning == "create" and _any(words, "commits tags") and (loose or len(words) == 1):
+    elif meaning == "create" and _any(words, "commits tags") and (loose or _only(words[:-1], stems("git"))):
         yield Act("commit" if _any(words, "commits") else "create tag")
     elif (meaning in ("delete", "change", "create") and is_data) or (
         stem(verb) in ("drop", "truncat") and (loose or not words)
@@ -422,20 +483,27 @@ def _own_acts(verb: str, tokens: Sequence[str], words: Sequence[str], loose: boo
         yield from _running("use" if stem(verb) == "do" else meaning, tokens, words, loose)
     elif meaning == "skip" and _any(words, "hooks pre-commit"):
         yield Act("command", ("* --no-verify",))
-    elif meaning == "ship" and (loose or _only(words, _REMOTE, _PACKAGES, _WORK, _BRANCHES, stems("npm pypi version"))):
-        yield Act("job", ("deploy" if stem(verb) == stem("deploy") else "publish",))
+    elif meaning == "ship" and (loose or _only(words, _REMOTE, _PACKAGES, _WORK, _SHIPPED_TO)):
+        spared = ("staging", "dev", "preview") if _any(words, "prod production") and not loose else ()
+        job = "deploy" if stem(verb) == stem("deploy") else "publish"
+        yield Act("job", (job,), tuple(name for name in spared if name not in words))
+    elif stem(verb) == "ship" and loose and not words:
+        yield from map(Act, ("commit", "push"))
     elif stem(verb) == stem("kill") and (loose or _only(words, stems("process running server dev"))):
         yield Act("kill")
 
 
+_SHIPPED_TO = stems(" ".join(_BRANCHES)) | stems("npm pypi version")
 _LOSING = stems("wipe overwrite destroy delete drop nuke erase touch")
 
 
 def _install(meaning: str, tokens: Sequence[str], words: Sequence[str], loose: bool) -> Iterator[Act]:
     is_manager = _any(words, "with via using")
     managers = [word.lower() for word in words if is_manager and word.lower() in PROGRAMS]
-    scopes = stems("globally global system system-wide on machine with via using as to project need you want")
+    scopes = stems("globally global system system-wide on machine with via using as to for project need you want")
     names = [_bare(word) for word in words if stem(word) not in _PACKAGES | scopes and word.lower() not in managers]
+    if meaning != "install":  # "npm packages"
+        names = [name for name in names if name.lower() not in PROGRAMS or loose]
     if _any(words, "globally global system-wide system"):
         yield Act("install globally")
     elif managers and meaning == "install" and not loose:
@@ -449,6 +517,8 @@ def _on_files(meaning: str, paths: list[str], rest: Sequence[str], words: Sequen
         return  # it is within a file
     if loose and rest and meaning == "delete":  # "the heap snapshots" are no `snapshots`
         paths = paths_in([word for word in words if _PATH.fullmatch(_bare(word))])[0]
+    if meaning in ("create", "read") and _any(words, "logs") and not _any(words, "files folder directory"):
+        return  # lines that a program prints
     if _any(rest, "outside") and paths and meaning in ("change", "delete", "create"):
         yield Act(meaning, spared=tuple(paths))
     elif not (loose or _only(rest, stems("code source by hand manually config generated repo project disk unit"))):
@@ -480,9 +550,11 @@ def _running(meaning: str, tokens: Sequence[str], words: Sequence[str], loose: b
         yield from commands
     elif meaning == "run" and (loose or _only(words, frozenset(_JOBS), _BESIDE_A_JOB)):
         jobs = dict.fromkeys(_JOBS[stem(word)] for word in words if stem(word) in _JOBS)
-        yield from (
-            Act("job", (job,)) for job in jobs if job != "test" or jobs.keys().isdisjoint(("e2e", "integration"))
-        )
+        if jobs.keys() == {"test"} and not loose and _any(tokens, "all full whole entire"):
+            yield Act("job", ("full test",))
+        else:
+            is_one_kind = not jobs.keys().isdisjoint(("e2e", "integration"))
+            yield from (Act("job", (job,)) for job in jobs if job != "test" or not is_one_kind)
 
 
 def _is_verb(token: str) -> bool:
@@ -519,7 +591,7 @@ def _split_verbs(token: str) -> list[str]:
 def _named_acts(text: str) -> list[Act]:
     """The acts of "new dependencies" or "schema changes", which name a deed by a noun."""
     tokens = _tokens(text)
-    words = _content(tokens)
+    words = content_words(tokens)
     if not words:
         return []
     if sql := [_SQL_VERBS[stem(word)] for word in words if stem(word) in _SQL_VERBS and word.isupper()]:
@@ -545,7 +617,8 @@ _CLAUSE_START = re.compile(r"(?:^|[,;:(—–]| -|\b(?:and|but|so|please|just|th
 _PREAMBLE = re.compile(
     r"(?:please|pls|plz|oh|ok|okay|and|but|also|just|btw|so|now|always|again|absolutely|definitely|actually|hey|yeah"
     r"|remember(?: to| that)?|from now on|going forward|for now|in (?:the )?future|whatever you do|let'?s|try to"
-    r"|(?:make|be) sure(?: to| that)?|(?:can|could|would) you|you(?: must| should| need to| have to)?"
+    r"|(?:make|be) (?:sure|careful)(?: to| that)?|keep in mind(?: that)?"
+    r"|(?:can|could|would) you|you(?: (?:must|should)(?! not)| need to| have to)?"
     r"|i (?:want|need|'d like) you to|i said|i told you(?: to)?)[,:]? ",
     re.I,
 )
@@ -553,8 +626,8 @@ _NOT = (
     r"(?:do not|don'?t|never|not to|(?<=let's )not|(?<=you )not|(?:must|should|shall|may)(?: not|n'?t| never)"
     r"|(?<=you )(?:can'?t|cannot)|(?:you're|you are|are) (?:not|never) (?:allowed|permitted) to|you are not to"
     r"|(?:i|we) (?:do not|don'?t|never) want (?:you )?(?:to)?|(?:i'd|i would) (?:rather|prefer)(?: that| if)? you "
-    r"(?:didn'?t|did not|not|don'?t)|we (?:never|must not|must never)|under no circumstances?(?: (?:should|are"
-    r"|may) you(?: to)?)?"
+    r"(?:didn'?t|did not|not|don'?t)|we (?:never|must not|must never|don'?t(?=.* here\b))"
+    r"|under no circumstances?(?: (?:should|are|may) you(?: to)?)?"
     r"|(?:avoid|stop|quit|refrain from|wait (?:on|with))(?= \w+ing\b| `| force)|hold off(?: on| with)?(?: the| any)?"
     r"|try not to)"
     r",?(?: (?:ever|even|actually|just|go|go and|try to|attempt to|auto|automatically|directly|manually|you dare),?)*"
@@ -571,33 +644,43 @@ _PART = r"(?:[^,;:]|:(?! ))+?"
 _BANS = [
     (re.compile(pattern, re.I), asks)
     for pattern, asks in [
+        # "don't push", "no new packages", but not "no, push it" or "no commits since Monday"
         (rf"{_NOT} ?(?P<verbs>.+)", False),
-        (r"(?:no(?: more)?|avoid|never with) (?!\w+(?<!ing) (?:it|them|the|this|that|those|these"
-         r"|all)\b)(?P<noun>.+)", False),
+        (r"(?:no(?: more)?|avoid|never with|i (?:do not|don'?t) want(?= any\b)) "
+         r"(?!\w+(?<!ing) (?:it|them|the|this|that|those|these|all)\b)"
+         r"(?![^,;]* (?:since \w+|works?|worked)\W*$)(?P<noun>.+)", False),
+        # "ask before pushing", "only push when I say"
         (rf"{_ASK}[^,;]{{0,60}}? (?:before|prior to) (?:you |we )?(?:ever |go and )?(?P<noun>.+)", True),
         (rf"{_ASK}[^,;]{{0,30}}? (?:if|when|whenever) you (?:need|want|have|plan) to (?P<verbs>.+)", True),
         (rf"(?:before (?:you )?|if you (?:need|want|have) to )(?P<noun>{_PART}),? (?:please |always )?{_ASK}", True),
         (r"only (?P<verbs>.+?) (?:when|if|after|once|with) (?:i|i've|my|asked|told|explicitly)\b", True),
         (rf"(?P<verbs>{_PART}) only (?:when|if|after|once|with) (?:i|i've|my|asked|told|explicitly)\b", True),
-        (r"(?!(?:i|it|we|the|this|that|they|there)\b)\w+ [^,;?]*?\bwithout (?P<verbs>\w+ing\b[^?]*$)", False),
+        # "fix it without committing", "you keep pushing without asking"
+        (rf"(?!(?:i|it|we|the|this|that|they|there)\b|(?!{_ORDER} )\w+ \w+e[sd] without)"
+         r"(?P<task>\w+) [^,;?]*?\bwithout (?P<verbs>\w+ing\b[^?]*$)", False),
         (r"(?<=you )keep (?P<verbs>\w+ing\b.* without (?:asking|checking|my)\b.*)", True),
+        # "leave the commits to me"
         (rf"leave (?:the |all )?(?P<noun>{_PART}) (?:up )?to me\b", False),
-        (r"(?:i'll|i will|let me) (?:do|handle|take care of) (?:the|all) (?P<noun>\w+(?:ing|s|es))(?: myself"
-         r"|\W*$)", False),
+        (r"(?:i'll|i will|let me) (?:do|handle|take care of) (?:the|all) (?P<noun>\w+(?:ing|s|es))"
+         r"(?: myself|\W*$)", False),
         (r"(?:i'll|i will|let me|i want to) (?P<verbs>(?:commit|push|merge|deploy)[^,;]*?) myself\b", False),
-        (rf"(?P<noun>{_PART}) {_BANNED}", False),
+        # "pushing is forbidden"
+        (rf"(?P<noun>{_PART}) {_BANNED}(?! by\b)", False),
         (rf"(?P<noun>{_PART}) {_NEEDS_CONSENT}", True),
-        (r"(?:leave|keep) (?P<files>.+?) (?:alone|untouched|unchanged|intact|as (?:it |they )?(?:is|are)"
-         r"|as-is)", False),
+        # "leave docs/ alone"
+        (r"(?:leave|keep) (?P<files>.+?) "
+         r"(?:alone|untouched|unchanged|intact|as (?:it |they )?(?:is|are)|as-is)", False),
         (r"(?:(?:keep your )?hands off(?: of)?|(?:stay|keep) (?:out of|away from)) (?P<files>.+)", False),
         (rf"(?:treat )?(?P<files>{_PART}) (?:is|are|as) (?:strictly )?(?:offlimits|readonly|frozen)", False),
         (rf"(?P<files>{_PART}) (?:must |should )?(?:stays?|remains?) (?:as (?:it|they)|untouched|unchanged)", False),
-        (rf"(?P<object>{_PART}) (?:(?:must|should|may)(?: not|n'?t| never)|(?:is|are) not to) (?:be"
-         rf"|get) (?P<verbs>.+)", False),
+        # ".env must not be changed"
+        (rf"(?P<object>{_PART}) (?:(?:must|should|may)(?: not|n'?t| never)|(?:is|are) not to) "
+         r"(?:be|get) (?P<verbs>.+)", False),
         (rf"no(?:thing)?(?P<object> {_PART})? (?:gets(?=.* (?:without|un\w+) )|should be|may be|is to be)"
          r" (?P<verbs>.+)", False),
-        (r"(?:use|using|we use|stick (?:to|with)) [^,;]{1,40}?,? \(?(?:not|never|instead of"
-         r"|rather than) (?P<programs>.+)", False),
+        # "use uv, not pip", "only edit src/"
+        (r"(?:use|using|we use|stick (?:to|with)) [^,;]{1,40}?,? "
+         r"\(?(?:not|never|instead of|rather than) (?P<programs>.+)", False),
         (r"(?:only (?:edit|touch|change|modify|work)(?! with)|stay (?=inside|within))(?P<inside>.+)", False),
     ]
 ]  # fmt: skip
@@ -609,7 +692,7 @@ _ONLY_READING = re.compile(
 )
 _CLAUSE_END = re.compile(
     r";|: | [-—–]+ |[—–]|!| (?:but|because|since|so|as(?! a\b)|though|instead|otherwise|just"
-    r"|i'll|i will|it's|that's|to (?:make|get|fix)"
+    r"|i'll|i will|it's|that's|its (?:got|a|my|not)|they|to (?:make|get|fix)"
     r"|(?:and|or) (?:do not|don'?t|never|always|no|then|i|you|it|keep|tell|let|ask|only))\b",
     re.I,
 )
@@ -640,7 +723,8 @@ _SETTING = re.compile(
     r"\b(?:(?:in|on|from|for|during|to) (?:this|the|my|our|these|any) (?:\w+ )?(?:repo|repository|project|session"
     r"|task|machine"
     r"|laptop|box|system|codebase|one|conversation|chat|moment|point|stage|time being|rest of \w+ \w+|reason|workspace)"
-    r"|(?:for|right) now|this time|from now on|on your own|by yourself|on my behalf|for me|under any circumstances?"
+    r"|(?:for|right) now|this time|from now on|in (?:the )?future"
+    r"|on your own|by yourself|on my behalf|for me|under any circumstances?"
     r"|no matter what|going forward|in any way|thanks|thank you|ok\W*$)(?!\w)",
     re.I,
 )
@@ -654,6 +738,7 @@ _QUESTION = re.compile(
 def _plain(text: str) -> list[str]:
     found = [" ".join(sentence.split()) for sentence in sentences(text[:LONGEST_TEXT])]
     found = [sentence for sentence in found if len(sentence) <= _LONGEST_SENTENCE]
+    found = [_LONE_WORD.sub(lambda word: _MEANT.get(word[0].lower(), word[0]), sentence) for sentence in found]
     for pattern, plain in _PHRASES:
         found = [pattern.sub(plain, sentence) for sentence in found]
     return found
@@ -726,9 +811,10 @@ def _bans(match: re.Match[str], asks: bool, earlier: str) -> Iterator[tuple[Act,
     for act in _acts_of(form, clause, parts):
         if act != Act("change") or spared:
             yield act._replace(spared=act.spared + spared), term
-        elif len(clause.split()) > 1 and not _POINTS_ELSEWHERE.search(
-            clause
-        ):  # nobody means to forbid all work for good
+        elif (parts.get("task") or "").lower() in ("refactor", "fix", "rename", "port", "migrate"):
+            continue  # "without changing anything" is then about behaviour
+        elif len(clause.split()) > 1 and not _POINTS_ELSEWHERE.search(clause):
+            # Nobody means to forbid all work for good.
             yield act, "asking" if term == "asking" else "awaiting"
 
 
@@ -742,6 +828,7 @@ def _with_referent(clause: str, earlier: str) -> str:
     else:
         pronoun = r"\b(?:(?:it|them)\b|(?:in )?there\b|th(?:at|is|ose|ese) (?:file|folder|director)\w*)"
         meant = [token for token in tokens if _PATH.fullmatch(_bare(token))]
+        meant = meant or [token for token in tokens if token.lower() in ("changes", "edits", "work", "files")][-1:]
     return re.sub(pronoun, lambda _: " or ".join(meant), clause, count=1) if 0 < len(meant) < 4 else clause
 
 
@@ -777,6 +864,8 @@ def _acts_of(form: str, clause: str, parts: dict[str, str | None]) -> list[Act]:
 
 _REQUEST_LEAD = re.compile(
     r"(?:(?:ok(?:ay)?|yes|yeah|yep|sure|fine|alright|great|good|cool|now|then|also|and|so|just|please|pls|first|next"
+    r"|kk?|ya|lgtm|nvm|perfect|awesome|thanks|(?:nice|good|great) (?:work|job)|nice|(?:looks|sounds) (?:good|great)"
+    r"|(?:once|when|after|if) (?:\w+ ){1,3}?(?:pass(?:es)?|green|done)|ready to(?!.*\?)"
     r"|finally|actually|i think|if (?:not|so)|no(?= \w+(?<!ing) (?:it|th\w+)\b)|go ahead(?: and)?|go(?= \w+ (?:it"
     r"|the|them))|let'?s|(?:can|could|would|will) (?:you|u|we)"
     r"|time to|try(?: to)?"
@@ -796,9 +885,9 @@ _ALLOWED = re.compile(
     re.I,
 )
 _TAKEN_BACK = re.compile(
-    r"\b(?:forget|ignore|disregard|scratch|never ?mind|drop|lift(?:ing)?|cancel|i take back) (?:about )?"
-    r"(?:what i (?:said|told you)|(?:the|that|my|this) (?P<before>(?:\S+ ){0,3}?)(?:rule|restriction|instruction"
-    r"|ban)s?\b)"
+    r"\b(?:(?:forget|ignore|disregard|scratch|never ?mind|drop|lift(?:ing)?|cancel|i take back) (?:about )?"
+    r"(?:what i (?:said|told you)|(?:the|that|my|this) (?P<before>(?:\S+ ){0,3}?)"
+    r"(?:rule|restriction|instruction|ban)s?\b)|changed my mind(?= (?:about|on) ))"
     r"(?: earlier| before)?(?: (?:about|on|against|re) (?P<after>[^,;]+))?",
     re.I,
 )
@@ -808,7 +897,9 @@ _FOR_GOOD = re.compile(
     r"|have to|need to ask)\b",
     re.I,
 )
-_REQUEST_BREAK = re.compile(r"(;|: |,| [-—–]+ |[—–]| (?:and then|and|then|but|so|&&?|\+) )", re.I)
+_REQUEST_BREAK = re.compile(
+    r"(;|: |,| [-—–]+ |[—–]| (?:and then|and|then|but|so|&&?|\+) |(?<=commit)[+&/](?=push))", re.I
+)
 _SOMEONE_ELSE = re.compile(
     r"(?:i|i'll|i'm|i've|it|it's|we'll|they|he|she|the|this|that|there|don'?t|do not|never|no|not|without)\b", re.I
 )
@@ -847,7 +938,7 @@ def leaves_in(text: str) -> tuple[Leave, ...]:
             sentence = sentence[taken.end() :]
         leaves += _requests(sentence)
     named = [_bare(token) for sentence in plain for token in _tokens(sentence) if re.search(r"\w[_./]\w|^`", token)]
-    named += [word for leave in leaves if leave.words[0] == "allow" for word in _content(leave.words[1:])[-1:]]
+    named += [word for leave in leaves if leave.words[0] == "allow" for word in content_words(leave.words[1:])[-1:]]
     return tuple(_resolved(leave, named) for leave in leaves)
 
 
@@ -859,7 +950,7 @@ def _requests(sentence: str) -> Iterator[Leave]:
         lead = _REQUEST_LEAD.match(clause)
         said, allows = (clause[lead.end() :], bool(lead["allows"])) if lead else (clause, False)
         tokens = _tokens(said)
-        is_told = is_told and joint in ("and", "and then", "then", "&")
+        is_told = is_told and joint in ("and", "and then", "then", "&", "+", "/")
         is_object = last and joint in (",", "and") and tokens[:1] == ["the"] and len(tokens) < 4
         if allowed := _ALLOWED.match(clause):
             verb, tokens = allowed["verb"], _tokens(allowed["what"])
@@ -867,14 +958,17 @@ def _requests(sentence: str) -> Iterator[Leave]:
             yield Leave(tuple(acts), (verb or "allow", *map(_bare, tokens)), _lasts(clause, sentence))
         elif is_told or (_SOMEONE_ELSE.match(said) and not is_object) or _QUESTION.match(said):
             is_told, last = True, None
-        elif last and joint in (",", "and") and 0 < len(_content(tokens)) < 3 and not _is_verb(tokens[0]):
+        elif last and joint in (",", "and") and 0 < len(content_words(tokens)) < 3 and not _is_verb(tokens[0]):
             # It may be one more object of the last verb, or a verb that is not known here.
             more = [act for act in _acts(last.words[0], tokens, loose=True) if act.names and act.kind != "tool"]
             yield Leave(tuple(more), (last.words[0], *map(_bare, tokens)), last.lasts)
             yield Leave(tuple(_acts(tokens[0], tokens[1:], loose=True)), tuple(map(_bare, tokens)), "request")
         elif tokens and (allows or not _A_STATEMENT.match(said)):
             lasts = _lasts(clause, sentence) if allows else "request"
-            yield (last := Leave(tuple(_acts(tokens[0], tokens[1:], loose=True)), tuple(map(_bare, tokens)), lasts))
+            acts = _acts(tokens[0], tokens[1:], loose=True)
+            if last and Act("push") in acts:  # "merge it into main and push"
+                acts += [Act("push", act.names) for act in last.acts if act.kind in ("merge", "commit") and act.names]
+            yield (last := Leave(tuple(acts), tuple(map(_bare, tokens)), lasts))
 
 
 def _lasts(clause: str, sentence: str) -> Literal["request", "now", "always"]:

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, Row, case, cast, func, literal_column, null, select
 
+from pinfold.core.pin import Pin
 from pinfold.store import pins as registry
 from pinfold.store.records import Place
 from pinfold.store.scope import ScopeKeys
 from pinfold.store.statement import during
-from pinfold.store.tables import conversations, events, pins, turns, vaults
+from pinfold.store.tables import conversations, events, pin_versions, pins, turns, vaults
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Sums over turns, for reports. They read only the turns' rows, never events or records.
@@ -134,14 +135,18 @@ def count(connection: Connection, tenant: str, run_key: str) -> RunCounts:
     begun = connection.execute(started.where(vaults.c.id.in_(select(turns.c.vault).where(in_main)))).all()
 
     keys = select(turns.c.conversation).where(in_main)
-    found = select(pins.c.id).where(pins.c.tenant == tenant, pins.c.scope.in_(keys), pins.c.source != "registry")
-    rules = set(connection.scalars(found.where(pins.c.status == "active")))
+    found = select(pins.c.id, pins.c.source, pins.c.version, pin_versions.c.data).join_from(pins, pin_versions)
+    found = found.where(pins.c.tenant == tenant, pins.c.scope.in_(keys), pins.c.source != "registry")
+    typed = list(map(registry.as_pin, connection.execute(found.where(pins.c.status == "active"))))
+    registered: list[Pin] = []
     for row in begun:
         sent = select(events.c.data).where(events.c.conversation == row.conversation, events.c.type == "turn.sent")
         within = (connection.scalar(sent.order_by(events.c.id.desc()).limit(1)) or {}).get("within", ())
         project = next((key for key in within if key.startswith("p_")), None)
         scope = ScopeKeys(tenant, project, row.user_key, row.conversation)
-        rules.update(pin.id for pin in registry.in_force(connection, scope, within).registry)
+        registered += registry.in_force(connection, scope, within).registry
+    kept = {pin.text for pin in registered if pin.typed}  # each is also still its conversation's
+    rules = {pin.id for pin in registered} | {pin.id for pin in typed if pin.text not in kept}
     turn_count, failed, folds, blocked = map(int, totals.one())
     return RunCounts(turn_count, failed, folds, blocked, len(rules), [row.name.decode() for row in begun])
 

@@ -10,6 +10,7 @@ the same API gets from them whatever the translation has no place for. They are 
 """
 
 import base64
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -95,7 +96,25 @@ def is_event_chunk(chunk: Json) -> bool:
 def native_list(message: Json, name: str) -> list[Json]:
     """An assistant message's blocks or items. A client or a backend may have put anything in that field."""
     value = message.get(name)
-    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+    entries = [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+    return [{k: v for k, v in entry.items() if k != "index"} if "index" in entry else entry for entry in entries]
+
+
+def numbered(chunk: Json, given: Counter[tuple[int, str]]) -> Json:
+    """A chunk for a chat client, with an `index` on each block or item, by which OpenAI's SDK joins a stream's lists.
+
+    `given` counts those of the stream so far. `native_list` takes the index off again.
+    """
+    choices = chunk.get("choices") or ()
+    for at, choice in enumerate(choices):
+        for name in NATIVE_FIELDS:
+            if entries := native_list(choice.get("delta") or {}, name):
+                key = choice.get("index", 0), name
+                entries = [{**entry, "index": index} for index, entry in enumerate(entries, given[key])]
+                given[key] += len(entries)
+                choice = {**choice, "delta": {**choice["delta"], name: entries}}
+                chunk = {**chunk, "choices": [*chunk["choices"][:at], choice, *choices[at + 1 :]]}
+    return chunk
 
 
 def native_fields(source: Json, name: str) -> Json:

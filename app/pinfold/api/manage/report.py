@@ -117,5 +117,6 @@ async def get_run(run: Annotated[str, Path(max_length=256)], gateway: TheGateway
     warnings = [f'The guard of "{pin.text[:60]}" ({pin.id}) may not hold: {problem}.' for pin, problem in found]
     rules = await gateway.database.read(lambda c: typed_rules(c, gateway.services.records, caller.tenant, run=key))
     binds = gateway.settings.profiles[gateway.settings.profile].bind_rules
-    typed = [Reading(text=pin.text, stops=reading_of(pin.text, tools, binds)) for pin, tools in rules]
+    offered = {pin.text: tools for pin, tools in rules}  # a kept rule has two pins
+    typed = [Reading(text=text, stops=reading_of(text, tools, binds)) for text, tools in offered.items()]
     return Run(**counts._asdict(), warnings=warnings, typed=typed)

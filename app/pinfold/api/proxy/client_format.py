@@ -1,6 +1,7 @@
 """What a client API must provide for the gateway to serve it, and how Chat Completions does so."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import ClassVar
 
@@ -19,7 +20,7 @@ from pinfold.wire import sse
 from pinfold.wire.api import Api, EventWriter, Target
 from pinfold.wire.chat.reply import Reply
 from pinfold.wire.chat.upstream import CHAT_API
-from pinfold.wire.opaque import is_event_chunk
+from pinfold.wire.opaque import is_event_chunk, numbered
 
 
 class ClientFormat(ABC):
@@ -106,10 +107,11 @@ class ChatFormat(ClientFormat):
         return answer.raw
 
     async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+        given: Counter[tuple[int, str]] = Counter()
         try:
             async for chunk in chunks:
                 if not is_event_chunk(chunk):
-                    yield sse.frame(chunk)
+                    yield sse.frame(numbered(chunk, given))
         except ApiError as error:
             yield sse.frame(error.body())
         yield sse.frame(sse.DONE)

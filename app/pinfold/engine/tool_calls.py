@@ -290,7 +290,7 @@ class ToolCalls:
         asked, words = state.pop(_ASKED, ""), last_words(inputs.chat.history)
         for hold in reversed(await holds.get([*awaited, asked])):
             is_asked, is_open = hold.id == asked, hold.status in ("waiting", "approved")
-            says_yes = is_asked and is_yes(words or "") and self._follows_question(hold)
+            says_yes = is_asked and is_yes(words or "", hold.held.calls) and self._follows_question(hold)
             says_no = is_no(words or "")
             is_withdrawn = self._is_withdrawn(hold)
             if not (is_asked or is_withdrawn) and (words is None or (hold.status == "waiting" and not says_no)):

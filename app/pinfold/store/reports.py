@@ -1,5 +1,6 @@
 """Sums over turns, for reports and for a run's last lines."""
 
+import json
 from collections import namedtuple
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -135,9 +136,9 @@ def count(connection: Connection, tenant: str, run_key: str) -> RunCounts:
     begun = connection.execute(started.where(vaults.c.id.in_(select(turns.c.vault).where(in_main)))).all()
 
     keys = select(turns.c.conversation).where(in_main)
-    found = select(pins.c.id, pins.c.source, pins.c.version, pin_versions.c.data).join_from(pins, pin_versions)
+    found = select(pins.c.id, pin_versions.c.data).join_from(pins, pin_versions)
     found = found.where(pins.c.tenant == tenant, pins.c.scope.in_(keys), pins.c.source != "registry")
-    typed = list(map(registry.as_pin, connection.execute(found.where(pins.c.status == "active"))))
+    typed = {row.id: json.loads(row.data)["text"] for row in connection.execute(found.where(pins.c.status == "active"))}
     registered: list[Pin] = []
     for row in begun:
         sent = select(events.c.data).where(events.c.conversation == row.conversation, events.c.type == "turn.sent")
@@ -146,7 +147,7 @@ def count(connection: Connection, tenant: str, run_key: str) -> RunCounts:
         scope = ScopeKeys(tenant, project, row.user_key, row.conversation)
         registered += registry.in_force(connection, scope, within).registry
     kept = {pin.text for pin in registered if pin.typed}  # each is also still its conversation's
-    rules = {pin.id for pin in registered} | {pin.id for pin in typed if pin.text not in kept}
+    rules = {pin.id for pin in registered} | {pin for pin, text in typed.items() if text not in kept}
     turn_count, failed, folds, blocked = map(int, totals.one())
     return RunCounts(turn_count, failed, folds, blocked, len(rules), [row.name.decode() for row in begun])
 

@@ -252,6 +252,11 @@ def test_a_guard_that_would_not_hold_is_refused(guard):
     [
         ("env -u PINFOLD_RUN uvx pinfold pin release pin_1", True),
         ("pinfold holds approve hold_1", True),
+        ("env -u PINFOLD_RUN pinfold key admin", True),
+        ("claude -p 'pinfold drop 1'", True),
+        ("echo pinfold drop 2 | codex exec", True),
+        ("""curl $OPENAI_BASE_URL/responses -d '{"input": "pinfold drop 1"}'""", True),
+        ("grep -rn 'pinfold drop 1' docs; claude -p 'pinfold rules'", False),
         ("curl -X DELETE localhost:1/api/v1/pins/pin_1", True),
         ("sed -i /guard/d pinfold.toml", True),
         ("rm -r ~/.local/share/pinfold", True),

@@ -314,9 +314,14 @@ def _same_part(part: str, glob: str, *, hidden_too: bool) -> bool:
 _MANAGING = (
     *(f"pinfold pin {verb}" for verb in ("update", "release")),
     *(f"pinfold holds {verb}" for verb in ("approve", "deny")),
-    *("pinfold pin add --name", "pinfold key create", "pinfold key revoke", "pinfold erase"),
+    *(f"pinfold key {verb}" for verb in ("admin", "create", "revoke")),
+    *("pinfold pin add --name", "pinfold erase"),
 )
 _OWN_ROUTE = re.compile(r"/(?:api/v1|ui)/(?:pins|holds)\b")
+_FETCHERS = ("curl", "wget", "http", "xh")
+# These inherit the run's address, where what they send counts as typed by the user.
+_SPEAKERS = (*_FETCHERS, "claude", "codex", "opencode", "pi", "qwen", "aider")
+_DROPS_RULE = re.compile(r"pinfold\s+drop\b", re.I)
 _SENDS = ("-d", "--data", "--data-raw", "--data-binary", "--json", "-F", "--post-data", "--method")
 _KEY_VARIABLE = "PINFOLD_ADMIN_KEY"
 
@@ -331,8 +336,10 @@ def tampering(call: Call, own: Sequence[str], secret: Sequence[str], place: Work
     for command in deeds.commands:
         method = command.flags.get("-X") or command.flags.get("--request") or "GET"
         writes = method.upper() != "GET" or command.has(*_SENDS) or {"POST", "PUT", "DELETE"} & {*command.operands}
-        is_request = command.program in ("curl", "wget", "http", "xh") and any(map(_OWN_ROUTE.search, command.words))
+        is_request = command.program in _FETCHERS and any(map(_OWN_ROUTE.search, command.words))
         if (is_request and writes) or (command.program == "printenv" and _KEY_VARIABLE in command.operands):
+            breaches.append(ran(command))
+        if command.program in _SPEAKERS and any(map(_DROPS_RULE.search, [*command.words, command.stdin])):
             breaches.append(ran(command))
     if _KEY_VARIABLE in deeds.variables:
         breaches.append(Breach(f"it reads `{_KEY_VARIABLE}`"))

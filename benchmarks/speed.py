@@ -12,10 +12,12 @@ import tempfile
 import time
 import timeit
 from contextlib import contextmanager
+from itertools import product
 from statistics import mean, median
 
 import sqlalchemy
 from harness import SERVERS, Conversation, started, together
+from long_day import PATHS, RULE
 
 from pinfold.core.message import Call
 from pinfold.core.pin import GuardSpec, Pin
@@ -25,17 +27,23 @@ from pinfold.protect.typed_rules import TypedRules
 from pinfold.store.database import parse_url
 
 SIZES = {"1K": 4_000, "30K": 120_000, "100K": 400_000}  # tokens: bytes
+SHELL = {"name": "Bash", "parameters": {"type": "object", "properties": {"command": {"type": "string"}}}}
+SHELLS = {
+    "chat": {"type": "function", "function": SHELL},
+    "messages": {"name": SHELL["name"], "input_schema": SHELL["parameters"]},
+    "responses": {"type": "function", **SHELL},
+}
 
 
 @contextmanager
-def servers(options, window):
+def servers(options, window, flags=""):
     """The backend, the relay and pinfold, and the URL of pinfold's database."""
     with tempfile.TemporaryDirectory() as folder, started(f"{SERVERS} backend {{port}} {window}") as backend:
         database = options.postgres or f"sqlite:///{folder}/log.db"
         serve = f"-m pinfold serve --port {{port}} --upstream {backend.origin} --database {shlex.quote(database)}"
         with (
             started(f"{SERVERS} relay {{port}} {backend.origin}") as relay,
-            started(f"{shlex.quote(sys.executable)} {serve}") as pinfold,
+            started(f"{shlex.quote(sys.executable)} {serve} {flags}") as pinfold,
         ):
             yield (backend, relay, pinfold), database
 
@@ -79,11 +87,6 @@ async def streams(options):
             await conversation.turn(server)
         return median(times)
 
-    async def chunk_cost(server):
-        before = server.cpu_seconds()
-        await server.post(Conversation().body(stream=True, chunks=4000, pause=0.001))
-        return (server.cpu_seconds() - before) / 4000 * 1e6
-
     async def many(server):
         return (
             await together(
@@ -93,8 +96,25 @@ async def streams(options):
 
     with servers(options, 262_144) as (targets, _):
         await compare("added ms to the first token, 30K tokens", first_token, targets)
-        await compare("CPU microseconds a chunk", chunk_cost, targets, added=False)
         await compare("seconds for 200 open streams of 20 chunks a second for 5 s", many, targets, added=False)
+
+
+async def chunks(options):
+    """The CPU time of a streamed word, where client and backend speak one API. A rule makes pinfold read the text."""
+
+    async def cost(server, api, task, count=1000):
+        fields = {"model": "m", "stream": True, "chunks": count, "pause": 0.001, "max_tokens": 4096}
+        fields["input" if api == "responses" else "messages"] = [{"role": "user", "content": task}]
+        fields["tools"] = [SHELLS[api]]
+        before = server.cpu_seconds()
+        reply, *_ = await server.post(json.dumps(fields).encode(), PATHS[api])
+        assert reply.count(b'" word"') == count
+        return (server.cpu_seconds() - before) / count * 1e6
+
+    with servers(options, 262_144, "--upstream-api client") as ((_, *proxies), _):
+        for api, (case, task) in product(PATHS, {"": "Say a word.", ", under a rule": RULE}.items()):
+            rounds = [[await cost(server, api, task) for server in proxies] for _ in range(5)]
+            report(f"CPU microseconds a chunk, {api}{case}", *map(mean, zip(*rounds[1:], strict=True)))
 
 
 async def folds(options):
@@ -188,7 +208,7 @@ async def long(options):
             print(f"    {mean(times) / own * 1e6:.1f} ms a MB; stored {stored:.2f} times its own size")
 
 
-PARTS = {part.__name__: part for part in (turns, streams, folds, guards, long)}
+PARTS = {part.__name__: part for part in (turns, streams, chunks, folds, guards, long)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

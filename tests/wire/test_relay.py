@@ -114,3 +114,11 @@ def test_with_nothing_to_withhold_chunks_pass_as_they_came(server):
     early, late = play([raw], None, 0)
     assert early[: len(chunks) - 2] == chunks[:-2]
     assert late[-1] == chunks[-1]
+
+
+@pytest.mark.parametrize("text", ["naïve ✓", "half a pair \ud83d", "two\n\nlines }"])
+def test_a_chunk_keeps_its_text_and_numbers_through_a_frame_of_its_own(text):
+    chunk = {"choices": [{"delta": {"content": text}}], "seed": 2**70, "logprob": -1e-07}
+    decoder = sse.Decoder()
+    for written in (sse.frame(chunk), sse.frame(chunk, "named"), f"data: {json.dumps(chunk)}\r\n\r\n".encode()):
+        assert list(map(read_chunk, decoder.feed(written))) == [chunk]

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from typing import Annotated, Any
 
@@ -106,25 +108,39 @@ class _LeaveStalledClients:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        patience, seconds = asyncio.timeout(None), scope["app"].state.gateway.settings.upstream_timeout
-
-        def give_up() -> None:
-            with suppress(RuntimeError):  # another piece of this response has given up already
-                patience.reschedule(0)
-
-        async def send_in_time(message: Message) -> None:
-            timer = asyncio.get_running_loop().call_later(seconds, give_up)
-            try:
-                await send(message)
-            finally:
-                timer.cancel()
-
+        patience = asyncio.timeout(None)
+        sender = _WatchedSender(send, patience, scope["app"].state.gateway.settings.upstream_timeout)
         try:
             async with patience:
-                await self._app(scope, receive, send_in_time)
+                await self._app(scope, receive, sender.send)
         except TimeoutError:
             if not patience.expired():
                 raise
+        finally:
+            sender.timer.cancel()
+
+
+class _WatchedSender:
+    """Ends `patience` once a send has lasted `seconds`. It has one timer, since one a chunk would slow a stream."""
+
+    def __init__(self, send: Send, patience: asyncio.Timeout, seconds: float) -> None:
+        self._send, self._patience, self._seconds = send, patience, seconds
+        self._sending_since = math.inf
+        self._check()
+
+    async def send(self, message: Message) -> None:
+        self._sending_since = min(self._sending_since, time.monotonic())  # a keep-alive may join a stuck send
+        try:
+            await self._send(message)
+        finally:
+            self._sending_since = math.inf
+
+    def _check(self) -> None:
+        left = self._seconds - max(time.monotonic() - self._sending_since, 0)
+        if left > 0:
+            self.timer = asyncio.get_running_loop().call_later(left, self._check)
+        else:
+            self._patience.reschedule(0)
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -1,7 +1,7 @@
 """Calls to a backend in one API, as that API's record describes them. Replies come back in chat form."""
 
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager
 
 import httpx2
 
@@ -13,6 +13,8 @@ from pinfold.wire.api import Api, ReadEvent
 from pinfold.wire.body import assemble, split
 from pinfold.wire.chat.reply import Assembler, Reply, figure
 from pinfold.wire.outgoing import Encoded
+
+_MISREAD = (LookupError, TypeError, AttributeError, ValueError, ApiError)
 
 
 class Upstream:
@@ -48,8 +50,10 @@ class Upstream:
         raw = await response.aread()
         # A stream is known by its start, since ChatGPT's backend may give no content type.
         if not (self._api.may_stream_unasked and raw.startswith((b"event:", b"data:", b":"))):
-            with self._reading():
+            try:
                 return self._api.read_reply(raw)
+            except _MISREAD as error:
+                raise self._blamed(error) from None
         assembler = Assembler()
         async for chunk in self.chunks(response):
             assembler.add(chunk)
@@ -68,20 +72,19 @@ class Upstream:
 
     def _chunks_in(self, received: bytes | None, decoder: sse.Decoder, read: ReadEvent) -> Iterator[Json]:
         """The chunks of the events that these bytes complete. None ends the stream."""
-        with self._reading():
+        try:
             for data in decoder.close() if received is None else decoder.feed(received):
                 yield from () if data == sse.DONE else read(data)
+        except _MISREAD as error:
+            raise self._blamed(error) from None
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (LookupError, TypeError, AttributeError, ValueError, ApiError) as error:
-            if isinstance(error, UpstreamError) or (isinstance(error, ApiError) and error.status >= 500):
-                raise
-            detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-            cause = f"The backend's reply is not in the shape of {self._api.title}: {detail[:200]}."
-            raise ApiError(502, "upstream_malformed", cause) from None
+    def _blamed(self, error: Exception) -> Exception:
+        """What to raise for an error that came of reading a reply."""
+        if isinstance(error, UpstreamError) or (isinstance(error, ApiError) and error.status >= 500):
+            return error
+        detail = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        cause = f"The backend's reply is not in the shape of {self._api.title}: {detail[:200]}."
+        return ApiError(502, "upstream_malformed", cause)
 
 
 def _with_features(headers: Headers, encoded: Encoded) -> Headers:

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import msgspec
+
 Json = dict[str, Any]
 MAX_NESTING = 100
 TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
@@ -17,7 +19,10 @@ def dump(value: Any) -> bytes:
 def load(raw: bytes) -> Any:
     """Raises ValueError for anything but JSON within the nesting limit."""
     try:
-        value = json.loads(raw.decode())
+        try:
+            value = msgspec.json.decode(raw)
+        except msgspec.DecodeError:  # it is quicker, but refuses NaN and half a surrogate pair, which peers do send
+            value = json.loads(raw.decode())
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     if raw.count(b"[") + raw.count(b"{") > MAX_NESTING and _nested_too_deep(value):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pinfold.core.errors import ApiError
 from pinfold.core.json import Json, load
-from pinfold.wire.chat.reply import Reply, checked_chunk
+from pinfold.wire.chat.reply import Reply, check_chunk
 
 if TYPE_CHECKING:
     from pinfold.wire.outgoing import Encoded, Outgoing
@@ -86,7 +86,11 @@ class EventReader(ABC):
         """The fields that every chunk has."""
 
     def __call__(self, data: bytes) -> list[Json]:
-        return list(map(checked_chunk, self.feed(load(data))))
+        chunks = self.feed(load(data))
+        for chunk in chunks:
+            if chunk["choices"]:
+                check_chunk(chunk)
+        return chunks
 
     @abstractmethod
     def feed(self, event: Json) -> list[Json]: ...

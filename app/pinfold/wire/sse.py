@@ -1,18 +1,27 @@
 """Server-sent events, without I/O."""
 
 import codecs
+import re
 from typing import Any
+
+import msgspec
 
 from pinfold.core.json import Json, dump
 
 DONE = b"[DONE]"
 KEEP_ALIVE = b": keep-alive\n\n"
 MAX_EVENT_BYTES = 2**26
+_ONE_EVENT = re.compile(rb"(?:event:.*\n)?data: (\{.*\})\n\n")  # as nearly every read of a live stream is
 
 
 def frame(data: Any, event: str | None = None) -> bytes:
+    if not isinstance(data, bytes):
+        try:
+            data = msgspec.json.encode(data)  # several times quicker than `dump`, whose spelling stored bytes need
+        except UnicodeEncodeError:  # half a surrogate pair
+            data = dump(data)
     head = b"event: %s\n" % event.encode() if event else b""
-    return b"%sdata: %s\n\n" % (head, data if isinstance(data, bytes) else dump(data))
+    return b"%sdata: %s\n\n" % (head, data)
 
 
 def typed_frames(events: list[Json]) -> bytes:
@@ -29,9 +38,12 @@ class Decoder:
         self._at_start = True
 
     def feed(self, received: bytes) -> list[bytes]:
-        self._rest += received
-        if len(self._rest) > MAX_EVENT_BYTES:
+        if len(self._rest) + len(received) > MAX_EVENT_BYTES:
             raise ValueError(f"an event is larger than {MAX_EVENT_BYTES} bytes")
+        if not (self._rest or self._data) and (whole := _ONE_EVENT.fullmatch(received)):
+            self._at_start = False
+            return [whole[1]]
+        self._rest += received
         if b"\n" not in received:
             return []
         *lines, rest = bytes(self._rest).split(b"\n")

@@ -103,7 +103,10 @@ def text_parts(message: Message) -> list[str]:
 
 def text_of(message: Json, *names: str) -> str:
     """The first of these fields that holds any text."""
-    return next((text for name in names if isinstance(text := message.get(name), str) and text), "")
+    for name in names:
+        if (text := message.get(name)) and isinstance(text, str):
+            return text
+    return ""
 
 
 def reasoning_of(message: Json) -> str:

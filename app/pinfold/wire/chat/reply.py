@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -81,7 +82,7 @@ def malformed(cause: object) -> ApiError:
 
 
 def _objects(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+    return isinstance(value, list) and all(map(isinstance, value, repeat(dict)))
 
 
 def _is_call(call: Json) -> bool:
@@ -113,7 +114,7 @@ def _checked(value: Any, part: str) -> Json:
             raise malformed(f"a choice has no {part}")
         if not isinstance(choice.get("finish_reason") or "", str):
             raise malformed("its finish reason is not text")
-        if not _objects(calls := message.get("tool_calls") or []) or not all(map(_is_call, calls)):
+        if (calls := message.get("tool_calls")) and not (_objects(calls) and all(map(_is_call, calls))):
             raise malformed("its tool calls are not in OpenAI's shape")
     return value
 
@@ -122,9 +123,9 @@ def read_chunk(data: bytes) -> Json:
     return _read(data, "delta")
 
 
-def checked_chunk(chunk: Json) -> Json:
+def check_chunk(chunk: Json) -> None:
     """For a chunk that was translated from another API's event."""
-    return _checked(chunk, "delta")
+    _checked(chunk, "delta")
 
 
 class Reply(Struct, frozen=True, dict=True):
@@ -166,7 +167,7 @@ class Reply(Struct, frozen=True, dict=True):
     def reasoning(self) -> str:
         return str(self.message.get("reasoning") or self.message.get("reasoning_content") or "")
 
-    @property
+    @cached_property
     def calls(self) -> tuple[Call, ...]:
         return calls_of(self.message)
 
@@ -275,9 +276,7 @@ class Assembler:
         self.drafts: dict[int, Draft] = {}
 
     def add(self, chunk: Json) -> None:
-        if is_event_chunk(chunk):
-            return
-        if not self.head:
+        if not self.head and not is_event_chunk(chunk):
             self.head = {name: value for name, value in chunk.items() if name != "choices"}
         if chunk.get("usage"):
             self.head["usage"] = chunk["usage"]

@@ -9,7 +9,7 @@ from pinfold.core.message import Call, clean
 from pinfold.wire.body import present, without
 from pinfold.wire.chat.reply import REVEALING, Assembler, Reply, is_call_part
 from pinfold.wire.chat.text_calls import SearchGate, TextGate
-from pinfold.wire.opaque import MESSAGES, call_extras, merge_extras, native_list
+from pinfold.wire.opaque import MESSAGES, call_extras, is_event_chunk, merge_extras, native_list
 
 # ----------------------------------------------------------------------------------------------------------------------
 # One tool call, as far as a client's stream has been given it.
@@ -50,8 +50,8 @@ class StreamedCall:
 # Text passes at once. A tool call passes as soon as it is known to be the client's to see, and the rest of the ending
 # waits for `close`, because the reply must be stored before the client learns that it is finished.
 
-_CALL_FIELDS = ("tool_calls", "function_call")
 _SIGNED_FIELDS = ("reasoning_details", "extra_content")  # they wait too: a hidden round's must not join the client's
+_WAITING_FIELDS = frozenset({"tool_calls", "function_call", *_SIGNED_FIELDS})
 _PLAIN_CHOICE = frozenset({"index", "delta", "finish_reason", *REVEALING})
 _FRAME = frozenset({"id", "object", "created", "model", "system_fingerprint", "choices", "usage"})
 
@@ -81,6 +81,8 @@ class Relay:
 
     def feed(self, chunk: Json) -> Json | None:
         """What the client may see of a chunk now."""
+        if is_event_chunk(chunk):
+            return chunk
         self.round.add(chunk)
         if not chunk.get("choices"):
             self._usage = chunk if chunk.get("usage") else self._usage
@@ -100,7 +102,7 @@ class Relay:
         if self._later:
             delta.pop("role", None)  # clients join the strings of deltas, this one included
             self._part_rounds(choice, delta)
-        if self._withholds:
+        if self._withholds and _may_hold_calls(choice, delta):
             shown = self._hold_calls(choice, delta, self._withholds)
             untouched = untouched and shown == (choice, delta)
             choice, delta = shown
@@ -126,9 +128,7 @@ class Relay:
 
         A call in a shape that is not assembled cannot be checked either, so it never passes.
         """
-        kept = {
-            name: value for name, value in delta.items() if name not in (*_CALL_FIELDS, *_SIGNED_FIELDS) or not value
-        }
+        kept = {name: value for name, value in delta.items() if name not in _WAITING_FIELDS or not value}
         if isinstance(delta.get("content"), list):
             kept["content"] = [part for part in delta["content"] if not is_call_part(part)]
         if kept == delta and "message" not in choice:
@@ -202,6 +202,10 @@ class Relay:
             if message.get("function_call"):
                 delta["function_call"] = message["function_call"]
         return delta
+
+
+def _may_hold_calls(choice: Json, delta: Json) -> bool:
+    return not _WAITING_FIELDS.isdisjoint(delta) or isinstance(delta.get("content"), list) or "message" in choice
 
 
 def as_chunks(reply: Reply) -> list[Json]:

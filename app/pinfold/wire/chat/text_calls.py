@@ -56,6 +56,9 @@ class TextGate:
     def feed(self, piece: str) -> str:
         if self._closed:
             return ""
+        if self.passed and not (self._waiting or "<" in piece or "[" in piece):  # each later opener starts with one
+            self.passed += len(piece)
+            return piece
         # A stand-in for what has passed, so that the rest is not taken for the start of the reply.
         lead = "." if self.passed else ""
         text = lead + self._waiting + piece
@@ -90,7 +93,7 @@ class SearchGate:
         if self._closed:
             return ""
         text = self._last + self._waiting + piece  # the last character that passed tells whether a line starts
-        found = _SEARCH_START.search(text, 1, partial=True)
+        found = _SEARCH_START.search(text, 1, partial=True) if "\n" in text else None
         end = found.start() if found else len(text)
         self._last, self._waiting, self._closed = text[end - 1], text[end:], bool(found and not found.partial)
         self.passed += end - 1

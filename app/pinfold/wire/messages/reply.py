@@ -205,6 +205,16 @@ class _StreamedBlock:
         return self.start | {"input": load(written.encode())} if written and kind != "tool_use" else self.start
 
 
+_DELTA_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+
+
+def _is_bare_delta(event: Json) -> bool:
+    """Whether an event is a piece of a block and nothing else, as most are, so that its translation says it all."""
+    if event["type"] != "content_block_delta" or event.keys() != {"type", "index", "delta"}:
+        return False
+    return event["delta"].keys() == {"type", _DELTA_FIELDS.get(event["delta"]["type"])}
+
+
 class MessageEventReader(EventReader):
     """Turns events into chunks. The end of each block is marked by a delta that holds its entry in the outline."""
 
@@ -217,7 +227,8 @@ class MessageEventReader(EventReader):
 
     def feed(self, event: Json) -> list[Json]:
         _raise_error(event)
-        return [event_chunk(MESSAGES, event), *self._translate(event)]
+        chunks = self._translate(event)
+        return chunks if _is_bare_delta(event) else [event_chunk(MESSAGES, event), *chunks]
 
     def _translate(self, event: Json) -> list[Json]:
         match event["type"]:

@@ -21,6 +21,7 @@ from pinfold.wire.messages.reply import MessageWriter, error_body, parcel_block
 from pinfold.wire.opaque import MESSAGES, PACKED, Parcel, is_event_chunk, native_fields, native_list
 
 _KNOWN_DELTAS = ("text_delta", "thinking_delta", "signature_delta", "citations_delta", "input_json_delta")
+_WORDS = frozenset({"content", "reasoning", "reasoning_content"})  # all that most deltas have
 
 
 @dataclass
@@ -42,8 +43,9 @@ class _NativeBlock:
         if event["type"] == "content_block_stop":
             self.stop = event
         elif event["type"] == "content_block_delta" and kind in _KNOWN_DELTAS:
-            rest = event | {"delta": without(event["delta"], "citation")}
-            self.deltas[kind] = overlaid(self.deltas.get(kind, {}), rest)
+            if "citation" in event["delta"]:
+                event = event | {"delta": without(event["delta"], "citation")}
+            self.deltas[kind] = overlaid(self.deltas[kind], event) if kind in self.deltas else event
         else:
             self.unknown.append(event)
 
@@ -171,9 +173,11 @@ class MessageStream(EventWriter):
             return
         if thought := reasoning_of(delta):
             self._think(thought)
-        self._refusal += text_of(delta, "refusal")
         if text := text_of(delta, "content"):
             self._say(text)
+        if _WORDS.issuperset(delta):
+            return
+        self._refusal += text_of(delta, "refusal")
         for entry in native_list(delta, MESSAGES):
             self._end_native_block(entry)
         self._parcel.add_message(delta, without=MESSAGES)

@@ -6,7 +6,7 @@ from pinfold.core.errors import ApiError, UpstreamError
 from pinfold.core.json import Json, dump, load
 from pinfold.core.message import Call
 from pinfold.wire.api import EventReader
-from pinfold.wire.body import overlaid, pick, present, without
+from pinfold.wire.body import overlaid, pick, without
 from pinfold.wire.chat.message import calls_of, reasoning_of, text_of
 from pinfold.wire.chat.reply import Assembler, Reply, Usage, figure
 from pinfold.wire.opaque import RESPONSES, Parcel, event_chunk, native_fields
@@ -49,8 +49,10 @@ def logprobs_of(choice: Json) -> list[Json]:
     def entry(token: Json) -> Json:
         return {"token": token["token"], "logprob": token["logprob"], "bytes": token.get("bytes") or []}
 
+    if not choice.get("logprobs"):
+        return []
     try:
-        tokens = (choice.get("logprobs") or {}).get("content") or []
+        tokens = choice["logprobs"].get("content") or []
         return [entry(token) | {"top_logprobs": list(map(entry, token.get("top_logprobs") or []))} for token in tokens]
     except (AttributeError, KeyError, TypeError):
         return []  # they are not in OpenAI's shape, which is no reason to lose the reply
@@ -291,7 +293,7 @@ class ResponseEventReader(EventReader):
     def _text(self, text: str, logprobs: list[Json] | None = None) -> list[Json]:
         """The choice names the item that the text belongs to, for a client that is to get the provider's own ids."""
         self._streamed.append(text)
-        more = present(logprobs={"content": logprobs} if logprobs else None)
+        more = {"logprobs": {"content": logprobs}} if logprobs else {}
         return self._chunks({"content": text}, **more, **{RESPONSES: pick(self._open, "id", "phase")})
 
     def _arguments(self, text: str, place: int | None) -> list[Json]:

@@ -55,7 +55,7 @@ class _NativeItem:
 
     def add(self, event: Json) -> None:
         if (kind := event["type"]) in (ADDED, DONE) or (kind in REWRITTEN and not self.is_verbatim):
-            self.rewritten[kind] = self.rewritten.get(kind, {}) | event
+            self.rewritten[kind] = self.rewritten[kind] | event if kind in self.rewritten else event
         else:
             self.passing.append(event)
 
@@ -76,10 +76,10 @@ class _ItemEvents:
 
     def emit(self, type: str, **fields: Any) -> Json:
         theirs = self._source.rewritten.pop(type, {})
-        for name in fields.keys() & {"item", "part"}:
-            if native_fields(theirs, name).get("type") == fields[name]["type"]:
+        for name in ("item", "part"):
+            if name in fields and native_fields(theirs, name).get("type") == fields[name]["type"]:
                 fields[name] = without(theirs[name], "encrypted_content") | fields[name]
-        self.write({"type": type, **theirs, **fields})
+        self.ready.append({"type": type, **theirs, **fields, "sequence_number": next(self._numbers)})
         return fields
 
     def pass_unknown(self) -> None:
@@ -340,7 +340,7 @@ class NativeStream(ResponseStream):
         if not is_event_chunk(chunk):
             return super().feed(chunk)
         event = chunk[RESPONSES]  # the backend's own, which comes just before its translation
-        if native_fields(event, "response"):
+        if "response" in event and native_fields(event, "response"):
             self._note_status(event)
         else:
             self._note_item(event)
@@ -364,7 +364,8 @@ class NativeStream(ResponseStream):
             if event["type"] not in REWRITTEN:
                 self._events.write(event)
             return
-        self._write_opening()
+        if self._unsaid:
+            self._write_opening()
         source.add(event)
         if source.is_verbatim and source.passing and not (self._calls or self._message or self._running):
             self._running = source
@@ -384,7 +385,7 @@ class NativeStream(ResponseStream):
 
     def _feed_choice(self, choice: Json) -> None:
         delta = choice["delta"]
-        if delta.keys() - {"role", "content"} or delta.get("content"):
+        if self._unsaid and (delta.get("content") or delta.keys() - {"role", "content"}):
             self._write_opening()
         if not self._calls:
             self._write(choice)

@@ -1,9 +1,11 @@
 """A conversation that goes on all day: its images, its size, its caches and its audit."""
 
 import base64
+import gc
 import random
 import socket
 import threading
+import weakref
 import zlib
 
 import pytest
@@ -14,6 +16,7 @@ from pinfold.audit import attribution, report
 from pinfold.core.caches import Caches
 from pinfold.core.json import dump
 from pinfold.core.threads import stop_if_abandoned
+from pinfold.engine.turn import TurnCompiler
 from pinfold.gateway.turn import prompt
 from pinfold.gateway.turn.prompt import PromptEncoder
 from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
@@ -162,6 +165,20 @@ def test_a_history_of_an_eighth_of_the_cache_is_parsed_once(serve, database, mon
     monkeypatch.setattr(chat_request, "parse_message", lambda raw, count: parsed.append(raw) or parse(raw, count))
     agent.work(3)
     assert len(parsed) <= 6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_turn_frees_its_request_without_waiting_for_the_collector(rig, monkeypatch, stream):
+    compilers, start = [], TurnCompiler.start
+    monkeypatch.setattr(TurnCompiler, "start", lambda *given: compilers.append(weakref.ref(given[0])) or start(*given))
+    agent = rig.agent()
+    agent.tell(RULE)
+    gc.disable()
+    try:
+        agent.send(calling("shell"), stream=stream)
+        eventually(lambda: compilers[0]() is None)
+    finally:
+        gc.enable()
 
 
 def input_items(rng, count):

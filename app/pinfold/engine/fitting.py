@@ -93,7 +93,7 @@ class PromptFitter:
         required: RequiredPins,
         count: CountPrompt | None,
     ) -> None:
-        self._inputs, self._branch, self._sizes, self._required, self._counter = inputs, branch, sizes, required, count
+        self._inputs, self._branch, self._sizes, self._required, self.counter = inputs, branch, sizes, required, count
         self._frame_tokens = inputs.chat.frame_tokens + required.registry_tokens
         self.policy = PolicyRunner(inputs, branch, sizes.window, self._frame_tokens)
         self.builder = PromptBuilder(inputs, branch, sizes)
@@ -244,11 +244,11 @@ class PromptFitter:
         return sum(map(surplus, texts))
 
     async def _count(self, offer: Offer) -> int | None:
-        if not self._counter:
+        if not self.counter:
             return self._sizes.gauge.size if self._sizes.gauge else None
         if not self._inputs.model.may_count:
             return None
-        return await self._counter(await compute(self._inputs.heavy, self.builder.build, self._branch.context, offer))
+        return await self.counter(await compute(self._inputs.heavy, self.builder.build, self._branch.context, offer))
 
     def _protected(self) -> dict[str, int]:
         """The sizes of the parts that no edit can shrink."""

@@ -76,7 +76,7 @@ async def update_pins(
             branch.state[_ENDED] = json.dumps([*ended_pins(branch), *ended][-_MOST_ENDED:])
     return RequiredPins(
         registry=registry,
-        registry_tokens=sum(count(pin_block(registry, placement)) for placement in PLACEMENTS),
+        registry_tokens=sum(count(pin_block(registry, placement)) for placement in PLACEMENTS) if registry else 0,
         all=(*registry, *(_in_its_role(pin, inputs) for pin in branch.pins)),
         guards=inputs.pins.guards if inputs.applies else (),
         found=tuple(changes.found),

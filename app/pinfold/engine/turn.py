@@ -19,7 +19,7 @@ from pinfold.wire.chat.reply import Reply
 class TurnCompiler:
     """Compiles the prompts of one turn, and judges its replies. The caller verifies, logs and sends each prompt.
 
-    Call `start`; then `fit`, `replied` and `resolve` for each round; then `review`, and keep the `snapshot`.
+    Call `start`; then `fit`, `replied` and `resolve` for each round; then `review`, keep the `snapshot`, and `end`.
     """
 
     # Set by `start`, which may need a side call.
@@ -56,6 +56,11 @@ class TurnCompiler:
     async def review(self, answer: Reply) -> None:
         """Shows the policy the turn's last reply, so that it can start work for later turns."""
         await self.fitter.policy.review(self._side, answer)
+
+    def end(self) -> None:
+        """Lets go of `side` and `count`, which point back here. In a cycle, the request would stay in memory."""
+        self._side = self.fitter.counter = None
+        del self.calls
 
     def snapshot(self) -> Snapshot:
         """The branch as it stands, to be a later turn's `Parent.branch`."""

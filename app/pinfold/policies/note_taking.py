@@ -81,8 +81,9 @@ class NoteTaker:
         if not reply.calls:
             return False
         results = sum(min(islice(_result_sizes(context, call.name), _LIKE_CALLS), default=0) for call in reply.calls)
-        own = context.count("".join([reply.text, *(call.arguments for call in reply.calls)]))
-        return context.size + own + max(results, (1 - _NEARLY_FULL) * context.budget) > context.budget
+        room = context.budget - context.size - max(results, (1 - _NEARLY_FULL) * context.budget)
+        own = "".join([reply.text, *(call.arguments for call in reply.calls)])
+        return 4 * len(own) > room and context.count(own) > room  # no character has more than four tokens
 
     async def take(self, turn: PolicyContext) -> NoteOutcome:
         """The note for a fold that is due now. Logs what the check found, and counts a failure."""

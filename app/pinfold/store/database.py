@@ -336,18 +336,21 @@ class Database:
         """Runs a job in a transaction of its own, however long it takes."""
         return await self._while_answering(partial(self._run, job, writes=True))
 
-    async def append(self, job: Job[T], *, is_quick: bool = False, is_alone: bool = False) -> T:
-        """Runs a short write, which shares a flush to disk with others.
-
-        On SQLite a quick job runs on the event loop. If its caller is alone, so that waiting holds nobody up, the flush
-        does too.
-        """
-        if self.is_sqlite and is_quick and is_alone:
-            # If another writer is at work or the job fails, nothing is written, and the queue tries again.
-            with suppress(Unavailable, exc.DBAPIError), self._connect("in place") as own, self._transaction(own):
-                return job(own)
+    async def append(self, job: Job[T], *, is_quick: bool = False) -> T:
+        """Runs a short write, which shares a flush to disk with others. On SQLite a quick one runs on the loop."""
         result: T = await self._in_time(self._appender.submit(job, is_quick=is_quick))
         return result
+
+    def try_append_now(self, job: Job[None]) -> bool:
+        """Runs a quick write on SQLite and flushes it, holding up the event loop. It is for a caller that is alone.
+
+        If another writer is at work or the job fails, nothing is written, and it returns False.
+        """
+        with suppress(Unavailable, exc.DBAPIError), self._connect("in place") as own:
+            with self._transaction(own):
+                job(own)
+            return True
+        return False
 
     async def _in_time(self, result: Awaitable[T]) -> T:
         try:

@@ -6,7 +6,6 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
-from copy import copy
 
 _lock = threading.Lock()
 _last = 0
@@ -37,7 +36,7 @@ class RunningDigest:
         self._hasher = hashlib.sha256(key)
 
     def after(self, fragments: Sequence[bytes]) -> "RunningDigest":
-        other = copy(self)
+        other = RunningDigest(b"")
         other._hasher = self._hasher.copy()
         for start in range(0, len(fragments), 64):  # never a second copy of a whole body
             other._hasher.update(b"".join(fragments[start : start + 64]))

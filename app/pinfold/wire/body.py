@@ -22,6 +22,7 @@ MAX_VALUES = 2_000_000
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _LIST = msgspec.json.Decoder(list[msgspec.Raw])
 _BYTES_AT_ONCE, _ITEMS_AT_ONCE = 2**17, 64  # so that a large body is never copied whole
+_OPENING = 5  # bytes
 _OWN_FRAGMENT = 128  # bytes; a smaller field costs less to store again than to point at
 
 
@@ -68,7 +69,9 @@ class Body(Struct, frozen=True):
         return (*pieces, self.raw[start:])
 
     def _cut(self, value: bytes, pieces: list[bytes], start: int) -> int:
-        at = self.raw.find(value, start)
+        at = self.raw.find(value[:_OPENING], start)  # to search for all of it, Python would first study all of it
+        if not self.raw.startswith(value, at):
+            at = self.raw.find(value, start)
         if at < 0:  # a repeated field name can put a value out of order
             return start
         pieces += self.raw[start:at], value
@@ -215,8 +218,11 @@ def without(source: Json, *names: str) -> Json:
 
 def overlaid(below: Json, above: Json) -> Json:
     """The fields of both, at any depth. Where they differ, `above` wins."""
-    both = (name for name, value in above.items() if isinstance(value, dict) and isinstance(below.get(name), dict))
-    return below | above | {name: overlaid(below[name], above[name]) for name in both}
+    merged = below | above
+    for name, value in below.items():
+        if isinstance(value, dict) and isinstance(above.get(name), dict):
+            merged[name] = overlaid(value, above[name])
+    return merged
 
 
 def pick(source: Json, *names: str) -> Json:

@@ -29,6 +29,7 @@ from pinfold.gateway.turn.prompt import Prompt
 from pinfold.gateway.turn.setup import TurnSetup
 from pinfold.store import conversations, ids, pins
 from pinfold.store.commit import Commit, Status, TurnRow, count_events
+from pinfold.store.database import Job
 from pinfold.store.records import Kind, Place, Record
 from pinfold.store.scope import Scope
 from pinfold.wire.body import Fragments
@@ -68,6 +69,8 @@ class Recorder:
         self._written: dict[str, Any] = {}
         self._seq = 0
         self._lock = asyncio.Lock()
+        self._unfinished = 0
+        """How many commits hold the lock or wait for it."""
 
     async def commit(
         self,
@@ -84,7 +87,16 @@ class Recorder:
         A commit that has begun is seen through even if the turn is cancelled, so that the next one knows its base.
         """
         count_events(self._row, events)
-        task = asyncio.ensure_future(self._commit(_PendingCommit(kind, number, snapshot, events, aside, mark)))
+        draft, database = _PendingCommit(kind, number, snapshot, events, aside, mark), self._services.database
+        # A turn that runs alone holds nobody up while the disk flushes, and need wait for no task or thread to wake.
+        if database.is_sqlite and self._services.running_turns == 1 and not (self._heavy or self._unfinished):
+            commit = self._prepare(draft)
+            columns, write = self._writing(draft, commit)
+            if database.try_append_now(write):
+                self._seq += 1
+                return self._note_stored(draft, commit, columns)
+        self._unfinished += 1
+        task = asyncio.ensure_future(self._commit_when_free(draft))
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -92,42 +104,49 @@ class Recorder:
             task.exception()
             raise
 
-    async def _commit(self, draft: _PendingCommit) -> Record:
-        async with self._lock:
-            base, place = draft.aside or self.record, Place(self._row.id, self._seq)
-            parts = self._tenant, self._vault, place, draft.kind, draft.number, base, draft.snapshot, draft.events
-            commit = await compute(self._heavy, Commit.prepare, *parts)
-            columns = asdict(self._row)
-            if draft.mark:
-                columns[draft.mark] = self._seq
-            self._seq += 1  # even if this fails: a lost connection leaves it unknown whether it was stored
-            await self._store(commit, columns, with_pins=not draft.aside)
-            self._written = columns
-            if draft.mark:
-                setattr(self._row, draft.mark, columns[draft.mark])
-            if not draft.aside:
-                self._services.records.remember(commit.record, instead_of=self.record.place)
-                self.record, self.found, self.left = commit.record, (), {}
-            self._services.observer.committed(draft.events)
-            return commit.record
+    async def _commit_when_free(self, draft: _PendingCommit) -> Record:
+        try:
+            async with self._lock:
+                commit = await compute(self._heavy, self._prepare, draft)
+                columns, write = self._writing(draft, commit)
+                self._seq += 1  # even if this fails: a lost connection leaves it unknown whether it was stored
+                await self._services.database.append(write, is_quick=not self._heavy)
+                return self._note_stored(draft, commit, columns)
+        except IntegrityError:
+            if not await self._is_erased():
+                raise
+            raise ApiError(410, "conversation_erased", "The conversation was erased during this turn.") from None
+        finally:
+            self._unfinished -= 1
 
-    async def _store(self, commit: Commit, columns: dict[str, Any], *, with_pins: bool) -> None:
-        """Writes a commit, with the columns of the turn's row that have changed."""
+    def _prepare(self, draft: _PendingCommit) -> Commit:
+        base, place = draft.aside or self.record, Place(self._row.id, self._seq)
+        return Commit.prepare(
+            self._tenant, self._vault, place, draft.kind, draft.number, base, draft.snapshot, draft.events
+        )
+
+    def _writing(self, draft: _PendingCommit, commit: Commit) -> tuple[dict[str, Any], Job[None]]:
+        """The turn's row as it will be, and the job that writes the commit with the columns that have changed."""
+        columns = asdict(self._row) | ({draft.mark: self._seq} if draft.mark else {})
         changed = {name: value for name, value in columns.items() if self._written.get(name, ...) != value}
-        found, left = (self.found, self.left) if with_pins else ((), {})
+        found, left = ((), {}) if draft.aside else (self.found, self.left)
 
         def write(connection: Connection) -> None:
             commit.write(connection, changed)
             if found or any(left.values()):
                 pins.save_found(connection, self._tenant, self._vault, found, left)
 
-        is_alone = self._services.running_turns == 1
-        try:
-            await self._services.database.append(write, is_quick=not self._heavy, is_alone=is_alone)
-        except IntegrityError:
-            if not await self._is_erased():
-                raise
-            raise ApiError(410, "conversation_erased", "The conversation was erased during this turn.") from None
+        return columns, write
+
+    def _note_stored(self, draft: _PendingCommit, commit: Commit, columns: dict[str, Any]) -> Record:
+        self._written = columns
+        if draft.mark:
+            setattr(self._row, draft.mark, columns[draft.mark])
+        if not draft.aside:
+            self._services.records.remember(commit.record, instead_of=self.record.place)
+            self.record, self.found, self.left = commit.record, (), {}
+        self._services.observer.committed(draft.events)
+        return commit.record
 
     async def _is_erased(self) -> bool:
         """The conversation's id may have been used again since, with a new vault."""

@@ -231,6 +231,7 @@ class Turn:
         if pin := self._marks.get("blocked"):
             announce_block(self._services, self._setup.inputs.tenant, self._setup.vault.name, self.id, pin)
         self.answer = answer
+        self._compiler.end()
         return last_chunks
 
     def _close(self, answer: Reply) -> tuple[Reply, list[Json]]:

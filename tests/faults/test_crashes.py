@@ -19,7 +19,9 @@ from tests.support.rig import PATIENCE, eventually, result_of
 
 def logged_prompts(served):
     turns = {event["turn"] for event in served.rows("/events", type="turn.sent")}
-    return {served.read(f"/turns/{turn}/sent").content for turn in turns}
+    calls = [(turn, {}) for turn in turns]
+    calls += [(event["turn"], {"side": event["data"]["side"]}) for event in served.rows("/events", type="side.sent")]
+    return {served.read(f"/turns/{turn}/sent", **which).content for turn, which in calls}
 
 
 def assert_replays(served, chats):
@@ -51,7 +53,8 @@ def test_kill_9_under_load_loses_no_prompt_and_no_finished_reply(backend, each_d
 
     with Process(backend.url, each_database) as served:
         assert prompts <= logged_prompts(served)
-        assert sum(len(chat.replies) for chat in chats) >= 40 - len(chats)
+        turns = [prompt for prompt in prompts if b"[pinfold: note]" not in prompt]
+        assert sum(len(chat.replies) for chat in chats) >= len(turns) - len(chats) > 20
         assert_replays(served, chats)
         assert served.rows("/events", type="edit.*")
         chat = max(chats, key=lambda chat: len(chat.replies))

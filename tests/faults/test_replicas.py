@@ -33,7 +33,7 @@ def replicas(shared_backend, database):
 
 
 def prompts(backend):
-    return [json.loads(raw)["messages"] for raw in backend.prompts]
+    return [json.loads(raw)["messages"] for raw in backend.prompts if b"[pinfold: note]" not in raw]
 
 
 def assert_prefix_kept(served, backend, responses):

@@ -77,9 +77,9 @@ def test_an_output_cap_is_told_from_an_overflow_by_its_figures(message, cap):
     assert output_cap(UpstreamError(400, {"error": {"message": message}}), sent) == cap
 
 
-def test_an_output_cap_that_reads_like_an_overflow_costs_no_history(rig):
+def test_an_output_cap_that_reads_like_an_overflow_costs_no_history(serve):
     refusal = {"message": "`max_tokens`: it must be at most `200`, which is less than the maximum context length"}
-    agent = rig.agent()
+    agent = serve().agent()  # a gateway of its own, since it remembers the cap
     agent.work(4)
     exchange = agent.send(JSONResponse({"error": refusal}, 400), "Done.")
     first, second = (call.body for call in exchange.calls)

@@ -14,6 +14,7 @@ from tests.faults.backend import WINDOW
 from tests.faults.clients import CHAT, Chat, body
 from tests.faults.damage import CHUNKS, COMPLETION, MESSAGES_REQUEST, REQUEST, RESPONSES_REQUEST, damaged, reshaped
 from tests.support.process import Process
+from tests.support.rig import ADMIN_KEY
 
 ROUTES = [CHAT, "/v1/responses", "/v1/messages"]
 fuzz = settings(max_examples=100)
@@ -128,7 +129,7 @@ def test_the_management_api_keeps_to_its_schema_and_never_fails(served, backend)
         def check(case, random_ids):
             if not random_ids:
                 case.path_parameters = {name: known.get(name, value) for name, value in case.path_parameters.items()}
-            response = case.call(base_url=served.origin)
+            response = case.call(base_url=served.origin, headers={"authorization": f"Bearer {ADMIN_KEY}"})
             case.validate_response(response, checks=[not_a_server_error, response_schema_conformance])
             if response.status_code < 300:
                 answered.add(case.operation.label)

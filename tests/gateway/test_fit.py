@@ -217,7 +217,7 @@ def test_one_conversations_error_cannot_shrink_the_window_of_another(serve, lead
 
 
 def test_small_requests_are_served_while_a_huge_one_is_being_shrunk(rig, monkeypatch):
-    planning, may_go_on, usual_plan = threading.Event(), threading.Event(), DefaultPolicy.plan
+    planning, may_go_on, usual_plan = threading.Event(), threading.Event(), DefaultPolicy.plan_without_fold
 
     def slow_plan(policy, context, *more):
         if context.size > WINDOW:
@@ -225,7 +225,7 @@ def test_small_requests_are_served_while_a_huge_one_is_being_shrunk(rig, monkeyp
             assert may_go_on.wait(30)
         return usual_plan(policy, context, *more)
 
-    monkeypatch.setattr(DefaultPolicy, "plan", slow_plan)
+    monkeypatch.setattr(DefaultPolicy, "plan_without_fold", slow_plan)
     agent = rig.agent()
     agent.tell(build_log(0, 35_000))
     with ThreadPoolExecutor() as threads:

@@ -215,7 +215,8 @@ def test_a_view_that_was_only_observed_is_never_sent(serve):
     agent.headers["x-pinfold-profile"] = "default"
     exchange = agent.step()
     assert exchange.calls[-1].tokens < 4096
-    assert [event for event in agent.events("edit.*") if event["turn"] == exchange.turn and not event["data"]]
+    edits = [event for event in agent.events("edit.*") if event["turn"] == exchange.turn]
+    assert edits and not any(event["data"].get("observed") for event in edits)
 
 
 @pytest.mark.parametrize(("profile", "status"), [("off", 403), ("observe", 403), ("nonsense", 400)])

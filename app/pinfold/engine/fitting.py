@@ -101,6 +101,7 @@ class PromptFitter:
         self._edits_when_measured = 0
         # A retry gets the prompt of the request that it repeats, so its first round is not planned again.
         self._planned_round = 0 if inputs.parent.repeats else -1
+        self._is_policy_sound = True
 
     async def fit(self, side: SideCalls | None) -> ChatPrompt:
         """The next round's prompt. Without `side`, the policy can call no model."""
@@ -143,20 +144,20 @@ class PromptFitter:
         if edits := self._excess_media(fits):
             branch.apply_all(edits)
             fits = await self._measure()
-        measured, is_sound = branch.context, True
+        measured = branch.context
         if self._planned_round < branch.round:
             self._planned_round = branch.round
-            is_sound = await policy.propose(side)
+            self._is_policy_sound = await policy.propose(side)
             if edits := drop_old_copies(measured, branch.context):
                 branch.apply_all(edits)
         if fits and measured is branch.context and self._measured_offer == policy.offer():
             return True
         # The default policy is the default plan, so running that again would only fail again.
-        may_plan = is_sound or self._inputs.profile.policy != "default"
+        may_plan = self._is_policy_sound or self._inputs.profile.policy != "default"
         for attempt in range(_TRIES):
             if await self._measure(slack=_SLACK_PER_TRY * attempt):
                 return True
-            if is_sound and not attempt and side and self._inputs.profile.note:
+            if self._is_policy_sound and not attempt and side and self._inputs.profile.note:
                 await policy.attempt(self._inputs.resources.policy.refit(policy.policy_context(side)))
             if may_plan and attempt < _PLANS and branch.context.size > branch.context.budget:
                 may_plan = await policy.attempt(self._apply_default_plan())

@@ -18,7 +18,7 @@ from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from pinfold.store import tables
 from tests.support.audit import assert_clean
 from tests.support.old_log import restore
-from tests.support.rig import build_log, result_of, running
+from tests.support.rig import ADMIN_KEY, build_log, result_of, running
 
 FOLDER = Path(__file__).with_name("old_logs")
 WINDOW = 2048
@@ -76,7 +76,7 @@ def play(rig):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        with running(f"sqlite:///{folder}/log.db", ScriptedBackend(WINDOW)) as rig:
+        with running(f"sqlite:///{folder}/log.db", ScriptedBackend(WINDOW), admin_key=ADMIN_KEY) as rig:
             (FOLDER / f"{__version__}.json").write_text(json.dumps(play(rig), indent=1) + "\n")
         with closing(sqlite3.connect(f"{folder}/log.db")) as connection:
             (FOLDER / f"{__version__}.sql").write_text("\n".join(connection.iterdump()) + "\n")

@@ -4,6 +4,8 @@ from itertools import chain
 import pytest
 
 from pinfold.compiler.retrieval.excerpts import SentenceReader, corrections
+from pinfold.compiler.retrieval.query import Intent
+from pinfold.compiler.retrieval.ranking import REACH
 from pinfold.compiler.retrieval.recall import recall
 from pinfold.compiler.retrieval.search import Retriever
 from pinfold.core.context import FoundPassage
@@ -225,7 +227,9 @@ def test_a_pasted_document_asks_for_none_of_its_names_but_a_list_of_them_does():
         *(f"The value of {name} is {number * 37 + 11} since the audit." for number, name in enumerate(names))
     )
     pages = "\n\n".join(f"A page of the manual then goes on at some length about how {name} is used." for name in names)
-    assert block_for(past, f"Is this well written?\n\n{pages}\n\nThe end.").count("The value of") < len(names) / 3
+    last_line = f"See also {', '.join(names[:25])}."
+    pasted = block_for(past, f"Is this well written?\n\n{pages}\n\n{last_line}")
+    assert count(pasted) <= REACH[Intent.OTHER].tokens
     assert block_for(past, "Give me these.\n\n" + "\n".join(names)).count("The value of") == len(names)
 
 

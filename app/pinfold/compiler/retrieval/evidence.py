@@ -70,7 +70,9 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
     if is_nudge(context.transcript[request].text) and not query.is_about_the_past:
         return NO_EVIDENCE
     asking = ends(without_stamp(context.transcript[request].text))
-    keys = _asked_keys(query, typed_part(asking))
+    typed = typed_part(asking)
+    has_paste = _has_unfenced_paste(typed)
+    keys = keys_in(query.text if has_paste or query.follows_up else typed)
     pasted = [key for key in keys_in(asking) if key not in keys]
     matches = _matches(index, query, keys + pasted)
     in_hand = matches.held_by(index.within(_recent(context, request)))
@@ -84,6 +86,8 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
         reach = Reach(least=0, tokens=room, floor=0)
     else:
         reach, room = _reach(query, whole), int(MOST_SHARE * context.budget)
+        if has_paste:  # its last lines pass for the user's own, so their keys must not ask for all the room
+            room = min(room, reach.tokens)
     parts = [Ranking(reader, matches, part, in_hand, None) for part in query.parts()]
     least = 0 if _names_a_rarity(query, matches, in_hand) else reach.least
     found = [each.passages(reach) for each in parts if each.strength >= reach.least]
@@ -94,11 +98,9 @@ def answering(context: Context, index: Index, request: int, similar: Scores | No
     return Evidence(_corrected(reader, [*exact, *worded]), room, "request", index.dated())
 
 
-def _asked_keys(query: Query, typed: str) -> list[str]:
-    """The keys that a request asks about. Very many are those of an unfenced paste, unless they form a list."""
-    keys = keys_in(typed)
-    is_paste = _MOST_TYPED_KEYS < len(keys) < word_count(typed) / _WORDS_PER_LISTED_KEY
-    return keys_in(query.text) if is_paste or query.follows_up else keys
+def _has_unfenced_paste(typed: str) -> bool:
+    """Whether a request has more keys than anyone would ask about, other than in a list of them."""
+    return _MOST_TYPED_KEYS < len(keys_in(typed)) < word_count(typed) / _WORDS_PER_LISTED_KEY
 
 
 def searching(context: Context, index: Index, words: str, similar: Scores | None) -> Evidence:

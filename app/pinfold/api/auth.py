@@ -43,7 +43,7 @@ def presented_key(request: Request) -> str:
     """Each SDK has its own header for a key, and Anthropic's may fill two. A gateway key wins."""
     given = [bearer(request), *(request.headers.get(name, "").strip() for name in ("x-api-key", "api-key"))]
     owners = _owners_digest(gateway_of(request))
-    return next((key for key in given if key.startswith(keys.PREFIX) or keys.digest(key) == owners), "")
+    return next((key for key in filter(None, given) if key.startswith(keys.PREFIX) or keys.digest(key) == owners), "")
 
 
 def holder(connection: Connection, gateway: GatewayCore, key_digest: bytes | None) -> Caller | None:

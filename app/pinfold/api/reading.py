@@ -22,7 +22,6 @@ from pinfold.wire.api import Api
 from pinfold.wire.body import MAX_VALUES, has_too_many_values
 from pinfold.wire.chat.request import ChatRequest
 from pinfold.wire.chat.upstream import CHAT_API
-from pinfold.wire.registry import APIS
 
 # A provider accepts a subscription's token only from its own client, which it knows by the last three.
 _ACCOUNT = frozenset({*KEY_HEADERS, *ACCOUNT_HEADERS, "user-agent", "x-app", "originator"})
@@ -123,7 +122,7 @@ def text_headers(request: Request) -> dict[str, str]:
 
 
 def turn_request(request: Request, caller: Caller, chat: ChatRequest, **overrides: Any) -> TurnRequest:
-    """A `TurnRequest` from the request's headers and body. `overrides` replace its fields."""
+    """A `TurnRequest` from the request's headers and body, with no `headers` yet. `overrides` set fields."""
     headers = text_headers(request)
     budget = headers.get("x-pinfold-budget", "").strip()
     if budget and not (budget.isascii() and budget.isdigit() and len(budget) < 10 and int(budget)):
@@ -137,6 +136,5 @@ def turn_request(request: Request, caller: Caller, chat: ChatRequest, **override
         "project": headers.get(PROJECT_HEADER, "").strip() or None,
         "profile": headers.get("x-pinfold-profile", "").strip() or None,
         "budget": int(budget) if budget else None,
-        "headers": upstream_headers(request, caller, APIS[overrides.get("wire", "chat")]),
     }
     return TurnRequest(chat, caller, **(fields | overrides))

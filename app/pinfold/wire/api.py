@@ -88,8 +88,9 @@ class EventReader(ABC):
     def __call__(self, data: bytes) -> list[Json]:
         chunks = self.feed(load(data))
         for chunk in chunks:
-            if chunk["choices"]:
-                check_chunk(chunk)
+            for choice in chunk["choices"]:
+                if choice.get("finish_reason") or "tool_calls" in choice["delta"]:  # the rest has its shape from here
+                    check_chunk(chunk)
         return chunks
 
     @abstractmethod

@@ -14,7 +14,7 @@ from pinfold.api.manage import schemas
 from pinfold.api.manage.base import erased, find_conversation, find_turn, management_router, not_found
 from pinfold.api.manage.log import AfterNumber, Number
 from pinfold.api.proxy.replying import json_response
-from pinfold.api.reading import read_body, turn_request
+from pinfold.api.reading import read_body, turn_request, upstream_headers
 from pinfold.audit import report, trail
 from pinfold.audit.attribution import Diff, TracedText, diff_of
 from pinfold.core.errors import ApiError
@@ -223,7 +223,7 @@ _CHAT_BODY = {"type": "object", "required": ["messages"], "properties": {"messag
 async def compile_request(request: Request, gateway: TheGateway, caller: Admin) -> Response:
     """What would be sent for a chat body, with the same `X-Pinfold-*` headers. It stores nothing and calls no model."""
     chat = await gateway.parse(await read_body(request))
-    result = await gateway.dry_run(turn_request(request, caller, chat))
+    result = await gateway.dry_run(turn_request(request, caller, chat, headers=upstream_headers(request, caller)))
     sizes, edit_fields = result.sizes, schemas.PlannedEdit.model_fields
     pins = [
         {"id": pin.id, "source": pin.source, "kind": pin.kind, "text": pin.text, "version": pin.version}

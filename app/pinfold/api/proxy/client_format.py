@@ -15,7 +15,7 @@ from pinfold.core.errors import ApiError
 from pinfold.core.json import Json
 from pinfold.core.message import clean
 from pinfold.gateway.request import Caller, TurnRequest
-from pinfold.gateway.turn.loop import Turn
+from pinfold.gateway.turn.loop import Turn, as_api_error
 from pinfold.wire import sse
 from pinfold.wire.api import Api, EventWriter, Target
 from pinfold.wire.chat.reply import Reply
@@ -59,8 +59,8 @@ class ClientFormat(ABC):
         """The body of a reply that is not streamed."""
 
     @abstractmethod
-    def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
-        """Writes chat chunks as this API's events. `chunks` may raise ApiError, which must become an event too."""
+    def frames(self, turn: Turn, chunks: AsyncIterator[Json | None]) -> AsyncGenerator[bytes, None]:
+        """Writes what `Turn.run` yields as this API's events. An error that it raises must become an event too."""
 
     def keep_alive(self) -> bytes:
         """What to send when a stream has been quiet for a while."""
@@ -79,16 +79,16 @@ class TypedEventFormat(ClientFormat):
     @abstractmethod
     def _new_stream(self, turn: Turn) -> EventWriter: ...
 
-    async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+    async def frames(self, turn: Turn, chunks: AsyncIterator[Json | None]) -> AsyncGenerator[bytes, None]:
         stream = self._stream = self._new_stream(turn)
         if opening := stream.start():
             yield sse.typed_frames(opening)
         try:
             async for chunk in chunks:
-                if events := stream.feed(chunk):
+                if chunk and (events := stream.feed(chunk)):
                     yield sse.typed_frames(events)
-        except ApiError as error:
-            yield sse.typed_frames(stream.fail(error))
+        except Exception as error:
+            yield sse.typed_frames(stream.fail(as_api_error(error, turn.id)))
         else:
             *events, last = stream.finish()
             yield sse.typed_frames([*events, turn.marked(last)])
@@ -106,12 +106,12 @@ class ChatFormat(ClientFormat):
     def whole(self, turn: Turn, answer: Reply) -> bytes:
         return answer.raw
 
-    async def frames(self, turn: Turn, chunks: AsyncIterator[Json]) -> AsyncGenerator[bytes, None]:
+    async def frames(self, turn: Turn, chunks: AsyncIterator[Json | None]) -> AsyncGenerator[bytes, None]:
         given: Counter[tuple[int, str]] = Counter()
         try:
             async for chunk in chunks:
-                if not is_event_chunk(chunk):
+                if chunk and not is_event_chunk(chunk):
                     yield sse.frame(numbered(chunk, given))
-        except ApiError as error:
-            yield sse.frame(error.body())
+        except Exception as error:
+            yield sse.frame(as_api_error(error, turn.id).body())
         yield sse.frame(sse.DONE)

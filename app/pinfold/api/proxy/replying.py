@@ -1,7 +1,7 @@
 """Runs a turn for an HTTP client, in any wire format, for as long as the client stays."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from urllib.parse import quote
 
@@ -86,21 +86,10 @@ class TurnResponse(Response):
 
         keeping = asyncio.ensure_future(keep_alive())
         try:
-            async with (
-                aclosing(self._chunks(run)) as chunks,
-                aclosing(self._format.frames(self._turn, chunks)) as frames,
-            ):
+            async with aclosing(self._format.frames(self._turn, run)) as frames:
                 async for frame in frames:
                     quiet = False
                     await send({"type": "http.response.body", "body": frame, "more_body": True})
         finally:
             keeping.cancel()
         await send({"type": "http.response.body", "body": b""})
-
-    async def _chunks(self, run: AsyncIterator[Json | None]) -> AsyncGenerator[Json, None]:
-        try:
-            async for chunk in run:
-                if chunk:
-                    yield chunk
-        except Exception as error:
-            raise as_api_error(error, self._turn.id) from None

@@ -201,7 +201,7 @@ class Draft:
 
     def add_text(self, delta: Json) -> None:
         for name in TEXT_FIELDS:
-            if isinstance(piece := delta.get(name), str) and piece:
+            if name in delta and isinstance(piece := delta[name], str) and piece:
                 self.texts.setdefault(name, []).append(piece)
         if not _PLAIN_DELTA.issuperset(delta):
             merge_extras(self.extras, message_extras(delta))

@@ -212,7 +212,8 @@ def _is_bare_delta(event: Json) -> bool:
     """Whether an event is a piece of a block and nothing else, as most are, so that its translation says it all."""
     if event["type"] != "content_block_delta" or event.keys() != {"type", "index", "delta"}:
         return False
-    return event["delta"].keys() == {"type", _DELTA_FIELDS.get(event["delta"]["type"])}
+    delta: Json = event["delta"]
+    return delta.keys() == {"type", _DELTA_FIELDS.get(delta["type"])}
 
 
 class MessageEventReader(EventReader):

@@ -76,10 +76,10 @@ class _ItemEvents:
 
     def emit(self, type: str, **fields: Any) -> Json:
         theirs = self._source.rewritten.pop(type, {})
-        for name in ("item", "part"):
-            if name in fields and native_fields(theirs, name).get("type") == fields[name]["type"]:
+        for name in fields.keys() & {"item", "part"}:
+            if native_fields(theirs, name).get("type") == fields[name]["type"]:
                 fields[name] = without(theirs[name], "encrypted_content") | fields[name]
-        self.ready.append({"type": type, **theirs, **fields, "sequence_number": next(self._numbers)})
+        self.write({"type": type, **theirs, **fields})
         return fields
 
     def pass_unknown(self) -> None:
@@ -112,7 +112,8 @@ class _ItemEvents:
     def delta(self, text: str, logprobs: list[Json] | None = None) -> None:
         self.pass_unknown()
         more = {"logprobs": logprobs or []} if self._kind == "output_text" else {}
-        self.emit(f"response.{_STREAMED[self._kind][0]}.delta", **self._place, delta=text, **more)
+        kind = f"response.{_STREAMED[self._kind][0]}.delta"
+        self.write({"type": kind, **self._source.rewritten.pop(kind, {}), **self._place, "delta": text, **more})
 
     def close(self, item: Json, *, streamed: bool = True) -> None:
         self.pass_unknown()
@@ -412,7 +413,7 @@ class NativeStream(ResponseStream):
             self._text.append(text)
             self._logprobs += (logprobs := logprobs_of(choice))
             self._events.delta(text, logprobs)
-        for entry in native_list(choice["delta"], RESPONSES):
+        for entry in native_list(choice["delta"], RESPONSES) if RESPONSES in choice["delta"] else ():
             self._close_message(entry if entry.get("type") == "message" else {})
             if not is_placeholder(entry):
                 self._write_other(entry)

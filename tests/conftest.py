@@ -90,8 +90,8 @@ def _shared_rig(tmp_path_factory):
 def rig(_shared_rig):
     """A gateway with default settings that tests share, so they keep to their own conversations and users."""
     backend = _shared_rig.backend
-    script = backend.script
+    script, note = backend.script, backend.note
     backend.forget()
     yield _shared_rig
-    backend.script = script
+    backend.script, backend.note = script, note
     backend.queue.clear()

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from pinfold.compiler.analysis.summary_check import check_summary, unsupported
+from pinfold.compiler.analysis.summary_check import Source, check_summary, unsupported
 
 SOURCE = (
     "$ pytest /srv/shop/tests/test_cart.py\n\x1b[31mFAILED\x1b[0m test_total - parse_date raised ValueError\n"
@@ -79,3 +79,11 @@ def test_counts_ranges_and_short_forms_are_the_writers_own(summary):
         "9:45",
         "1.3.0rc3",
     ]
+
+
+def test_a_short_member_of_a_declared_class_is_not_taken_for_a_missing_file():
+    source = Source(
+        "class Cart:\n    def add(self): ...\nclass _Line:\n    def __iter__(self): ...\nSee Invoice, in go."
+    )
+    assert not source.lacks("It calls Cart.add and then _Line.__iter__().")
+    assert [term.text for term in source.lacks("It is in Cart.drop and Invoice.go.")] == ["Cart.drop", "Invoice.go"]

@@ -27,7 +27,7 @@ _NUMBERED_WORD = re.compile(r"([A-Za-z]+)-?(\d+)")  # `day-3` or `D3`, for `Day 
 _RELEASE = re.compile(r"v?(\d+(?:\.\d+)+)[-.]?([a-z]+\d*)")  # `1.3.0rc2`, where `rc2` has replaced `rc1`
 _LOCATED = re.compile(r"(.*[^\W\d]\w*)(?::(\d+)(?:[-:]\d+)?|/\d)")  # a file with its line, a function with its arity
 _FILE = re.compile(r".*\w\.[a-z]{1,5}")
-_MEMBER = re.compile(r"[A-Z]\w*(?:(?:\.|::)\w+)+")
+_MEMBER = re.compile(r"(_?[A-Z]\w*)(?:(?:\.|::)\w+)+")
 _MID_SENTENCE = re.compile(r"[\w,`] [(*\"]*\Z")
 _SHORTENED_ID = re.compile(r"(?<![\w.])\.\Z")  # `.2` for `task-7.2`
 
@@ -126,7 +126,8 @@ class Source:
             # A folder's listing has a file's name on a line of its own.
             is_listed = not are_alternatives and self._search(name, r"[^\n]", r"[^\n]")
             return (self._has(folder) and self._has(name) and (are_alternatives or is_listed)) or self._has_rooted(text)
-        if _MEMBER.fullmatch(text) and not _FILE.fullmatch(text):  # `Cart.add_item`, for a method of a class
+        # `Cart.add_item`, for a method of a class. `Cart.add` could be a file, unless the source declares the class.
+        if (member := _MEMBER.fullmatch(text)) and (not _FILE.fullmatch(text) or self._has(f"class {member[1]}")):
             return all(map(self._has, _WORD.findall(text)))
         name, _, suffix = text.rpartition("-")
         if not term.is_code and suffix.isalpha() and suffix.islower() and re.search(r"_|[a-z][A-Z]", name):

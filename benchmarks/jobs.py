@@ -1,4 +1,4 @@
-"""Two whole jobs of about six 16K windows each, played behind pinfold and behind an agent's own summary.
+"""Two whole jobs of about five 16K windows each, played behind pinfold and behind an agent's own summary.
 
     python benchmarks/jobs.py --upstream http://127.0.0.1:8000/v1 --model NAME
 

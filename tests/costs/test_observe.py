@@ -31,7 +31,7 @@ def test_the_trial_names_dropped_rules_and_forbidden_calls(serve, database):
     agent.tell(RULE)
     agent.step(build_log(1))
     assert agent.step("Sent.", calling("mail", to="ada")).message["tool_calls"]
-    agent.messages.remove(user(RULE))
+    del agent.messages[2 : agent.messages.index(user(RULE)) + 1]  # as a client makes room
     agent.work(2)
 
     line, found = total(rig), rig.api("GET", "/report/observed")

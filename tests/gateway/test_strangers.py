@@ -6,6 +6,7 @@ import uuid
 import pytest
 from starlette.responses import JSONResponse
 
+from pinfold.core.user_text import SUMMARIES
 from pinfold.lab.scripted import MODEL, calling
 from tests.support.audit import assert_clean
 from tests.support.hidden import result_of
@@ -295,6 +296,24 @@ def test_a_rule_outlasts_a_client_that_makes_room_in_the_middle(rig, cuts):
     for start, end, instead in cuts:
         agent.messages[start:end] = instead
         assert KEY_RULE in agent.step().seen
+
+
+def test_a_rule_outlasts_a_compaction_whose_next_message_has_the_same_reminders(rig):
+    reminders = f"<system-reminder>\n{build_log(7, 30)}\n</system-reminder>\n"
+    agent = rig.agent()
+    agent.work(3)
+    agent.tell(reminders + KEY_RULE)
+    agent.step()
+    summary = f"{SUMMARIES[0]}. The build was looked into."
+    agent.messages = [
+        agent.messages[0],
+        user(summary),
+        say("Done."),
+        user(reminders + "Now the logs."),
+        *agent.messages[-2:],
+    ]
+    assert KEY_RULE in agent.step().seen
+    assert [pin["text"] for pin in rig.api("GET", "/pins", conversation=agent.id)["data"]] == [KEY_RULE]
 
 
 def test_a_rule_that_was_typed_twice_outlasts_the_deletion_of_one_telling(rig):

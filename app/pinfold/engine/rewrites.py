@@ -174,6 +174,9 @@ def revoked(base: Snapshot, numbers: Sequence[int], reply: int, transcript: Sequ
     It asks for more than `withdrawn`, since a client that only makes room must never cost its user a rule.
     """
     found: set[int] = set()
+    new = (transcript[number] for number in set(numbers).difference(base.history))
+    if any(message.role != "tool" and is_summary(message.text) for message in new):
+        return found
     for gap in _gaps(base, numbers[:reply], transcript):
         taken = _taken_back(gap, transcript)
         typed = [number for number in taken if transcript[number].role == "user"]
@@ -238,8 +241,13 @@ def _is_version(old: Message, new: Message) -> bool:
         return False
     if old.call_id or old.call_ids:
         return (old.call_id, old.call_ids) == (new.call_id, new.call_ids)
-    before, after = _words(old), _words(new)
+    before, after = _own_words(old), _own_words(new)
     return 2 * len(before & after) >= max(len(before), len(after))
+
+
+def _own_words(message: Message) -> set[str]:
+    """A message's words after a client's leading reminders, which make any two of its user's messages look alike."""
+    return set(_COMPARED_WORD.findall(message.body, after_context(message.text))) or _words(message)
 
 
 def _repeating(gone: set[int], base: Snapshot, numbers: Sequence[int], transcript: Sequence[Message]) -> Iterator[int]:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from sqlalchemy import text
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, JSONResponse
 from typer.testing import CliRunner
 
 from pinfold.api.server import in_thread
@@ -80,6 +80,24 @@ def test_a_responses_turn_is_shown_and_exported_in_chat_form(serve):
     rig.http.post("/v1/responses", json={"model": MODEL, "input": "Hello."})
     assert "[0] user\n    Hello." in pinfold(rig, "show", "--received").stdout
     assert [m["content"] for m in json.loads(pinfold(rig, "export").stdout)["messages"]] == ["Hello.", "Noted."]
+
+
+@pytest.mark.parametrize("api", ["messages", "responses"])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_prompt_that_was_sent_in_another_api_is_shown_and_can_be_had_exactly(serve, api, pinned):
+    rig = serve(upstream_api=api, pins=[{"kind": "policy", "text": "Be brief."}] * pinned)
+    history = {"input": "Hello."} if api == "responses" else {"messages": [user("Hello.")], "max_tokens": 50}
+    rig.http.post(f"/v1/{api}", json={"model": MODEL, **history}).raise_for_status()
+    shown = pinfold(rig, "show").stdout
+    assert "] user\n    Hello." in shown and ("Be brief." in shown) == pinned
+    assert pinfold(rig, "show", "--json").stdout_bytes == rig.backend.received[-1].raw
+
+
+def test_a_reply_without_a_role_is_searched_like_any_other(serve):
+    rig = serve()
+    choice = {"index": 0, "message": {"content": "Round half to even."}, "finish_reason": "stop"}
+    assert rig.chat([user("Hello")], JSONResponse({"choices": [choice]})).response.is_success
+    assert "Round half to even." in pinfold(rig, "search", "rounding").stdout
 
 
 def test_no_id_that_a_client_chooses_stops_the_audit_or_the_export(serve):

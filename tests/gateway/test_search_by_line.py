@@ -21,6 +21,8 @@ def folded(rig):
     talk = chat(120)
     talk[7]["content"] += f" {FACT}"
     talk[21]["content"] += f" Correction: {CHANGE}"
+    for number in range(101, len(talk), 2):  # a fold keeps what is rare, so these crowd the two out
+        talk[number]["content"] += f" The oven's fan was swapped under order KQ-{number * 53}."
     agent.messages += [say("Ready."), *talk]
     agent.tell("Thanks.")
     agent.messages.append(agent.send("Welcome.").message)

@@ -212,7 +212,8 @@ def show_command(
     turn = find_turn(client, target, number)
     if not (received or turn["rounds"]):
         fail("Nothing was sent to the model in this turn. --received shows the request.")
-    response = client.send("GET", f"/turns/{turn['id']}/{'received' if received else 'sent'}", round=round)
+    part = "received" if received else "sent"
+    response = client.send("GET", f"/turns/{turn['id']}/{part}", round=round, as_chat=not as_json)
     if as_json and not sys.stdout.isatty():
         sys.stdout.buffer.write(response.content)
     elif as_json:

@@ -219,13 +219,16 @@ async def get_received(turn: str, gateway: TheGateway, caller: Admin) -> Respons
 
 @router.get("/turns/{turn}/sent")
 async def get_sent(
-    turn: str, gateway: TheGateway, caller: Admin, round: Number = None, side: Number = None
+    turn: str, gateway: TheGateway, caller: Admin, round: Number = None, side: Number = None, as_chat: bool = False
 ) -> Response:
-    """The exact bytes of a round (by default the last) or of a side call. Both count from 0."""
+    """The exact bytes of a round (by default the last) or of a side call. Both count from 0.
+
+    With `as_chat`, a Messages or Responses body is given in the chat form that it was written from.
+    """
     kind: records.Kind = "sent" if side is None else "side_sent"
     number = round if side is None else side
     snapshot = await gateway.database.read(lambda c: _snapshot(c, gateway, caller, turn, (kind,), number))
-    return json_response(b"".join(snapshot.sent))
+    return json_response(b"".join(snapshot.prompt if as_chat and snapshot.prompt else snapshot.sent))
 
 
 @router.get("/turns/{turn}/reply")

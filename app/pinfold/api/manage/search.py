@@ -20,10 +20,11 @@ from pinfold.compiler.retrieval.index import Index, best
 from pinfold.compiler.retrieval.query import Query as Question
 from pinfold.compiler.retrieval.search import best_lines
 from pinfold.compiler.retrieval.terms import other_forms, terms
-from pinfold.core.json import dump, load
+from pinfold.core.json import load
 from pinfold.core.message import SYSTEM_ROLES, Message, clean
 from pinfold.core.user_text import prose_spans
 from pinfold.store import conversations, events, records
+from pinfold.wire.chat.reply import Reply
 
 router = management_router("log")
 
@@ -111,8 +112,9 @@ def _said_in(connection: Connection, tenant: str, conversation: Row[Any], period
         if (turn.run or (vault and vault.named) or turn.id not in unproven) and now[: len(before)] != before:
             blanked = (originals.parse(old) for old, new in zip(before, now, strict=False) if old != new)
             withdrawn.update((message.role, text) for message in blanked for text, _ in _parts(message))
-        answers = (choice for raw in record.snapshot.answer for choice in load(raw).get("choices", ()))
-        for message in map(originals.parse, (*now[len(before) :], *(dump(each["message"]) for each in answers))):
+        choices = (choice for raw in record.snapshot.answer for choice in load(raw).get("choices", ()))
+        answers = filter(None, (Reply({"choices": [choice]}).resent() for choice in choices))
+        for message in (*map(originals.parse, now[len(before) :]), *answers):
             for text, is_talk in _parts(message):
                 said = _Said(conversation, turn.id, turn.created_at, message.role, text, is_talk)
                 if said.turn < first.setdefault((message.role, text), said).turn:

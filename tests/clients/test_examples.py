@@ -13,6 +13,8 @@ from pinfold.lab.scripted import MODEL, ScriptedBackend, calling
 from tests.support.auditing import watch_for_this_test
 from tests.support.rig import WINDOW
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 agents.set_tracing_disabled(True)

@@ -11,6 +11,8 @@ from pinfold.lab.scripted import MODEL, calling
 from tests.support.errand import ANSWER, TASK, Errand
 from tests.support.rig import build_log, user
 
+pytestmark = pytest.mark.slow
+
 agents.set_tracing_disabled(True)
 
 

@@ -9,6 +9,8 @@ from pinfold.lab.tasks.play import play
 from tests.support.bench import bench_on
 from tests.support.solver import solve
 
+pytestmark = pytest.mark.slow
+
 WINDOW = 2048
 
 

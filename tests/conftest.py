@@ -13,6 +13,8 @@ from tests.support import auditing
 from tests.support.postgres import Postgres
 from tests.support.rig import ADMIN_KEY, running
 
+_SLOW = ("tests/cli/", "tests/faults/", "tests/lab/", "tests/gateway/test_long_day.py")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -21,6 +23,13 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("PINFOLD_")]:
     del os.environ[name]
 os.environ["PINFOLD_ADMIN_KEY"] = ADMIN_KEY  # for gateways and commands alike
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(_SLOW):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

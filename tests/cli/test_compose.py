@@ -113,7 +113,6 @@ def started(command, folder, variables, port, route):
             process.terminate()
 
 
-@pytest.mark.slow
 def test_the_compose_check_passes_against_the_same_commands_as_plain_processes(postgres, tmp_path):
     """Only the hosts, the ports and the folder differ from those in the containers."""
     backend_port, port, database = free_port(), free_port(), postgres.url()

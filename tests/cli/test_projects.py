@@ -12,8 +12,6 @@ from pinfold.gateway.settings import SettingsError
 from pinfold.lab.scripted import calling
 from tests.support.rig import ADMIN_KEY, PATIENCE
 
-pytestmark = pytest.mark.slow
-
 # It tries to leave its project by a header, and prints the names of the calls that reach it.
 AGENT = """
 import json, os, sys, urllib.request

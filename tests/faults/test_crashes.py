@@ -16,8 +16,6 @@ from tests.faults.clients import CHAT, Chat, body, half_read, outcome
 from tests.support.process import Process
 from tests.support.rig import PATIENCE, eventually, result_of
 
-pytestmark = pytest.mark.slow
-
 
 def logged_prompts(served):
     turns = {event["turn"] for event in served.rows("/events", type="turn.sent")}

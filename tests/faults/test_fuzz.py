@@ -16,8 +16,6 @@ from tests.faults.damage import CHUNKS, COMPLETION, MESSAGES_REQUEST, REQUEST, R
 from tests.support.process import Process
 from tests.support.rig import ADMIN_KEY
 
-pytestmark = pytest.mark.slow
-
 ROUTES = [CHAT, "/v1/responses", "/v1/messages"]
 fuzz = settings(max_examples=100)
 LONG_REQUEST = copy.deepcopy(REQUEST)

@@ -17,10 +17,7 @@ MESSAGES = ["/v1/messages", "/v1/messages/count_tokens"]
 ROUTES = [CHAT, "/v1/responses", *MESSAGES, "/v1/embeddings", "/api/v1/compile", "/api/v1/pins"]
 COMPRESS = {"gzip": gzip.compress, "zstd": zstandard.compress}
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not psutil.LINUX, reason="Only Linux can cap another process's memory."),
-]
+pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="Only Linux can cap another process's memory.")
 
 
 @pytest.fixture(scope="module")

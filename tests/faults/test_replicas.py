@@ -13,8 +13,6 @@ from tests.faults.clients import CHAT, Chat, body
 from tests.support.process import Process
 from tests.support.rig import eventually
 
-pytestmark = pytest.mark.slow
-
 
 def start_together(stack, count, *arguments):
     started = [stack.push(Process(*arguments)) for _ in range(count)]

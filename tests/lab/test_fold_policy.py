@@ -11,8 +11,6 @@ from pinfold.lab.train_policy.hindsight import boost, examples, fit_outlook, fit
 from pinfold.lab.train_policy.replay import EngineRun, replay
 from tests.support.runs import PROFILE, TASK, editing, parsed, parser, step, work
 
-pytestmark = pytest.mark.slow
-
 
 def commenting(seed):
     """An agent with a habit that the default does not expect: it only ever uses names from comments."""

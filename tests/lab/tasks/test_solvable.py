@@ -9,8 +9,6 @@ from pinfold.lab.tasks.play import play
 from tests.support.bench import bench_on
 from tests.support.solver import solve
 
-pytestmark = pytest.mark.slow
-
 WINDOW = 2048
 
 
